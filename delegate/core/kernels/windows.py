@@ -57,32 +57,24 @@ class Window:
             return total // 2, total - total // 2
         return self.padding[2 * axis], self.padding[2 * axis + 1]
 
-    def pad(
-        self,
-        site: Site,
-        x: Array,
-        fill: float = 0,
-        dtype: npt.DTypeLike = "float32",
-        repeat: int = 1,
-    ) -> Array:
-        """`x` with its margins, as `dtype`, each channel repeated. It is copied only if need be."""
+    def pad(self, site: Site, x: Array, fill: float = 0, dtype: npt.DTypeLike = "float32") -> Array:
+        """`x` with its margins, as `dtype`. It is copied only if need be."""
         batch, height, width, channels = x.shape
         (top, bottom), (left, right) = self.margins(0, height), self.margins(1, width)
-        as_it_is = x.dtype == dtype and repeat == 1
+        as_it_is = x.dtype == dtype
         if as_it_is and (
             self.padding == "VALID" or (self.padding == "SAME" and self.size == (1, 1))
         ):
             return x
         # Taken even if this shape has no margins, since a smaller one may have.
-        shape = (batch, top + height + bottom, left + width + right, channels * repeat)
+        shape = (batch, top + height + bottom, left + width + right, channels)
         padded = site.scratch(shape, dtype)
         if as_it_is and shape == x.shape:
             return x
         rows, columns = slice(top, top + height), slice(left, left + width)
         sides = [padded[:, rows, :left], padded[:, rows, columns.stop :]]
         fill_margins(site, padded, [padded[:, :top], padded[:, rows.stop :], *sides], fill)
-        inner = padded.reshape(*shape[:3], channels, repeat)[:, rows, columns]
-        site.call(inner.__setitem__, ..., x[..., np.newaxis])
+        site.call(padded[:, rows, columns].__setitem__, ..., x)
         return padded
 
     def view(self, padded: Array, out: Array) -> Array:

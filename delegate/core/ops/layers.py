@@ -13,6 +13,7 @@ from delegate.core.errors import OpError
 from delegate.core.facts import Facts, need_rank
 from delegate.core.kernels import products
 from delegate.core.kernels.clamp import ACTIVATIONS, Activation
+from delegate.core.kernels.depthwise import depthwise
 from delegate.core.kernels.dynamic import Rule
 from delegate.core.kernels.linear import Layer
 from delegate.core.kernels.products import Product
@@ -213,7 +214,7 @@ class DepthwiseConv2D(Convolution, name="DEPTHWISE_CONV_2D"):
     def prepare(
         self, setup: Setup, x: Operand, weights: Operand, bias: Operand | None = None
     ) -> Kernel:
-        product = partial(products.depthwise, window=self.window(weights))
+        product = partial(depthwise, window=self.window(weights))
         layer = self._layer(setup, x, weights, bias, product)
         if x.is_quantized:
             return self._in_integers(layer)
