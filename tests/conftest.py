@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import re
 import sys
 
 import pytest
@@ -22,22 +21,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-
-_LARGE = "basic_pitch|conformer|mediapipe|yamnet"
-_THOROUGH = re.compile(
-    rf"test_public_models.*({_LARGE}).*inner tensors"
-    rf"|test_plug_in_models.*\[.*({_LARGE}|mobilenet|vww)"
-    r"|test_so_does_each_with_unknown_extents"
-)
-"""Second passes over the largest models and ONNX's node cases, which `make test` leaves out."""
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if _THOROUGH.search(item.nodeid):
-            item.add_marker("thorough")
 
 
 def pytest_collection_finish():

@@ -1,5 +1,7 @@
 """Each of ONNX's node cases is either right on the device or refused as unsupported."""
 
+import pytest
+
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from delegate import UnsupportedError
 from delegate.core.ops import OPS
@@ -31,6 +33,7 @@ def test_each_case_passes_on_the_device_or_is_unsupported(npu):
     assert OPS.keys() - covered == set(), "these ops have no case"
 
 
+@pytest.mark.thorough
 def test_so_does_each_with_unknown_extents_and_constant_operands():
     unexpanded = [case for case in onnx_nodes.cases() if "_expanded" not in case.name]
     assert len(run_all(onnx_nodes.check_as_exported, None, unexpanded)) >= 1200

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.needs_data
 
 NOT_FOR_THE_REFERENCE_RESOLVER = {"tflm_person_detect_int8", "mediapipe_selfie_segmentation"}
 NAMES = [name for name in models.RUNNABLE if name not in NOT_FOR_THE_REFERENCE_RESOLVER]
+SLOW = models.LARGEST | {name for name in NAMES if "mobilenet" in name or "vww" in name}
 
 
 def error(got, wanted):
@@ -24,7 +25,10 @@ def error(got, wanted):
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.thorough) if name in SLOW else name for name in NAMES],
+)
 def test_whole_and_with_add_and_reshape_excluded(name, accelerator):
     path, rng = tflite_path(name), np.random.default_rng(0)
     plain = LiteRt(path)
@@ -77,8 +81,8 @@ def test_every_signature(name, accelerator):
 @pytest.mark.parametrize(
     ("name", "oracle"),
     [
-        ("mediapipe_face_detection_short_range", REFERENCE),
-        ("mediapipe_selfie_segmentation", XNNPACK),
+        pytest.param("mediapipe_face_detection_short_range", REFERENCE, marks=pytest.mark.thorough),
+        pytest.param("mediapipe_selfie_segmentation", XNNPACK, marks=pytest.mark.thorough),
         ("mlperf_resnet_float", REFERENCE),
         ("while_multi_subgraph", REFERENCE),
     ],

@@ -12,9 +12,21 @@ from tests.support.rewrites import each_hybrid_node, with_float_weights, with_in
 pytestmark = pytest.mark.needs_data
 
 # The file as it is reuses memory, which exposing its inner tensors prevents.
-both_ways = pytest.mark.parametrize(
-    "rewrite", [lambda model: model, with_inner_outputs], ids=["outputs", "inner tensors"]
-)
+REWRITES = {"outputs": lambda model: model, "inner tensors": with_inner_outputs}
+
+
+def marks(name, way):
+    """A second pass over one of the largest models is left to `make test-all`."""
+    return [pytest.mark.thorough] if name in models.LARGEST and way == "inner tensors" else []
+
+
+def both_ways(names):
+    cases = [
+        pytest.param(name, rewrite, id=f"{name}-{way}", marks=marks(name, way))
+        for name in names
+        for way, rewrite in REWRITES.items()
+    ]
+    return pytest.mark.parametrize(("name", "rewrite"), cases)
 
 
 def three_runs(litert):
@@ -36,8 +48,7 @@ def test_every_model_that_xnnpack_runs_is_listed():
     assert set(models.RUNNABLE) == runs | {"tflm_person_detect_int8"}
 
 
-@both_ways
-@pytest.mark.parametrize("name", models.INTEGER + models.FLOAT)
+@both_ways(models.INTEGER + models.FLOAT)
 def test_results_equal_litert(name, rewrite, npu):
     model = rewrite(tflite_path(name))
     with Session(model) as on_cpu, Session(model, npu) as on_device:
@@ -58,16 +69,21 @@ def errors(session, litert):
     )
 
 
-@both_ways
-@pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.parametrize("name", models.FLOAT_THEN_INTEGER)
+@pytest.mark.parametrize(
+    ("name", "on_device", "rewrite"),
+    [
+        pytest.param(name, on, rewrite, id=f"{name}-{on}-{way}", marks=marks(name, way))
+        for name in models.FLOAT_THEN_INTEGER
+        for on in (False, True)
+        for way, rewrite in REWRITES.items()
+    ],
+)
 def test_a_tie_after_float_ops_rarely_rounds_the_other_way(name, on_device, rewrite, npu):
     with Session(rewrite(tflite_path(name)), npu if on_device else None) as session:
         assert errors(session, models.oracle(name, rewrite))[1] <= 2e-4
 
 
-@both_ways
-@pytest.mark.parametrize("name", models.DYNAMIC_RANGE)
+@both_ways(models.DYNAMIC_RANGE)
 def test_dequantized_weights_match_a_float_copy(name, rewrite, npu):
     model = rewrite(tflite_path(name))
     with Session(model, npu) as session:

@@ -44,6 +44,13 @@ DYNAMIC_RANGE = [
     "mlperf_kws_dynamic_range",
 ]
 RUNNABLE = INTEGER + FLOAT + FLOAT_THEN_INTEGER + DYNAMIC_RANGE
+LARGEST = {
+    *(name for name in FLOAT if name.startswith("mediapipe_")),
+    "basic_pitch_float",
+    "conformer_float",
+    "derived_conformer_dynamic_range",
+    "yamnet_int8",
+}
 
 
 def tolerance(name):
