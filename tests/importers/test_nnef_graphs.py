@@ -57,6 +57,33 @@ def test_a_sign_governs_only_its_operand(tmp_path):
     assert_all_close(Session(g.save(tmp_path)).run(g.inputs), list(cases.values()), 1e-6)
 
 
+def test_an_output_may_be_another_name_for_a_tensor(npu, tmp_path):
+    """Python is the oracle, as Khronos's parser makes no tensor for these."""
+    g = Text()
+    x = g.input(4)
+    y = g.output(g.let(x))
+    g.output(f"[-{y}, # a = b;\n [{x}, add(x = {y}, y = {y})][1]]", 2)
+    g.output(f"{y} if false else 2.0")
+    v = g.inputs[x]
+    with Session(g.save(tmp_path), npu) as session:
+        found = session.run(g.inputs)
+        assert list(found) == list(g.outputs)
+        assert_all_close(found, [v, -v, v + v, np.array(2, np.float32)])
+        first = session.plan.nodes[0]
+        assert (first.op, first.name, first.placement) == ("copy", y, "device")
+
+
+def test_another_name_for_a_tensor_has_its_own_entry(tmp_path):
+    g = Text()
+    x = g.input(values=np.float32([0.3, 1.8, 9]))
+    y = g.let(x)
+    g.output(f"{y} - {x}")
+    unsigned = {"signed": False, "symmetric": False}
+    quant = {y: ("min_max_linear_quantize", {"min": 0.0, "max": 3.0, "bits": 2, **unsigned})}
+    found = Session(g.save(tmp_path, quant)).run(g.inputs)
+    assert_all_close(found, [np.float32([0, 2, 3]) - g.inputs[x]], 1e-6)
+
+
 def test_a_fragment_without_a_body_is_a_custom_op(tmp_path):
     g = Text(fragments=f"fragment shift(x: {T}, by: integer) -> (y: {T});")
     g.output(call("relu", g.let(call("shift", g.input(values=np.float32([1, -2, 3])), by=1))))

@@ -13,6 +13,7 @@ from typing import Any
 
 from delegate.core.errors import ModelError, UnsupportedError
 from delegate.core.text import printable, quoted
+from delegate.importers.nnef.aliases import with_copies
 from delegate.importers.nnef.container import QUANT
 from delegate.importers.nnef.precedence import with_signs_bracketed
 
@@ -27,6 +28,7 @@ _EXPRESSIONS = "KHR_enable_operator_expressions"
 _EXTENSIONS = ("KHR_enable_fragment_definitions", _EXPRESSIONS)
 _NOT_CODE = re.compile(r"""#[^\r\n]*|'[^']*'|"[^"]*\"""")
 _NAME = re.compile(r"[A-Za-z_]\w*")
+_ENTRY = re.compile(r"""["'](\w+)["']\s*:""")
 _CALL = re.compile(r"\s*(\w+)\s*(?:<\s*\w+\s*>\s*)?\(")
 _POSITION = re.compile(r"Parse error in '(\w+)' \[(\d+):(\d+)\] (.*)")
 
@@ -61,18 +63,31 @@ class Document:
 
 def parse(name: str, graph: bytes, quant: bytes | None) -> Document:
     """`name` is what messages call the graph's file."""
-    text = _decoded(name, graph)
-    code = _NOT_CODE.sub(lambda found: " " * len(found[0]), text)
+    text, entries = _decoded(name, graph), _decoded(QUANT, quant or b"")
+    document = _parsed(name, text, entries)
+    assigned = {tensor for names, _ in document.statements for tensor in names}
+    needed = assigned.intersection([*document.outputs, *_ENTRY.findall(entries)])
+    if aliases := needed - document.types.keys():
+        return _parsed(name, with_copies(text, _code(text), aliases), entries)
+    return document
+
+
+def _code(text: str) -> str:
+    return _NOT_CODE.sub(lambda found: " " * len(found[0]), text)
+
+
+def _parsed(name: str, text: str, entries: str) -> Document:
+    code = _code(text)
     _check_extensions(name, code)
     if _EXPRESSIONS in code:
         text = with_signs_bracketed(text, code)
     fragments = frozenset(re.findall(r"\bfragment\s+(\w+)", code))
     request = {
         "graph": text,
-        "quant": _decoded(QUANT, quant or b""),
+        "quant": entries,
         "lowered": sorted(fragments),
         "most_operations": MAX_OPERATIONS,
-        "seconds": PARSER_SECONDS + (len(graph) + len(quant or b"")) // _BYTES_A_SECOND,
+        "seconds": PARSER_SECONDS + (len(text) + len(entries)) // _BYTES_A_SECOND,
         "bytes": PARSER_BYTES,
     }
     answer = _ask(name, request)
