@@ -126,6 +126,7 @@ class Emitter:
         self._traced: dict[Hashable, Operand] = {}
         self.source, self.inputs, self.outputs = step.op, step.inputs, step.outputs
         self.note: str | None = None
+        self.unmet: str | None = None
 
     def __call__(self, op: Op, *inputs: Value | None, like: TensorType | None = None) -> Value:
         """Emits an op with one output. Its type, shape aside, is `like` or the op's default."""
@@ -146,6 +147,10 @@ class Emitter:
     def inexact(self, note: str) -> None:
         """Says that this use of the rule can differ from the CPU path, and by how much."""
         self.note = note
+
+    def needs(self, what: str) -> None:
+        """Says what the rule misses, before it returns None, where a change to the model helps."""
+        self.unmet = what
 
     def insert(
         self, why: str, op: Op, *inputs: Value, like: TensorType | None = None

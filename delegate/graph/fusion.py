@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from delegate.core.ops.quantization import Dequantize, Quantize
+from delegate.core.text import quoted
 from delegate.graph.analysis import Analysis
 from delegate.graph.fragment import Fragment, Step, Value, as_it_is
 from delegate.graph.graph import Node
@@ -33,15 +34,18 @@ class Group:
         return (*self.sources, *self.own)
 
 
-def find_groups(analysis: Analysis, live: Sequence[Node]) -> list[Group]:
+def find_groups(analysis: Analysis, live: Sequence[Node]) -> tuple[list[Group], dict[int, str]]:
+    """The groups, and by node id what keeps the nodes that are almost one from being fused."""
     if not any(parts and parts[-1].op == _QUANTIZE for parts in analysis.parts.values()):
-        return []
-    return list(_Finder(analysis, live).groups())
+        return [], {}
+    finder = _Finder(analysis, live)
+    return list(finder.groups()), finder.obstacles
 
 
 class _Finder:
     def __init__(self, analysis: Analysis, live: Sequence[Node]) -> None:
         self._analysis, self._live = analysis, live
+        self.obstacles: dict[int, str] = {}
         self._producers = {i: node for node in analysis.graph.nodes for i in node.operation.outputs}
         self._readers: dict[int, set[Node | None]] = {i: {None} for i in analysis.graph.outputs}
         for node in live:
@@ -94,12 +98,31 @@ class _Finder:
                 elif producer and self._serves_one(producer) and len(own) < _MOST_OWN_NODES:
                     own.append(producer)
                 else:
+                    if not self._only_reader(index):
+                        self._blame_readers(index)
                     return None
         own.sort(key=lambda node: node.id)
         members = (*sources, *own)
         steps = [step for node in members for step in self._steps(node)]
         stored = [t for node in members for t in self._analysis.dequantized.get(node.id, ())]
-        return _group(on_integers(steps, stored), own, tuple(sources))
+        if isinstance(fused := on_integers(steps, stored), str):
+            if sources:
+                self.obstacles.update((n.id, fused) for n in own if self._ops(n) != [_QUANTIZE])
+            return None
+        return _group(fused, own, tuple(sources))
+
+    def _blame_readers(self, result: int) -> None:
+        """Blames the nodes from a DEQUANTIZE to this tensor. With none, they are meant as float."""
+        chain, index = [], result
+        while (node := self._producers.get(index)) and self._ops(node) != [Dequantize()]:
+            if not node.operation.reads or len(chain) == _MOST_OWN_NODES:
+                return
+            chain.append(node.id)
+            index = node.operation.reads[0]
+        if node:
+            name = quoted(self._analysis.tensors[result].name)
+            why = f"the float result {name} is an output or has several readers"
+            self.obstacles.update(dict.fromkeys(chain, why))
 
     def _serves_one(self, node: Node) -> bool:
         first, *others = node.operation.outputs

@@ -32,22 +32,23 @@ _MOVING = (
     *(ResizeNearestNeighbor, MaxPool2D, reduction.Extreme),
 )
 _ONE_SCALE = ("qint8", "quint8", "qint16", "quint16")
+_NOT_DEQUANTIZED = "it has a float input that is not dequantized from a varying tensor"
 _BIAS_ERROR = 2.0**-21
 """A few roundings to float32, by which a bias may miss a whole number of its sum's units."""
 
 
 class _NotIntegerError(Exception):
-    pass
+    """Its message says what stands in the way."""
 
 
-def on_integers(steps: Sequence[Step], stored: Sequence[TensorType]) -> tuple[Step, ...] | None:
-    """None unless that keeps their meaning. `stored` has the types that constants came from."""
+def on_integers(steps: Sequence[Step], stored: Sequence[TensorType]) -> tuple[Step, ...] | str:
+    """The new steps, or why none keep the meaning. Constants came from the `stored` types."""
     try:
         with np.errstate(all="ignore"):
             rewritten = _Rewriter(steps, stored).steps
-    except _NotIntegerError:
-        return None
-    return _if_supported(rewritten)
+    except _NotIntegerError as error:
+        return str(error)
+    return _refusal(rewritten) or tuple(rewritten)
 
 
 def in_parts(dequantize: Step, split: Step, quantizes: Sequence[Step]) -> tuple[Step, ...] | None:
@@ -83,7 +84,8 @@ def keeping_scale(steps: Sequence[Step], x: Value) -> tuple[Step, ...] | None:
     if not result or out.type.dtype != x.type.dtype:
         return None
     last = Value(out.key, relabelled(out.operand, x.type.quantization))
-    return _if_supported([*result[:-1], replace(result[-1], outputs=(last,))])
+    result[-1] = replace(result[-1], outputs=(last,))
+    return None if _refusal(result) else tuple(result)
 
 
 class _Rewriter:
@@ -97,14 +99,20 @@ class _Rewriter:
         real = [s for s in body if _is_real(s.outputs[0]) and not isinstance(s.op, Dequantize)]
         computing = [step for step in real if not _moves(step) and not _clamps(step)]
         computing = computing or [s for s in real if isinstance(s.op, Rectifier)][:1]
-        _need(len(computing) <= 1 and self._result.type.kind in _ONE_SCALE)
+        names = " and ".join(step.op.op_name for step in computing[:2])
+        _need(len(computing) <= 1, f"nothing is quantized between its {names}")
+        _need(self._result.type.kind in _ONE_SCALE, "its result needs 8 or 16 bits and one scale")
         for step in body:
             if isinstance(step.op, Dequantize):
                 (x,) = filter(None, step.inputs)
-                _need(x.type.kind in _ONE_SCALE and step.outputs[0].type.dtype == FLOAT)
+                _need(x.type.kind in _ONE_SCALE, "its input needs 8 or 16 bits and one scale")
+                _need(step.outputs[0].type.dtype == FLOAT, "its scales are not float32")
                 self._values[step.outputs[0].key] = x
             elif not _is_real(step.outputs[0]):
-                _need(isinstance(step.op, shapes.ShapeOf) or not any(map(_is_real, step.inputs)))
+                _need(
+                    isinstance(step.op, shapes.ShapeOf) or not any(map(_is_real, step.inputs)),
+                    f"its {step.op.op_name} needs the float values",
+                )
                 inputs = tuple(x and self._values.get(x.key, x) for x in step.inputs)
                 self.steps.append(replace(step, inputs=inputs))
             elif computing and step is computing[0]:
@@ -117,12 +125,12 @@ class _Rewriter:
         self._finish(self._integer(last.inputs[0]))
 
     def _integer(self, x: Value | None) -> Value:
-        _need(x is not None and x.key in self._values)
+        _need(x is not None and x.key in self._values, _NOT_DEQUANTIZED)
         assert x
         return self._values[x.key]
 
     def _emit(self, step: Step, like: Value) -> Value:
-        _need(len(step.outputs) == 1)
+        _need(len(step.outputs) == 1, f"its {step.op.op_name} has several outputs")
         (out,) = step.outputs
         self._values[out.key] = result = _like(out, like)
         if like is self._result or like.key in self._rounded:
@@ -139,7 +147,7 @@ class _Rewriter:
             inputs = [x, weights, bias and _bias(bias, x, weights), *rest]
         else:
             varying = [self._values[x.key] for x in inputs if x and x.key in self._values]
-            _need(bool(varying))
+            _need(bool(varying), _NOT_DEQUANTIZED)
             for i, x in enumerate(inputs):
                 if x and _is_real(x):
                     is_columns = isinstance(op, BatchMatMul) and i == 1 and not op.transpose_b
@@ -158,13 +166,14 @@ class _Rewriter:
         for stored in self._stored:
             if recovered := _recovered(x.operand, stored, axis, beside.type.dtype):
                 return Value((x.key, recovered.dtype, recovered.type.quantization), recovered)
-        raise _NotIntegerError
+        scales = "one scale" if axis is None else "one scale, or one for each output channel"
+        raise _NotIntegerError(f"its constant input needs 8 or 16 bits and {scales}")
 
     def _clamp(self, step: Step, *, requantize: bool) -> None:
         x = self._integer(step.inputs[0])
         if requantize:
             x = self._requantized(x)
-        _need(x.key in self._rounded)
+        _need(x.key in self._rounded, f"nothing is quantized after its {step.op.op_name}")
         low, high = _steps(_limits(step), x.operand)
         if (low, high) == centred_range(x.type) or self._absorbed(x, _limits(step)):
             self._values[step.outputs[0].key] = x
@@ -206,12 +215,12 @@ class _Rewriter:
             self.steps.append(Step(Quantize(round_even=True), (x,), (self._result,)))
 
 
-def _if_supported(steps: Sequence[Step]) -> tuple[Step, ...] | None:
+def _refusal(steps: Sequence[Step]) -> str | None:
     for step in steps:
         inputs = [x and x.operand for x in step.inputs]
-        if step.op.refusal(inputs, [x.operand for x in step.outputs]):
-            return None
-    return tuple(steps)
+        if problem := step.op.refusal(inputs, [x.operand for x in step.outputs]):
+            return problem
+    return None
 
 
 def _like(real: Value, stored: Value) -> Value:
@@ -220,9 +229,9 @@ def _like(real: Value, stored: Value) -> Value:
     return Value(("integers", real.key), replace(real.operand, type=kind))
 
 
-def _need(condition: bool) -> None:
+def _need(condition: bool, otherwise: str) -> None:
     if not condition:
-        raise _NotIntegerError
+        raise _NotIntegerError(otherwise)
 
 
 def _is_real(x: Value | None) -> bool:
@@ -295,12 +304,14 @@ def _recovered(
 
 def _bias(bias: Value, x: Value, weights: Value) -> Value:
     """The bias in units of the sum. It must be a whole number of them."""
-    _need(bias.operand.data is not None)
+    _need(bias.operand.data is not None, "its bias is not a constant")
     scales = x.operand.quantization.scale * np.array(weights.operand.quantization.scales)
     exact = np.nan_to_num(bias.operand.value.ravel() / scales, nan=np.inf).clip(-(2**32), 2**32)
     units = np.rint(exact)
     _need(
-        bool((abs(exact - units) <= abs(exact) * _BIAS_ERROR).all() and (abs(units) < 2**31).all())
+        bool((abs(exact - units) <= abs(exact) * _BIAS_ERROR).all() and (abs(units) < 2**31).all()),
+        "its bias is not an int32 multiple of the input's scale times the weights';"
+        " quantize the bias with that scale",
     )
     axis = 0 if len(scales) > 1 else None
     return constant(units, np.int32, Quantization(tuple(scales.tolist()), (0,) * len(scales), axis))

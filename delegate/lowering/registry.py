@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from delegate.core.device import LOWERINGS
+from delegate.core.device import LOWERINGS, Reason
 from delegate.core.errors import TooLargeError
 from delegate.core.ops import Op
 from delegate.graph.analysis import Analysis
@@ -24,10 +24,11 @@ class Rule:
 
     def apply(
         self, analysis: Analysis, fragment: Fragment, keys: Collection[Hashable]
-    ) -> Fragment | None:
-        """Rewrites the steps whose first outputs have those keys. None if it changes none."""
+    ) -> Fragment | Reason | None:
+        """Rewrites the steps whose first outputs have those keys. If it changes none, the result
+        is the rule's reason for that, or None."""
         steps: list[Step] = []
-        notes, changed = list(fragment.notes), False
+        notes, changed, reason = list(fragment.notes), False, None
         for step in fragment.steps:
             wanted = step.outputs[0].key in keys and isinstance(step.op, self.ops)
             emit = Emitter(analysis, fragment, step)
@@ -39,8 +40,10 @@ class Rule:
                     notes.append(emit.note or "its results can differ from the CPU's")
             else:
                 steps.append(step)
+                if emit.unmet:
+                    reason = Reason("no_lowering", f"the lowering {self.name} needs {emit.unmet}")
         if not changed:
-            return None
+            return reason
         names = (*fragment.lowerings, self.name)
         return Fragment(fragment.nodes, tuple(steps), names, tuple(dict.fromkeys(notes)))
 

@@ -20,7 +20,9 @@ class Assembler:
         self.analysis = analysis
         live = live_nodes(analysis)
         deferred = {node.id for node in analysis.deferred.values()}
-        chosen = find_groups(analysis, live) if groups is None else groups
+        chosen, obstacles = find_groups(analysis, live) if groups is None else (groups, {})
+        self.obstacles = obstacles
+        """By id, why nodes between DEQUANTIZEs and a QUANTIZE were not found to be a group."""
         self.groups = {group.node.id: group for group in chosen}
         """By the id of the node that stands for each."""
         self.nodes = self._fused([node for node in live if node.id not in deferred])

@@ -35,7 +35,7 @@ def negotiate(
     loose = {i for i, group in assembler.groups.items() if len(group.members) > 1}
     dissolved = {i for i in loose if any(n.id in barred for n in assembler.groups[i].members)}
     refused: dict[int, Search] = {}
-    all_groups = assembler.groups
+    all_groups, obstacles = assembler.groups, assembler.obstacles
     while True:
         if dissolved:
             kept = (group for i, group in assembler.groups.items() if i not in dissolved)
@@ -54,6 +54,10 @@ def negotiate(
         if node_id in reasons:
             first = (Reason(r.code, f"as an integer op: {r.message}") for r in search.reasons)
             reasons[node_id] = [*first, *reasons[node_id]]
+    for node_id, obstacle in obstacles.items():
+        if node_id in reasons and attempts.get(node_id):
+            unfused = Reason("fusion", f"it is not fused into an integer op: {obstacle}")
+            reasons[node_id] = [unfused, *reasons[node_id]]
     fragments = negotiation.fragments
     for node_id in (all_groups.keys() - assembler.groups.keys()) & fragments.keys():
         fragments[node_id] = replace(

@@ -49,6 +49,8 @@ class Search:
         self._analysis, self._target = analysis, target
         self._refused: list[tuple[Fragment, Sequence[Objection]]] = []
         self._lacking: set[str] = set()
+        self._declined: dict[Reason, None] = {}
+        """Why rules did not apply, from those that say."""
         self._waiting = [native]
         if hybrids := {
             step.outputs[0].key
@@ -88,11 +90,11 @@ class Search:
 
     @property
     def reasons(self) -> list[Reason]:
-        """All the reasons of the first refusal, and a few that later ones add to it."""
+        """All the reasons of the first refusal, and a few that later lowerings add to it."""
         (_, first), *others = self._refused
         seen = {(objection.op, objection.reason.code) for objection in first}
         limits = {code for _, code in seen} - {_NO_SUCH_OP}
-        later = []
+        later = list(self._declined)
         for fragment, objections in others:
             is_alternative = fragment.lowerings[-1] in HYBRID_LOWERINGS
             for objection in objections:
@@ -125,7 +127,9 @@ class Search:
         self, fragment: Fragment, names: Sequence[str], keys: set[Hashable]
     ) -> list[Fragment]:
         rules = (rule for name in names if self._target.allows(name) for rule in RULES[name])
-        return [other for rule in rules if (other := rule.apply(self._analysis, fragment, keys))]
+        results = [rule.apply(self._analysis, fragment, keys) for rule in rules]
+        self._declined.update((result, None) for result in results if isinstance(result, Reason))
+        return [result for result in results if isinstance(result, Fragment)]
 
     def _next(self) -> Fragment | None:
         while self._waiting:

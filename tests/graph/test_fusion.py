@@ -130,6 +130,8 @@ def test_softmax_is_lowered_only_to_the_scale_that_its_passes_give(scale, fits):
     plan = checked(model, SimulatedDevice("ethos-u55"))
     assert placements(plan) == ["device" if fits else "cpu"] * 3
     assert plan.nodes[1].exact != fits
+    said = [reason.message for reason in plan.nodes[1].reasons if reason.code == "no_lowering"]
+    assert ["scale 1/256" in text and "0.00392" in text for text in said] == [True] * (not fits)
 
 
 UNFUSED = {
@@ -138,6 +140,7 @@ UNFUSED = {
     "scales on the inputs": lambda g: [g.q(g.conv(axis=1))],
     "float output": lambda g: [y := g.conv(), g.q(y)],
     "two readers": lambda g: [g.q(y := g.conv()), g.q(y, 0.03)],
+    "clamped output": lambda g: [y := g.op("Relu", g.conv()), g.q(y)],
     "two roundings": lambda g: [g.q(g.op("Tanh", g.conv()))],
 }
 
@@ -147,6 +150,35 @@ def test_members_stand_alone_where_fusing_would_change_the_meaning(case):
     g, device = Qdq(), Picky()
     plan = checked(g.build(*UNFUSED[case](g)), device)
     assert emitted(plan)[0][:2] == [("DEQUANTIZE", 0), ("CONV_2D", position_of_conv(g))]
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("bias scale", "its bias is not an int32 multiple"),
+        ("float bias", "its bias is not an int32 multiple"),
+        ("scales on the inputs", "one for each output channel"),
+        ("float output", '"t3_0" is an output or has several readers'),
+        ("two readers", '"t3_0" is an output or has several readers'),
+        ("clamped output", '"t4_0" is an output or has several readers'),
+        ("two roundings", "nothing is quantized between its CONV_2D and TANH"),
+    ],
+)
+def test_an_op_that_is_refused_in_float_says_why_it_is_not_fused(case, cause):
+    g = Qdq()
+    plan = Delegate(SimulatedDevice("ethos-u55")).plan(g.build(*UNFUSED[case](g)))
+    conv = plan.nodes[position_of_conv(g)]
+    assert (conv.placement, conv.reasons[0].code) == ("cpu", "fusion")
+    assert cause in conv.reasons[0].message
+
+
+def test_fusion_is_not_blamed_for_a_float_op_or_an_excluded_one():
+    g, device = Qdq(), SimulatedDevice("ethos-u55")
+    y = g.op("Neg", g.input("real", SHAPE))
+    model = g.build(y, g.q(y), *UNFUSED["float bias"](g))
+    plan = Delegate(device, exclude=["Conv"]).plan(model)
+    assert set(placements(plan)) == {"cpu", "folded"}
+    assert not any("fusion" in found for found in codes(plan))
 
 
 def position_of_conv(g):
