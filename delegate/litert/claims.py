@@ -35,19 +35,22 @@ class Claim:
     """The tensors that are read at run time. LiteRT also asks for those that idle nodes read."""
 
 
-def placed(
-    analysis: Analysis,
-    link: Link,
-    log: FallbackLog,
-    withheld: Mapping[int, Reason] | None = None,
-    cutter: Cutter = cut,
-) -> Schedule:
-    """Under "fallback", the nodes of a query that fails are left to LiteRT."""
-    draft = Draft(analysis, link, dict(withheld or {}))
-    schedule = draft.place(cutter)
-    for event in draft.events:
-        log.add(event)
-    return schedule
+class Placer:
+    """Places one subgraph. Under "fallback", the nodes of a query that fails are left to LiteRT."""
+
+    def __init__(self, analysis: Analysis, link: Link, log: FallbackLog) -> None:
+        self._analysis, self._link, self._log = analysis, link, log
+        self.is_provisional = False
+        """Whether a failure that may pass has shaped any of its schedules."""
+        self.first = self.place({}, cut)
+
+    def place(self, withheld: Mapping[int, Reason], cutter: Cutter) -> Schedule:
+        draft = Draft(self._analysis, self._link, dict(withheld))
+        schedule = draft.place(cutter)
+        self.is_provisional |= bool(draft.passing)
+        for event in draft.events:
+            self._log.add(event)
+        return schedule
 
 
 def constant_nodes(analysis: Analysis) -> list[Node]:
@@ -84,12 +87,13 @@ class Chooser:
 
     def __init__(
         self,
-        first: Schedule,
+        placer: Placer,
         file: File,
         available: frozenset[int],
         preview: Preview,
     ) -> None:
-        self._first, self._available, self._preview = first, available, preview
+        self._placer, self._available, self._preview = placer, available, preview
+        self._first = first = placer.first
         self._graph = first.analysis.graph
         self._stored = file.nodes[self._graph.index]
         self._users: dict[int, set[int]] = {i: set() for i in file.variables[self._graph.index]}
@@ -100,13 +104,13 @@ class Chooser:
         self._constant = {node.id for node in constant_nodes(first.analysis)}
         self._live = {node.id for node in first.assembler.nodes}
 
-    def choose(self, link: Link, log: FallbackLog) -> Claim:
+    def choose(self) -> Claim:
         """The first schedule stands if LiteRT keeps each of its partitions in one piece."""
-        nodes, analysis = self._graph.nodes, self._first.analysis
+        nodes = self._graph.nodes
         withheld = {n.id: _TAKEN for at, n in enumerate(nodes) if at not in self._available}
         for index in self._users.keys() & self._graph.arguments:
             withheld |= {nodes[at].id: _GIVEN_STATE for at in self._users[index]}
-        schedule = placed(analysis, link, log, withheld, self._cut) if withheld else self._first
+        schedule = self._placer.place(withheld, self._cut) if withheld else self._first
         while True:
             partitions = [{n.id for n in s.nodes} for s in schedule.segments if s.on_device]
             delegated = {node_id for partition in partitions for node_id in partition}
@@ -122,7 +126,7 @@ class Chooser:
                 for node_id in self._live - delegated:
                     withheld.setdefault(node_id, schedule.placements[node_id][1][0])
                 withheld |= dict.fromkeys(delegated, reason) if reason else {}
-            schedule = placed(analysis, link, log, withheld, self._cut)
+            schedule = self._placer.place(withheld, self._cut)
 
     def _cut(self, nodes: Sequence[Node], delegated: Container[int]) -> list[Segment]:
         chosen = {node.id for node in nodes if node.id in delegated}

@@ -213,8 +213,10 @@ def _is_open(tensor: Operand) -> bool:
 class GroupKernel:
     """One group in one interpreter. It keeps no state: variable tensors stay in LiteRT's memory."""
 
-    def __init__(self, group: Group, failed: Callable[[BaseException], None]) -> None:
-        self._group, self._failed = group, failed
+    def __init__(
+        self, group: Group, used: Callable[[], None], failed: Callable[[BaseException], None]
+    ) -> None:
+        self._group, self._used, self._failed = group, used, failed
         self._setting: Setting | None = None
 
     def failed(self, error: BaseException) -> None:
@@ -222,6 +224,7 @@ class GroupKernel:
 
     def prepare(self, subgraph: Subgraph) -> None:
         self._setting = None
+        self._used()
         setting = self._group.setting(subgraph)
         for index, value in setting.fixed.items():
             subgraph.fix(index, value)
@@ -237,6 +240,7 @@ class GroupKernel:
         group.check_open()
         if setting is None:
             raise DelegateError("allocate_tensors() has not succeeded")
+        self._used()
         group.latest = setting.deployment
         inputs = {index: subgraph.read(index, dtype) for index, dtype in setting.reads}
         values = setting.deployment.run(inputs, Run({}, {}, 0))

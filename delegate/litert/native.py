@@ -19,9 +19,11 @@ import numpy as np
 from delegate.core.errors import DelegateError, InputError, UnsupportedError
 from delegate.core.tensors import Array, DType, format_shape
 from delegate.litert import abi
+from delegate.litert.signals import entered_without_signals
 
 Extents = tuple[int, ...]
 _Struct = TypeVar("_Struct", bound=Structure)
+_Owner = TypeVar("_Owner", "Claimant", "Kernel")
 
 _CHUNK = 16384
 """What any pipe holds without blocking."""
@@ -202,6 +204,9 @@ class Offer:
             status = replace(self._address, _REGISTRATION, _int_array(nodes), self._delegate)
         finally:
             del _replacing[self._address]
+            error = _init_errors.pop(self._address, None)
+        if error is not None:
+            raise error
         _require(status, "replace")
 
     def _tensor(self, index: int) -> abi.Tensor:
@@ -278,7 +283,7 @@ def _immortal(value: Any) -> Any:
     return value
 
 
-def _fail(context: int, owner: Claimant | Kernel | None, error: BaseException) -> int:
+def _report(context: int, owner: Claimant | Kernel | None, error: BaseException) -> None:
     if owner is not None:
         owner.failed(error)
     fields = abi.Context.from_address(context)
@@ -286,59 +291,84 @@ def _fail(context: int, owner: Claimant | Kernel | None, error: BaseException) -
         # A format with no arguments is passed alike whether or not a function is variadic.
         text = f"{type(error).__name__}: {error}\n".replace("%", "%%")
         fields.ReportError(context, text.encode(errors="backslashreplace"))
-    return abi.ERROR
 
 
-def _claim(context: int, delegate: int) -> int:
-    claimant = _claimants.get(delegate)
-    try:
-        if claimant is not None:
-            pipe = os.pipe()
+def _callback(
+    find: Callable[[int], _Owner | None], work: Callable[[_Owner | None, int, int], None]
+) -> Callable[[int, int], int]:
+    """If a callback raises, ctypes gives LiteRT an undefined status, which may well be OK."""
+
+    @entered_without_signals
+    def call(context: int, subject: int) -> int:
+        try:
             try:
-                claimant.claim(Offer(context, delegate, pipe))
-            finally:
-                os.close(pipe[0])
-                os.close(pipe[1])
-    except BaseException as error:
-        return _fail(context, claimant, error)
-    return abi.OK
+                work(find(subject), context, subject)
+                return abi.OK
+            except BaseException as error:
+                _report(context, find(subject), error)
+        except BaseException:  # another signal: the message is lost, but the call still fails
+            pass
+        return abi.ERROR
+
+    return call
 
 
+def _claim(claimant: Claimant | None, context: int, delegate: int) -> None:
+    if claimant is not None:
+        pipe = os.pipe()
+        try:
+            claimant.claim(Offer(context, delegate, pipe))
+        finally:
+            os.close(pipe[0])
+            os.close(pipe[1])
+
+
+@entered_without_signals
 def _init(context: int, params: int, length: int) -> int:
-    """Returns the key that LiteRT keeps as the node's `user_data`."""
-    fields, key = abi.Params.from_address(params), next(_keys)
-    if kernel := _replacing[context].get(Subset(_ints(fields.nodes), _ints(fields.outputs))):
-        _kernels[key] = kernel
+    """Returns the key that LiteRT keeps as the node's `user_data`. It has no way to fail."""
+    key = 0
+    try:
+        fields, key = abi.Params.from_address(params), next(_keys)
+        if kernel := _replacing[context].get(Subset(_ints(fields.nodes), _ints(fields.outputs))):
+            _kernels[key] = kernel
+    except BaseException as error:
+        _init_errors[context] = error
     return key
 
 
-def _calling(method: str) -> Callable[[int, int], int]:
-    def call(context: int, node: int) -> int:
-        kernel = None
-        try:
-            kernel = _kernels.get(abi.Node.from_address(node).user_data)
-            if kernel is None:
-                raise LayoutError("a node that we have claimed is not one that was previewed")
-            getattr(kernel, method)(Subgraph(context))
-        except BaseException as error:
-            return _fail(context, kernel, error)
-        return abi.OK
+def _kernel(node: int) -> Kernel | None:
+    return _kernels.get(abi.Node.from_address(node).user_data)
 
-    return call
+
+def _calling(method: str) -> Callable[[int, int], int]:
+    def work(kernel: Kernel | None, context: int, node: int) -> None:
+        if kernel is None:
+            raise LayoutError("a node that we have claimed is not one that was previewed")
+        getattr(kernel, method)(Subgraph(context))
+
+    return _callback(_kernel, work)
 
 
 _claimants: weakref.WeakValueDictionary[int, Claimant] = weakref.WeakValueDictionary()
 _vacant: deque[int] = deque()
 _replacing: dict[int, dict[Subset, Kernel]] = {}
+_init_errors: dict[int, BaseException] = {}
 _kernels: dict[int, Kernel] = {}
 _keys = itertools.count(1)
 
-_CLAIM = _immortal(abi.Call(_claim))
+
+@entered_without_signals
+def _free(context: int, key: int, kernels: dict[int, Kernel] = _kernels) -> None:
+    """It uses no globals, which may have been cleared, and no call, which would take a signal."""
+    if key in kernels:
+        del kernels[key]  # noqa: RUF051
+
+
+_CLAIM = _immortal(abi.Call(_callback(_claimants.get, _claim)))
 _REGISTRATION = _immortal(
     abi.Registration(
         init=abi.Init(_init),
-        # It uses no globals, since it may be called after they have been cleared.
-        free=abi.Free(lambda context, key, forget=_kernels.pop: forget(key, None)),
+        free=abi.Free(_free),
         prepare=abi.Call(_calling("prepare")),
         invoke=abi.Call(_calling("invoke")),
         custom_name=b"npu-delegate",

@@ -3,15 +3,16 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from delegate.core.errors import ConfigError, DelegateError, ModelError
 from delegate.importers import ModelSource, load_model
+from delegate.importers.tflite.schema import IDENTIFIER
 from delegate.litert import abi, native
-from delegate.litert.claims import Chooser, Claim, constant_nodes, placed, with_litert
+from delegate.litert.claims import Chooser, Claim, Placer, constant_nodes, with_litert
 from delegate.litert.groups import Group, GroupKernel
 from delegate.litert.identity import File
 from delegate.litert.outcome import as_run
@@ -39,14 +40,15 @@ class LiteRtDelegate:
     def __init__(self, model: ModelSource, delegate: Delegate) -> None:
         abi.check_version()
         if not isinstance(delegate, Delegate):
-            raise ConfigError(f"delegate must be a Delegate, such as Delegate({delegate!r})")
+            device = delegate if isinstance(delegate, str) else "reference"
+            raise ConfigError(f"delegate must be a Delegate, such as Delegate({device!r})")
         self.error: BaseException | None = None
         self._claimant = _Claimant(model, delegate, partial(_keep, weakref.ref(self)))
         self._address = native.register(self._claimant)
 
     @property
     def plan(self) -> Plan:
-        """Where each node runs, and why, in the interpreter that has run or prepared it last."""
+        """Where each node runs, and why, in the interpreter that has used the plug-in last."""
         return self._claimant.plan()
 
     @property
@@ -71,10 +73,24 @@ class LiteRtDelegate:
 
 def _keep(owner: weakref.ref[LiteRtDelegate], error: BaseException) -> None:
     """A traceback leads to the frames that hold the interpreter, so only our own bugs keep one."""
-    if isinstance(error, DelegateError):
+    if isinstance(error, DelegateError) or not isinstance(error, Exception):
         error.__traceback__ = error.__context__ = None
     if plug_in := owner():
         plug_in.error = error
+
+
+def _tflite_bytes(source: ModelSource, name: str) -> bytes:
+    """Of a model that has been loaded, in whatever format."""
+    if isinstance(source, str | os.PathLike):
+        source = b"" if Path(source).is_dir() else Path(source).read_bytes()
+    if (content := bytes(source))[4:8] != IDENTIFIER:
+        raise ModelError(f"{name}: LiteRT reads only TFLite files; run this one in a Session")
+    return content
+
+
+class _Choice(NamedTuple):
+    claim: Claim
+    groups: Sequence[Group]
 
 
 class _Claimant:
@@ -89,20 +105,18 @@ class _Claimant:
         self._delegate, self._link, self._keep = delegate, delegate._link, keep
         self._target = self._link.target
         model = load_model(source)
-        content = Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source
-        try:
-            self._file = File(bytes(content), model.name)
-        except ModelError as error:
-            raise ModelError(f"{model.name}: {error}") from None
+        self._file = File(_tflite_bytes(source, model.name), model.name)
         self._planning = Planning(model, self._target)
         self.log = FallbackLog()
-        self._first = {
-            index: placed(analysis, self._link, self.log)
+        self._placers = {
+            index: Placer(analysis, self._link, self.log)
             for index, analysis in self._planning.first_analyses().items()
         }
-        self._planning.check_placement(map(with_litert, self._first.values()))
-        self._claims: dict[int, tuple[Claim, list[Group]]] = {}
-        """By subgraph, for the latest interpreter."""
+        self._planning.check_placement(with_litert(p.first) for p in self._placers.values())
+        self._choices: dict[int, _Choice] = {}
+        """By subgraph, for the next interpreter to share."""
+        self._used: dict[int, _Choice] = {}
+        """By subgraph, those of the interpreter that has used the plug-in last."""
         self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._closed = False
@@ -113,29 +127,35 @@ class _Claimant:
     def claim(self, offer: native.Offer) -> None:
         """LiteRT calls this for each subgraph, and again whenever it has undone its delegates."""
         index, available = self._file.recognize(offer)
-        if index not in self._first:
+        if index not in self._placers:
             return
         with self._lock:
             if self._closed:
                 raise DelegateError("the LiteRtDelegate is closed")
             self._link.check_usable()
-            claim, groups = self._claims.get(index, (None, []))
+            if (placer := self._placers[index]).is_provisional:
+                self._choices.pop(index, None)
+                self._placers[index] = Placer(placer.first.analysis, self._link, self.log)
+            choice = self._choices.get(index)
             if not (
-                claim
-                and claim.available == available
-                and claim.subsets == offer.preview(claim.nodes)
+                choice
+                and choice.claim.available == available
+                and choice.claim.subsets == offer.preview(choice.claim.nodes)
             ):
-                claim, groups = self._claims[index] = self._choose(index, available, offer)
-        kernels = [GroupKernel(group, self.failed) for group in groups]
+                choice = self._choices[index] = self._choose(index, available, offer)
+        claim, groups = self._used[index] = choice
+        used = partial(self._used.__setitem__, index, choice)
+        kernels = [GroupKernel(group, used, self.failed) for group in groups]
         offer.replace(claim.nodes, dict(zip(claim.subsets, kernels, strict=True)))
 
     def plan(self) -> Plan:
         schedules, shown = {}, dict(self._planning.analyses)
-        for index, first in self._first.items():
-            if latest := self._claims.get(index):
-                schedules[index], shown[index] = as_run(latest[0].schedule, latest[1], shown[index])
+        for index, placer in self._placers.items():
+            if choice := self._used.get(index):
+                claim, groups = choice
+                schedules[index], shown[index] = as_run(claim.schedule, groups, shown[index])
             else:
-                schedules[index] = with_litert(first)
+                schedules[index] = with_litert(placer.first)
         return report(self._target, self._planning.model, schedules, shown)
 
     def close(self) -> None:
@@ -144,12 +164,9 @@ class _Claimant:
             for group in list(self._groups):
                 group.close()
 
-    def _choose(
-        self, index: int, available: frozenset[int], offer: native.Offer
-    ) -> tuple[Claim, list[Group]]:
-        first = self._first[index]
-        chooser = Chooser(first, self._file, available, offer.preview)
-        claim = chooser.choose(self._link, self.log)
+    def _choose(self, index: int, available: frozenset[int], offer: native.Offer) -> _Choice:
+        placer = self._placers[index]
+        first, claim = placer.first, Chooser(placer, self._file, available, offer.preview).choose()
         self._planning.check_placement([claim.schedule])
         constants = {i: n for n in constant_nodes(first.analysis) for i in n.operation.outputs}
         groups = [
@@ -157,4 +174,4 @@ class _Claimant:
             for subset in claim.subsets
         ]
         self._groups.update(groups)
-        return claim, groups
+        return _Choice(claim, groups)

@@ -330,6 +330,18 @@ def test_a_second_plug_in_gets_what_the_first_leaves(accelerator):
     assert reasons == [["other_delegate"], [], ["other_delegate"]]
 
 
+def test_the_plan_is_that_of_the_interpreter_that_ran_last(plug, accelerator):
+    model, x = chain("RELU", "NEG"), floats(2, 3)
+    plug_in, joined, plain = plug(model)
+    split = Plugged(model, plug_in, experimental_preserve_all_tensors=True)
+    given_it_twice = Plugged(model, plug_in, plug_in)
+    for plugged in (joined, split, given_it_twice, split, joined):
+        before = len(executed(accelerator))
+        assert_same(plugged, plain, x)
+        planned = [[operation.op for operation in p.operations] for p in plug_in.plan.partitions]
+        assert planned == executed(accelerator)[before:] != []
+
+
 def test_preserved_tensors_hold_the_devices_results(plug, accelerator):
     options = {"experimental_preserve_all_tensors": True}
     plug_in, plugged, plain = plug(chain("RELU", "NEG"), litert=options)

@@ -5,6 +5,7 @@ import sys
 
 import ai_edge_litert
 import numpy as np
+import onnx.parser
 import pytest
 
 from accelerator_server import SimulatedDevice
@@ -88,6 +89,27 @@ def test_a_failed_query_leaves_the_model_to_litert(accelerator):
         LiteRtDelegate(model, npu)
 
 
+@pytest.mark.parametrize("failing", ["the constructor", "the interpreter"])
+@pytest.mark.parametrize("code", ["DEAD_OBJECT", "RESOURCE_EXHAUSTED_TRANSIENT"])
+@pytest.mark.filterwarnings("ignore::delegate.FallbackWarning")
+def test_a_new_interpreter_gets_the_device_once_a_failure_has_passed(code, failing, accelerator):
+    builder = ModelBuilder()
+    x = builder.input("x", [2, 3])
+    # LiteRT cuts it otherwise than a Session, so the interpreter makes a query of its own.
+    model = builder.build(builder.op("ADD", builder.op("RELU", x), builder.op("TANH", x)))
+    with Delegate(accelerator.address, exclude=["TANH"]) as npu:
+        plug_in = LiteRtDelegate(model, npu) if failing == "the interpreter" else None
+        accelerator.fail("supported_operations", code)
+        plug_in = plug_in or LiteRtDelegate(model, npu)
+        if failing == "the interpreter":
+            assert_same(Plugged(model, plug_in), LiteRt(model), X)
+        assert {where for _, where in placements(plug_in)} == {"cpu"}
+        accelerator.heal()
+        assert_same(Plugged(model, plug_in), LiteRt(model), X)
+    assert placements(plug_in) == [("RELU", "device"), ("TANH", "cpu"), ("ADD", "device")]
+    assert (len(plug_in.fallbacks), len(accelerator.calls("execute"))) == (1, 2)
+
+
 @pytest.mark.parametrize("raised", [ZeroDivisionError("a bug"), KeyboardInterrupt("a bug")])
 def test_no_exception_crosses_a_callback(raised, mocker):
     device = mocker.Mock(spec=Device, wraps=SimulatedDevice())
@@ -165,8 +187,19 @@ def test_another_model_is_a_clear_error(given, other, difference, npu):
 def test_bad_arguments(npu, tmp_path):
     with pytest.raises(ConfigError, match="must be a Delegate"):
         LiteRtDelegate(adding(), "reference")
+    with pytest.raises(ConfigError, match=r"such as Delegate\('reference'\)"):
+        LiteRtDelegate(adding(), None)
     with pytest.raises(ModelError, match=r"absent\.tflite: cannot read it"):
         LiteRtDelegate(tmp_path / "absent.tflite", npu)
+
+
+def test_other_formats_are_sent_to_a_session(npu, tmp_path):
+    graph = tmp_path / "graph.nnef"
+    graph.write_text("version 1.0; graph g(x) -> (y) { x = external(shape = [2]); y = relu(x); }")
+    text = '<ir_version: 8, opset_import: ["": 17]> g(float[2] x) => (float[2] y) { y = Relu(x) }'
+    for model in (tmp_path, onnx.parser.parse_model(text).SerializeToString()):
+        with pytest.raises(ModelError, match="only TFLite files; run this one in a Session"):
+            LiteRtDelegate(model, npu)
 
 
 @pytest.mark.parametrize("version", ["2.5.0", "2.40.1", "1.4.0"])
