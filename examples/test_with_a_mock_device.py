@@ -1,4 +1,7 @@
-"""Tests of what a device is sent, with a mock that wraps the simulated one. Run with pytest."""
+"""Tests of what a device is sent, with a mock that wraps the simulated one.
+
+Run with pytest. The `mocker` fixture needs: pip install pytest-mock
+"""
 
 import numpy as np
 import pytest
