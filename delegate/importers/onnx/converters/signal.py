@@ -3,7 +3,8 @@
 import numpy as np
 
 from delegate.core.errors import OpError, UnsupportedError
-from delegate.core.ops import creation, indexing, spectra
+from delegate.core.ops import creation, indexing
+from delegate.core.ops.signal import Dft, MelWeights
 from delegate.graph.recipe import Emit, Tensor
 from delegate.importers.onnx.registry import converts
 from delegate.importers.onnx.tensors import element_type
@@ -32,7 +33,7 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Tensor:
-    return emit(spectra.Dft(inverse=bool(inverse), onesided=bool(onesided)), x, axis or -2, length)
+    return emit(Dft(inverse=bool(inverse), onesided=bool(onesided)), x, axis or -2, length)
 
 
 @converts("STFT")
@@ -69,4 +70,4 @@ def _scalar(emit: Emit, x: Tensor) -> Tensor:
 
 @converts("MelWeightMatrix")
 def mel_weight_matrix(emit: Emit, *inputs: Tensor, output_datatype: int = 1) -> Tensor:
-    return emit.cast(emit(spectra.MelWeights(), *inputs), element_type(output_datatype))
+    return emit.cast(emit(MelWeights(), *inputs), element_type(output_datatype))
