@@ -113,7 +113,7 @@ class _Finder:
 
     def _blame_readers(self, result: int) -> None:
         """Blames the nodes from a DEQUANTIZE to this tensor. With none, they are meant as float."""
-        chain, index = [], result
+        chain, index = list[int](), result
         while (node := self._producers.get(index)) and self._ops(node) != [Dequantize()]:
             if not node.operation.reads or len(chain) == _MOST_OWN_NODES:
                 return

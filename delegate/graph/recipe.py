@@ -15,7 +15,7 @@ from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError, UnsupportedError
 from delegate.core.executor import evaluate
 from delegate.core.facts import Facts, resolve_axis
-from delegate.core.ops import elementwise, rearranging, shapes, unary
+from delegate.core.ops import creation, elementwise, rearranging, shapes, unary
 from delegate.core.ops.base import MOST_TRACED, Op
 from delegate.core.ops.joining import Concatenation
 from delegate.core.ops.quantization import Dequantize
@@ -211,6 +211,10 @@ class Emit:
             return self.cast(self.concat([self._speller.list_of(v) for v in values], 0), dtype)
         return self.reshape(self.ints([values], dtype), ())
 
+    def counting(self, extent: Dim) -> Tensor:
+        """0 to extent - 1, as int32."""
+        return self(creation.Range(), 0, extent, 1)
+
     def cast(self, x: Tensor, dtype: npt.DTypeLike) -> Tensor:
         return x if x.dtype == dtype else self(unary.Cast(), x, like=dtype)
 
@@ -238,6 +242,10 @@ class Emit:
 
     def squeeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self(shapes.Squeeze(axes=tuple(axes)), x) if axes else x
+
+    def without_axis(self, x: Tensor, axis: int) -> Tensor:
+        """Drops an axis of extent 1."""
+        return self.reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
 
     def unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """The axes are positions in the result."""

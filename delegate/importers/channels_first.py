@@ -1,7 +1,7 @@
 """Convolution and pooling of [batch, channels, ...], as the vocabulary's channels-last ops."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -10,64 +10,13 @@ from delegate.core import dims
 from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError, UnsupportedError
 from delegate.core.kernels.windows import Padding, Pair
-from delegate.core.ops import convolutions, creation, indexing, layers, padding, pooling, reduction
+from delegate.core.ops import convolutions, layers, pooling, reduction
 from delegate.core.ops.rearranging import Reverse
 from delegate.core.ops.splitting import Split
 from delegate.graph.recipe import Emit, Like, Tensor
+from delegate.importers.slides import Margins, Slide, pad, windows
 
-Margins = tuple[Dim, Dim]
 _MOST_3D_GROUPS = 1024
-
-
-@dataclass(frozen=True)
-class Slide:
-    """How a window moves along one axis, and the cells that are added before and after that."""
-
-    size: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: Dim = 0
-    after: Dim = 0
-
-    def __post_init__(self) -> None:
-        for what in ("size", "stride", "dilation"):
-            if not isinstance(value := getattr(self, what), int):
-                raise UnsupportedError(f"the window's {what} must be known, but it is {value}")
-            if not 0 < value < 2**31:
-                raise OpError(f"the window's {what} must be positive, but is {value}")
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    @property
-    def margins(self) -> Margins:
-        return self.before, self.after
-
-    def padded(self, before: Dim, after: Dim) -> "Slide":
-        return replace(self, before=before, after=after)
-
-    def same(self, extent: Dim, *, extra_first: bool = False) -> "Slide":
-        """With the padding that gives ceil(extent / stride) windows."""
-        covered = (extent - 1) // self.stride * self.stride + self.span
-        total = covered - extent
-        if self.span == 1:
-            total = 0
-        elif self.span < self.stride:
-            total = dims.maximum(total, 0)
-        less, more = total // 2, total - total // 2
-        return self.padded(more, less) if extra_first else self.padded(less, more)
-
-    def count(self, extent: Dim) -> Dim:
-        """How many windows fit."""
-        count = (extent + self.before + self.after - self.span) // self.stride + 1
-        if isinstance(count, int) and count < 0:
-            raise OpError(f"a window of {self.span} does not fit an extent of {extent}")
-        return count
-
-    def spread(self, extent: Dim) -> Dim:
-        """The extent that a transposed convolution gives."""
-        return (extent - 1) * self.stride + self.span - self.before - self.after
 
 
 def convolve(
@@ -102,7 +51,7 @@ def convolve(
     )
     weights = _permuted(emit, weights, (1, 2, 3, 0) if depthwise else (0, 2, 3, 1))
     y = emit(op, x, weights, bias, like=like)
-    return emit.move_axis(without_axis(emit, y, 1) if flat else y, -1, 1)
+    return emit.move_axis(emit.without_axis(y, 1) if flat else y, -1, 1)
 
 
 def convolve_transposed(
@@ -135,7 +84,7 @@ def convolve_transposed(
         y = _transposed_2d(emit, x, weights, bias, slides, like)
     else:
         x, weights = emit.unsqueeze(x, [1]), emit.unsqueeze(weights, [2])
-        y = without_axis(emit, _transposed_2d(emit, x, weights, bias, [Slide(), *slides], like), 1)
+        y = emit.without_axis(_transposed_2d(emit, x, weights, bias, [Slide(), *slides], like), 1)
     return emit.move_axis(y, -1, 1)
 
 
@@ -155,37 +104,6 @@ def pool(
     for axis, slide in enumerate(slides, 1):  # both kinds can be taken one axis at a time
         x = _pool_axis(emit, kind, x, axis, slide, like if axis == len(slides) else None)
     return emit.move_axis(x, -1, 1)
-
-
-def pad(
-    emit: Emit, x: Tensor, first_axis: int, margins: Sequence[Margins], value: float = 0
-) -> Tensor:
-    """Pads the axes from `first_axis` on, for as many as there are margins."""
-    amounts = [0] * 2 * first_axis + [amount for pair in margins for amount in pair]
-    if all(amount == 0 for amount in amounts):
-        return x
-    amounts += [0] * (2 * x.rank - len(amounts))
-    table = emit.reshape(emit.ints(amounts), (x.rank, 2))
-    if value == 0:
-        return emit(padding.Pad(), x, table)
-    return emit(padding.PadV2(), x, table, x.like(value))
-
-
-def windows(emit: Emit, x: Tensor, axis: int, slide: Slide, fill: float = 0) -> Tensor:
-    """Replaces an axis with two: the windows along it, and the cells of each."""
-    starts = counting(emit, slide.count(x.shape[axis])) * slide.stride
-    cells = emit.unsqueeze(starts, [1]) + counting(emit, slide.size) * slide.dilation
-    return emit(indexing.Gather(axis=axis), pad(emit, x, axis, [slide.margins], fill), cells)
-
-
-def counting(emit: Emit, extent: Dim) -> Tensor:
-    """0 to extent - 1, as int32."""
-    return emit(creation.Range(), 0, extent, 1)
-
-
-def without_axis(emit: Emit, x: Tensor, axis: int) -> Tensor:
-    """Drops an axis of extent 1."""
-    return emit.reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
 
 
 def _check(x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int) -> None:

@@ -14,7 +14,7 @@ def with_copies(text: str, code: str, names: Set[str]) -> str:
     """`code` is the text with comments and strings blanked. Each of `names` gets an operation:
     `a, y = ...;` becomes `a, y_ = ...; y = copy(y_);`."""
     suffix = "_" * (1 + max(map(len, re.findall("_+", code)), default=0))  # in no name so far
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
     for statement in _STATEMENT.finditer(code, code.rfind("{") + 1):
         copies = []
         for name in _NAME.finditer(code, *statement.span(1)):

@@ -11,10 +11,11 @@ from delegate.core import dims
 from delegate.core.ops import logic, normalization, reduction, sorting, unary
 from delegate.core.ops.elementwise import Pow
 from delegate.graph.recipe import Emit, Tensor
-from delegate.importers.channels_first import Slide, convolve_transposed, counting, pool, windows
+from delegate.importers.channels_first import convolve_transposed, pool
 from delegate.importers.nnef.operations.reduction import divided
 from delegate.importers.nnef.operations.registry import OPERATIONS, need_positive, operation
 from delegate.importers.nnef.operations.windows import Window, along
+from delegate.importers.slides import Slide, windows
 
 Ints = Sequence[int]
 STILL = Slide()
@@ -97,7 +98,7 @@ def _cells(emit: Emit, x: Tensor, fill: float, size: Ints, **window: Any) -> Ten
 def _only(emit: Emit, values: Tensor, index: Tensor, size: Ints) -> Tensor:
     """Zeros, but for the cell of each window that `index` names."""
     emit.facts.same_shape(index.shape, values.shape[:-1], "the shapes of the index and the windows")
-    chosen = emit(logic.Equal(), emit.unsqueeze(index, [-1]), counting(emit, math.prod(size)))
+    chosen = emit(logic.Equal(), emit.unsqueeze(index, [-1]), emit.counting(math.prod(size)))
     return emit(logic.SelectV2(), chosen, values, values.like(0))
 
 
@@ -131,7 +132,7 @@ def desample(
         before, extent = x.shape[:axis], x.shape[axis]
         after = (*x.shape[axis + 1 : -1], x.shape[-1] // slide.size)
         image = emit.reshape(x, (dims.product(before), extent, dims.product(after), slide.size))
-        taps = counting(emit, slide.size)
+        taps = emit.counting(slide.size)
         identity = emit.cast(emit(logic.Equal(), emit.unsqueeze(taps, [1]), taps), np.float32)
         y = _spread(emit, emit.unsqueeze(identity, [1, 3]), slide, emit.move_axis(image, -1, 1))
         x = emit.reshape(y, (*before, y.shape[2], *after))

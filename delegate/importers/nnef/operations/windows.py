@@ -7,9 +7,9 @@ from delegate.core import dims
 from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError
 from delegate.graph.recipe import Emit, Tensor
-from delegate.importers.channels_first import Slide
 from delegate.importers.nnef.operations.movement import bordered, need_border
 from delegate.importers.nnef.operations.registry import need_length
+from delegate.importers.slides import Slide
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from delegate.core.errors import OpError, UnsupportedError
 from delegate.core.facts import resolve_axis
 from delegate.core.ops import elementwise, indexing, logic, normalization, reduction, sorting, unary
 from delegate.graph.recipe import Emit, Tensor
-from delegate.importers.channels_first import Slide, windows
 from delegate.importers.onnx.registry import converts
+from delegate.importers.slides import Slide, windows
 
 _STASH_TYPES = {1: np.float32, 10: np.float16, 11: np.float64}
 

@@ -9,7 +9,6 @@ from delegate.core.errors import OpError, UnsupportedError
 from delegate.core.ops import indexing, layers, matmul, reduction
 from delegate.core.text import quoted
 from delegate.graph.recipe import Emit, Tensor
-from delegate.importers.channels_first import counting, without_axis
 from delegate.importers.onnx.registry import converts
 
 _TERM = r"[A-Za-z]*(?:\.\.\.[A-Za-z]*)?"
@@ -28,8 +27,8 @@ def mat_mul(emit: Emit, a: Tensor, b: Tensor) -> Tensor:
     left = emit.unsqueeze(a, [0]) if a.rank == 1 else a
     y = emit(matmul.BatchMatMul(), left, emit.unsqueeze(b, [1]) if b.rank == 1 else b)
     if a.rank == 1:
-        y = without_axis(emit, y, y.rank - 2)
-    return without_axis(emit, y, y.rank - 1) if b.rank == 1 else y
+        y = emit.without_axis(y, y.rank - 2)
+    return emit.without_axis(y, y.rank - 1) if b.rank == 1 else y
 
 
 @converts("Gemm")
@@ -125,7 +124,7 @@ def _diagonal(emit: Emit, x: Tensor, labels: list[str]) -> Labelled:
             rest = [axis for axis in range(x.rank) if axis not in (first, second)]
             x = emit.transpose(x, [*rest, first, second])
             x = emit.reshape(x, (*x.shape[:-2], extent * extent))
-            x = emit(indexing.Gather(axis=-1), x, counting(emit, extent) * emit.ints(extent + 1))
+            x = emit(indexing.Gather(axis=-1), x, emit.counting(extent) * emit.ints(extent + 1))
             return _diagonal(emit, x, [*(labels[axis] for axis in rest), label])
     return x, labels
 

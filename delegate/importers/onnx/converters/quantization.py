@@ -18,7 +18,6 @@ from delegate.core.ops import elementwise, indexing, logic, reduction, unary
 from delegate.core.ops.quantization import Dequantize, Quantize
 from delegate.core.tensors import DType, Quantization, TensorType
 from delegate.graph.recipe import Emit, Tensor
-from delegate.importers.channels_first import counting
 from delegate.importers.onnx.converters.products import mat_mul
 from delegate.importers.onnx.converters.sliding import conv
 from delegate.importers.onnx.registry import converts
@@ -242,7 +241,7 @@ def _spread(emit: Emit, parameter: Tensor, x: Tensor, axis: int, block_size: int
     blocks = (x.shape[axis] + block_size - 1) // block_size
     emit.facts.same_shape(parameter.shape, (*x.shape[:axis], blocks, *x.shape[axis + 1 :]), what)
     size = emit.ints(min(block_size, 2**31 - 1))
-    owners = emit(elementwise.FloorDiv(), counting(emit, x.shape[axis]), size)
+    owners = emit(elementwise.FloorDiv(), emit.counting(x.shape[axis]), size)
     return emit(indexing.Gather(axis=axis), parameter, owners)
 
 

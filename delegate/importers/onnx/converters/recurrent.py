@@ -13,7 +13,6 @@ from delegate.core.ops.rearranging import Reverse
 from delegate.core.ops.sequences import GeneralLstm, GeneralRnn, Gru, Sequential
 from delegate.core.text import quoted
 from delegate.graph.recipe import Emit, Tensor
-from delegate.importers.channels_first import without_axis
 from delegate.importers.onnx.registry import converts
 
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -157,6 +156,6 @@ def _ordinary(
     )
     peepholes: list[Tensor | None] = [None] * 3
     if len(rest) == 3:
-        peepholes = [without_axis(emit, emit.slice(rest[2], 0, i, i + 1), 0) for i in (0, 2, 1)]
+        peepholes = [emit.without_axis(emit.slice(rest[2], 0, i, i + 1), 0) for i in (0, 2, 1)]
     inputs = (*weights, *recurrents, *peepholes, *biases, None, None, *rest[:2])
     return emit.several(lstm.SequenceLstm(activation=activation, time_major=True), x, *inputs)

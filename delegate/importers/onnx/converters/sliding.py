@@ -13,8 +13,8 @@ from delegate.core.ops import elementwise, indexing, logic, reduction, shapes, u
 from delegate.core.text import quoted
 from delegate.graph.recipe import FAR, Emit, Tensor
 from delegate.importers import channels_first
-from delegate.importers.channels_first import Slide, counting, pad, windows
 from delegate.importers.onnx.registry import converts
+from delegate.importers.slides import Slide, pad, windows
 
 Ints = tuple[int, ...]
 
@@ -133,9 +133,9 @@ def max_pool(
     if outputs == 1:
         return [y]
     size = dims.product(x.shape)
-    places = _first_maxima(emit, real, emit.reshape(counting(emit, size), x.shape), slides)
+    places = _first_maxima(emit, real, emit.reshape(emit.counting(size), x.shape), slides)
     if storage_order:
-        table = emit.reshape(counting(emit, size), (*x.shape[:2], *x.shape[:1:-1]))
+        table = emit.reshape(emit.counting(size), (*x.shape[:2], *x.shape[:1:-1]))
         table = emit.transpose(table, (0, 1, *range(x.rank - 1, 1, -1)))
         places = emit(indexing.Gather(), emit.reshape(table, (size,)), places)
     return [y, emit.cast(places, np.int64)]
