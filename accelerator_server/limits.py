@@ -7,7 +7,7 @@ from delegate.core.errors import ConfigError, DeviceError, ResultCode
 from delegate.core.executor.budget import MAX_ARENA_BYTES, expected_bytes
 from delegate.core.model import AcceleratorModel
 from delegate.core.tensors import MAX_TENSOR_BYTES
-from delegate.core.text import quoted, suggestion
+from delegate.core.text import known_name, quoted, suggestion
 from delegate.wire.generated import accelerator_pb2 as pb
 from delegate.wire.tensors import MAX_MESSAGE_BYTES
 
@@ -91,12 +91,13 @@ def make_limits(given: Mapping[str, float]) -> Limits:
 
 def _spelled(written: str) -> str:
     known = [field.name for field in fields(Limits)]
-    if (key := written.strip().lower().replace("-", "_")) not in known:
-        raise ConfigError(
-            f"there is no limit {quoted(written)}; there are {', '.join(known)}"
-            + suggestion(key, known)
-        )
-    return key
+    word = written.strip().replace("-", "_")
+    if key := known_name(word, known):
+        return key
+    raise ConfigError(
+        f"there is no limit {quoted(written)}; there are {', '.join(known)}"
+        + suggestion(word, known)
+    )
 
 
 def _checked(key: str, value: object) -> float:

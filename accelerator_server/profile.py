@@ -8,7 +8,8 @@ from typing import Annotated, Any, TypeVar, get_args
 import msgspec
 
 from accelerator_server.cost import CostFigures
-from accelerator_server.rules import parse_rule, spelled
+from accelerator_server.rule_tables import parse_rule
+from accelerator_server.spelling import spelled
 from accelerator_server.tomlfile import naming, read_toml
 from delegate.core.device import LOWERINGS, FloatPrecision, Rounding, Signedness
 from delegate.core.errors import ConfigError

@@ -1,19 +1,14 @@
-"""A profile's `[rules.NAME]` tables: how they are read, applied and put in words."""
+"""A profile's rules: how they are applied to an operation, and put in words."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from accelerator_server import quantities
-from accelerator_server.quantities import KINDS, TESTS, Domain, Quantity, Use
+from accelerator_server.quantities import KINDS, Quantity, Use
 from delegate.core.device import Reason
-from delegate.core.errors import ConfigError
-from delegate.core.ops import OPS
-from delegate.core.text import printable, quoted, suggestion
+from delegate.core.text import listed
 
-_KEYS = ("ops", "except", "when", "unless", "require", "hint")
-_MOST_LISTED = 16
 _WORDS = {
     "in": "",
     "not": "not ",
@@ -87,7 +82,7 @@ class Check:
 
     def _allowed(self) -> str:
         limits = self.limit if isinstance(self.limit, list) else [self.limit]
-        return _WORDS[self.test] + _listed(map(_shown, limits), "or")
+        return _WORDS[self.test] + listed(map(_shown, limits), "or")
 
     def __str__(self) -> str:
         words = self.quantity.words
@@ -143,140 +138,6 @@ class Rule:
         )
 
 
-def parse_rule(name: str, table: Any) -> Rule:
-    where = f"rules.{printable(name)}"
-    if not isinstance(table, dict):
-        raise ConfigError(f"{where}: expected a table, or false to drop an inherited rule")
-    keys = {spelled(where, "key", key, _KEYS): value for key, value in table.items()}
-    if "require" not in keys:
-        raise ConfigError(f"{where}: a rule needs the key require")
-    if not isinstance(hint := keys.get("hint", ""), str):
-        raise ConfigError(f"{where}.hint: expected text")
-    ops = _ops(f"{where}.ops", keys.get("ops", list(OPS)))
-    ops -= _ops(f"{where}.except", keys.get("except", []))
-    when, unless = (
-        tuple(_condition(f"{where}.{key}", each, ops) for each in _several(keys.get(key, [])))
-        for key in ("when", "unless")
-    )
-    return Rule(ops, when, unless, _condition(f"{where}.require", keys["require"], ops), hint)
-
-
-_MEANT = {
-    "conv": "CONV_2D",
-    "convtranspose": "TRANSPOSE_CONV",
-    "deconv": "TRANSPOSE_CONV",
-    "gemm": "FULLY_CONNECTED",
-    "linear": "FULLY_CONNECTED",
-    "matmul": "BATCH_MATMUL",
-    "sigmoid": "LOGISTIC",
-    "concat": "CONCATENATION",
-    "reducemean": "MEAN",
-    "reducesum": "SUM",
-    "float": "float32",
-    "macs": "macs_per_cycle",
-    "sram": "max_working_bytes",
-    "sram_bytes": "max_working_bytes",
-}
-"""Names from ONNX, NNEF and data sheets, whose nearest spelling here means something else."""
-
-
-def spelled(where: str, noun: str, given: str, known: Iterable[str]) -> str:
-    """The name as we spell it. Names match in any letter case."""
-    spellings = {name.lower(): name for name in known}
-    if given.lower() not in spellings:
-        meant = _MEANT.get(given.lower(), "")
-        advice = suggestion(meant if meant.lower() in spellings else given, spellings.values())
-        if not advice and 0 < len(spellings) <= _MOST_LISTED:
-            advice = f"; expected {_listed(map(printable, spellings.values()), 'or')}"
-        raise ConfigError(f"{where}{where and ': '}unknown {noun} {quoted(given)}{advice}")
-    return spellings[given.lower()]
-
-
-def _several(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _ops(where: str, given: Any) -> frozenset[str]:
-    return frozenset(_value(where, name, tuple(OPS), "op") for name in _several(given))
-
-
-def _condition(where: str, table: Any, ops: frozenset[str]) -> Condition:
-    if not isinstance(table, dict) or not table:
-        raise ConfigError(f"{where}: expected a table of tests, such as stride.max = 3")
-    checks = []
-    for path, value in _leaves(where, table, ()):
-        here = f"{where}.{printable('.'.join(path))}"
-        test = "in"
-        if len(path) > 1 and path[-1].lower() in TESTS:
-            path, test = path[:-1], path[-1].lower()
-        quantity = _find(here, path, ops)
-        checks.append(Check(quantity, test, _limit(here, quantity, test, value, ops)))
-    return tuple(checks)
-
-
-def _leaves(
-    where: str, table: Mapping[str, Any], path: tuple[str, ...]
-) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for key, value in table.items():
-        longer = (*path, *key.split("."))
-        if len(longer) > 3 or value == {}:
-            raise ConfigError(
-                f"{where}.{printable('.'.join(longer))}: expected a quantity and its test,"
-                " such as kernel.height.max = 8"
-            )
-        if isinstance(value, dict):
-            yield from _leaves(where, value, longer)
-        else:
-            yield longer, value
-
-
-def _find(where: str, path: Sequence[str], ops: frozenset[str]) -> Quantity:
-    try:
-        if misplaced := [word for word in path[1:] if word.lower() in TESTS]:
-            raise ConfigError(f"nothing may follow the test {misplaced[0]}")
-        return quantities.find(path, ops)
-    except ConfigError as error:
-        raise ConfigError(f"{where}: {error}") from None
-
-
-def _limit(where: str, quantity: Quantity, test: str, value: Any, ops: frozenset[str]) -> Any:
-    domain = quantity.domain
-    if test == "all_equal":
-        if value is not True:
-            raise ConfigError(f"{where}: expected true")
-        return value
-    if test == "same_as":
-        other = _find(where, value.split("."), ops) if isinstance(value, str) else None
-        if other is None or other.domain != domain:
-            raise ConfigError(f'{where}: expected the name of a like quantity, as in "input.rank"')
-        return other
-    if domain == "other":
-        raise ConfigError(f"{where}: {quantity.words} takes only same_as and all_equal")
-    if domain == "flag":
-        if test != "in" or not isinstance(value, bool):
-            raise ConfigError(f"{where}: {quantity.words} is simply true or false")
-        return [value]
-    if test in ("in", "not"):
-        if value == []:
-            raise ConfigError(f"{where}: the list is empty; to remove an op, use without")
-        return [_value(where, each, domain, quantity.words) for each in _several(value)]
-    if domain != "number":
-        raise ConfigError(f"{where}: {quantity.words} is not a number")
-    if _value(where, value, domain, quantity.words) <= 0 and test == "multiple_of":
-        raise ConfigError(f"{where}: expected a number above 0")
-    return value
-
-
-def _value(where: str, value: Any, domain: Domain, noun: str) -> Any:
-    if isinstance(domain, tuple):
-        if not isinstance(value, str):
-            raise ConfigError(f"{where}: expected a name, such as {quoted(domain[0])}")
-        return spelled(where, noun, value, domain)
-    if type(value) not in (int, float) or not abs(value) < 2**64:
-        raise ConfigError(f"{where}: expected a number, but got {quoted(value)}")
-    return value
-
-
 def _state(words: str, value: bool) -> str:
     """A flag in words, such as: weights not constant."""
     subject, _, last = words.rpartition(" ")
@@ -291,8 +152,3 @@ def _shown(value: Any) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return value if isinstance(value, str) else f"({value})"
-
-
-def _listed(words: Iterable[str], last: str) -> str:
-    *others, final = words
-    return f"{', '.join(others)} {last} {final}" if others else final

@@ -11,7 +11,7 @@ import numpy as np
 from accelerator_server.tomlfile import naming, read_toml
 from delegate.core.errors import ConfigError, ResultCode
 from delegate.core.ops import OPS
-from delegate.core.text import quoted, suggestion
+from delegate.core.text import known_name, quoted, suggestion
 
 FORMAT_VERSION = 1
 CALLS = ("info", "supported_operations", "prepare", "execute", "release")
@@ -114,9 +114,8 @@ def spelled(word: object, known: Collection[str]) -> str:
     """The known name that `word` is, in any letter case."""
     if not isinstance(word, str):
         raise ConfigError(f"expected a name, but got {type(word).__name__}")
-    for name in known:
-        if name.lower() == word.strip().lower():
-            return name
+    if name := known_name(word.strip(), known):
+        return name
     listed = f"one of {', '.join(known)}" if len(known) <= _MOST_LISTED else "a known name"
     raise ConfigError(f"{quoted(word)} is not {listed}{suggestion(word, known)}")
 

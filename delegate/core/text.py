@@ -21,6 +21,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(words: Iterable[str], last: str) -> str:
+    """Such as "a, b or c", where `last` is "or"."""
+    *others, final = words
+    return f"{', '.join(others)} {last} {final}" if others else final
+
+
+def known_name(word: str, known: Iterable[str]) -> str | None:
+    """The known name that `word` is, in any letter case."""
+    return next((name for name in known if name.lower() == word.lower()), None)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """'; did you mean "x"?' for the nearest known word, or nothing if none is near."""
     spellings = {name.lower(): name for name in known}
