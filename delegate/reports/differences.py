@@ -92,7 +92,7 @@ class ComparedNode:
     error: Difference | None = None
     """The error so far: its outputs in the run, against those in the reference's run."""
     own_error: Difference | None = None
-    """The same when it is fed the reference's inputs."""
+    """The same when it is fed the reference's inputs. None if the device cannot take those."""
     own_error_in_run: Difference | None = None
     """Its outputs in the run, against what the reference makes of its inputs in that run."""
     tolerance: Tolerance | None = None
@@ -203,8 +203,11 @@ def _differs(node: ComparedNode) -> bool:
 def _figures(error: Difference | None) -> tuple[str, ...]:
     if error is None:
         return ("",) * 4
-    sqnr = "" if error.sqnr_db is None else f"{error.sqnr_db:.1f} dB"
     saturation = "" if error.saturation is None else f"{error.saturation:.1%}"
+    if not error.is_comparable:  # `max_abs` and the SQNR leave out the very values that went wrong
+        largest = "NaN" if error.nans else "inf" if error.infinities else ""
+        return str(error), largest, "", saturation
+    sqnr = "" if error.sqnr_db is None else f"{error.sqnr_db:.1f} dB"
     return str(error), f"{error.max_abs:.3g}", sqnr, saturation
 
 

@@ -67,10 +67,10 @@ class NodeTrail:
         shapes = " ".join(map(format_shape, node.output_shapes)) or "none"
         lines.append(f"Subgraph {node.subgraph}. Output: {shapes}")
         for number, attempt in enumerate(node.tried, 1):
-            lines.append(f"{number}. {_way(attempt.lowering)}: refused")
+            lines.append(f"{number}. {lowered_by(attempt.lowering)}: refused")
             lines += [f"     [{reason.code}] {reason.message}" for reason in attempt.reasons]
         if node.placement == "device":
-            lines.append(f"{len(node.tried) + 1}. {_way(node.lowering)}: accepted")
+            lines.append(f"{len(node.tried) + 1}. {lowered_by(node.lowering)}: accepted")
             lines += [f"     {_emitted(operation, node.id)}" for operation in self.operations]
         where = "".join(f", partition {number}" for number in node.partitions)
         lines.append(f"Placement: {node.placement}{where}")
@@ -271,7 +271,7 @@ def _find(nodes: Sequence[PlannedNode], wanted: str) -> PlannedNode:
     return found[0]
 
 
-def _way(lowering: Sequence[str] | None) -> str:
+def lowered_by(lowering: Sequence[str] | None) -> str:
     return f"Lowered by {' + '.join(lowering)}" if lowering else "As it is"
 
 

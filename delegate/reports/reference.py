@@ -1,7 +1,7 @@
 """What a comparison holds a device to: the CPU path node by node, or another runtime over it."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,8 +59,11 @@ class Reference:
             calls[self._entry.index] = [_overlaid(values, self.runtime.run(values, cut=False))]
         return calls
 
-    def replay(self, graph: int, given: Values) -> Values:
-        """What each node writes when it reads these values. Those that are lacking are computed."""
+    def replay(self, graph: int, given: Values, *, by_cpu: Collection[int] = ()) -> Values:
+        """What each node writes when it reads these values. Those that are lacking are computed.
+
+        The tensors in `by_cpu` are the CPU path's, even if there is another runtime.
+        """
         trace, values = self._traces[graph], dict(given)
         analysis = trace.schedule.analysis
         own = {i: analysis.constant(i).value for i in analysis.deferred if i in given}
@@ -69,7 +72,8 @@ class Reference:
                 own.update(written := tap(values))
                 values.update((i, array) for i, array in written.items() if i not in given)
         if self.runtime and graph == self._entry.index:
-            return _overlaid(own, self.runtime.run(given, cut=True))
+            theirs = self.runtime.run(given, cut=True)
+            return _overlaid(own, {i: array for i, array in theirs.items() if i not in by_cpu})
         return own
 
 

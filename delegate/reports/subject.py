@@ -11,6 +11,7 @@ import numpy as np
 
 from delegate.client.failures import FatalError
 from delegate.core.errors import DeviceError, InputError, ResultCode
+from delegate.core.executor.half import to_half
 from delegate.core.numerics import REFERENCE, Numerics
 from delegate.core.tensors import Array
 from delegate.graph.graph import Node
@@ -186,7 +187,8 @@ class Subject:
         if theirs and values.keys() <= theirs.keys() and not _differ(values, values, theirs):
             replayed = theirs
         else:
-            replayed = self._reference.replay(graph, values)
+            spoiled = _spoiled(nodes, values, theirs) if theirs and self._reference.runtime else ()
+            replayed = self._reference.replay(graph, values, by_cpu=spoiled)
         add("in_run", judged, values, replayed)
         differing = [n for n in judged if _differ(n.operation.outputs, values, replayed)]
         allow_for_the_plan(differing, values, replayed)
@@ -196,8 +198,9 @@ class Subject:
         if not self._feeds:
             return
         # A node whose inputs were the reference's anyway is not run again: the real run counts.
-        astray = {n: None for n in judged if _differ(n.operation.reads, values, theirs)}
-        add("fed", [node for node in judged if node not in astray], values, replayed)
+        strayed = {n for n in judged if _differ(n.operation.reads, values, theirs)}
+        add("fed", [node for node in judged if node not in strayed], values, replayed)
+        astray = [n for n in judged if n in strayed and self._can_hold(n, values, theirs)]
         if astray:
             given = {index: theirs.get(index, array) for index, array in values.items()}
             ids = {node.id for node in astray}
@@ -211,9 +214,19 @@ class Subject:
                     raise
                 self.unfed = str(error)
             else:
-                add("fed", list(astray), got, wanted)
+                add("fed", astray, got, wanted)
                 differing = [n for n in astray if _differ(n.operation.outputs, got, wanted)]
                 allow_for_the_plan(differing, given, wanted)
+
+    def _can_hold(self, node: Node, values: Values, theirs: Values) -> bool:
+        """False if the reference's inputs would overflow on entering a node that is in float16.
+
+        The node that wrote them answers for that. This one is judged by the real run alone.
+        """
+        if not self.records[node.id].case.numerics.half:
+            return True
+        fed = (theirs[i] for i in node.operation.reads if _differ([i], values, theirs))
+        return not any(map(_overflows_float16, fed))
 
     def _is_judged(self, node: Node) -> bool:
         """Another runtime does not show the nodes that control flow runs, only their sum."""
@@ -248,6 +261,28 @@ class Subject:
 def _written(taps: Sequence[Tap], given: Values) -> Iterator[tuple[int, Array]]:
     for tap in taps:
         yield from tap(given).items()
+
+
+def _spoiled(nodes: Iterable[Node], ours: Values, theirs: Values) -> set[int]:
+    """The outputs of nodes that read a NaN or an infinity that the reference's run lacks.
+
+    Runtimes disagree on what those give, which is no fault of the node that is handed one.
+    """
+    sources = {
+        i
+        for i in ours.keys() & theirs.keys()
+        if ours[i].dtype.kind == "f"
+        and np.count_nonzero(~np.isfinite(ours[i])) > np.count_nonzero(~np.isfinite(theirs[i]))
+    }
+    readers = (node for node in nodes if not sources.isdisjoint(node.operation.reads))
+    return {i for node in readers for i in node.operation.outputs}
+
+
+def _overflows_float16(array: Array) -> bool:
+    if array.dtype != np.float32:
+        return False
+    with np.errstate(over="ignore"):
+        return bool((np.isinf(to_half(array)) & np.isfinite(array)).any())
 
 
 def _differ(tensors: Iterable[int], ours: Values, theirs: Values) -> bool:

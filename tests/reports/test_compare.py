@@ -58,6 +58,37 @@ def test_an_overflow_in_float16_is_blamed_on_the_sum(tmp_path, against):
     assert total.own_error.infinities == product.error.infinities == 1
     assert product.own_error_in_run.is_zero
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["first_divergence"] == 0
+    assert (diverging(result), product.own_error) == ([0], None)
+
+
+@pytest.mark.parametrize("against", ["cpu", "litert"])
+def test_a_second_overflow_is_seen_behind_the_first(tmp_path, against):
+    builder = ModelBuilder()
+    y = builder.input("x", [1, 4])
+    for factor in (2**15, 2**-15, 2**15, 2**-15):
+        y = builder.op("MUL", y, np.float32([factor]))
+    npu = Delegate(SimulatedDevice(profile(tmp_path, 'float_precision = "float16"')))
+    assert diverging(compare(builder.build(y), npu, X, against=against)) == [0, 2]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_node_does_not_answer_for_what_litert_makes_of_a_value_it_inherits(value):
+    builder = ModelBuilder()
+    y = builder.op("MAXIMUM", builder.op("ABS", builder.input("x", [1, 4])), np.float32([2]))
+    model = builder.build(builder.op("QUANTIZE", y, dtype=np.int8, scale=1))
+    npu = Delegate(Planted("reference", 0, 3, lambda x: x * np.float32(value)))
+    assert diverging(compare(model, npu, X, against="litert")) == [0]
+
+
+@pytest.mark.parametrize(
+    ("value", "cells"), [(np.inf, ["1", "infinite", "inf"]), (np.nan, ["1", "NaN", "NaN"])]
+)
+def test_the_table_gives_no_finite_figure_beside_a_value_that_is_not(value, cells):
+    npu = Delegate(Planted("reference", 1, 4, lambda x: x + np.float32([value, 1, 0, 0])))
+    rows = [line.split() for line in str(compare(chain(), npu, X)).splitlines()[4:] if line]
+    output, _, source, *later = rows[-5:]
+    assert source[-4:] == [*cells, "diverges"]
+    assert [row[-3:] for row in (output, *later)] == [cells] * 3
 
 
 @pytest.mark.parametrize("against", ["cpu", "litert"])

@@ -1,7 +1,7 @@
 """Words what the page says of each node when it is clicked."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from delegate.core.device import Reason
@@ -10,7 +10,7 @@ from delegate.core.text import counted, printable
 from delegate.planner.plan import Plan, PlannedNode, PlannedOperation
 from delegate.reports.differences import ComparedNode, Comparison, Difference
 from delegate.reports.figures import Estimate, EstimatedNode
-from delegate.reports.findings import Explanation, share
+from delegate.reports.findings import Explanation, lowered_by, share
 from delegate.reports.wiring import Port
 
 
@@ -98,13 +98,11 @@ def _reason(reason: Reason) -> str:
 
 
 def _trail(node: PlannedNode) -> Iterator[str]:
-    def way(lowering: Sequence[str] | None) -> str:
-        return f"Lowered by {' + '.join(lowering)}" if lowering else "As it is"
-
     for attempt in node.tried:
-        yield f"{way(attempt.lowering)}: refused. {'; '.join(r.message for r in attempt.reasons)}"
+        why = "; ".join(reason.message for reason in attempt.reasons)
+        yield f"{lowered_by(attempt.lowering)}: refused. {why}"
     if node.placement == "device":
-        yield f"{way(node.lowering)}: accepted"
+        yield f"{lowered_by(node.lowering)}: accepted"
     if node.note:
         yield f"Not exact: {node.note}"
 
@@ -134,9 +132,9 @@ def _errors(node: ComparedNode) -> Iterator[str]:
 
 def _figures(error: Difference) -> Iterator[str]:
     yield str(error)
-    if error.max_abs:
+    if error.is_comparable and error.max_abs:
         yield f"largest {error.max_abs:.3g}"
-    if error.sqnr_db is not None:
+    if error.is_comparable and error.sqnr_db is not None:
         yield f"SQNR {error.sqnr_db:.1f} dB"
     if error.saturation:
         yield f"{error.saturation:.1%} saturated"
