@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from delegate.cli.flags import Flags, with_flags
+from delegate.cli.flags import Flags, ModelPath, with_flags
 
 
 @with_flags
 def check(
     flags: Flags,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")],
+    model: ModelPath,
     expect: Annotated[
         Path | None,
         typer.Option(metavar="PLAN.json", help="A plan file, or the output of explain --json."),

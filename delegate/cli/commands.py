@@ -1,4 +1,4 @@
-"""The commands: run, explain, estimate and devices. Data goes to stdout, messages to stderr."""
+"""The list of commands, and the short ones. Data goes to stdout, messages to stderr."""
 
 import json
 import sys
@@ -15,12 +15,11 @@ from delegate.cli.check import check
 from delegate.cli.compare import compare
 from delegate.cli.conform import CaFile, conform
 from delegate.cli.explain import explain
-from delegate.cli.flags import Flags, with_flags
+from delegate.cli.flags import Flags, ModelPath, with_flags
 from delegate.cli.images import ImageReader, Mean, Std
 from delegate.cli.labels import Labels, top_classes
 from delegate.core.tensors import format_shape
 from delegate.core.text import printable, table
-from delegate.importers import load_model
 from delegate.session.link import connect
 from delegate.session.planning import Planning
 from delegate.session.samples import random_inputs
@@ -32,8 +31,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     no_args_is_help=True,
 )
-
-ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -117,15 +114,15 @@ def estimate(
 ) -> None:
     """Estimate the cycles, time, MACs and memory that a run would take on the device."""
     from delegate import reports
+    from delegate.reports.source import load_uncompiled
 
     shapes = flags.input_shapes()
     with flags.delegate() as npu:
         if npu:
             result = reports.estimate(model, npu, signature=flags.signature, input_shapes=shapes)
         else:
-            Planning(
-                load_model(model), None, flags.signature, shapes
-            )  # bad input is still an error
+            # Bad input is still an error.
+            Planning(load_uncompiled(model), None, flags.signature, shapes)
             result = reports.Estimate(device="cpu", notes=("only a device has cost figures",))
     if trace and result.estimated_cycles is None:
         print("No trace is written, as there is no estimate.", file=sys.stderr)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from delegate.cli.arrays import read_inputs
-from delegate.cli.flags import Flags, with_flags
+from delegate.cli.flags import Flags, ModelPath, with_flags
 from delegate.cli.folders import each_run
 from delegate.cli.images import ImageReader, Mean, Std
 from delegate.cli.page import Html, write_page
@@ -25,7 +25,7 @@ Against = Literal["cpu", "litert", "onnxruntime"]  # importing the reports' woul
 @with_flags
 def compare(
     flags: Flags,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")],
+    model: ModelPath,
     inputs: Annotated[
         list[str] | None,
         typer.Option(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from delegate.cli.flags import Flags, with_flags
+from delegate.cli.flags import Flags, ModelPath, with_flags
 from delegate.cli.page import Html, write_page
 from delegate.core.errors import ConfigError
 
@@ -14,7 +14,7 @@ from delegate.core.errors import ConfigError
 @with_flags
 def explain(
     flags: Flags,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")],
+    model: ModelPath,
     device: Annotated[
         list[str] | None,
         typer.Option(

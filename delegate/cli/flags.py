@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from delegate.core.device import Preference, Priority
 from delegate.core.errors import ConfigError, FallbackWarning, InputError
@@ -18,6 +18,8 @@ from delegate.core.text import quoted
 from delegate.lowering import Hybrid
 from delegate.planner.options import OnError
 from delegate.session.delegate import Delegate
+
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")]
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from delegate.core.errors import ConfigError
 from delegate.core.text import counted, printable, quoted
 from delegate.graph.custom import CustomOps
 from delegate.graph.graph import describe
-from delegate.importers import ModelSource, load_model
+from delegate.importers import ModelSource
 from delegate.planner.plan import Plan, PlannedNode
 from delegate.reports import planfile
 from delegate.reports.estimate import estimate
-from delegate.reports.explain import target_of
 from delegate.reports.figures import Estimate
 from delegate.reports.matching import match
 from delegate.reports.planfile import StoredNode, StoredPlan
+from delegate.reports.source import load_uncompiled, target_of
 from delegate.reports.workload import OFF_DEVICE
 from delegate.session.delegate import Delegate
 from delegate.session.interface import ShapesByName
@@ -105,7 +105,8 @@ def check(
     if update and expect is None:
         raise ConfigError("--update needs --expect, to name the plan file")
     earlier = None if expect is None else _earlier(expect, update)
-    planning = Planning(load_model(model, custom_ops), target_of(delegate), signature, input_shapes)
+    target = target_of(delegate)
+    planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
     plan = planning.report(planning.schedules())
 
     budgets = [] if max_memory is None else [_memory(plan, max_memory)]

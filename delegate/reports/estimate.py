@@ -18,11 +18,12 @@ from delegate.graph.control import CallOnce
 from delegate.graph.custom import CustomOps
 from delegate.graph.graph import Graph
 from delegate.graph.host import callees_of
-from delegate.importers import ModelSource, load_model
+from delegate.importers import ModelSource
 from delegate.planner.placement import Schedule
 from delegate.planner.report import require_kernels
 from delegate.planner.target import Target
 from delegate.reports.figures import Bound, Estimate, EstimatedNode, EstimatedPartition
+from delegate.reports.source import load_uncompiled
 from delegate.session.delegate import Delegate
 from delegate.session.interface import ShapesByName
 from delegate.session.planning import Planning
@@ -46,7 +47,7 @@ def estimate(
     if not isinstance(delegate, Delegate):
         raise ConfigError(f"estimate needs a Delegate, not a {type(delegate).__name__}")
     target = delegate._link.target
-    planning = Planning(load_model(model, custom_ops), target, signature, input_shapes)
+    planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
     schedules = planning.schedules()
     reached = _reached(schedules, planning.signature.graph)
     off_device = {

@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 
-from delegate.core.errors import ConfigError
 from delegate.graph.custom import CustomOps
-from delegate.importers import ModelSource, load_model
+from delegate.importers import ModelSource
 from delegate.planner.plan import Plan
-from delegate.planner.target import Target
 from delegate.reports import workload
 from delegate.reports.blockers import rank
 from delegate.reports.causes import Cause, cause_of
 from delegate.reports.findings import Explanation, ReasonGroup
+from delegate.reports.source import load_uncompiled, target_of
 from delegate.reports.wiring import wiring
 from delegate.session.delegate import Delegate
 from delegate.session.interface import ShapesByName
@@ -27,7 +26,7 @@ def explain(
 ) -> Explanation:
     """Where each node would run and why. Nothing is prepared or run. None stands for the CPU."""
     target = target_of(delegate)
-    planning = Planning(load_model(model, custom_ops), target, signature, input_shapes)
+    planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
     schedules = planning.schedules()
     plan, work = planning.report(schedules), workload.node_work(schedules.values())
     return Explanation(
@@ -38,12 +37,6 @@ def explain(
         blockers=rank(schedules.values(), target, work) if target else (),
         _wiring=wiring(planning),
     )
-
-
-def target_of(delegate: Delegate | None) -> Target | None:
-    if not isinstance(delegate, Delegate | None):
-        raise ConfigError(f"expected a Delegate or None, not a {type(delegate).__name__}")
-    return delegate._link.target if delegate else None
 
 
 def _grouped(plan: Plan, work: Mapping[int, int]) -> tuple[ReasonGroup, ...]:

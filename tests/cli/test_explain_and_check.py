@@ -68,3 +68,22 @@ def test_names_stay_text(cli):
         assert r"\x1b[2J[bold]\n\u202e\x9b" in out, line
         assert out.replace("\n", "").isprintable(), line
     assert json.loads(cli("explain --device NPU --node 1 --json")[1])["node"]["name"] == NAME
+
+
+@pytest.mark.parametrize(
+    ("line", "op", "compiler"),
+    [
+        ("explain --device NPU", "ethos-u", "by Vela"),
+        ("explain --device cpu --json", "edgetpu-custom-op", "for the Edge TPU"),
+        ("check --device NPU --expect p.json --update", "ethos-u", "by Vela"),
+        ("estimate --device NPU", "ethos-u", "by Vela"),
+        ("estimate --device cpu", "ethos-u", "by Vela"),
+    ],
+)
+def test_a_compiled_file_is_bad_input(cli, line, op, compiler):
+    b = ModelBuilder()
+    (hidden,) = b.custom(op, [b.input("x", [1])], [b.tensor([1])])
+    Path("m.tflite").write_bytes(b.build(b.op("TANH", hidden)))
+    words = f"the file is already compiled {compiler}; give the original model instead"
+    assert cli(line) == (2, "", f"error: m.tflite: {words}\n")
+    assert not Path("p.json").exists()
