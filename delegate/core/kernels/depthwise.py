@@ -12,7 +12,7 @@ from delegate.core.kernels.site import Site
 from delegate.core.kernels.windows import Window, copy_runs, fill_margins
 from delegate.core.tensors import Array, DType
 
-_BAND = 2**16  # elements of the padded copy
+_BAND = 2**17  # elements of the padded copy
 
 # What `np.einsum` calls, without the microseconds that the wrapper spends each time.
 _einsum = importlib.import_module("numpy._core.multiarray").c_einsum

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from delegate.core.kernels.clamp import Bounds, clamp
+from delegate.core.kernels.clamp import Bounds, clamp, clamp_numbers
 from delegate.core.kernels.site import Site
 from delegate.core.tensors import Array
 
@@ -20,7 +20,7 @@ Pass: TypeAlias = tuple[Callable[..., Any], Array | None]
 
 # NumPy is twice as fast on equal flat arrays as when it broadcasts a short row, so per-channel
 # constants are tiled to this many elements and the work is done in chunks of that length.
-CHUNK = 16384
+CHUNK = 32768
 
 
 def add_bias(bias: Array | None, bounds: Bounds) -> Finish:
@@ -28,14 +28,16 @@ def add_bias(bias: Array | None, bounds: Bounds) -> Finish:
     return in_float32([] if bias is None else [(np.add, bias.astype(np.float32))], bounds)
 
 
-def in_float32(passes: Sequence[Pass], bounds: Bounds) -> Finish:
+def in_float32(passes: Sequence[Pass], bounds: Bounds, *, integers: bool = False) -> Finish:
+    limit = clamp_numbers if integers else clamp
+
     def bind(site: Site) -> Emit:
         tiles = _Tiles(site.output(), passes)
 
         def emit(sums: Array, out: Array) -> None:
             for part, target, tiled in tiles.chunks(sums, out):
-                record(site, tiled, part)
-                clamp(site, part, bounds, target)
+                _record(site, tiled, part)
+                limit(site, part, bounds, target)
 
         return emit
 
@@ -50,7 +52,7 @@ def in_float64(passes: Sequence[Pass], bounds: Bounds) -> Finish:
             for part, target, tiled in tiles.chunks(sums, out):
                 work = wide[: part.size]
                 site.call(work.__setitem__, ..., part)
-                record(site, tiled, work)
+                _record(site, tiled, work)
                 site.call(target.__setitem__, ..., work)
                 clamp(site, target, bounds, target)
 
@@ -74,7 +76,7 @@ def wide_scratch(site: Site) -> Array:
     return site.scratch(min(out.size, max(CHUNK, out.shape[-1])), np.float64)
 
 
-def record(site: Site, passes: Sequence[Pass], work: Array) -> None:
+def _record(site: Site, passes: Sequence[Pass], work: Array) -> None:
     for function, constant in passes:
         site.call(function, work, *([] if constant is None else [constant]), work)
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from delegate.core.kernels import finish
-from delegate.core.kernels.clamp import Bounds, clamp
+from delegate.core.kernels.clamp import Bounds
 from delegate.core.kernels.finish import Emit, Finish, Pass
 from delegate.core.kernels.fixed_point import Multiplier, saturate
 from delegate.core.kernels.site import Site
@@ -16,8 +17,9 @@ from delegate.core.tensors import Array
 # Float32 passes take less than half the time, but finding their constants costs some microseconds
 # a channel. That is repaid within a few hundred runs only if a channel has this many outputs.
 _ROWS_FOR_FLOAT32 = 32
+_OUTPUTS_FOR_FLOAT32 = 4096
 _CHANNELS_AT_ONCE = 128
-_OUTPUTS_PER_STRAGGLER = 1024  # float32 saves on so many about what redoing one channel costs
+_OUTPUTS_TO_REPAY_A_SEARCH = 6000  # float32 saves on so many about what looking for misses costs
 
 # How far to move the factor and the offset, in units of their last place, nearest first.
 _NUDGES = np.array(sorted(np.ndindex(9, 25), key=lambda n: 2 * abs(n[0] - 4) + abs(n[1] - 12))) - (
@@ -62,6 +64,27 @@ def round_wide(multipliers: Array, bias: Array, bounds: Bounds) -> Finish:
     )
 
 
+class _Misses(NamedTuple):
+    """The few sums that float32 rounds the wrong way, and for each a neighbour that it does not."""
+
+    channels: Array
+    sums: Array
+    neighbours: Array
+
+    def replace(self, rows: Array) -> None:
+        found = rows.T[self.channels] == self.sums[:, np.newaxis]
+        if np.count_nonzero(found):
+            miss, row = found.nonzero()
+            rows[row, self.channels[miss]] = self.neighbours[miss]
+
+    def before(self, site: Site, emit: Emit) -> Emit:
+        def replace_and_emit(sums: Array, out: Array) -> None:
+            site.call(self.replace, sums.reshape(-1, sums.shape[-1], copy=False))
+            emit(sums, out)
+
+        return replace_and_emit if self.sums.size else emit
+
+
 class FixedPoint:
     """The finish that equals `Multiplier.apply` on sum + bias, for sums within a channel's `reach`.
 
@@ -97,16 +120,13 @@ class FixedPoint:
         out, channels = site.output(), len(self._bias)
         if not self._exact_in_float64:
             return finish.by_rule(self._in_integers, self._bounds)(site)
-        large = out.size >= max(_ROWS_FOR_FLOAT32 * channels, finish.CHUNK // 4)
+        large = out.size >= max(_ROWS_FOR_FLOAT32 * channels, _OUTPUTS_FOR_FLOAT32)
         if large and self._has_few_steps and self._reach.max() <= 2**24:
-            passes, stragglers = self._in_float32
-            if not stragglers.size or (
-                out.size >= _OUTPUTS_PER_STRAGGLER * (stragglers.size + 3)
-                and stragglers.size * 8 <= channels
-            ):
-                wide = finish.wide_scratch(site)  # even if unused: a smaller shape would need it
-                emit = finish.in_float32(passes, self._bounds)(site)
-                return self._mended(site, emit, stragglers, wide) if stragglers.size else emit
+            passes, misses = self._in_float32
+            if misses and (not misses.sums.size or out.size >= _OUTPUTS_TO_REPAY_A_SEARCH):
+                finish.wide_scratch(site)  # unused, but a smaller shape would need it
+                emit = finish.in_float32(passes, self._bounds, integers=True)(site)
+                return misses.before(site, emit)
         return finish.in_float64(self._passes, self._bounds)(site)
 
     def _in_integers(self, sums: Array) -> Array:
@@ -126,13 +146,28 @@ class FixedPoint:
         )
 
     @cached_property
-    def _in_float32(self) -> tuple[list[Pass], Array]:
-        """Float32 passes, and the few channels for which no nearby constants will do."""
+    def _in_float32(self) -> tuple[list[Pass], _Misses | None]:
+        """Float32 passes, and what they miss. None if that is too much to look for."""
         passes = [(f, c if c is None else c.astype(np.float32)) for f, c in self._passes]
         if len(passes) > 3:
             passes[3] = (np.multiply, np.ldexp(np.float32(1 + 2.0**-23), -self._shift))
         stragglers = [self._tune(passes, group) for group in _groups(np.arange(len(self._bias)))]
-        return passes, np.concatenate(stragglers)
+        return passes, self._misses(passes, np.concatenate(stragglers))
+
+    def _misses(self, passes: Sequence[Pass], channels: Array) -> _Misses | None:
+        """A step that is one sum early or late is mended by moving that sum away from the step."""
+        sides = np.stack(self._steps(channels)).astype(np.float32)
+        reached = _apply(_by_row(_select(passes, channels)), sides) >= self._levels
+        side, row, level = np.nonzero([reached[0], ~reached[1]])
+        channels, sums = channels[row], sides[side, row, level]
+        if 2 * len(sums) > len(self._bias) or not np.isfinite(sums).all():
+            return None
+        neighbours = (sums + (2 * side - 1)).astype(np.float32)
+        rule = Multiplier(*(part[channels] for part in self._rule))
+        both = np.stack([sums, neighbours]).astype(np.int64) + self._bias[channels]
+        wanted = rule.apply(both, self._rounding).clip(*self._bounds)
+        given = _apply(_select(passes, channels), neighbours).clip(*self._bounds)
+        return _Misses(channels, sums, neighbours) if (given == wanted).all() else None
 
     def _tune(self, passes: list[Pass], channels: Array) -> Array:
         """Nudges the first two passes' constants until proved. Returns the channels left."""
@@ -195,37 +230,8 @@ class FixedPoint:
         return np.arange(self._bounds[0] + 1, self._bounds[1] + 1, dtype=np.float32)
 
     def _agrees(self, passes: Sequence[Pass], below: Array, above: Array) -> Array:
-        by_row = [(f, c if c is None else c[..., np.newaxis]) for f, c in passes]
-        return np.asarray(
-            ((_apply(by_row, below) < self._levels) & (_apply(by_row, above) >= self._levels)).all(
-                -1
-            )
-        )
-
-    def _mended(self, site: Site, emit: Emit, stragglers: Array, wide: Array) -> Emit:
-        """`emit`, with those channels redone in float64."""
-        passes = [
-            (f, c if c is None else c[:, np.newaxis]) for f, c in _select(self._passes, stragglers)
-        ]
-        step = wide.size // stragglers.size
-
-        def mend(sums: Array, out: Array) -> None:
-            work = wide[: stragglers.size * len(out)].reshape(-1, len(out))
-            for row, channel in zip(work, stragglers, strict=True):
-                site.call(row.__setitem__, ..., sums[:, channel])
-            finish.record(site, passes, work)
-            clamp(site, work, self._bounds, work)
-            emit(sums, out)
-            for row, channel in zip(work, stragglers, strict=True):
-                site.call(out[:, channel].__setitem__, ..., row)
-
-        def mended(sums: Array, out: Array) -> None:
-            all_sums, all_out = (array.reshape(-1, out.shape[-1]) for array in (sums, out))
-            for start in range(0, len(all_out), step):
-                target = all_out[start : start + step]
-                mend(target if sums is out else all_sums[start : start + step], target)
-
-        return mended
+        before, after = (_apply(_by_row(passes), sums) for sums in (below, above))
+        return np.asarray(((before < self._levels) & (after >= self._levels)).all(-1))
 
 
 def _apply(passes: Sequence[Pass], values: Array) -> Array:
@@ -234,6 +240,10 @@ def _apply(passes: Sequence[Pass], values: Array) -> Array:
     for function, constant in rest:
         function(values, *([] if constant is None else [constant]), values)
     return values
+
+
+def _by_row(passes: Sequence[Pass]) -> list[Pass]:
+    return [(function, c if c is None else c[..., np.newaxis]) for function, c in passes]
 
 
 def _select(passes: Sequence[Pass], channels: Array) -> list[Pass]:
