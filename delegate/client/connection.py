@@ -41,8 +41,10 @@ class Connection:
     begins with the list of devices, since it may have reached another server.
     """
 
-    def __init__(self, address: str, credentials: Credentials | None = None) -> None:
-        self.address = address
+    def __init__(
+        self, address: str, credentials: Credentials | None = None, *, spins: bool = False
+    ) -> None:
+        self.address, self._spins = address, spins
         self._credentials = credentials or Credentials(address)
         self._stream: Stream | None = None
         self._lock = threading.Lock()
@@ -67,7 +69,7 @@ class Connection:
             raise ConfigError(f"there is no device {quoted(name)}: {hosted}{hint}")
         self._in_use += found
         # Now, so that the first stream too belongs to the server that was listed.
-        self._stream = self._stream or Stream(self._channel, self.address, self._credentials)
+        self._stream = self._stream or self._new_stream()
         return found[0]
 
     def stream(self, deadline: Deadline) -> Stream:
@@ -80,7 +82,7 @@ class Connection:
                 self._channel.close()
                 self._open_channel()
                 self._check_devices(deadline)
-                self._stream = Stream(self._channel, self.address, self._credentials)
+                self._stream = self._new_stream()
             return self._stream
         except ValueError:  # gRPC's word for a channel that another thread has closed
             self._check_open()
@@ -121,6 +123,9 @@ class Connection:
             message = f"the connection to {self.address} is closed"
             raise DeviceError(ResultCode.DEAD_OBJECT, message) from None
 
+    def _new_stream(self) -> Stream:
+        return Stream(self._channel, self.address, self._credentials, self._spins)
+
     def _open_channel(self) -> None:
         target, tls = grpc_target(self.address), self._credentials.tls
         self._channel = (
@@ -143,7 +148,7 @@ class Connection:
                 raise deadline.missed(self.address) from None
             message = (
                 f"no accelerator server answers at {printable(self.address)}:"
-                f" {self._credentials.details(error)}"
+                f" {self._credentials.masked(error.details() or '')}"
             )
             raise DeviceError(code, message) from None
         return [answers.decode_info(device) for device in reply.devices]

@@ -51,9 +51,8 @@ class Credentials:
             problem = "needs a token, and none is sent in clear beyond loopback; write grpcs://"
         return FatalError(ResultCode.UNAVAILABLE_DEVICE, f"{self._address} {problem}")
 
-    def details(self, error: grpc.RpcError) -> str:
+    def masked(self, text: str) -> str:
         """A status's text, in which a server or a proxy may have quoted the request's headers."""
-        text = error.details() or ""
         return printable(text.replace(self._token, "***") if self._token else text)
 
 

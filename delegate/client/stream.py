@@ -1,13 +1,13 @@
 """One bidirectional stream, on which any number of threads wait for their own replies."""
 
 import itertools
-import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
+from delegate.client.call import LONGEST_READ_SECONDS, Call
 from delegate.client.credentials import REFUSED, Credentials
 from delegate.client.failures import Deadline, InterruptedStreamError
 from delegate.core.errors import DeviceError, ResultCode
@@ -18,25 +18,32 @@ _CONNECT = f"/{pb.DESCRIPTOR.services_by_name['Accelerator'].full_name}/Connect"
 _LEAST_SECONDS = 1e-6  # on the wire, 0 is no limit
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pending:
     """A request that has been sent."""
 
     id: int
     deadline: Deadline
-    answer: SimpleQueue[pb.Reply | None] = field(default_factory=SimpleQueue)
+    answer: SimpleQueue[pb.Reply | None]
 
 
 class Stream:
-    def __init__(self, channel: grpc.Channel, address: str, credentials: Credentials) -> None:
+    def __init__(
+        self, channel: grpc.Channel, address: str, credentials: Credentials, spins: bool
+    ) -> None:
         self._address, self._credentials = address, credentials
         self._ids = itertools.count(1)
-        self._outbox: SimpleQueue[pb.Request | None] = SimpleQueue()
         self._waiting: dict[int, Pending] = {}
         self._ending: DeviceError | None = None
-        connect: Any = channel.stream_stream(_CONNECT, pb.Request.SerializeToString, self._deliver)
-        self._replies = connect(iter(self._outbox.get, None), metadata=credentials.metadata)
-        threading.Thread(target=self._read, name="delegate-replies", daemon=True).start()
+        self._call = Call(
+            channel,
+            _CONNECT,
+            credentials.metadata,
+            spins=spins,
+            awaited=self._waiting,
+            received=self._deliver,
+            ended=self._end,
+        )
 
     @property
     def is_open(self) -> bool:
@@ -46,11 +53,11 @@ class Stream:
         return self.wait(self.send(request, deadline))
 
     def send(self, request: pb.Request, deadline: Deadline) -> Pending:
-        pending = Pending(next(self._ids), deadline)
+        pending = Pending(next(self._ids), deadline, SimpleQueue())
         request.id, request.timeout_seconds = pending.id, deadline.left() or _LEAST_SECONDS
         self._waiting[pending.id] = pending
-        if self.is_open:
-            self._outbox.put(request)
+        if self._ending is None:
+            self._call.send(request.SerializeToString())
         else:  # the reader may have woken everyone before this request was listed
             pending.answer.put(None)
         return pending
@@ -58,6 +65,10 @@ class Stream:
     def wait(self, pending: Pending) -> pb.Reply:
         """The reply, unless it is an error or does not come in time."""
         try:
+            if pending.deadline.left() > LONGEST_READ_SECONDS:
+                self._call.read_for(pending.answer)
+            else:
+                self._call.read_elsewhere()
             reply = pending.answer.get(timeout=pending.deadline.left())
         except Empty:
             if self._cancel(pending):
@@ -76,17 +87,37 @@ class Stream:
         return reply
 
     def close(self) -> None:
-        self._replies.cancel()
+        self._call.close()
 
     def _cancel(self, pending: Pending) -> bool:
         """False if it is too late: the reader has taken the request, and is about to answer it."""
         if self._waiting.pop(pending.id, None) is None:
             return False
-        self._outbox.put(pb.Request(cancel=pb.Cancel(request_id=pending.id)))
+        self._call.send(pb.Request(cancel=pb.Cancel(request_id=pending.id)).SerializeToString())
         return True
 
-    def _loss(self, error: grpc.RpcError) -> DeviceError:
-        status, details = error.code(), self._credentials.details(error)
+    def _deliver(self, data: bytes) -> None:
+        try:
+            reply = pb.Reply.FromString(data)
+        except DecodeError:
+            self._call.cancel(grpc.StatusCode.INTERNAL, "a reply cannot be parsed")
+            return
+        if pending := self._waiting.pop(reply.id, None):
+            pending.answer.put(reply)
+        elif reply.HasField("prepared"):  # too late, so nobody else will ever release it
+            release = pb.Release(handle=reply.prepared.handle)
+            self._call.send(pb.Request(id=next(self._ids), release=release).SerializeToString())
+
+    def _end(self, status: grpc.StatusCode, details: str) -> None:
+        self._ending = self._ending or self._loss(status, self._credentials.masked(details))
+        for pending in self._waiting.copy().values():
+            pending.answer.put(None)
+
+    def _loss(self, status: grpc.StatusCode, details: str) -> DeviceError:
+        if status == grpc.StatusCode.OK:
+            return InterruptedStreamError(
+                ResultCode.DEAD_OBJECT, f"{self._address} ended the stream"
+            )
         if status in REFUSED:
             return self._credentials.refusal()
         message = f"lost the connection to {self._address}: {details}"
@@ -96,27 +127,3 @@ class Stream:
         if status == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
             return DeviceError(ResultCode.RESOURCE_EXHAUSTED_PERSISTENT, message)
         return DeviceError(code_of_status(status), message)
-
-    def _deliver(self, data: bytes) -> int:
-        """gRPC parses on the thread that receives, so waking the caller here saves a hand-off."""
-        reply = pb.Reply.FromString(data)
-        if pending := self._waiting.pop(reply.id, None):
-            pending.answer.put(reply)
-        elif reply.HasField("prepared"):  # too late, so nobody else will ever release it
-            release = pb.Release(handle=reply.prepared.handle)
-            self._outbox.put(pb.Request(id=next(self._ids), release=release))
-        return reply.id
-
-    def _read(self) -> None:
-        ending: DeviceError = InterruptedStreamError(
-            ResultCode.DEAD_OBJECT, f"{self._address} ended the stream"
-        )
-        try:
-            for _ in self._replies:  # gRPC receives a reply only when it is asked for one
-                pass
-        except grpc.RpcError as error:
-            ending = self._loss(error)
-        self._ending = ending
-        self._outbox.put(None)
-        for pending in self._waiting.copy().values():
-            pending.answer.put(None)

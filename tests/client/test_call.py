@@ -1,0 +1,115 @@
+"""Who reads a stream's replies: callers by turns, or the keeper, and none is ever stranded."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from accelerator_server import SimulatedDevice, serve
+from delegate import Delegate, DelegateError, Device, DeviceError, Session
+from delegate.client import call
+from delegate.wire.generated import accelerator_pb2 as pb
+from tests.server.samples import X, eventually, relu_file
+
+RELU = relu_file()
+
+
+def check(session, number):
+    x = np.full_like(X, number)
+    np.testing.assert_array_equal(session.run(x)["y"], x)
+
+
+def keepers():
+    return {thread for thread in threading.enumerate() if thread.name == "delegate-replies"}
+
+
+def test_threads_get_their_own_replies_without_the_keepers_rounds(address, monkeypatch):
+    """With the keeper's patience endless, a reply that nobody is told to read would time out."""
+    monkeypatch.setattr(call, "_PATIENCE_SECONDS", 600)
+    with Delegate(address, require_full=True, on_error="raise", execute_timeout=20) as npu:
+        session = Session(RELU, npu)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda number: check(session, number), range(400)))
+
+
+@pytest.mark.parametrize("timeout", [0.02, 0.3])
+def test_a_caller_that_is_reading_still_times_out(timeout, mocker):
+    device, gate = mocker.Mock(spec=Device, wraps=SimulatedDevice()), threading.Event()
+    device.execute.side_effect = lambda *_, **__: gate.wait(60) and mocker.DEFAULT
+    options = {"on_error": "raise", "execute_timeout": timeout}
+    with serve(device) as server, Delegate(server.address, **options) as npu:
+        with pytest.raises(DeviceError, match="did not answer execute within"):
+            Session(RELU, npu).run(X)
+        gate.set()
+
+
+def test_closing_under_threads_that_read_by_turns(address):
+    def run_until_closed(session):
+        with pytest.raises(DelegateError, match="(is|was) closed"):
+            list(map(session.run, [X] * 100_000))
+
+    with ThreadPoolExecutor(3) as pool:
+        for number in range(20):
+            with Delegate(address, require_full=True, on_error="raise") as npu:
+                session = Session(RELU, npu)
+                running = [pool.submit(run_until_closed, session) for _ in range(number % 3 + 1)]
+                check(session, number)
+            for each in running:
+                each.result(20)
+
+
+def test_a_reply_that_cannot_be_parsed(address, mocker):
+    with Delegate(address, on_error="raise") as npu:
+        session = Session(RELU, npu)
+        parse = pb.Reply.FromString
+        mocker.patch.object(pb.Reply, "FromString", lambda data: parse(data[:-1]))
+        with pytest.raises(DeviceError, match="a reply cannot be parsed"):
+            session.run(X)
+
+
+def test_closing_leaves_no_thread(address):
+    before = keepers()
+    with Delegate(address, require_full=True, on_error="raise") as npu:
+        check(Session(RELU, npu), 1)
+        (keeper,) = keepers() - before
+    assert eventually(lambda: not keeper.is_alive())
+
+
+@pytest.mark.parametrize("method", ["__enter__", "__exit__"])
+def test_ctrl_c_inside_grpcios_lock_holds_up_no_other_thread(method, address, monkeypatch):
+    original, main = getattr(threading.Condition, method), threading.current_thread()
+
+    def interrupted(self, *exception):
+        if threading.current_thread() is not main:
+            return original(self, *exception)
+        monkeypatch.undo()
+        if method == "__enter__":
+            original(self)
+        raise KeyboardInterrupt
+
+    with Delegate(address, require_full=True, on_error="raise") as npu:
+        session = Session(RELU, npu)
+        monkeypatch.setattr(threading.Condition, method, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            session.run(X)
+        done = threading.Event()
+        threading.Thread(target=lambda: check(session, 2) or done.set(), daemon=True).start()
+        assert done.wait(20)
+        check(session, 3)
+
+
+@pytest.mark.parametrize(
+    ("embedded", "preference", "spins"),
+    [(True, None, True), (True, "low_power", False), (False, None, False)],
+)
+def test_only_an_embedded_server_is_spun_for(embedded, preference, spins, address, mocker):
+    mocker.patch.object(call, "_SPIN_SECONDS", 60)
+    yielded = mocker.spy(os, "sched_yield")
+    device = "reference" if embedded else address
+    with Delegate(device, require_full=True, on_error="raise", preference=preference) as npu:
+        session = Session(RELU, npu)
+        for number in range(20):
+            check(session, number)
+    assert yielded.called == spins
