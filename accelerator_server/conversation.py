@@ -4,15 +4,17 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 import grpc
+from google.protobuf.message import DecodeError
 
+from accelerator_server.calls import Call
 from accelerator_server.capacity import Capacity, Job
 from accelerator_server.faults import DropConnection
 from accelerator_server.logs import event
-from accelerator_server.parsing import Unparsed
+from accelerator_server.parsing import Unparsed, parse_request
 from accelerator_server.tenant import Tenant
 from delegate.core.errors import DeviceError
 from delegate.wire.answers import encode_error
@@ -22,10 +24,6 @@ _MOST_UNSENT_REPLIES = 256
 _MOST_SPARE_THREADS = 16
 _PATIENCE_SECONDS = 0.05
 _PROBE_EVERY = 16
-
-Requests = Iterator[pb.Request | Unparsed]
-Send = Callable[[pb.Reply | None], None]
-"""Sends a reply, and returns once the client has room for it. None ends the stream with OK."""
 
 
 class Observer(Protocol):
@@ -49,14 +47,13 @@ class Conversation:
         number: int,
         tenant: Tenant,
         capacity: Capacity,
-        stream: tuple[Requests, grpc.ServicerContext, Send],
+        stream: Call,
         observer: Observer | None,
         on_freed: Callable[["Conversation"], None],
     ) -> None:
         self.number, self._tenant, self._observer = number, tenant, observer
         self._limits, self._workers = capacity.limits, capacity.workers
-        self._requests, self._context, self._send = stream
-        self._on_freed = on_freed
+        self._stream, self._on_freed = stream, on_freed
         self.ending: str | None = None
         """Why the stream is ending, once that is known. No request is started after that."""
         self.ended = threading.Event()
@@ -66,16 +63,19 @@ class Conversation:
         self._jobs: set[Job] = set()
         self._backlog: deque[tuple[pb.Reply, int]] = deque()
         self._backlog_bytes = 0
-        self._sending = self._finished = False
+        self._sending = False
         self._active = time.monotonic()
         self._admitted, self._overlaps = 0, False
         self._unattended = threading.Event()
 
     def start(self) -> None:
-        if not self._context.add_callback(self._on_ended):
-            self._on_ended()
-        self._start_thread()
+        self._stream.accept(self._on_ended)
         threading.Thread(target=self._watch, name="accelerator-watch", daemon=True).start()
+        try:
+            self._start_thread()
+        except RuntimeError:
+            self._on_ended()
+            raise
 
     def retire(self, why: str) -> None:
         """Ends the stream with OK, once the requests that were started are answered."""
@@ -91,7 +91,7 @@ class Conversation:
             self.ending = self.ending or ("unread" if stuck else "idle")
             self._finish_if_done()
         if stuck:  # a status would wait behind the replies
-            self._context.cancel()
+            self._stream.drop()
 
     def _start_thread(self) -> None:
         threading.Thread(target=self._take_turns, name="accelerator-stream", daemon=True).start()
@@ -117,9 +117,14 @@ class Conversation:
             spare = self._complete(job, self._answer(job), was_busy=True)
             del job  # or its tensors would stay for as long as the stream is quiet
             if spare:
+                self._leave()
                 break
         else:
             self.retire("closed")
+            self._leave()
+            self._stream.drain()  # so that jobs which are still running hear if the client goes
+
+    def _leave(self) -> None:
         with self._lock:
             self._threads -= 1
             if self._threads:
@@ -130,13 +135,19 @@ class Conversation:
     def _next(self) -> Job | None:
         """The next request that may take long. None once the stream has ended."""
         with self._reading:
-            try:
-                for request in self._requests:
-                    if job := self._admit(request):
-                        return job
-                    del request
-            except grpc.RpcError:  # the client is gone, which `_on_ended` hears too
-                pass
+            while (request := self._receive()) is not None:
+                if job := self._admit(request):
+                    return job
+                del request
+            return None
+
+    def _receive(self) -> pb.Request | Unparsed | None:
+        if (data := self._stream.receive()) is None:
+            return None
+        try:
+            return parse_request(self._limits, data)
+        except DecodeError:
+            self._stream.abort(grpc.StatusCode.INTERNAL, "a request cannot be parsed")
             return None
 
     def _admit(self, request: pb.Request | Unparsed) -> Job | None:
@@ -199,7 +210,7 @@ class Conversation:
         self._report(job, answer)
         if isinstance(answer, DropConnection):
             self.ending = self.ending or "dropped"
-            self._context.cancel()
+            self._stream.drop()
         if isinstance(answer, DeviceError):
             answer = pb.Reply(id=job.request.id, error=encode_error(answer))
         with self._lock:
@@ -213,7 +224,7 @@ class Conversation:
                 return spare
             self._sending, self._active = True, time.monotonic()
         while True:
-            self._send(answer)
+            self._stream.send(answer.SerializeToString())
             with self._lock:
                 self._active = time.monotonic()
                 if not self._backlog:
@@ -236,10 +247,8 @@ class Conversation:
             self._observer.answered(call, code, time.monotonic() - job.arrival)
 
     def _finish_if_done(self) -> None:
-        if self.ending and not (self._jobs or self._sending or self._finished):
-            self._finished = True
-            if self._context.is_active():
-                self._send(None)
+        if self.ending and not (self._jobs or self._sending):
+            self._stream.finish()
 
     def _on_ended(self) -> None:
         with self._lock:

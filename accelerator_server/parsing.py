@@ -1,7 +1,7 @@
 """Parses requests, but not one whose structure would take long and much memory to parse.
 
-Two bytes can stand for an empty operand that takes dozens once parsed, and gRPC parses on the one
-thread that serves every client.
+Two bytes can stand for an empty operand that takes dozens once parsed, and parsing holds the
+interpreter lock against every other client.
 """
 
 from collections.abc import Iterator

@@ -5,7 +5,6 @@ import socket
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +13,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from accelerator_server import service
-from accelerator_server.auth import File, TokenCheck, read_token, tls_credentials
+from accelerator_server.auth import File, read_token, tls_credentials
+from accelerator_server.calls import Listener
 from accelerator_server.capacity import Capacity
 from accelerator_server.faults import FaultyDevice, load_faults
 from accelerator_server.faults.script import Script
@@ -25,7 +25,7 @@ from delegate.core.errors import ConfigError
 from delegate.core.text import printable, quoted
 from delegate.wire.addresses import grpc_target, host_and_port, is_loopback, socket_path, uses_tls
 
-_SHORT_CALLS = 256  # at once, besides each client's opening of its stream
+_SHORT_CALLS = 256  # at once, besides each client's listing of the devices
 _LAST_STATUS_SECONDS = 0.2
 _NEVER_MS = 2**31 - 1
 
@@ -43,16 +43,17 @@ class Server:
         metrics: str | None,
     ) -> None:
         capacity = Capacity(limits)
-        self._service = service.Service(devices, capacity)
+        self._service = service.Service(devices, capacity, token)
         self._pool = ThreadPoolExecutor(limits.clients + _SHORT_CALLS, "accelerator-call")
-        refused = partial(self._service.count_ending, "unauthenticated")
+        check = self._service.token_check
         self._server = grpc.server(
             self._pool,
             [self._service.handler()],
-            [TokenCheck(token, refused)] if token else [],
+            [check] if check else [],
             options=_options(limits),
             maximum_concurrent_rpcs=limits.clients + _SHORT_CALLS,
         )
+        listener = Listener(self._server, service.CONNECT, self._service.connect)
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self._health.set(service.NAME, health_pb2.HealthCheckResponse.SERVING)
@@ -72,6 +73,7 @@ class Server:
             self._stack = stack.pop_all()
         self._server.start()
         self._service.start()
+        listener.start()
         event("listening", address=self.address, devices=list(devices), metrics=self.metrics_url)
 
     def close(self, grace: float = 0) -> None:

@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import grpc
 
+from accelerator_server.auth import TokenCheck
+from accelerator_server.calls import Call
 from accelerator_server.capacity import Capacity
-from accelerator_server.conversation import Conversation, Requests, Send
+from accelerator_server.conversation import Conversation
 from accelerator_server.logs import event
-from accelerator_server.parsing import parse_request
 from accelerator_server.tenant import Tenant
 from delegate.core.device import Device
 from delegate.core.errors import DeviceError
@@ -23,30 +24,32 @@ if TYPE_CHECKING:
     from accelerator_server.metrics import Metrics
 
 NAME = pb.DESCRIPTOR.services_by_name["Accelerator"].full_name
+CONNECT = f"/{NAME}/Connect"
 _SWEEPS_PER_TIMEOUT = 4
 
 
 class Service:
-    def __init__(self, devices: Mapping[str, Device], capacity: Capacity) -> None:
+    def __init__(
+        self, devices: Mapping[str, Device], capacity: Capacity, token: str | None
+    ) -> None:
         self._devices, self._capacity = devices, capacity
+        refused = partial(self._count_ending, "unauthenticated")
+        self.token_check = TokenCheck(token, refused) if token else None
         self.metrics: Metrics | None = None
         self._numbers = itertools.count(1)
         self._open: set[Conversation] = set()
         self._stopping = threading.Event()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            # Its request has no fields, and so is not parsed.
-            "ListDevices": grpc.unary_unary_rpc_method_handler(
-                self._list_devices, None, pb.ListDevicesReply.SerializeToString
-            ),
-            "Connect": grpc.stream_stream_rpc_method_handler(
-                self._connect,
-                partial(parse_request, self._capacity.limits),
-                pb.Reply.SerializeToString,
-            ),
-        }
-        return grpc.method_handlers_generic_handler(NAME, methods)
+        """For all but CONNECT, whose calls go to `connect`."""
+        listing: grpc.RpcMethodHandler[bytes, pb.ListDevicesReply] = (
+            grpc.unary_unary_rpc_method_handler(
+                self._list_devices,
+                None,  # its request has no fields, and so is not parsed
+                pb.ListDevicesReply.SerializeToString,
+            )
+        )
+        return grpc.method_handlers_generic_handler(NAME, {"ListDevices": listing})
 
     def start(self) -> None:
         if self._capacity.limits.idle_seconds:
@@ -62,7 +65,7 @@ class Service:
             for conversation in conversations:
                 conversation.ended.wait(end - time.monotonic())
 
-    def count_ending(self, reason: str) -> None:
+    def _count_ending(self, reason: str) -> None:
         if self.metrics:
             self.metrics.ended(reason)
 
@@ -74,34 +77,39 @@ class Service:
         except DeviceError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
-    def _connect(self, requests: Requests, context: grpc.ServicerContext, send: Send) -> None:
+    def connect(self, call: Call) -> None:
+        if self.token_check and not self.token_check.admits(call.metadata):
+            call.abort(*self.token_check.refusal(call.peer))
+            return
         try:
             self._capacity.clients.take()
         except DeviceError as error:
-            event("stream_refused", peer=context.peer(), message=error.message)
-            self.count_ending("refused")
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, error.message)
+            event("stream_refused", peer=call.peer, message=error.message)
+            self._count_ending("refused")
+            call.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, error.message)
+            return
         conversation = Conversation(
             next(self._numbers),
             Tenant(self._devices, self._capacity),
             self._capacity,
-            (requests, context, send),
+            call,
             self.metrics,
             self._forget,
         )
-        event("stream_opened", client=conversation.number, peer=context.peer())
+        event("stream_opened", client=conversation.number, peer=call.peer)
         self._open.add(conversation)
-        conversation.start()
+        try:
+            conversation.start()
+        except RuntimeError:  # no thread has started that would forget it
+            self._forget(conversation)
+            raise
         if self._stopping.is_set():
             conversation.retire("shutdown")
-
-    # gRPC then passes `send`, which any thread may call, as it does for its own health service.
-    _connect.experimental_non_blocking = True  # type: ignore[attr-defined]
 
     def _forget(self, conversation: Conversation) -> None:
         reason = conversation.ending or "closed"
         event("stream_ended", client=conversation.number, reason=reason)
-        self.count_ending(reason)
+        self._count_ending(reason)
         self._capacity.clients.give_back()
         self._open.discard(conversation)
 

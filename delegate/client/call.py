@@ -2,7 +2,7 @@
 
 grpcio's own streaming call passes each round trip through three more Python threads, which takes as
 long as a small model does. This uses the layer below, on which grpcio builds its blocking calls.
-That layer is not public, and nothing else here touches it.
+That layer is not public. The only other module that touches it is `accelerator_server.calls`.
 """
 
 import gc
@@ -18,11 +18,12 @@ from typing import Any
 
 import grpc
 
+from delegate.client.spinning import Spinning
+
 _core = importlib.import_module("grpc._cython.cygrpc")
 
 _PATIENCE_SECONDS = 0.05
 LONGEST_READ_SECONDS = 2 * _PATIENCE_SECONDS
-_SPIN_SECONDS = 0.005
 _CLOSE_SECONDS = 1
 
 _STATUSES = {status.value[0]: status for status in grpc.StatusCode}
@@ -35,9 +36,6 @@ class Call:
     gRPC's read takes no timeout. So a keeper thread kicks out a caller who has waited for long, and
     reads in its place. It also reads while `awaited` is not empty and no caller does, and once the
     call is quiet, to hear of its end. `ended` comes after the last message.
-
-    With `spins`, a lone caller whose last answer came quickly stays awake for the next. A core that
-    has slept wakes late and with cold caches, which costs a small model a sixth of its time.
     """
 
     def __init__(
@@ -67,7 +65,7 @@ class Call:
         """Never more than the events to come: gRPC frees the call with its last one."""
         self._unsent: deque[bytes] = deque()
         self._sending, self._receiving, self._is_over = True, False, False
-        self._spins, self._was_quick, self._spinning = spins, False, False
+        self._spinning, self._is_spun = Spinning(spins), False
         self._reads = 0
         self._nudges: SimpleQueue[None] = SimpleQueue()
         self._keeper = threading.Thread(target=self._keep, name="delegate-replies", daemon=True)
@@ -90,12 +88,11 @@ class Call:
         try:
             if self._turn.acquire(blocking=False):
                 self._reads += 1
-                soon = time.monotonic() + _SPIN_SECONDS
-                spins = self._spins and self._was_quick and len(self._awaited) == 1
+                until = self._spinning.begin(alone=len(self._awaited) == 1)
                 while answer.empty():
-                    if self._read(spins and time.monotonic() < soon) in (_KICKED, _ENDED):
+                    if self._read(spin=time.monotonic() < until) in (_KICKED, _ENDED):
                         break
-                self._was_quick = time.monotonic() < soon
+                self._spinning.end()
                 self._end_turn()
         except BaseException:
             self._abandon()
@@ -153,8 +150,8 @@ class Call:
             if not self._receiving:
                 self._receiving = True
                 self._start(_RECEIVED, _core.ReceiveMessageOperation(0))
-            if spin and not self._spinning:
-                self._spinning = True
+            if spin and not self._is_spun:
+                self._is_spun = True
                 self._start(_SPUN)  # an empty batch completes at once
         event = self._next_event()
         if event.tag == _ENDED:
@@ -171,7 +168,7 @@ class Call:
         with self._lock:
             self._due -= 1
             if event.tag == _SPUN:
-                self._spinning = False
+                self._is_spun = False
             elif event.tag == _SENT:
                 self._sending = bool(self._unsent)
                 if self._sending:

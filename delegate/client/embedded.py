@@ -131,9 +131,7 @@ class EmbeddedServer:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 env={**os.environ, "PYTHONPATH": self._path, "OPENBLAS_NUM_THREADS": "1"},
-                # Ctrl-C is for the application to handle. A session of its own would do that too,
-                # but Linux schedules each session apart, which slows the hand-offs between the two.
-                process_group=0,
+                start_new_session=True,  # Ctrl-C is for the application to handle
             )
         except OSError as error:
             self._kill()

@@ -9,7 +9,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DelegateError, Device, DeviceError, Session
-from delegate.client import call
+from delegate.client import call, spinning
 from delegate.wire.generated import accelerator_pb2 as pb
 from tests.server.samples import X, eventually, relu_file
 
@@ -47,7 +47,7 @@ def test_a_caller_that_is_reading_still_times_out(timeout, mocker):
 
 def test_closing_under_threads_that_read_by_turns(address):
     def run_until_closed(session):
-        with pytest.raises(DelegateError, match="(is|was) closed"):
+        with pytest.raises(DelegateError, match=r"(is|was) closed"):
             list(map(session.run, [X] * 100_000))
 
     with ThreadPoolExecutor(3) as pool:
@@ -105,7 +105,7 @@ def test_ctrl_c_inside_grpcios_lock_holds_up_no_other_thread(method, address, mo
     [(True, None, True), (True, "low_power", False), (False, None, False)],
 )
 def test_only_an_embedded_server_is_spun_for(embedded, preference, spins, address, mocker):
-    mocker.patch.object(call, "_SPIN_SECONDS", 60)
+    mocker.patch.object(spinning, "_SPIN_SECONDS", 60)
     yielded = mocker.spy(os, "sched_yield")
     device = "reference" if embedded else address
     with Delegate(device, require_full=True, on_error="raise", preference=preference) as npu:

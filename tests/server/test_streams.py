@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from accelerator_server import SimulatedDevice
+from accelerator_server.conversation import Conversation
 from accelerator_server.faults import DropConnection
 from delegate import DeviceError
 from delegate.core.executor import binding
@@ -196,3 +197,22 @@ def test_a_stuck_run_of_a_client_that_takes_turns_does_not_block_its_stream(star
     assert next(talk.replies).id == 2
     gate.open()
     assert next(talk.replies).id == 1
+
+
+def test_a_stream_that_gets_no_thread_costs_no_other(start, connect, mocker):
+    server = start(limits={"clients": 1})
+    starved = mocker.patch.object(Conversation, "_start_thread", side_effect=RuntimeError)
+    assert connect(server).replies.code() == grpc.StatusCode.UNAVAILABLE
+    mocker.stop(starved)
+    connect(server).sync()
+
+
+def test_a_client_that_has_said_all_and_then_goes_is_not_worked_for(start, connect, device, gate):
+    talk = connect(start())
+    talk.send(execute=run_of(talk.prepare()))
+    talk.outbox.put(None)
+    assert gate.entered()
+    abandoned = device.execute.call_args.kwargs["abandoned"]
+    assert not abandoned()
+    talk.close()
+    assert eventually(abandoned)
