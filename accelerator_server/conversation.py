@@ -23,7 +23,7 @@ from delegate.wire.generated import accelerator_pb2 as pb
 _MOST_UNSENT_REPLIES = 256
 _MOST_SPARE_THREADS = 16
 _PATIENCE_SECONDS = 0.05
-_PROBE_EVERY = 16
+_PROBE_EVERY = 128
 
 
 class Observer(Protocol):

@@ -1,5 +1,6 @@
 """What follows a sum of products, as passes over its rows that stay in cache."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -19,8 +20,9 @@ Pass: TypeAlias = tuple[Callable[..., Any], Array | None]
 """A ufunc that is applied in place, and its second argument for each channel if it takes one."""
 
 # NumPy is twice as fast on equal flat arrays as when it broadcasts a short row, so per-channel
-# constants are tiled to this many elements and the work is done in chunks of that length.
-CHUNK = 32768
+# constants are tiled, and the work is done in chunks of that length. A longer chunk saves calls, but
+# its tiles come cold from memory in every run, so only a large output repays them.
+_CHUNK, _LONG_CHUNK, _LARGE = 2**14, 2**15, 2**17
 
 
 def add_bias(bias: Array | None, bounds: Bounds) -> Finish:
@@ -73,7 +75,7 @@ def by_rule(rule: Callable[[Array], Array], bounds: Bounds) -> Finish:
 def wide_scratch(site: Site) -> Array:
     """Room for one chunk in float64."""
     out = site.output()
-    return site.scratch(min(out.size, max(CHUNK, out.shape[-1])), np.float64)
+    return site.scratch(min(out.size, max(_LONG_CHUNK, out.shape[-1])), np.float64)
 
 
 def _record(site: Site, passes: Sequence[Pass], work: Array) -> None:
@@ -86,7 +88,8 @@ class _Tiles:
 
     def __init__(self, out: Array, passes: Sequence[Pass]) -> None:
         channels = out.shape[-1]
-        rows = max(1, min(out.size, CHUNK) // channels)
+        most = max((_LONG_CHUNK if out.size > _LARGE else _CHUNK) // channels, 1)
+        rows = math.ceil(out.size / channels / math.ceil(out.size / channels / most))
         self._length = rows * channels
         self._passes = [(f, c if c is None else _tiled(c, rows)) for f, c in passes]
 

@@ -139,8 +139,8 @@ class FixedPoint:
         doubtful = np.flatnonzero(product + np.ldexp(1.0, 31 + self._shift) >= 2.0**53)
         return not doubtful.size or (
             self._has_few_steps
-            and all(
-                self._agrees(_select(self._passes, group), *self._steps(group)).all()
+            and not any(
+                self._missed(_select(self._passes, group), *self._steps(group)).any()
                 for group in _groups(doubtful)
             )
         )
@@ -170,32 +170,35 @@ class FixedPoint:
         return _Misses(channels, sums, neighbours) if (given == wanted).all() else None
 
     def _tune(self, passes: list[Pass], channels: Array) -> Array:
-        """Nudges the first two passes' constants until proved. Returns the channels left."""
+        """Nudges the first two passes' constants to miss the least. Returns the channels that do."""
         factors, offsets, true_factors, true_offsets = (
             np.asarray(c) for _, c in (*passes[:2], *self._passes[:2])
         )
         below, above = (sums.astype(np.float32) for sums in self._steps(channels))
         level = np.ldexp(1.0, self._shift * (len(passes) > 3))  # one output step, after two passes
         middle = (sum(self._bounds) / 2 * level - true_offsets) / true_factors
+        centre, fewest = (factors.copy(), offsets.copy()), np.full(len(channels), np.inf)
         for count in 2 ** np.arange(8):
+            start, first_offset = (values[channels] for values in centre)
             nudges = _NUDGES[count - 1 : 2 * count - 1, :, np.newaxis]
-            factor = (factors[channels] + nudges[:, 0] * np.spacing(factors[channels])).astype(
-                np.float32
-            )
+            factor = (start + nudges[:, 0] * np.spacing(start)).astype(np.float32)
             # The line is turned about the middle of the output's range, and then shifted.
             offset = true_offsets[channels] - (factor - true_factors[channels]) * middle[channels]
-            unit = np.maximum(np.spacing(abs(offsets[channels])), level[channels] * 2.0**-19)
+            unit = np.maximum(np.spacing(abs(first_offset)), level[channels] * 2.0**-19)
             offset = (offset + nudges[:, 1] * unit).astype(np.float32)
             tried: list[Pass] = [
                 (np.multiply, factor),
                 (np.add, offset),
                 *_select(passes[2:], channels),
             ]
-            agrees = self._agrees(tried, below, above)
-            solved = agrees.any(0)
-            best = agrees.argmax(0)[solved], np.flatnonzero(solved)
-            factors[channels[solved]], offsets[channels[solved]] = factor[best], offset[best]
-            channels, below, above = channels[~solved], below[~solved], above[~solved]
+            missed = self._missed(tried, below, above)
+            better = missed.min(0) < fewest
+            best = missed.argmin(0)[better], np.flatnonzero(better)
+            factors[channels[better]], offsets[channels[better]] = factor[best], offset[best]
+            fewest[better] = missed[best]
+            channels, below, above, fewest = (
+                a[fewest > 0] for a in (channels, below, above, fewest)
+            )
             if not channels.size:
                 break
         return channels
@@ -229,9 +232,10 @@ class FixedPoint:
     def _levels(self) -> Array:
         return np.arange(self._bounds[0] + 1, self._bounds[1] + 1, dtype=np.float32)
 
-    def _agrees(self, passes: Sequence[Pass], below: Array, above: Array) -> Array:
+    def _missed(self, passes: Sequence[Pass], below: Array, above: Array) -> Array:
+        """How many of each channel's steps the passes take at the wrong sum."""
         before, after = (_apply(_by_row(passes), sums) for sums in (below, above))
-        return np.asarray(((before < self._levels) & (after >= self._levels)).all(-1))
+        return np.asarray((~((before < self._levels) & (after >= self._levels))).sum(-1, np.uint8))
 
 
 def _apply(passes: Sequence[Pass], values: Array) -> Array:
