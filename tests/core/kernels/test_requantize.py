@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from delegate import Session
+from accelerator_server import SimulatedDevice
+from delegate import Delegate, Session
+from delegate.core.kernels import requantize
 from delegate.testing import ModelBuilder
 from tests.support.litert import LiteRt, assert_all_close
 
@@ -24,6 +26,30 @@ def test_every_reachable_sum(seed, activation, npu):
     pairs = np.moveaxis(np.mgrid[-128:128, -128:128], 0, -1).astype(np.int8)[np.newaxis]
 
     assert_all_close(Session(model, npu).run(pairs), LiteRt(model).run([pairs]))
+
+
+@pytest.mark.parametrize("activation", ["NONE", "RELU"])
+def test_the_sums_that_float32_misses(activation, mocker):
+    """Small multipliers, and every sum from -127,000 to 127,000."""
+    rng, channels, sums = np.random.default_rng(0), 24, np.arange(-127_000, 127_000)
+    many, ones = np.divmod(sums, 127)
+    x = np.stack([ones, *((many + part) // 8 for part in range(8))], -1).astype(np.int8)
+    scales = 2 ** rng.uniform(-10.5, -8, channels)
+    builder = ModelBuilder()
+    inputs = (
+        builder.input("x", [1, 500, 508, 9], np.int8, scale=1),
+        builder.constant(np.tile(np.int8([1, *[127] * 8]), (channels, 1, 1, 1)), scale=scales),
+        builder.constant(rng.integers(-50_000, 50_000, channels), np.int32, scale=scales),
+    )
+    zero_point = -128 if activation == "RELU" else 3
+    model = builder.build(
+        builder.op("CONV_2D", *inputs, activation=activation, scale=1, zero_point=zero_point)
+    )
+    x, replace = x.reshape(inputs[0].shape), mocker.spy(requantize._Misses, "replace")
+
+    with Delegate(SimulatedDevice(), require_full=True, on_error="raise") as npu:
+        assert_all_close(Session(model, npu).run(x), LiteRt(model).run([x]))
+    assert replace.called
 
 
 @pytest.mark.parametrize("op", ["CONV_2D", "FULLY_CONNECTED"])
