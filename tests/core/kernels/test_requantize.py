@@ -28,18 +28,18 @@ def test_every_reachable_sum(seed, activation, npu):
     assert_all_close(Session(model, npu).run(pairs), LiteRt(model).run([pairs]))
 
 
-@pytest.mark.parametrize(("activation", "shift"), [("NONE", 8.5), ("RELU", 10)])
-def test_the_sums_that_float32_misses(activation, shift, mocker):
+@pytest.mark.parametrize(("activation", "bias"), [("NONE", 20_000), ("RELU", 120_000)])
+def test_the_sums_that_float32_misses(activation, bias, mocker):
     """Small multipliers, and every sum from -127,000 to 127,000."""
-    rng, channels, sums = np.random.default_rng(0), 24, np.arange(-127_000, 127_000)
+    rng, channels, sums = np.random.default_rng(0), 48, np.arange(-127_000, 127_000)
     many, ones = np.divmod(sums, 127)
     x = np.stack([ones, *((many + part) // 8 for part in range(8))], -1).astype(np.int8)
-    scales = 2 ** (rng.uniform(-1.5, 1.5, channels) - shift)
+    scales = 2 ** rng.uniform(-10, -7, channels)
     builder = ModelBuilder()
     inputs = (
         builder.input("x", [1, 500, 508, 9], np.int8, scale=1),
         builder.constant(np.tile(np.int8([1, *[127] * 8]), (channels, 1, 1, 1)), scale=scales),
-        builder.constant(rng.integers(-20_000, 20_000, channels), np.int32, scale=scales),
+        builder.constant(rng.integers(-bias, bias, channels), np.int32, scale=scales),
     )
     zero_point = -128 if activation == "RELU" else 3
     model = builder.build(
