@@ -1,4 +1,4 @@
-"""A bare gRPC stream between two Python processes: what the transport costs with nothing of ours.
+"""Bare bytes on a gRPC stream between two processes: what the transport costs by itself.
 
 Usage: python -m benchmarks.echo ADDRESS
 """
@@ -7,47 +7,64 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 
 import grpc
 
+from accelerator_server import calls
 from benchmarks.processes import child
+from delegate.client.call import Call
 
-_SIZE_BYTES = 4
+_METHOD, _SIZE_BYTES = "/Echo/Answer", 4
 
 
 @contextmanager
 def round_trips():
     """Yields a function that binds one round trip, given the request's and the reply's bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        address, outbox = f"unix:{folder}/socket", SimpleQueue()
+        address, replies = f"unix:{folder}/socket", SimpleQueue()
         with child("benchmarks.echo", address) as server:
             server.stdout.readline()
             with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-                replies = channel.stream_stream("/Echo/Answer")(iter(outbox.get, None))
+                awaited = []
+                call = Call(
+                    channel,
+                    _METHOD,
+                    (),
+                    spins=True,
+                    awaited=awaited,
+                    received=lambda reply: (awaited.pop(), replies.put(reply)),
+                    ended=lambda *status: None,
+                )
 
-                def bind(sent, received):
-                    request = received.to_bytes(_SIZE_BYTES).ljust(sent)
-                    return lambda: (outbox.put(request), next(replies))
+                def round_trip(request):
+                    awaited.append(request)
+                    call.send(request)
+                    call.read_for(replies)
+                    return replies.get()
 
                 try:
-                    yield bind
+                    yield lambda sent, received: partial(
+                        round_trip, received.to_bytes(_SIZE_BYTES).ljust(sent)
+                    )
                 finally:
-                    outbox.put(None)
+                    call.close()
 
 
-def _answer(requests, context):
-    for request in requests:
-        yield bytes(int.from_bytes(request[:_SIZE_BYTES]))
+def _answer(call):
+    call.accept(lambda: None)
+    while request := call.receive():
+        call.send(bytes(int.from_bytes(request[:_SIZE_BYTES])))
+    call.drain()
 
 
 def main(address):
-    methods = {"Answer": grpc.stream_stream_rpc_method_handler(_answer)}
-    server = grpc.server(
-        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("Echo", methods)]
-    )
+    server = grpc.server(ThreadPoolExecutor(1))
+    listener = calls.Listener(server, _METHOD, _answer)
     server.add_insecure_port(address)
     server.start()
+    listener.start()
     print("listening", flush=True)
     sys.stdin.read()
 
