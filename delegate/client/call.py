@@ -99,7 +99,8 @@ class Call:
             raise
 
     def read_elsewhere(self) -> None:
-        self._nudges.put(None)
+        if self._nudges.empty():  # each stale one would later take a turn from a caller
+            self._nudges.put(None)
 
     def cancel(self, status: grpc.StatusCode, details: str) -> None:
         self._call.cancel(status.value[0], details)

@@ -55,9 +55,10 @@ class Stream:
     def send(self, request: pb.Request, deadline: Deadline) -> Pending:
         pending = Pending(next(self._ids), deadline, SimpleQueue())
         request.id, request.timeout_seconds = pending.id, deadline.left() or _LEAST_SECONDS
+        message = request.SerializeToString()
         self._waiting[pending.id] = pending
         if self._ending is None:
-            self._call.send(request.SerializeToString())
+            self._call.send(message)
         else:  # the reader may have woken everyone before this request was listed
             pending.answer.put(None)
         return pending
@@ -90,7 +91,7 @@ class Stream:
         self._call.close()
 
     def _cancel(self, pending: Pending) -> bool:
-        """False if it is too late: the reader has taken the request, and is about to answer it."""
+        """False if it is too late: the reader has passed on the reply."""
         if self._waiting.pop(pending.id, None) is None:
             return False
         self._call.send(pb.Request(cancel=pb.Cancel(request_id=pending.id)).SerializeToString())
@@ -102,10 +103,11 @@ class Stream:
         except DecodeError:
             self._call.cancel(grpc.StatusCode.INTERNAL, "a reply cannot be parsed")
             return
-        if pending := self._waiting.pop(reply.id, None):
+        # It stays listed until it is answered, so that `_end` finds it if Ctrl-C strikes here.
+        if pending := self._waiting.get(reply.id):
             pending.answer.put(reply)
-        elif reply.HasField("prepared"):  # too late, so nobody else will ever release it
-            release = pb.Release(handle=reply.prepared.handle)
+        if self._waiting.pop(reply.id, None) is None and reply.HasField("prepared"):
+            release = pb.Release(handle=reply.prepared.handle)  # too late, so nobody else will
             self._call.send(pb.Request(id=next(self._ids), release=release).SerializeToString())
 
     def _end(self, status: grpc.StatusCode, details: str) -> None:

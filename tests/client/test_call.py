@@ -3,6 +3,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DelegateError, Device, DeviceError, Session
 from delegate.client import call, spinning
+from delegate.client.connection import Connection
+from delegate.client.failures import Deadline, InterruptedStreamError
 from delegate.wire.generated import accelerator_pb2 as pb
 from tests.server.samples import X, eventually, relu_file
 
@@ -19,6 +22,14 @@ RELU = relu_file()
 def check(session, number):
     x = np.full_like(X, number)
     np.testing.assert_array_equal(session.run(x)["y"], x)
+
+
+@pytest.fixture
+def stream(address, monkeypatch):
+    """Its keeper reads only when it is told to."""
+    monkeypatch.setattr(call, "_PATIENCE_SECONDS", 600)
+    with closing(Connection(address)) as connection:
+        yield connection.stream(Deadline("info", 60))
 
 
 def keepers():
@@ -98,6 +109,33 @@ def test_ctrl_c_inside_grpcios_lock_holds_up_no_other_thread(method, address, mo
         threading.Thread(target=lambda: check(session, 2) or done.set(), daemon=True).start()
         assert done.wait(20)
         check(session, 3)
+
+
+def test_ctrl_c_while_passing_on_a_reply_does_not_strand_its_owner(stream, mocker):
+    other = stream.send(pb.Request(), Deadline("execute", 60))
+    put = mocker.patch.object(other, "answer").put
+    put.side_effect = [KeyboardInterrupt, None]
+    with pytest.raises(KeyboardInterrupt):
+        stream.call(pb.Request(), Deadline("execute", 60))
+    put.assert_called_with(None)
+    with pytest.raises(InterruptedStreamError):
+        stream.call(pb.Request(), Deadline("execute", 60))
+
+
+def test_a_request_that_was_never_sent_is_not_awaited(stream, mocker):
+    """Or the keeper would read in the callers' place from then on."""
+    request = mocker.Mock(**{"SerializeToString.side_effect": KeyboardInterrupt})
+    with pytest.raises(KeyboardInterrupt):
+        stream.call(request, Deadline("execute", 60))
+    assert not stream._waiting
+
+
+def test_nudges_do_not_pile_up_while_the_keeper_reads(stream):
+    stream._call.read_elsewhere()
+    assert eventually(stream._call._turn.locked)
+    for _ in range(100):
+        stream._call.read_elsewhere()
+    assert stream._call._nudges.qsize() == 1
 
 
 @pytest.mark.parametrize(
