@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 import grpc
@@ -97,9 +98,10 @@ class Conversation:
         threading.Thread(target=self._take_turns, name="accelerator-stream", daemon=True).start()
 
     def _add_reader(self) -> None:
-        self._threads += 1
-        self._idle += 1
-        self._start_thread()
+        with suppress(RuntimeError):  # no more threads, so a busy one reads on when it is done
+            self._start_thread()
+            self._threads += 1
+            self._idle += 1
 
     def _watch(self) -> None:
         while self._unattended.wait():

@@ -207,6 +207,16 @@ def test_a_stream_that_gets_no_thread_costs_no_other(start, connect, mocker):
     connect(server).sync()
 
 
+def test_a_stream_that_gets_no_further_thread_goes_on_and_is_freed(start, connect, device, mocker):
+    talk = connect(start())
+    talk.sync()
+    starved = mocker.patch.object(Conversation, "_start_thread", side_effect=RuntimeError)
+    assert talk.call(execute=run_of(talk.prepare())).HasField("executed")
+    assert starved.called
+    talk.close()
+    assert eventually(lambda: device.release.called)
+
+
 def test_a_client_that_has_said_all_and_then_goes_is_not_worked_for(start, connect, device, gate):
     talk = connect(start())
     talk.send(execute=run_of(talk.prepare()))
