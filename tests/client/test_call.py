@@ -5,10 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import grpc
 import numpy as np
 import pytest
 
-from accelerator_server import SimulatedDevice, serve
+from accelerator_server import SimulatedDevice, serve, service
 from delegate import Delegate, DelegateError, Device, DeviceError, Session
 from delegate.client import call, spinning
 from delegate.client.connection import Connection
@@ -151,3 +152,25 @@ def test_only_an_embedded_server_is_spun_for(embedded, preference, spins, addres
         for number in range(20):
             check(session, number)
     assert yielded.called == spins
+
+
+def test_a_server_made_of_grpcios_public_classes(address):
+    """It passes bytes on to a real one."""
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        listing = channel.unary_unary(f"/{service.NAME}/ListDevices")
+        connect = channel.stream_stream(service.CONNECT)
+        methods = {
+            "ListDevices": grpc.unary_unary_rpc_method_handler(lambda data, _: listing(data)),
+            "Connect": grpc.stream_stream_rpc_method_handler(lambda data, _: connect(data)),
+        }
+        handler = grpc.method_handlers_generic_handler(service.NAME, methods)
+        server = grpc.server(ThreadPoolExecutor(2), [handler])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            with Delegate(f"grpc://127.0.0.1:{port}", require_full=True, on_error="raise") as npu:
+                session = Session(RELU, npu)
+                for number in range(5):
+                    check(session, number)
+        finally:
+            server.stop(None)
