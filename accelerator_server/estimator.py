@@ -20,7 +20,8 @@ from delegate.core.ops.matmul import BatchMatMul
 from delegate.core.ops.normalization import AlongAxis
 from delegate.core.ops.pooling import Pool
 from delegate.core.ops.primitives import SaturatingSum, Table
-from delegate.core.ops.recurrent import Recurrent, Svdf
+from delegate.core.ops.recurrent import Svdf
+from delegate.core.ops.recurrent_base import Recurrent
 from delegate.core.ops.reduction import Reduction
 from delegate.core.ops.resize import Resize
 from delegate.core.ops.unary import Unary

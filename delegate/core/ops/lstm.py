@@ -19,7 +19,7 @@ from delegate.core.kernels.recurrence import Cell
 from delegate.core.kernels.site import Kernel, Setup, Site
 from delegate.core.kernels.tables import power_of_two
 from delegate.core.ops.base import Inputs
-from delegate.core.ops.recurrent import (
+from delegate.core.ops.recurrent_base import (
     Bidirectional,
     Direction,
     OverTime,

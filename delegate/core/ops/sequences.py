@@ -11,7 +11,7 @@ from delegate.core.errors import OpError
 from delegate.core.facts import Facts, need_rank
 from delegate.core.kernels.site import Setup
 from delegate.core.ops.base import Op
-from delegate.core.ops.recurrent import need_shape
+from delegate.core.ops.recurrent_base import need_shape
 from delegate.core.ops.signatures import Signatures
 from delegate.core.tensors import Array, Operand, TensorType
 
