@@ -16,7 +16,7 @@ from delegate.core.tensors import Array, DType, Operand
 from delegate.graph.analysis import Analysis
 from delegate.graph.graph import Graph, Node
 from delegate.litert.native import Extents, Subgraph, Subset
-from delegate.planner.report import require_kernels
+from delegate.planner.demands import require_kernels
 from delegate.planner.shaping import at_shapes
 from delegate.session.deployment import Deployment
 from delegate.session.fallbacks import FallbackLog

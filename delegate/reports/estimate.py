@@ -19,8 +19,8 @@ from delegate.graph.custom import CustomOps
 from delegate.graph.graph import Graph
 from delegate.graph.host import callees_of
 from delegate.importers import ModelSource
+from delegate.planner.demands import require_kernels
 from delegate.planner.placement import Schedule
-from delegate.planner.report import require_kernels
 from delegate.planner.target import Target
 from delegate.reports.figures import Bound, Estimate, EstimatedNode, EstimatedPartition
 from delegate.reports.source import load_uncompiled

@@ -12,8 +12,8 @@ from delegate.core.errors import DeviceError
 from delegate.graph.analysis import Analysis
 from delegate.graph.builder import Built
 from delegate.partition.cut import Cutter, cut
+from delegate.planner.demands import require_full
 from delegate.planner.placement import Schedule, candidates, place
-from delegate.planner.report import require_full
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe
 from delegate.session.link import Link
 from delegate.session.pipeline import Pipeline, RunContext, Values

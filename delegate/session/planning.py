@@ -6,9 +6,10 @@ from delegate.core.errors import ModelError
 from delegate.graph.analysis import Analysis
 from delegate.graph.graph import Model
 from delegate.planner.calls import analyse_all
+from delegate.planner.demands import require_full, require_kernels
 from delegate.planner.placement import Schedule, place
 from delegate.planner.plan import Plan
-from delegate.planner.report import report, require_full, require_kernels
+from delegate.planner.report import report
 from delegate.planner.shaping import Shaping, at_stored_shapes
 from delegate.planner.target import Target
 from delegate.session.interface import ShapesByName, find_signature, shapes_by_tensor
