@@ -20,6 +20,9 @@ from delegate.graph.host import Context, HostOp, as_declared
 CustomOps = Mapping[str, Callable[..., Any]]
 """By the op's name in the file."""
 
+COMPILERS = {"ethos-u": "by Vela", "edgetpu-custom-op": "for the Edge TPU"}
+"""The custom ops in which vendors' compilers hide a model's nodes."""
+
 
 class Custom(HostOp):
     placement = "cpu"

@@ -2,21 +2,18 @@
 
 from delegate.core.errors import ConfigError, UnsupportedError
 from delegate.core.ops.base import UnknownOp
-from delegate.graph.custom import CustomOps
+from delegate.graph.custom import COMPILERS, CustomOps
 from delegate.graph.graph import Model
 from delegate.importers import ModelSource, load_model
 from delegate.planner.target import Target
 from delegate.session.delegate import Delegate
-
-_COMPILED = "the file is already compiled"
-"""How the importer's problem with a vendor compiler's op begins."""
 
 
 def load_uncompiled(source: ModelSource, custom_ops: CustomOps | None = None) -> Model:
     """A compiler hides the nodes in one op of its own, which leaves nothing to report on."""
     model = load_model(source, custom_ops)
     for op in (node.operation.definition for graph in model.graphs for node in graph.nodes):
-        if isinstance(op, UnknownOp) and op.problem.startswith(_COMPILED):
+        if isinstance(op, UnknownOp) and op.unknown_name in COMPILERS:
             raise UnsupportedError(f"{model.name}: {op.problem}")
     return model
 

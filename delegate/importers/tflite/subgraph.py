@@ -8,7 +8,7 @@ from delegate.core.model import Operation
 from delegate.core.ops.base import Op, UnknownOp
 from delegate.core.tensors import Operand
 from delegate.core.text import printable, quoted
-from delegate.graph.custom import Custom, CustomOps, with_options
+from delegate.graph.custom import COMPILERS, Custom, CustomOps, with_options
 from delegate.graph.graph import Graph, Node, describe
 from delegate.graph.resources import Variable
 from delegate.importers.tflite.operators import ROWS
@@ -196,7 +196,6 @@ class _Importer:
 
 
 def _no_custom_kernel(name: str) -> str:
-    compilers = {"ethos-u": "by Vela", "edgetpu-custom-op": "for the Edge TPU"}
-    if name in compilers:
-        return f"the file is already compiled {compilers[name]}; give the original model instead"
+    if name in COMPILERS:
+        return f"the file is already compiled {COMPILERS[name]}; give the original model instead"
     return f"there is no kernel for the custom op {printable(name)}; give one in custom_ops"
