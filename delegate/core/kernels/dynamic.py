@@ -48,13 +48,14 @@ def _xnnpack(x: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
 
 
 def _asymmetric(x: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
+    """As LiteRT's vector kernel: the range is a float32, and rounding precedes the zero point."""
     flat = low == high
-    step = np.where(flat, 1, (high.astype(np.float64) - low) / 255)
+    step = np.where(flat, 1, (high - low).astype(np.float64) / 255)
     from_low, from_high = low / step, high / step
     offset = np.where(128 - from_low < 127 + from_high, -128 - from_low, 127 - from_high)
     zero_point = np.where(flat, 0, round_half_away(offset.clip(-128, 127))).astype(np.float32)
     scale = step.astype(np.float32)
-    return round_half_away(zero_point + x * (1 / scale)).clip(-128, 127), scale, zero_point
+    return (round_half_away(x * (1 / scale)) + zero_point).clip(-128, 127), scale, zero_point
 
 
 def _symmetric(x: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
