@@ -20,8 +20,8 @@ Pass: TypeAlias = tuple[Callable[..., Any], Array | None]
 """A ufunc that is applied in place, and its second argument for each channel if it takes one."""
 
 # NumPy is twice as fast on equal flat arrays as when it broadcasts a short row, so per-channel
-# constants are tiled, and the work is done in chunks of that length. A longer chunk saves calls, but
-# its tiles come cold from memory in every run, so only a large output repays them.
+# constants are tiled, and the work is done in chunks of that length. A longer chunk saves calls,
+# but its tiles come cold from memory in every run, so only a large output repays them.
 _CHUNK, _LONG_CHUNK, _LARGE = 2**14, 2**15, 2**17
 
 

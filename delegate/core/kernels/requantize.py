@@ -170,7 +170,7 @@ class FixedPoint:
         return _Misses(channels, sums, neighbours) if (given == wanted).all() else None
 
     def _tune(self, passes: list[Pass], channels: Array) -> Array:
-        """Nudges the first two passes' constants to miss the least. Returns the channels that do."""
+        """Nudges two passes' constants to miss the least. Returns the channels that still miss."""
         factors, offsets, true_factors, true_offsets = (
             np.asarray(c) for _, c in (*passes[:2], *self._passes[:2])
         )
