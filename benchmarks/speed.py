@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from benchmarks import planning, runs, startup
 from benchmarks.runs import FLOAT, MINILM, MOBILENET, SMALL
@@ -25,7 +26,8 @@ def peak_memory():
 
 
 def main():
-    print(f"Load average at the start: {os.getloadavg()[0]:.2f}\n")
+    kernels = [f"{blas['internal_api']} {blas.get('architecture')}" for blas in threadpool_info()]
+    print(f"BLAS kernels: {', '.join(kernels)}. Load average: {os.getloadavg()[0]:.2f}\n")
     times = runs.report(runs.MODELS)
 
     def target(work, names, ours, peer, most):
