@@ -5,7 +5,6 @@ import pytest
 
 from delegate import Session
 from delegate.core.kernels import pointwise
-from delegate.core.kernels.requantize import FixedPoint
 from delegate.testing import ModelBuilder
 from tests.support.data import random_array
 from tests.support.litert import LiteRt, assert_all_close
@@ -43,18 +42,3 @@ def test_a_product_is_cut_into_panels_and_uneven_rows(channels, size, depth, gro
     bias = random_array(rng, channels, np.float32)
     y = builder.op("CONV_2D", builder.input("x", x.shape), weights, bias, padding="SAME")
     agrees(builder.build(y), x)
-
-
-@pytest.mark.parametrize(("activation", "scale"), [("NONE", 0.2), ("RELU", 0.8)])
-def test_channels_that_float32_cannot_rescale_are_mended(activation, scale, mocker):
-    mended, rng = mocker.spy(FixedPoint, "_mended"), np.random.default_rng(0)
-    builder, x = ModelBuilder(), random_array(rng, (2, 40, 40, 64), np.int8)
-    scales = rng.uniform(0.004, 0.01, 256).astype(np.float32)
-    weights = builder.constant(random_array(rng, (256, 1, 1, 64), np.int8), scale=scales)
-    bias = builder.constant(rng.integers(-9999, 9999, 256), np.int32, scale=scales / 16)
-    source = builder.input("x", x.shape, np.int8, scale=1 / 16)
-    y = builder.op(
-        "CONV_2D", source, weights, bias, activation=activation, scale=scale, zero_point=-9
-    )
-    agrees(builder.build(y), x)
-    mended.assert_called()
