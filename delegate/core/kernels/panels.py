@@ -1,8 +1,9 @@
 """Constant weights, laid out and cut into the products that BLAS computes fastest."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from delegate.core.kernels.site import Site
 from delegate.core.tensors import Array
@@ -10,9 +11,16 @@ from delegate.core.tensors import Array
 # Up to this many multiply-adds, OpenBLAS's AVX-512 kernels work straight on their operands. A
 # larger product is first copied into blocks, which takes a layer 10 to 50% longer.
 _DIRECT = 10**6
+_DIRECT_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
 _FEWEST_ROWS = 16
 _WIDTHS = (64, 32)
 _MOST_COPIED = 2**19
+
+
+@cache
+def _small_products_are_direct() -> bool:
+    """Other kernels copy the weights for every product, so cutting one up would cost a tenth."""
+    return any(blas.get("architecture") in _DIRECT_KERNELS for blas in threadpool_info())
 
 
 class Panels:
@@ -26,14 +34,15 @@ class Panels:
         self.dtype = weights.dtype
         self._panels, self._rows = weights.T[np.newaxis], 0
         if 0 < weights.size <= _MOST_COPIED:
+            direct = _DIRECT * _small_products_are_direct()
             widths = [
                 width
                 for width in _WIDTHS
-                if narrow and not self.channels % width and width * self.depth <= _DIRECT // 32
+                if narrow and not self.channels % width and width * self.depth <= direct // 32
             ]
             width = max(widths, default=self.channels)
             self._panels = np.ascontiguousarray(weights.reshape(-1, width, self.depth).mT)
-            self._rows = _DIRECT // (width * self.depth)
+            self._rows = direct // (width * self.depth)
 
     @cached_property
     def matrix(self) -> Array:
