@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from delegate import Session
-from delegate.core.kernels import pointwise
+from delegate.core.kernels import panels, pointwise
 from delegate.testing import ModelBuilder
 from tests.support.data import random_array
 from tests.support.litert import LiteRt, assert_all_close
@@ -33,12 +33,34 @@ def test_every_pair_is_exact_by_a_weighted_sum_and_by_a_table(op, dtype, mocker)
     assert {found is None for found in search.spy_return_list} == {True, False}
 
 
+@pytest.mark.parametrize("direct", [True, False])
 @pytest.mark.parametrize("channels", [24, 64, 96, 192])
 @pytest.mark.parametrize(("size", "depth", "groups"), [(1, 200, 1), (3, 40, 1), (3, 8, 2)])
-def test_a_product_is_cut_into_panels_and_uneven_rows(channels, size, depth, groups):
+def test_a_product_is_cut_into_panels_and_uneven_rows(
+    channels, size, depth, groups, direct, mocker
+):
+    mocker.patch.object(panels, "_small_products_are_direct", return_value=direct)
     rng, builder = np.random.default_rng(0), ModelBuilder()
     x = random_array(rng, (1, 23, 19, depth * groups), np.float32)
     weights = random_array(rng, (channels, size, size, depth), np.float32)
     bias = random_array(rng, channels, np.float32)
     y = builder.op("CONV_2D", builder.input("x", x.shape), weights, bias, padding="SAME")
     agrees(builder.build(y), x)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+@pytest.mark.parametrize(("rows", "channels"), [(30_011, 3), (1009, 100), (13, 5000), (3, 70_001)])
+def test_each_channel_keeps_its_constants_along_a_long_output(rows, channels, dtype):
+    """The rows are prime, so tiles never fill a chunk evenly."""
+    rng, builder = np.random.default_rng(0), ModelBuilder()
+    x, scales = random_array(rng, (1, rows, 1, 2), dtype), rng.uniform(0.001, 0.005, channels)
+    inputs = (
+        builder.input("x", x.shape, dtype, scale=1),
+        builder.constant(random_array(rng, (channels, 1, 1, 2), np.int8), scale=scales),
+        builder.constant(
+            rng.integers(-9999, 9999, channels),
+            np.int32 if dtype == np.int8 else np.int64,
+            scale=scales,
+        ),
+    )
+    agrees(builder.build(builder.op("CONV_2D", *inputs, scale=1)), x)

@@ -16,6 +16,9 @@ from delegate.core.model import AcceleratorModel, Operation
 from delegate.core.numerics import Numerics, Rounding
 from delegate.core.tensors import Array, Operand
 
+_SHORTEST_DIRECT_ROW = 1024
+"""A ufunc that broadcasts shorter rows copies them to a buffer first. NumPy's default is 8,192."""
+
 
 @dataclass(frozen=True)
 class _Part:
@@ -88,6 +91,7 @@ class Program:
             if (data := values.get(index, self._operands[index].data)) is not None:
                 captured[index] = data.copy()
         with np.errstate(all="ignore"):
+            np.setbufsize(_SHORTEST_DIRECT_ROW)  # until the `with` ends
             for index in self._rounded_inputs:
                 values[index] = to_half(values[index])
             kept = 0

@@ -20,9 +20,10 @@ Pass: TypeAlias = tuple[Callable[..., Any], Array | None]
 """A ufunc that is applied in place, and its second argument for each channel if it takes one."""
 
 # NumPy is twice as fast on equal flat arrays as when it broadcasts a short row, so per-channel
-# constants are tiled, and the work is done in chunks of that length. A longer chunk saves calls,
-# but its tiles come cold from memory in every run, so only a large output repays them.
-_CHUNK, _LONG_CHUNK, _LARGE = 2**14, 2**15, 2**17
+# constants are tiled. A small output gets tiles as long as its chunks. A large one would push those
+# out of the cache between runs, so it gets short tiles, which are broadcast along longer chunks.
+_SMALL_OUTPUT, _LONG_TILE, _SHORT_TILE = 40_000, 2**14, 2**12
+_CHUNK_BYTES = 2**18
 
 
 def add_bias(bias: Array | None, bounds: Bounds) -> Finish:
@@ -34,11 +35,11 @@ def in_float32(passes: Sequence[Pass], bounds: Bounds, *, integers: bool = False
     limit = clamp_numbers if integers else clamp
 
     def bind(site: Site) -> Emit:
-        tiles = _Tiles(site.output(), passes)
+        tiles = _Tiles(site.output(), passes, 4)
 
         def emit(sums: Array, out: Array) -> None:
-            for part, target, tiled in tiles.chunks(sums, out):
-                _record(site, tiled, part)
+            for part, target in tiles.chunks(sums, out):
+                tiles.record(site, part)
                 limit(site, part, bounds, target)
 
         return emit
@@ -48,13 +49,13 @@ def in_float32(passes: Sequence[Pass], bounds: Bounds, *, integers: bool = False
 
 def in_float64(passes: Sequence[Pass], bounds: Bounds) -> Finish:
     def bind(site: Site) -> Emit:
-        tiles, wide = _Tiles(site.output(), passes), wide_scratch(site)
+        tiles, wide = _Tiles(site.output(), passes, 8), wide_scratch(site)
 
         def emit(sums: Array, out: Array) -> None:
-            for part, target, tiled in tiles.chunks(sums, out):
+            for part, target in tiles.chunks(sums, out):
                 work = wide[: part.size]
                 site.call(work.__setitem__, ..., part)
-                _record(site, tiled, work)
+                tiles.record(site, work)
                 site.call(target.__setitem__, ..., work)
                 clamp(site, target, bounds, target)
 
@@ -75,33 +76,42 @@ def by_rule(rule: Callable[[Array], Array], bounds: Bounds) -> Finish:
 def wide_scratch(site: Site) -> Array:
     """Room for one chunk in float64."""
     out = site.output()
-    return site.scratch(min(out.size, max(_LONG_CHUNK, out.shape[-1])), np.float64)
-
-
-def _record(site: Site, passes: Sequence[Pass], work: Array) -> None:
-    for function, constant in passes:
-        site.call(function, work, *([] if constant is None else [constant]), work)
+    return site.scratch(min(out.size, max(_CHUNK_BYTES // 8, out.shape[-1])), np.float64)
 
 
 class _Tiles:
-    """Per-channel constants, repeated to the length of one chunk of `out`."""
+    """Passes whose per-channel constants are repeated to suit the chunks of `out`."""
 
-    def __init__(self, out: Array, passes: Sequence[Pass]) -> None:
-        channels = out.shape[-1]
-        most = max((_LONG_CHUNK if out.size > _LARGE else _CHUNK) // channels, 1)
-        rows = math.ceil(out.size / channels / math.ceil(out.size / channels / most))
-        self._length = rows * channels
-        self._passes = [(f, c if c is None else _tiled(c, rows)) for f, c in passes]
+    def __init__(self, out: Array, passes: Sequence[Pass], itemsize: int) -> None:
+        is_small, channels = out.size <= _SMALL_OUTPUT, out.shape[-1]
+        self._most = max((_LONG_TILE if is_small else _CHUNK_BYTES // itemsize) // channels, 1)
+        rows = _evenly(out.size // channels, self._most)
+        self._tile_rows = rows if is_small else min(rows, max(_SHORT_TILE // channels, 1))
+        self._passes = [(f, c if c is None else _tiled(c, self._tile_rows)) for f, c in passes]
 
-    def chunks(self, sums: Array, out: Array) -> Iterator[tuple[Array, Array, list[Pass]]]:
-        flat_sums, flat_out = sums.reshape(-1), out.reshape(-1)
-        for start in range(0, out.size, self._length):
-            target = flat_out[start : start + self._length]
-            part = target if sums is out else flat_sums[start : start + self._length]
-            passes = [
-                (f, c[: part.size] if c is not None and c.ndim else c) for f, c in self._passes
-            ]
-            yield part, target, passes
+    def chunks(self, sums: Array, out: Array) -> Iterator[tuple[Array, Array]]:
+        flat_sums, flat_out, channels = sums.reshape(-1), out.reshape(-1), out.shape[-1]
+        length = _evenly(out.size // channels, self._most) * channels
+        for start in range(0, out.size, length):
+            target = flat_out[start : start + length]
+            yield target if sums is out else flat_sums[start : start + length], target
+
+    def record(self, site: Site, chunk: Array) -> None:
+        for function, tile in self._passes:
+            if tile is None or not tile.ndim:
+                site.call(function, chunk, *([] if tile is None else [tile]), chunk)
+                continue
+            whole, rest = np.split(chunk, [chunk.size - chunk.size % tile.size])
+            if whole.size:
+                rows = whole.reshape(-1, tile.size) if whole.size > tile.size else whole
+                site.call(function, rows, tile, rows)
+            if rest.size:
+                site.call(function, rest, tile[: rest.size], rest)
+
+
+def _evenly(count: int, most: int) -> int:
+    """The size of the fewest parts, of at most that size, that are all nearly equal."""
+    return math.ceil(count / math.ceil(count / most))
 
 
 def _tiled(constant: Array, rows: int) -> Array:
