@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
+from delegate import Session
 from delegate.core import dims
 from delegate.core.errors import OpError
 from delegate.core.executor import Program, binding
@@ -20,6 +21,7 @@ from delegate.core.tensors import Operand, TensorType
 from delegate.importers import load_model
 from delegate.planner.assembly import Assembler
 from delegate.planner.shaping import Shaping, analyse
+from delegate.testing import ModelBuilder
 from tests.graph.random_graphs import RUNS, RandomGraph
 from tests.support.litert import assert_close
 
@@ -158,3 +160,23 @@ def test_a_false_claim_of_equal_extents_is_an_error_and_no_overrun():
     with pytest.raises(OpError, match=r"declared as float32\[a\] has the shape \[99\]"):
         program.run([np.ones(1, np.float32), np.ones(99, np.float32)])
     assert program.run([np.ones(2, np.float32)] * 2)[0][0].tolist() == [2, 2]
+
+
+def test_a_long_sum_loses_no_more_than_numpy_does_by_default():
+    x = np.random.default_rng(0).uniform(0.1, 0.1001, (4, 2**19)).astype(np.float32)
+    builder = ModelBuilder()
+    y = builder.op("SUM", builder.input("x", x.shape, x.dtype), np.int32([1]))
+    (sums,) = Session(builder.build(y)).run(x).values()
+    np.testing.assert_array_equal(sums, x.sum(1))
+
+
+def test_the_callers_buffer_size_outlasts_a_run_and_a_failed_one():
+    a, b = dims.symbol("a"), dims.symbol("b")
+    operands = (operand("float32", a), operand("float32", b), operand("float32", a))
+    program = Program(AcceleratorModel(operands, (Operation(Add(), (0, 1), (2,)),), (0, 1), (2,)))
+    with np.errstate():
+        np.setbufsize(4096)
+        program.run([np.ones(2, np.float32)] * 2)
+        with pytest.raises(OpError):
+            program.run([np.ones(2, np.float32), np.ones(3, np.float32)])
+        assert np.getbufsize() == 4096

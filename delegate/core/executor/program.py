@@ -16,8 +16,10 @@ from delegate.core.model import AcceleratorModel, Operation
 from delegate.core.numerics import Numerics, Rounding
 from delegate.core.tensors import Array, Operand
 
-_SHORTEST_DIRECT_ROW = 1024
-"""A ufunc that broadcasts shorter rows copies them to a buffer first. NumPy's default is 8,192."""
+_SHORTEST_DIRECT_ROW = 1024 if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else 8192
+"""A ufunc that broadcasts shorter rows copies them to a buffer first. NumPy's default is 8,192.
+
+Before 2.3, a sum is pairwise only within one buffer, so a shorter one would cost it accuracy."""
 
 
 @dataclass(frozen=True)
