@@ -1,1 +1,1 @@
-"""Types, ops, kernels and the executor, shared by client and server. Needs NumPy only."""
+"""Types, ops, kernels and the executor, shared by client and server."""
