@@ -85,13 +85,13 @@ class _Tiles:
     def __init__(self, out: Array, passes: Sequence[Pass], itemsize: int) -> None:
         is_small, channels = out.size <= _SMALL_OUTPUT, out.shape[-1]
         self._most = max((_LONG_TILE if is_small else _CHUNK_BYTES // itemsize) // channels, 1)
-        rows = _evenly(out.size // channels, self._most)
-        self._tile_rows = rows if is_small else min(rows, max(_SHORT_TILE // channels, 1))
-        self._passes = [(f, c if c is None else _tiled(c, self._tile_rows)) for f, c in passes]
+        rows = evenly(out.size // channels, self._most)
+        tile_rows = rows if is_small else min(rows, max(_SHORT_TILE // channels, 1))
+        self._passes = [(f, c if c is None else _tiled(c, tile_rows)) for f, c in passes]
 
     def chunks(self, sums: Array, out: Array) -> Iterator[tuple[Array, Array]]:
         flat_sums, flat_out, channels = sums.reshape(-1), out.reshape(-1), out.shape[-1]
-        length = _evenly(out.size // channels, self._most) * channels
+        length = evenly(out.size // channels, self._most) * channels
         for start in range(0, out.size, length):
             target = flat_out[start : start + length]
             yield target if sums is out else flat_sums[start : start + length], target
@@ -109,7 +109,7 @@ class _Tiles:
                 site.call(function, rest, tile[: rest.size], rest)
 
 
-def _evenly(count: int, most: int) -> int:
+def evenly(count: int, most: int) -> int:
     """The size of the fewest parts, of at most that size, that are all nearly equal."""
     return math.ceil(count / math.ceil(count / most))
 

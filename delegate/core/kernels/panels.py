@@ -5,6 +5,7 @@ from functools import cache, cached_property
 import numpy as np
 from threadpoolctl import threadpool_info
 
+from delegate.core.kernels.finish import evenly
 from delegate.core.kernels.site import Site
 from delegate.core.tensors import Array
 
@@ -52,11 +53,10 @@ class Panels:
     def multiply(self, site: Site, x: Array, out: Array) -> None:
         """Records `out = x @ matrix`, for contiguous arrays of [rows, depth or outputs]."""
         count, _, width = self._panels.shape
-        pieces = -(-len(x) // self._rows) if self._rows >= _FEWEST_ROWS else 1
-        if pieces == count == 1:
+        rows = evenly(len(x), self._rows) if self._rows >= _FEWEST_ROWS else len(x)
+        if rows == len(x) and count == 1:
             site.call(np.matmul, x, self._panels[0], out)
             return
-        rows = -(-len(x) // pieces)
         whole = len(x) // rows * rows
         for part, height in ((slice(whole), rows), (slice(whole, None), len(x) - whole)):
             if height:
