@@ -7,7 +7,13 @@ import numpy as np
 
 from delegate.core.errors import OpError
 from delegate.core.kernels.site import Kernel, Setup, Site
-from delegate.core.kernels.working import same_representation, store, to_declared, working_dtype
+from delegate.core.kernels.working import (
+    centred_range,
+    same_representation,
+    store,
+    to_declared,
+    working_dtype,
+)
 from delegate.core.tensors import Array, Operand, format_shape
 
 Function = Callable[..., Any]
@@ -44,6 +50,20 @@ def on_working(setup: Setup, function: Function) -> Kernel:
             buffer[...] = result
 
     return _kernel(setup, run)
+
+
+def on_centred(setup: Setup, function: Function) -> Kernel:
+    """For a `function` that moves or adds the values of input 0, and fills the rest with zeros.
+    A quantized result is brought to the output's scale, and saturates."""
+    x, out = setup.inputs[0], setup.out
+    if x is None or not out.is_quantized:
+        return on_working(setup, function)
+    ratio, bounds = x.quantization.scale / out.quantization.scale, centred_range(out.type)
+
+    def rescaled(values: Array, *others: Array) -> Array:
+        return np.asarray(np.rint(function(values.astype(float), *others) * ratio).clip(*bounds))
+
+    return on_working(setup, rescaled)
 
 
 def moving(setup: Setup, function: Function) -> Kernel:

@@ -9,6 +9,8 @@ from delegate.core import dims
 from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError
 from delegate.core.facts import Facts, need_rank
+from delegate.core.kernels import plain
+from delegate.core.kernels.site import Kernel, Setup
 from delegate.core.ops.base import Movement, Op
 from delegate.core.ops.copying import need_one
 from delegate.core.ops.rearranging import BroadcastTo
@@ -86,7 +88,7 @@ class Unique(Op, name="UNIQUE"):
 
 
 class MatrixDiag(Op, name="MATRIX_DIAG"):
-    """Makes each row the diagonal of a matrix. As in LiteRT, the rest is a stored value of 0."""
+    """Makes each row the diagonal of a matrix. The rest is zeros: the zero point, if quantized."""
 
     signatures = Signatures("T -> T", T="any")
 
@@ -97,6 +99,9 @@ class MatrixDiag(Op, name="MATRIX_DIAG"):
     def compute(self, diagonal: Array) -> Array:
         zeros = np.zeros((*diagonal.shape, diagonal.shape[-1]), diagonal.dtype)
         return _set_diagonal(zeros, diagonal)
+
+    def prepare(self, setup: Setup, diagonal: Operand) -> Kernel:
+        return plain.on_centred(setup, self.compute)
 
 
 class MatrixSetDiag(Movement, name="MATRIX_SET_DIAG"):

@@ -9,6 +9,7 @@ from delegate.core import dims
 from delegate.core.dims import Shape
 from delegate.core.errors import OpError
 from delegate.core.facts import Facts, need_rank, resolve_axis
+from delegate.core.kernels import plain
 from delegate.core.kernels.linear import is_signed_in_disguise
 from delegate.core.kernels.site import Kernel, Setup, Site
 from delegate.core.kernels.working import same_representation, to_declared
@@ -150,7 +151,7 @@ class GatherNd(_Reading, name="GATHER_ND"):
 
 
 class ScatterNd(Op, name="SCATTER_ND"):
-    """Adds the stored values of input 0 into zeros, at the coordinates that input 1 gives."""
+    """Adds the values of input 0 into zeros, at the coordinates that input 1 gives."""
 
     signatures = Signatures("T index index -> T", T="any")
     shape_inputs = (2,)
@@ -171,6 +172,9 @@ class ScatterNd(Op, name="SCATTER_ND"):
         out = np.zeros(shape.tolist(), updates.dtype)
         np.add.at(_as_rows(out, indices), row_numbers(indices, out.shape), updates)
         return out
+
+    def prepare(self, setup: Setup, *inputs: Operand) -> Kernel:
+        return plain.on_centred(setup, self.compute)
 
 
 class SparseToDense(Movement, name="SPARSE_TO_DENSE"):

@@ -36,7 +36,8 @@ def unique(draw):
 
 @case("MATRIX_DIAG", FLOAT + INDEX + Q8)
 def diagonal_matrix(draw):
-    return draw.emit(draw.input(draw.shape((1, 3))))
+    kind = draw.type() | {"zero_point": 0}  # LiteRT fills with a stored 0
+    return draw.emit(draw.input(draw.shape((1, 3)), kind))
 
 
 @case("MATRIX_SET_DIAG", FLOAT + INDEX + Q8)

@@ -65,7 +65,10 @@ def scatter_nd(draw):
     shape, outer = draw.shape(), draw.shape((1, 2))
     depth = draw.int(1, len(shape))
     indices = below(draw, [*outer, depth], shape[:depth], ["int32"])
-    return draw.emit(indices, draw.input(outer + shape[depth:]), shape)
+    kind, size = draw.type() | {"zero_point": 0}, outer + shape[depth:]
+    # LiteRT adds stored values to a stored 0, and its sums wrap.
+    values = draw.rng.integers(0, 4, size) if draw.quantized else None
+    return draw.emit(indices, draw.input(size, kind, values), shape)
 
 
 @case("SPARSE_TO_DENSE", FLOAT + INDEX + Q8)
