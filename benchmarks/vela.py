@@ -22,7 +22,8 @@ from accelerator_server import SimulatedDevice
 from benchmarks import vela_limits
 from delegate import Delegate
 from delegate.core.text import table
-from delegate.importers.tflite.schema import OPERATORS, schema
+from delegate.importers.tflite.flatbuffer import unpack
+from delegate.importers.tflite.schema import OPERATORS
 from delegate.reports import estimate
 from tests.ops.draw import CASES, Draw
 from tests.support.data import manifest, tflite_path
@@ -69,7 +70,7 @@ def read_output(folder):
     files, summaries = list(folder.glob("*.tflite")), list(folder.glob("*summary*.csv"))
     if not (files and summaries):
         return None
-    model = schema.ModelT.InitFromPackedBuf(files[0].read_bytes(), 0)
+    model = unpack(files[0].read_bytes())
     names = [
         (code.customCode or b"").decode()
         or OPERATORS[max(code.builtinCode, code.deprecatedBuiltinCode)]

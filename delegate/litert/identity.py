@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from delegate.core.errors import ModelError
-from delegate.importers.tflite.schema import OPERATORS, TENSOR_TYPES, schema, unpack
+from delegate.importers.tflite.flatbuffer import start_of, unpack
+from delegate.importers.tflite.schema import OPERATORS, TENSOR_TYPES, Table, schema
 from delegate.importers.tflite.tensors import ints
 from delegate.litert import abi
 from delegate.litert.native import NodeFacts, Offer
-
-_NAME_SLOT, _DATA_SLOT = 10, 4
-"""Where the vtables of a Tensor and a Buffer have those fields."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class File:
             [index for index, tensor in enumerate(tensors) if tensor.isVariable]
             for tensors in self.tensors
         ]
-        self._anchor = next(_anchors(content), None)
+        self._anchor = next(_anchors(content, model), None)
 
     def recognize(self, offer: Offer) -> tuple[int, frozenset[int]]:
         """Which subgraph is offered, and the positions of its nodes that no delegate has yet."""
@@ -86,14 +84,13 @@ class File:
         )
 
 
-def _anchors(content: bytes) -> Iterator[_Anchor]:
+def _anchors(content: bytes, model: Table) -> Iterator[_Anchor]:
     """Options are parsed into a struct for each op. Comparing the file itself covers them all."""
-    root = schema.Model.GetRootAs(content)
-    for number, graph in enumerate(map(root.Subgraphs, range(root.SubgraphsLength()))):
-        for index, tensor in enumerate(map(graph.Tensors, range(graph.TensorsLength()))):
-            if tensor.Name():
-                table = tensor._tab
-                yield _Anchor(number, index, "name", table.Vector(table.Offset(_NAME_SLOT)))
-            elif tensor.Buffer() and (buffer := root.Buffers(tensor.Buffer())).DataLength():
-                table = buffer._tab
-                yield _Anchor(number, index, "data", table.Vector(table.Offset(_DATA_SLOT)))
+    for number, graph in enumerate(model.subgraphs):
+        for index, tensor in enumerate(graph.tensors or ()):
+            if tensor.name:
+                yield _Anchor(number, index, "name", start_of(content, tensor, "name"))
+            elif tensor.buffer:
+                buffer = model.buffers[tensor.buffer]
+                if buffer.data is not None and buffer.data.size:
+                    yield _Anchor(number, index, "data", start_of(content, buffer, "data"))

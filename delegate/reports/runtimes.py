@@ -7,27 +7,25 @@ run of a copy gives what each node makes of inputs of our choice.
 import copy
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import flatbuffers
 import numpy as np
 
 from delegate.core.errors import ConfigError, UnsupportedError
-from delegate.core.tensors import Array, Operand
+from delegate.core.tensors import Operand
 from delegate.core.text import printable
 from delegate.graph.analysis import Analysis
 from delegate.importers import ModelSource
-from delegate.importers.tflite.schema import IDENTIFIER, schema, unpack
+from delegate.importers.tflite.flatbuffer import pack, unpack
+from delegate.importers.tflite.schema import IDENTIFIER, schema
 from delegate.importers.tflite.subgraph import Code
 from delegate.reports.differences import REFERENCES, Against
 from delegate.session.pipeline import Values
 
 _Run = Callable[[Values], Values]
 _COPIES_KEPT = 4
-_ALIGNMENT = 16
 _LITERT_CUSTOM_OPS = ("TFLite_Detection_PostProcess",)
 
 
@@ -89,8 +87,8 @@ class Runtime:
         table.operators, table.inputs, table.outputs = operators, fed, list(shown.values())
         signature = schema.SignatureDefT()
         signature.signatureKey, signature.subgraphIndex = "copy", graph.index
-        signature.inputs = [_entry(index, index) for index in fed]
-        signature.outputs = [_entry(index, own) for index, own in shown.items()]
+        signature.inputs = [schema.TensorMapT(str(index), index) for index in fed]
+        signature.outputs = [schema.TensorMapT(str(index), own) for index, own in shown.items()]
         model.signatureDefs = [signature]
         interpreter = Interpreter(
             model_content=self._packed(model),
@@ -109,7 +107,7 @@ class Runtime:
         """The file, without what TFLite Micro and we accept but LiteRT refuses."""
         model.buffers = [
             # One with an offset is stored after the flatbuffer, which is about to move.
-            _Aligned(
+            schema.BufferT(
                 np.frombuffer(self._content, np.uint8, b.size, b.offset) if b.offset > 1 else b.data
             )
             for b in model.buffers or []
@@ -118,9 +116,7 @@ class Runtime:
             for tensor in table.tensors or []:
                 if tensor.quantization and tensor.shape is not None and len(tensor.shape) == 1:
                     tensor.quantization.quantizedDimension = 0
-        builder = flatbuffers.Builder(len(self._content))
-        builder.Finish(model.Pack(builder), IDENTIFIER)
-        return bytes(builder.Output())
+        return pack(model)
 
     def _onnxruntime(self, cut: frozenset[int]) -> _Run:
         import onnx
@@ -167,23 +163,3 @@ class Runtime:
             return dict(zip(shown, results, strict=True))
 
         return run
-
-
-@dataclass
-class _Aligned:
-    """A buffer that is packed where LiteRT can use it, and need not warn."""
-
-    data: Array | None
-
-    def Pack(self, builder: flatbuffers.Builder) -> Any:
-        buffer = schema.BufferT()
-        if self.data is not None:
-            buffer.data = self.data
-            builder.Prep(_ALIGNMENT, len(self.data))
-        return buffer.Pack(builder)
-
-
-def _entry(name: int, tensor: int) -> Any:
-    entry = schema.TensorMapT()
-    entry.name, entry.tensorIndex = str(name), tensor
-    return entry

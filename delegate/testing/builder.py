@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, final
 
-import flatbuffers
 import numpy as np
 import numpy.typing as npt
 
@@ -17,8 +16,9 @@ from delegate.core.facts import Facts
 from delegate.core.ops import Op
 from delegate.core.tensors import DType, Operand, Quantization, TensorType
 from delegate.core.text import counted, quoted, suggestion
+from delegate.importers.tflite.flatbuffer import pack
 from delegate.importers.tflite.operators import ROWS
-from delegate.importers.tflite.schema import IDENTIFIER, OPERATORS, VERSION, Table, schema
+from delegate.importers.tflite.schema import OPERATORS, VERSION, Table, schema
 from delegate.importers.tflite.source import Source
 from delegate.testing.options import options_table
 
@@ -221,10 +221,9 @@ class ModelBuilder:
         """The bytes of the `.tflite` file, with `outputs` added to the model's outputs."""
         before = list(self._graph.outputs)
         self.output(*outputs)
-        builder = flatbuffers.Builder()
-        builder.Finish(self._model.Pack(builder), IDENTIFIER)
+        content = pack(self._model)
         self._graph.outputs = before
-        return bytes(builder.Output())
+        return content
 
     def _begin_graph(self) -> None:
         self._graph = graph = schema.SubGraphT()

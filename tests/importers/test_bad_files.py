@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 from delegate import DelegateError, ModelError, Session, importers
 from delegate.importers import load_model
-from delegate.importers.tflite.schema import schema
 from delegate.session.samples import random_inputs
 from delegate.testing import ModelBuilder
 from tests.support.rewrites import edited

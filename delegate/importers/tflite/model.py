@@ -7,7 +7,8 @@ from delegate.core.errors import ModelError
 from delegate.core.text import quoted
 from delegate.graph.custom import CustomOps
 from delegate.graph.graph import Graph, Model, Signature
-from delegate.importers.tflite.schema import OPERATORS, Table, unpack
+from delegate.importers.tflite.flatbuffer import unpack
+from delegate.importers.tflite.schema import OPERATORS, Table
 from delegate.importers.tflite.subgraph import Code, File, import_subgraph
 from delegate.importers.tflite.tensors import TensorReader, text
 

@@ -1,8 +1,8 @@
 """Cases for constants that a file stores sparse or packed."""
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
+from delegate.importers.tflite.schema import schema
 from tests.ops.draw import FLOAT, case
 
 
