@@ -1,7 +1,8 @@
 """Compares `ethos-u55` with Vela: placement and cycles on public models, and single-op models.
 
-Usage: python -m benchmarks.vela [--python PYTHON] [--seeds N] [models] [limits] [random]
-PYTHON is an interpreter that has ethos-u-vela; by default, this one.
+Usage: python -m benchmarks.vela [--python PYTHON] [--seeds N] [--first-seed N] [PART]...
+The parts are models, limits and random. PYTHON is an interpreter that has ethos-u-vela;
+by default, this one.
 """
 
 import argparse
@@ -10,22 +11,21 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import zlib
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-import tests.ops.cases  # noqa: F401 (fills CASES)
 from accelerator_server import SimulatedDevice
 from benchmarks import vela_limits
+from benchmarks.agreement import add_seeds, compare_single_ops, left_on_the_cpu, random_models
 from delegate import Delegate
 from delegate.core.text import table
 from delegate.importers.tflite.flatbuffer import unpack
 from delegate.importers.tflite.schema import OPERATORS
 from delegate.reports import estimate
-from tests.ops.draw import CASES, Draw
 from tests.support.data import manifest, tflite_path
 
 OPTIONS = (
@@ -82,15 +82,6 @@ def read_output(folder):
     return Compiled(ops, float(summary["cycles_total"]))
 
 
-def left_on_the_cpu(plan):
-    """The main graph's ops that the device does not get, under Vela's names for them."""
-    return Counter(
-        node.op.removeprefix("CUSTOM:")
-        for node in plan.nodes
-        if node.subgraph == 0 and node.placement not in ("device", "folded")
-    )
-
-
 def vela_figures():
     """The manifest's record of what Vela made of each model that it has one for."""
     return {
@@ -119,43 +110,19 @@ def compare_models(python, npu):
     print(f"Median error in cycles on the {len(errors)} that Vela places whole: {median:.1%}\n")
 
 
-def random_models(seeds):
-    """The op tests' models of integer types."""
-    for case in CASES:
-        for seed in range(seeds * (case.kind[0] == "q" or case.kind == "int32")):
-            rng = np.random.default_rng([seed, zlib.crc32(case.op.encode())])
-            outputs = case.build(draw := Draw(case.op, case.kind, rng))
-            model = draw.builder.build(*(outputs if isinstance(outputs, list) else [outputs]))
-            yield f"{case} seed {seed} {[x.shape for x in draw.inputs.values()]}", model
+def is_integer(case):
+    return case.kind[0] == "q" or case.kind == "int32"
 
 
-def compare_single_ops(python, npu, title, labelled):
-    labels, models = zip(*labelled, strict=True)
-    tally = Counter()
-    for label, model, vela in zip(labels, models, compile_all(python, models), strict=True):
-        plan = npu.plan(model)
-        ours = left_on_the_cpu(plan)
-        if not (ours or plan.partitions):
-            outcome = "folded by us"
-        elif vela is None:
-            outcome = "Vela fails" + (", we refuse" if ours else ", we accept")
-        elif bool(ours) == bool(vela.cpu_ops):
-            outcome = "both refuse" if ours else "both accept"
-        else:
-            outcome = "false no" if ours else "false yes"
-        tally[outcome] += 1
-        if outcome in ("false yes", "false no", "Vela fails, we accept"):
-            why = [reason.message for node in plan.nodes for reason in node.reasons]
-            print(f"{outcome}: {label}", *why[:1], sep=": ")
-    counts = "; ".join(f"{outcome}: {count}" for outcome, count in tally.most_common())
-    print(f"{title}, {len(models)} models. {counts}\n")
+def judge(python, models):
+    return [vela and not vela.cpu_ops for vela in compile_all(python, models)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["models", "limits", "random"])
     parser.add_argument("--python", default=sys.executable)
-    parser.add_argument("--seeds", type=int, default=2)
+    add_seeds(parser)
     arguments = parser.parse_args()
     python = arguments.python
     with Delegate(SimulatedDevice("ethos-u55")) as npu:
@@ -163,9 +130,10 @@ def main():
             compare_models(python, npu)
         if "limits" in arguments.parts:
             limits = vela_limits.models(np.random.default_rng(0))
-            compare_single_ops(python, npu, "Both sides of each limit", limits)
+            compare_single_ops(npu, "Both sides of each limit", limits, partial(judge, python))
         if "random" in arguments.parts:
-            compare_single_ops(python, npu, "Random", random_models(arguments.seeds))
+            models = random_models(arguments, is_integer)
+            compare_single_ops(npu, "Random", models, partial(judge, python))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import pytest
 from accelerator_server import SimulatedDevice
 from accelerator_server.profile import built_in_names, load_profile
 from benchmarks import devices
-from benchmarks.vela import left_on_the_cpu, vela_figures
+from benchmarks.agreement import left_on_the_cpu
+from benchmarks.vela import vela_figures
 from benchmarks.vela_limits import bias, constant, single
 from delegate import Delegate, ModelError, Session, UnsupportedError
 from delegate.testing import ModelBuilder
