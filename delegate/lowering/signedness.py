@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from delegate.core.device import Signedness
 from delegate.core.kernels.linear import is_signed_in_disguise
+from delegate.core.kernels.resize import Grid
 from delegate.core.model import AcceleratorModel
-from delegate.core.ops.creation import MatrixDiag, Where
-from delegate.core.ops.indexing import EmbeddingLookup, ScatterNd
+from delegate.core.ops.creation import Where
+from delegate.core.ops.indexing import EmbeddingLookup
 from delegate.core.ops.joining import Concatenation
 from delegate.core.ops.normalization import L2Normalization
 from delegate.core.ops.pooling import AveragePool2D
@@ -22,7 +23,8 @@ from delegate.graph.fragment import Step
 from delegate.graph.held import OTHER_SIGNEDNESS, flipped
 
 _LACKING = {"signed": "quint8", "unsigned": "qint8"}
-_ON_STORED_VALUES = (Bitcast, Cast, MatrixDiag, ScatterNd, Where)
+_ON_STORED_VALUES = (Bitcast, Cast, Where)
+_LONGEST_COMPARED = 2**16
 
 
 def converted(model: AcceleratorModel, signedness: Signedness) -> AcceleratorModel:
@@ -37,6 +39,8 @@ def obstacle(step: Step, signedness: Signedness) -> str | None:
     """Why an affected step cannot be done in the other type, if it cannot."""
     if isinstance(step.op, _ON_STORED_VALUES):
         return f"{step.op.op_name} works on stored values, which a conversion would change"
+    if isinstance(step.op, ResizeBilinear) and not _has_the_same_samples(step.op, step):
+        return "at these sizes, RESIZE_BILINEAR samples int8 and uint8 images in different places"
     inputs = [x and _converted(x.operand, signedness) for x in step.inputs]
     if isinstance(step.op, EmbeddingLookup) and not step.outputs[0].operand.is_quantized:
         tables = (x.type for x in (step.inputs[0], inputs[0]) if x)
@@ -50,15 +54,31 @@ def difference(step: Step) -> str | None:
     op, out = step.op, step.outputs[0].type
     if op.round_even:
         return None
-    if isinstance(op, ResizeBilinear):
-        return "RESIZE_BILINEAR places its samples in fixed point for int8, and in float for uint8"
     if isinstance(op, AveragePool2D):
         differs = op.padding != "VALID" or op.size[0] * op.size[1] % 2 == 0  # else there is no tie
     elif isinstance(op, Concatenation):
         differs = any(x and x.type.quantization != out.quantization for x in step.inputs)
     else:
-        differs = isinstance(op, L2Normalization)
+        differs = isinstance(op, L2Normalization | ResizeBilinear)
     return f"int8 and uint8 {op.op_name} round differently, by up to 1 step" if differs else None
+
+
+def _has_the_same_samples(op: ResizeBilinear, step: Step) -> bool:
+    """int8 samples are placed in fixed point, and drift across the image unless that is exact."""
+    if op.round_even:
+        return True
+    image, grid = step.inputs[0], Grid(op.align_corners, op.half_pixel_centers)
+    assert image
+    for old, new in zip(image.type.shape[1:3], step.outputs[0].type.shape[1:3], strict=True):
+        if not (isinstance(old, int) and isinstance(new, int) and 0 < new <= _LONGEST_COMPARED):
+            return False
+        signed, unsigned = (
+            low.position * low.weight + high.position * high.weight
+            for low, high in (grid.fixed_point(old, new), grid.linear(old, new))
+        )
+        if (signed != unsigned).any():
+            return False
+    return True
 
 
 def _converted(operand: Operand, signedness: Signedness) -> Operand:

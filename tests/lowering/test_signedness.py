@@ -17,7 +17,7 @@ from tests.support.litert import LiteRt
 
 SEEDS = int(os.environ.get("DELEGATE_SEEDS", "3"))
 EVERY_INT8 = np.arange(-128, 128, dtype=np.int8)
-ON_STORED_VALUES = {"BITCAST", "CAST", "MATRIX_DIAG", "SCATTER_ND", "WHERE"}
+ON_STORED_VALUES = {"BITCAST", "CAST", "WHERE"}
 IN_ONE_TYPE = {"BATCH_MATMUL", "SVDF", "LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
 ROUND_DIFFERENTLY = {"AVERAGE_POOL_2D", "CONCATENATION", "L2_NORMALIZATION", "RESIZE_BILINEAR"}
 
@@ -27,7 +27,9 @@ def test_every_op_is_exact_in_the_other_type_or_says_that_it_is_not(case):
     """tests/ops holds the CPU path to LiteRT on these cases."""
     device = WithTraits(signedness="unsigned" if case.kind == "qint8" else "signed")
     may_stay = ON_STORED_VALUES | IN_ONE_TYPE
-    if case.build.__name__ in ("shuffled_weights", "look_up_and_dequantize"):
+    if case.build.__name__ in ("shuffled_weights", "look_up_and_dequantize") or (
+        case.op == "RESIZE_BILINEAR"
+    ):
         may_stay = {case.op}
     for seed in range(SEEDS):
         draw = Draw(case.op, case.kind, np.random.default_rng([seed, zlib.crc32(case.op.encode())]))
@@ -43,9 +45,7 @@ def test_every_op_is_exact_in_the_other_type_or_says_that_it_is_not(case):
             if all(node.exact for node in nodes):
                 np.testing.assert_array_equal(results[name], wanted, strict=True)
             else:
-                assert steps_apart(results[name], wanted) <= (
-                    4 if case.op == "RESIZE_BILINEAR" else 1
-                )
+                assert steps_apart(results[name], wanted) <= 1
 
 
 @pytest.mark.parametrize(("own", "other"), [("int8", "uint8"), ("uint8", "int8")])
@@ -115,3 +115,24 @@ def test_nothing_is_converted_for_a_toolchain_that_would_not(profile):
     model = b.build(b.op("RELU", b.input("x", [4], "int8", scale=0.1)))
     plan = Delegate(SimulatedDevice(profile(dtypes=["uint8"], lowerings=[]))).plan(model)
     assert (placements(plan), codes(plan)) == (["cpu"], [["dtype"]])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "grid", "placement"),
+    [
+        (40, 160, {}, "device"),
+        (40, 80, {"half_pixel_centers": True}, "device"),
+        (33, 257, {"align_corners": True}, "device"),
+        (40, 299, {}, "cpu"),
+        (40, 120, {"half_pixel_centers": True}, "cpu"),
+    ],
+)
+def test_a_resize_is_converted_only_if_its_samples_stay_in_place(old, new, grid, placement):
+    b = ModelBuilder()
+    x = b.input("x", [1, old, old, 1], "int8", scale=0.1)
+    model = b.build(b.op("RESIZE_BILINEAR", x, [new, new], **grid))
+    image = np.random.default_rng(0).integers(-128, 128, [1, old, old, 1], np.int8)
+    with Session(model, Delegate(WithTraits(signedness="unsigned"))) as session:
+        (got,) = session.run([image]).values()
+        assert session.plan.nodes[0].placement == placement
+    assert steps_apart(got, LiteRt(model).run([image])[0]) <= 1
