@@ -31,7 +31,7 @@ def judge(models):
         with ProcessPoolExecutor(1, get_context("spawn")) as child:
             try:
                 for verdict in child.map(is_taken, models[len(verdicts) :]):
-                    verdicts.append(verdict)  # noqa: PERF402 (those before a crash are kept)
+                    verdicts.append(verdict)
             except BrokenProcessPool:
                 verdicts.append(None)
     return verdicts

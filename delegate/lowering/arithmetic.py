@@ -1,37 +1,58 @@
 """Lowerings of elementwise ops into simpler ones."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from delegate.core.kernels.working import centred_range
 from delegate.core.ops.activations import HardSwish, LeakyRelu, Prelu
 from delegate.core.ops.elementwise import Add, Mul, SquaredDifference, Sub
-from delegate.core.ops.reduction import Mean
+from delegate.core.ops.quantization import Dequantize, Quantize
 from delegate.core.ops.unary import Cos, Sin
 from delegate.core.tensors import Quantization, TensorType
-from delegate.graph.fragment import Emitter, Value
+from delegate.graph.fragment import Emitter, Value, constant
+from delegate.lowering.accuracy import Emit, dequantized, quantized, within_one_step
 from delegate.lowering.registry import lowers
 
 
 @lowers(HardSwish, name="hard_swish", exact=False)
-def gate_by_a_clamped_third(emit: Emitter, x: Value) -> Value:
-    """h * clamp(x / 3, -1, 1) + h, where h = x / 2."""
+def hard_swish_in_its_own_type(emit: Emitter, x: Value) -> Value | None:
+    chain = partial(_gate_by_a_clamped_third, out=emit.outputs[0].type)
+    if x.operand.is_quantized:
+        return within_one_step(emit, x, chain)
     emit.inexact(f"each of its four operations rounds to {x.type.dtype}")
-    half = emit(Mul(), x, _number(emit, 1 / 2, x), like=_scaled(x, 1 / 2))
-    gate = emit(Mul(activation="RELU_N1_TO_1"), x, _number(emit, 1 / 3, x), like=_span(x, -1, 1))
+    return chain(emit, x)
+
+
+@lowers(HardSwish, name="hard_swish", exact=False)
+def hard_swish_in_float(emit: Emitter, x: Value) -> Value | None:
+    def chain(step: Emit, stored: Value) -> Value:
+        real = step(Dequantize(), stored)
+        result = _gate_by_a_clamped_third(step, real, real.type)
+        return step(Quantize(), result, like=emit.outputs[0].type)
+
+    return within_one_step(emit, x, chain) if x.operand.is_quantized else None
+
+
+def _gate_by_a_clamped_third(emit: Emit, x: Value, out: TensorType) -> Value:
+    """h * clamp(x / 3, -1, 1) + h, where h = x / 2."""
+    half = emit(Mul(), x, _number(1 / 2, x), like=_scaled(x, 1 / 2))
+    gate = emit(Mul(activation="RELU_N1_TO_1"), x, _number(1 / 3, x), like=_span(x, -1, 1))
     gated = emit(Mul(), half, gate, like=_span(x, 0, _reach(x) / 2))
-    return emit(Add(), gated, half, like=emit.outputs[0].type)
+    return emit(Add(), gated, half, like=out)
 
 
 @lowers(SquaredDifference, name="squared_difference")
 def subtract_then_square(emit: Emitter, a: Value, b: Value) -> Value:
-    (out,) = emit.outputs
-    if a.operand.is_quantized or a.type.dtype == np.float16:
-        emit.inexact(f"the difference is rounded to {a.type.dtype} before it is squared")
-    largest = math.sqrt(_reach(out, below_zero=False))
-    gap = emit(Sub(), a, b, like=_span(a, -largest, largest))
-    return emit(Mul(), gap, gap, like=out.type)
+    if a.operand.is_quantized:  # the square of an 8-bit difference can be 3 steps off
+        emit.inexact("it is computed in float: up to 1 step off")
+        gap = emit(Sub(), dequantized(emit, a), dequantized(emit, b))
+        return quantized(emit, emit(Mul(), gap, gap))
+    if a.type.dtype == np.float16:
+        emit.inexact("the difference is rounded to float16 before it is squared")
+    gap = emit(Sub(), a, b)
+    return emit(Mul(), gap, gap)
 
 
 @lowers(Cos, name="cos", exact=False)
@@ -39,7 +60,7 @@ def sine_of_the_complement(emit: Emitter, x: Value) -> Value | None:
     if x.operand.is_quantized:
         return None
     emit.inexact(f"pi/2 - x is rounded to {x.type.dtype}, so the error grows with x")
-    return emit(Sin(), emit(Sub(), _number(emit, math.pi / 2, x), x))
+    return emit(Sin(), emit(Sub(), _number(math.pi / 2, x), x))
 
 
 @lowers(LeakyRelu, name="leaky_relu")
@@ -53,40 +74,27 @@ def one_slope_for_all(emit: Emitter, x: Value) -> Value:
     return emit(
         Prelu(round_even=emit.source.round_even),
         x,
-        _number(emit, alpha, x),
+        _number(alpha, x),
         like=emit.outputs[0].type,
     )
 
 
-@lowers(Mean, name="requantize", exact=False)
-def mean_then_add_zero(emit: Emitter, x: Value, axes: Value) -> Value | None:
-    out = emit.outputs[0].operand
-    if not x.operand.is_quantized or (old := x.operand.quantization) == out.quantization:
-        return None
-    steps = math.ceil(old.scale / out.quantization.scale) + 1
-    emit.inexact(f"the mean is first rounded at the input's scale: up to {steps} steps off")
-    mean = emit(emit.source, x, axes, like=x.type.with_shape(out.shape))
-    zero = emit.constant(np.full([1] * out.rank, old.zero_point), x.type.dtype, old)
-    why = f"a change from {old} to {out.quantization}"
-    return emit.insert(why, Add(), mean, zero, like=out.type)[0]
-
-
-def _number(emit: Emitter, value: float, beside: Value) -> Value:
+def _number(value: float, beside: Value) -> Value:
     """A constant that goes with a tensor. A quantized one is one step, so it loses nothing."""
     dtype, shape = beside.type.dtype, [1] * min(beside.operand.rank, 1)
     if not beside.operand.is_quantized:
-        return emit.constant(np.full(shape, value), dtype)
+        return constant(np.full(shape, value), dtype)
     zero_point = 128 if dtype == np.uint8 else 0
     quantization = Quantization((_stored(abs(value) or 1),), (zero_point,))
-    return emit.constant(np.full(shape, zero_point + np.sign(value)), dtype, quantization)
+    return constant(np.full(shape, zero_point + np.sign(value)), dtype, quantization)
 
 
-def _reach(x: Value, *, below_zero: bool = True) -> float:
+def _reach(x: Value) -> float:
     """The largest size of a quantized value, and at least one step. Others count as 1."""
     if not x.operand.is_quantized:
         return 1
     low, high = centred_range(x.type)
-    return max(high, -low * below_zero, 1) * x.operand.quantization.scale
+    return max(high, -low, 1) * x.operand.quantization.scale
 
 
 def _scaled(x: Value, factor: float) -> TensorType:

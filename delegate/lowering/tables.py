@@ -13,6 +13,8 @@ from delegate.lowering.registry import lowers
 _BYTES = ("qint8", "quint8")
 _SEGMENT = 128
 """How many int16 inputs share a word."""
+_MOST_STEPS_OFF = 128
+"""A table that is further off than this is less accurate than an 8-bit result."""
 
 
 @lowers(Elementwise, name="lookup_table")
@@ -31,6 +33,9 @@ def look_up(emit: Emitter, *inputs: Value | None) -> Value | None:
         table = emit.constant(results, out.type.dtype, out.type.quantization)
     else:
         words, error = _fitted(results)
+        if error > _MOST_STEPS_OFF:
+            emit.needs(f"a smoother function: its table would be {error:,} steps off")
+            return None
         table = emit.constant(words, np.uint32)
         if error:
             steps = "1 step" if error == 1 else f"{error:,} steps"

@@ -1,7 +1,5 @@
 """Each lowering against LiteRT, on a device that refuses the node as it is."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -83,7 +81,7 @@ def test_quantized_squared_difference_is_marked():
         model = d.builder.build(d.emit(a, b, scale=d.scale(0.02, 0.2), zero_point=-128))
         plan, (got,) = run(model, without(d.op), d.inputs)
         assert not plan.nodes[0].exact
-        assert steps_apart(got, LiteRt(model).run(d.inputs)[0]) <= 3
+        assert steps_apart(got, LiteRt(model).run(d.inputs)[0]) <= 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -124,10 +122,10 @@ def test_quantized_hard_swish_without_tables(kind):
     for d in draws("HARD_SWISH", kind):
         same = d.type(reach=6)
         x = d.input([256], same, np.arange(256).astype(same["dtype"]))
-        model = d.builder.build(d.emit(x, **same))
+        model = d.builder.build(d.emit(x, **d.pick(same, d.type(reach=2))))
         plan, (got,) = run(model, without(d.op, "TABLE"), d.inputs)
         assert (plan.nodes[0].lowering, plan.nodes[0].exact) == (("hard_swish",), False)
-        assert steps_apart(got, LiteRt(model).run(d.inputs)[0]) <= 2
+        assert steps_apart(got, LiteRt(model).run(d.inputs)[0]) <= 1
 
 
 def dense(d, shape, **options):
@@ -167,22 +165,6 @@ def test_zero_bias(kind, op, shapes):
         plan, (got,) = run(model, device, d.inputs)
         assert (plan.nodes[0].lowering, plan.nodes[0].exact) == (("zero_bias",), True)
         np.testing.assert_array_equal(got, run(model, Picky(), d.inputs)[1][0])
-
-
-def rescaling_mean(model, operation):
-    x, out = (model.operands[i].type for i in (operation.inputs[0], operation.outputs[0]))
-    return operation.op == "MEAN" and x.quantization != out.quantization
-
-
-@pytest.mark.parametrize("kind", KINDS[1:])
-def test_requantized_mean_stays_within_its_note(kind):
-    for d in draws("MEAN", kind):
-        y = d.emit(d.input([20, 3, 4, 5]), [1, 2], keep_dims=d.flag(), **d.type(reach=3))
-        model = with_unknown_extents(d.builder.build(y), d.rng)
-        plan, (got,) = run(model, Picky(rescaling_mean), d.inputs)
-        assert (ops(plan), plan.nodes[0].exact) == (["MEAN", "ADD"], False)
-        bound = int(re.search(r"up to (\d+) steps", plan.nodes[0].note)[1])
-        assert steps_apart(got, LiteRt(model).run(d.inputs)[0]) <= bound
 
 
 def test_parts_after_one_of_unknown_length_are_counted_from_the_end():

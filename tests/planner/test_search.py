@@ -132,7 +132,7 @@ def test_a_mean_that_changes_its_scale(may_requantize):
     x = b.input("x", [1, 4, 4, 3], "int8", scale=0.1)
     weights = b.constant(np.eye(3).reshape(3, 1, 1, 3), "int8", scale=1.0)
     x = b.op("CONV_2D", x, weights, b.constant([0] * 3, scale=0.1), scale=0.1)
-    x = b.op("MEAN", x, [1, 2], scale=0.05)
+    x = b.op("MEAN", x, [1, 2], scale=0.15)
     model = b.build(b.op("FULLY_CONNECTED", x, b.constant(np.eye(3), "int8", scale=1.0), None))
     values = rng.integers(-128, 128, [1, 4, 4, 3], np.int8)
     with Session(model, Delegate(SameScales(lowerings=None if may_requantize else ()))) as session:
@@ -145,4 +145,4 @@ def test_a_mean_that_changes_its_scale(may_requantize):
         assert emitted(plan) == [[("CONV_2D", 0)], [("FULLY_CONNECTED", 2)]]
         why = plan.nodes[1].reasons[0].message
     assert "scale 0.1," in why
-    assert "scale 0.05," in why
+    assert "scale 0.15," in why
