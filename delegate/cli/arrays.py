@@ -71,7 +71,7 @@ def split_entry(entry: str, names: Sequence[str]) -> tuple[str | None, str]:
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """Writes an .npz file whole, or leaves what was there."""
-    from delegate.reports.files import replacing
+    from delegate.reports.files import ARRAYS
 
     for name in outputs:
         if "\0" in name or len(name.encode()) > _MAX_NAME_BYTES:
@@ -79,7 +79,7 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
                 f"{printable(str(path))}: an .npz file cannot hold the name {quoted(name[:60])}"
             )
     # Not `np.savez`, which takes names as keywords and so cannot save one called "file".
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with ARRAYS.replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)

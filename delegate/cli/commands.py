@@ -72,6 +72,7 @@ def run(
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the random input.")] = 0,
 ) -> None:
     """Run a model once, and print its outputs."""
+    flags.check_output("arrays", output, model, labels, *inputs or ())
     shapes, images = flags.input_shapes(), ImageReader.from_flags(mean, std)
     known = labels and Labels.read(labels)
     with (
@@ -113,17 +114,15 @@ def estimate(
     ] = None,
 ) -> None:
     """Estimate the cycles, time, MACs and memory that a run would take on the device."""
-    from delegate import reports
-    from delegate.reports.source import load_uncompiled
+    from delegate.reports.estimate import estimate_planned
+    from delegate.reports.source import load_uncompiled, target_of
 
+    flags.check_output("trace", trace, model)
     shapes = flags.input_shapes()
     with flags.delegate() as npu:
-        if npu:
-            result = reports.estimate(model, npu, signature=flags.signature, input_shapes=shapes)
-        else:
-            # Bad input is still an error.
-            Planning(load_uncompiled(model), None, flags.signature, shapes)
-            result = reports.Estimate(device="cpu", notes=("only a device has cost figures",))
+        target = target_of(npu)
+        planning = Planning(load_uncompiled(model), target, flags.signature, shapes)
+        result = estimate_planned(planning, target, planning.schedules())
     if trace and result.estimated_cycles is None:
         print("No trace is written, as there is no estimate.", file=sys.stderr)
     elif trace:

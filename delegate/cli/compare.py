@@ -55,6 +55,7 @@ def compare(
     """Find the first node whose numbers on the device differ from a reference's."""
     from delegate.reports.comparison import Comparer
 
+    flags.check_output("page", html, model, *inputs or ())
     shapes, images = flags.input_shapes(), ImageReader.from_flags(mean, std)
     with (
         flags.delegate() as npu,

@@ -38,6 +38,7 @@ def explain(
 
     if html and len(device or ()) > 1:
         raise ConfigError("--html draws the model on one device; give --device once")
+    flags.check_output("page", html, model, *device or ())
     shapes, found = flags.input_shapes(), []
     for name in device or [flags.device]:
         with replace(flags, device=name).delegate() as npu:

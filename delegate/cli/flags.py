@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -91,6 +92,19 @@ class Flags:
         ]
         exclude = [int(word) if re.fullmatch(r"\d{1,18}", word) else word for word in words]
         return Delegate(**options, exclude=exclude)
+
+    def check_output(
+        self, kind: Literal["page", "trace", "arrays"], path: Path | None, *inputs: object
+    ) -> None:
+        """Refuses, before any long work, to write over an input. An input may be `NAME=FILE`."""
+        if path:
+            from delegate.reports import files
+
+            named = (
+                text[i + 1 :] for text in map(str, inputs) for i, c in enumerate(text) if c == "="
+            )
+            kinds = {"page": files.PAGE, "trace": files.TRACE, "arrays": files.ARRAYS}
+            kinds[kind].check(path, [*inputs, *named, self.device, self.ca_file])
 
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {}

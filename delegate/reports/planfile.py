@@ -16,7 +16,7 @@ from delegate.core.text import printable
 from delegate.planner import plan as printed
 from delegate.planner.placement import Placement
 from delegate.planner.plan import Plan
-from delegate.reports.files import replacing
+from delegate.reports.files import PLAN
 
 FORMAT = "npu-delegate plan"
 FORMAT_VERSION = 1
@@ -94,7 +94,7 @@ def write(path: str | os.PathLike[str], plan: StoredPlan) -> None:
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, **msgspec.to_builtins(plan)}
     nodes = ",".join(f"\n    {json.dumps(node)}" for node in head.pop("nodes"))
     fields = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in head.items())
-    with replacing(path) as draft:
+    with PLAN.replacing(path) as draft:
         draft.write_bytes(f'{{\n{fields}  "nodes": [{nodes}\n  ]\n}}\n'.encode())
 
 

@@ -16,6 +16,7 @@ from delegate.core.numerics import REFERENCE, Numerics
 from delegate.core.tensors import Array
 from delegate.graph.graph import Node
 from delegate.graph.host import callees_of, has_effects
+from delegate.lowering.hybrid import HYBRID_LOWERINGS
 from delegate.planner.placement import Schedule, place
 from delegate.planner.shaping import at_shapes
 from delegate.planner.target import Target
@@ -47,6 +48,11 @@ class Record:
     fed: Tally = field(default_factory=Tally)
     """When it is fed the reference's inputs."""
     planned: Tally = field(default_factory=Tally)
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether its lowering, computed as planned, changes its results."""
+        return bool(self.case.note and (self.planned.steps or self.planned.float_relative))
 
 
 class _Prepared:
@@ -249,6 +255,7 @@ class Subject:
         return Circumstances(
             numerics=self._numerics if fragment else REFERENCE,
             note="; ".join(fragment.notes) or None if fragment else None,
+            is_hybrid=bool(fragment and set(fragment.lowerings) & set(HYBRID_LOWERINGS)),
             is_fused=node.id in schedule.assembler.groups,
             reads_floats=any(tensors[i].dtype.kind == "f" for i in node.operation.reads),
             has_float16=any(
