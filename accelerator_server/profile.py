@@ -9,7 +9,7 @@ import msgspec
 
 from accelerator_server.cost import CostFigures
 from accelerator_server.rule_tables import parse_rule
-from accelerator_server.spelling import spelled
+from accelerator_server.spelling import spelled, spelled_ops
 from accelerator_server.tomlfile import naming, read_toml
 from delegate.core.device import LOWERINGS, FloatPrecision, Rounding, Signedness
 from delegate.core.errors import ConfigError
@@ -23,9 +23,6 @@ MAX_EXTENDS = 16
 _FOLDER = Path(__file__).parent / "profiles"
 _BUILT_IN = {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
 _NAMES: dict[str, tuple[str, Collection[str]]] = {
-    "only": ("op", OPS),
-    "also": ("op", OPS),
-    "without": ("op", OPS),
     "dtypes": ("type", DTYPES),
     "lowerings": ("lowering", LOWERINGS),
 }
@@ -170,6 +167,9 @@ def _spelled(given: dict[str, Any]) -> dict[str, Any]:
         if key.lower() in CostFigures.__struct_fields__:
             raise ConfigError(f"the key {quoted(key)} belongs in the [cost] table")
     keys = {spelled("", "key", key, Profile.__struct_fields__): given[key] for key in given}
+    for key in ("only", "also", "without"):
+        if isinstance(keys.get(key), list):
+            keys[key] = spelled_ops(key, keys[key])
     for key, (noun, known) in _NAMES.items():
         if isinstance(names := keys.get(key), list):
             keys[key] = [spelled(key, noun, n, known) if isinstance(n, str) else n for n in names]

@@ -6,7 +6,7 @@ from typing import Any
 from accelerator_server import quantities
 from accelerator_server.quantities import TESTS, Domain, Quantity
 from accelerator_server.rules import Check, Condition, Rule
-from accelerator_server.spelling import spelled
+from accelerator_server.spelling import spelled, spelled_ops
 from delegate.core.errors import ConfigError
 from delegate.core.ops import OPS
 from delegate.core.text import printable, quoted
@@ -37,7 +37,8 @@ def _several(value: Any) -> list[Any]:
 
 
 def _ops(where: str, given: Any) -> frozenset[str]:
-    return frozenset(_value(where, name, tuple(OPS), "op") for name in _several(given))
+    names = spelled_ops(where, _several(given))
+    return frozenset(_value(where, name, tuple(OPS), "op") for name in names)
 
 
 def _condition(where: str, table: Any, ops: frozenset[str]) -> Condition:

@@ -10,7 +10,7 @@ import numpy as np
 
 from accelerator_server.tomlfile import naming, read_toml
 from delegate.core.errors import ConfigError, ResultCode
-from delegate.core.ops import OPS
+from delegate.core.op_names import all_op_names
 from delegate.core.text import known_name, quoted, suggestion
 
 FORMAT_VERSION = 1
@@ -37,7 +37,6 @@ _NEEDED = {"delay": "seconds", "refuse": "op"}
 _NAMES: dict[str, Collection[str]] = {
     "kind": _OWN_KEYS,
     "on": CALLS,
-    "op": OPS,
     "code": list(ResultCode.__members__),
     "what": CORRUPTIONS,
 }
@@ -77,7 +76,7 @@ def parse_fault(given: Mapping[str, Any]) -> Fault:
         keys["on"] = keys.pop("call")
     if "kind" not in keys:
         raise ConfigError(f"kind is missing; use one of {', '.join(_OWN_KEYS)}")
-    for key, known in _NAMES.items():
+    for key, known in {**_NAMES, "op": all_op_names()}.items():
         if key in keys:
             with naming(key):
                 keys[key] = spelled(keys[key], known)

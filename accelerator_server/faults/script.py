@@ -13,6 +13,7 @@ from typing import Any
 from accelerator_server.faults.data import Fault
 from delegate.core.errors import DeviceError, ResultCode
 from delegate.core.model import AcceleratorModel
+from delegate.core.op_names import ops_named
 from delegate.core.tensors import Array
 
 UNWATCHED_HANG_SECONDS = 60
@@ -45,7 +46,8 @@ class Call:
         return [operation.op for operation in self.model.operations] if self.model else []
 
     def positions(self, op: str | None) -> list[int]:
-        return [position for position, name in enumerate(self.ops) if name == op]
+        wanted = ops_named(op) if op else ()
+        return [position for position, name in enumerate(self.ops) if name in wanted]
 
 
 @dataclass(eq=False)
@@ -65,7 +67,7 @@ class Armed:
             (fault.kind, call.name) == ("refuse", "prepare")
             and (fault.call, fault.first, fault.probability) == (None, None, None)
         )
-        if self.lifted or not concerned or (fault.op and fault.op not in call.ops):
+        if self.lifted or not concerned or (fault.op and not call.positions(fault.op)):
             return False
         self.seen += 1
         return (

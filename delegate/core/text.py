@@ -32,11 +32,14 @@ def known_name(word: str, known: Iterable[str]) -> str | None:
     return next((name for name in known if name.lower() == word.lower()), None)
 
 
+def nearest(word: str, known: Iterable[str], count: int, cutoff: float = 0.6) -> list[str]:
+    spellings = {name.lower(): name for name in sorted(known)}
+    return [spellings[n] for n in difflib.get_close_matches(word.lower(), spellings, count, cutoff)]
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """'; did you mean "x"?' for the nearest known word, or nothing if none is near."""
-    spellings = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return f"; did you mean {quoted(spellings[near[0]])}?" if near else ""
+    return "".join(f"; did you mean {quoted(name)}?" for name in nearest(word, known, 1))
 
 
 def table(rows: Iterable[Sequence[str]]) -> list[str]:

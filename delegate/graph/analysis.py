@@ -9,6 +9,7 @@ from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError, UnsupportedError
 from delegate.core.executor import evaluate
 from delegate.core.facts import Facts
+from delegate.core.op_names import own_ops
 from delegate.core.ops.base import UnknownOp
 from delegate.core.ops.quantization import Dequantize
 from delegate.core.tensors import Array, Operand, TensorType, check_shape
@@ -130,6 +131,13 @@ class Analysis:
         if node := self.deferred.get(index):
             return replace(tensor, data=self._evaluate(node)[0])
         return tensor
+
+    def own_ops(self, node: Node) -> tuple[str, ...]:
+        """Our names for the node's op."""
+        if node.id in self.parts:
+            return own_ops(node.op, (part.op.op_name for part in self.parts[node.id]))
+        op = node.operation.definition
+        return () if isinstance(op, HostOp | Composite | UnknownOp) else (op.name,)
 
     def origin(self, shape: Shape) -> Node | None:
         """The first node at which one of these extents came to depend on data."""

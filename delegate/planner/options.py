@@ -1,6 +1,7 @@
 """The options that steer placement."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
@@ -10,8 +11,9 @@ import numpy as np
 
 from delegate.core.device import Preference, Priority
 from delegate.core.errors import ConfigError
-from delegate.core.ops import OPS
-from delegate.core.text import quoted, suggestion
+from delegate.core.op_names import all_op_names, answers_to
+from delegate.core.text import nearest, quoted, suggestion
+from delegate.graph.analysis import Analysis
 from delegate.graph.graph import Model, Node
 from delegate.lowering import Hybrid
 
@@ -20,13 +22,6 @@ _Path = Annotated[str, msgspec.Meta(min_length=1)]
 OnError = Literal["fallback", "raise"]
 
 _CHOICES = {"hybrid": Hybrid, "on_error": OnError, "preference": Preference, "priority": Priority}
-_RENAMED = frozenset(
-    {"CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"}
-    | {"BATCH_MATMUL", "MAX_POOL_2D", "AVERAGE_POOL_2D", "LOGISTIC"}
-    | {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}
-)
-"""Layers that ONNX and NNEF call something else. Ops such as ADD turn up inside many nodes, so
-their names exclude only the nodes that the file calls so."""
 
 
 @dataclass(frozen=True)
@@ -66,24 +61,42 @@ class Options:
                 problem += f"; use {', '.join(others)} or {last}"
             raise ConfigError(f"option {key}: {problem}") from None
 
-    def excludes(self, node: Node, emitted: Iterable[str] = ()) -> bool:
-        """`emitted` names the ops that an ONNX or NNEF node expands to."""
-        keys = (node.id, node.op.upper(), *_RENAMED.intersection(emitted))
-        return not self.exclude.isdisjoint(keys)
+    def excludes(self, analysis: Analysis, node: Node) -> bool:
+        return any(_selects(entry, analysis, node) for entry in self.exclude)
 
-    def check_against(self, model: Model) -> None:
-        """Raises ConfigError for an exclusion that can only be a slip."""
+    def check_against(self, model: Model, analyses: Iterable[Analysis]) -> None:
+        """Raises ConfigError for an exclusion that can only be a slip.
+
+        One that this model has no node for is a warning, since a Delegate may serve other models.
+        """
+        if not self.exclude:
+            return
         used = [node.op for graph in model.graphs for node in graph.nodes]
-        known = {name.upper() for name in (*OPS, *model.op_names, *used)}
+        known = {name.upper(): name for name in (*all_op_names(), *model.op_names, *used)}
+        nodes = [(analysis, node) for analysis in analyses for node in analysis.graph.nodes]
         for entry in sorted(self.exclude, key=str):
-            if isinstance(entry, str) and entry not in known:
-                raise ConfigError(
-                    f"exclude: there is no op {quoted(entry)}{suggestion(entry, known)}"
+            if isinstance(entry, int):
+                if not 0 <= entry < len(used):
+                    raise ConfigError(
+                        f"exclude: {model.name} has no node {entry}; its ids are below {len(used)}"
+                    )
+            elif entry not in known:
+                advice = suggestion(entry, known.values())
+                raise ConfigError(f"exclude: there is no op {quoted(entry)}{advice}")
+            elif not any(_selects(entry, *pair) for pair in nodes):
+                present = {name for a, node in nodes for name in (node.op, *a.own_ops(node))}
+                near = ", ".join(map(quoted, nearest(entry, present, 3, cutoff=0)))
+                warnings.warn(
+                    f"exclude: {quoted(known[entry])} matches no node of {model.name};"
+                    f" its nearest ops are {near}",
+                    stacklevel=5,
                 )
-            if isinstance(entry, int) and not 0 <= entry < len(used):
-                raise ConfigError(
-                    f"exclude: {model.name} has no node {entry}; its ids are below {len(used)}"
-                )
+
+
+def _selects(entry: str | int, analysis: Analysis, node: Node) -> bool:
+    if isinstance(entry, int):
+        return entry == node.id
+    return answers_to(entry, node.op, analysis.own_ops(node))
 
 
 def _plain(value: Any) -> Any:

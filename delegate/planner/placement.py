@@ -63,6 +63,8 @@ def place(
         assembler, reasons, attempts = outcome.assembler, outcome.reasons, outcome.attempts
         segments, partitions = _within_limits(outcome.segments, target, reasons)
         fragments = dict(outcome.fragments)
+        if target.cache:
+            target.cache.evict()
 
     delegated = {node_id for partition in partitions for node_id in partition.nodes}
     running = {node.id for node in assembler.nodes}
@@ -130,8 +132,7 @@ def _barred(analysis: Analysis, node: Node, target: Target | None) -> Reason | N
         return Reason(
             "unknown_shape", f"its inputs' shapes come from {cause}, which is unsupported"
         )
-    emitted = [part.op for part in analysis.parts.get(node.id, ())] or [node.operation.definition]
-    if target.options.excludes(node, (op.op_name for op in emitted)):
+    if target.options.excludes(analysis, node):
         return Reason("excluded", "the exclude option keeps it on the CPU")
     if not target.info.dynamic_shapes:
         for index in (*node.operation.reads, *node.operation.outputs):

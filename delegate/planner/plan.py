@@ -25,6 +25,9 @@ class PlannedNode:
     id: int
     subgraph: int
     op: str
+    """The file's name for it."""
+    ops: tuple[str, ...] = ()
+    """Our names for it, such as CONV_2D for a Conv. There are none for some composites."""
     name: str
     placement: Placement
     partitions: tuple[int, ...]

@@ -59,6 +59,7 @@ def report(
                 id=node.id,
                 subgraph=graph.index,
                 op=node.op,
+                ops=symbolic[graph.index].own_ops(node) if schedule else (),
                 name=node.name,
                 placement=placement,
                 partitions=tuple(homes.get(node.id, ())),

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
+from delegate.core.op_names import answers_to
 from delegate.core.text import counted, quoted, suggestion
 from delegate.planner.plan import Plan, PlannedNode
 
 Selection = str | int | Iterable[str | int]
-"""Op names in any letter case, node names and node ids."""
+"""Op names, the file's or ours in any letter case, node names and node ids."""
 
 
 def assert_delegated(
@@ -58,9 +59,10 @@ def _entries(selections: Iterable[Selection]) -> list[str | int]:
 
 def _matches(node: PlannedNode, entries: Iterable[str | int]) -> bool:
     return any(
-        entry in (node.id, node.name) or str(entry).upper() == node.op.upper() for entry in entries
+        entry in (node.id, node.name) or answers_to(str(entry), node.op, node.ops)
+        for entry in entries
     )
 
 
 def _words(plan: Plan) -> list[str]:
-    return [word for node in plan.nodes for word in (node.name, node.op)]
+    return [word for node in plan.nodes for word in (node.name, node.op, *node.ops)]
