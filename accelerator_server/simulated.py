@@ -9,6 +9,7 @@ from typing import Any
 
 from accelerator_server import constraints, estimator
 from accelerator_server.profile import Profile, load_profile
+from delegate import __version__
 from delegate.core.device import DeviceInfo, Execution, Verdict
 from delegate.core.errors import DeviceError, OpError, ResultCode, TooLargeError
 from delegate.core.executor import Program
@@ -37,6 +38,7 @@ class SimulatedDevice:
         return DeviceInfo(
             profile.name,
             description=profile.description,
+            version=__version__,
             dynamic_shapes=profile.dynamic_shapes,
             limits=constraints.in_words(profile),
             signedness=profile.signedness_trait,
@@ -103,7 +105,7 @@ class SimulatedDevice:
         except OpError as error:
             raise device_error(error) from None
         verdicts = [
-            Verdict(list(constraints.reasons_against(self._profile, model, op)))
+            Verdict(list(constraints.reasons_against(self._profile, model, op)), permanent=True)
             for op in model.operations
         ]
         if all(verdict.accepted for verdict in verdicts):

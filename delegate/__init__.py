@@ -8,7 +8,7 @@ server and test plugins do not pay for the importers.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from delegate.core.device import (

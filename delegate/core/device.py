@@ -57,6 +57,8 @@ class DeviceInfo:
     name: str
     _: KW_ONLY
     description: str = ""
+    version: str = field(default="", compare=False)
+    """The driver's. Cached answers are not used for another."""
     dynamic_shapes: bool = True
     """False if the device must be asked and prepared anew for each shape."""
     limits: tuple[str, ...] = ()
@@ -90,6 +92,8 @@ class Verdict:
     reasons: Sequence[Reason] = ()
     _: KW_ONLY
     cost: Cost | None = None
+    permanent: bool = False
+    """Whether a device with this info always answers so. Only then is a refusal cached."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reasons", tuple(self.reasons))

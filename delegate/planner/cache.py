@@ -1,7 +1,8 @@
 """Keeps a device's answers to planning's queries on disk, each under the hash of its question.
 
-Planning is a function of those answers, so replaying them gives the same plan. And since an entry
-only ever stands in for a query, the worst that one can do is to misplace a node.
+Planning is a function of those answers, so replaying them gives the same plan. Only answers that
+cannot go stale unnoticed are kept. A session prepares what was accepted, which shows if the device
+has changed its mind. Nothing would show that of a refusal, so the device must call it permanent.
 """
 
 import hashlib
@@ -14,19 +15,19 @@ import msgspec
 
 from delegate.client.constants import digest
 from delegate.core.device import Reason, Verdict
-from delegate.core.errors import DeviceError, ModelError, ResultCode
+from delegate.core.errors import ModelError
 from delegate.core.model import AcceleratorModel
 from delegate.wire.generated import accelerator_pb2 as pb
 from delegate.wire.models import encode_model
 
-_FORMAT_VERSION = 1
-_MOST_ENTRY_BYTES = 2**28
+MAX_BYTES = 2**26
+MAX_ENTRIES = 4096
 
+_FORMAT_VERSION = 2
+_ENTRY_NAMES = "[0-9a-f]" * 64 + ".json"
 
-class _Answer(msgspec.Struct, forbid_unknown_fields=True):
-    reasons: list[Sequence[Reason]]
-    """For each operation. Costs are not kept: a device's info does not vouch for them."""
-    out_of_memory: str | None = None
+_Answer = list[Sequence[Reason]]
+"""The reasons against each operation. Costs are not kept."""
 
 
 class _Entry(msgspec.Struct):
@@ -41,28 +42,41 @@ class QueryCache:
     def __init__(self, folder: str, context: object, *, refresh: bool = False) -> None:
         self._folder, self._refresh = Path(folder), refresh
         self._context = repr((_FORMAT_VERSION, context)).encode()
+        self._has_written = False
         self.hits = 0
 
     def verdicts(
         self, model: AcceleratorModel, ask: Callable[[AcceleratorModel], Sequence[Verdict]]
     ) -> Sequence[Verdict]:
         try:
-            key = self._key(model)
+            path = self._folder / f"{self._key(model)}.json"
         except ModelError:  # the wire cannot carry it
             return ask(model)
-        if not self._refresh and (answer := self._read(key, len(model.operations))):
+        if not self._refresh and len(answer := _read(path)) == len(model.operations):
             self.hits += 1
-            if answer.out_of_memory is not None:
-                raise DeviceError(ResultCode.OUT_OF_MEMORY, answer.out_of_memory)
-            return [Verdict(reasons) for reasons in answer.reasons]
-        try:
-            verdicts = ask(model)
-        except DeviceError as error:
-            if error.code == ResultCode.OUT_OF_MEMORY:  # an answer, unlike the other errors
-                self._write(key, _Answer([], error.message))
-            raise
-        self._write(key, _Answer([verdict.reasons for verdict in verdicts]))
+            return [Verdict(reasons) for reasons in answer]
+        with suppress(OSError):
+            path.unlink()
+        verdicts = ask(model)
+        if all(verdict.accepted or verdict.permanent for verdict in verdicts):
+            with suppress(OSError, ValueError, TypeError):
+                _write(path, [verdict.reasons for verdict in verdicts])
+                self._has_written = True
         return verdicts
+
+    def evict(self) -> None:
+        """Deletes the entries that were used least recently, until the folder is within limits."""
+        entries = []
+        for path in self._folder.glob(_ENTRY_NAMES) if self._has_written else ():
+            with suppress(OSError):  # another process may be evicting too
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        total = 0
+        for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+            total += size
+            if count > MAX_ENTRIES or total > MAX_BYTES:
+                with suppress(OSError):
+                    path.unlink()
 
     def _key(self, model: AcceleratorModel) -> str:
         message = pb.Model()
@@ -70,29 +84,31 @@ class QueryCache:
         content = message.SerializeToString(deterministic=True)
         return hashlib.sha256(hashlib.sha256(self._context).digest() + content).hexdigest()
 
-    def _read(self, key: str, operations: int) -> _Answer | None:
-        path = self._folder / f"{key}.json"
-        with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
-            if path.is_file() and path.stat().st_size <= _MOST_ENTRY_BYTES:
-                entry = msgspec.json.decode(path.read_bytes(), type=_Entry)
-                if entry.checksum == _checksum(key, bytes(entry.answer)):
-                    answer = msgspec.json.decode(entry.answer, type=_Answer)
-                    if answer.out_of_memory is not None or len(answer.reasons) == operations:
-                        return answer
-        return None
 
-    def _write(self, key: str, answer: _Answer) -> None:
-        draft = self._folder / f".{uuid.uuid4().hex}.tmp"
-        with suppress(OSError, ValueError, TypeError):
-            content = msgspec.json.encode(answer)
-            entry = _Entry(_checksum(key, content), msgspec.Raw(content))
-            self._folder.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(msgspec.json.encode(entry))
-                draft.replace(self._folder / f"{key}.json")
-            finally:
-                draft.unlink(missing_ok=True)
+def _read(path: Path) -> _Answer:
+    """No reasons at all if the entry is missing or damaged."""
+    with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
+        if path.is_file() and path.stat().st_size <= MAX_BYTES:
+            entry = msgspec.json.decode(path.read_bytes(), type=_Entry)
+            if entry.checksum == _checksum(path, bytes(entry.answer)):
+                with suppress(OSError):  # a folder that cannot be written can still be read
+                    path.touch()
+                return msgspec.json.decode(entry.answer, type=_Answer)
+    return []
 
 
-def _checksum(key: str, answer: bytes) -> str:
-    return hashlib.sha256(key.encode() + answer).hexdigest()
+def _write(path: Path, answer: _Answer) -> None:
+    content = msgspec.json.encode(answer)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(
+            msgspec.json.encode(_Entry(_checksum(path, content), msgspec.Raw(content)))
+        )
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _checksum(path: Path, answer: bytes) -> str:
+    return hashlib.sha256(path.stem.encode() + answer).hexdigest()

@@ -23,8 +23,7 @@ class Target:
         options = self.options
         if options.cache_dir is None:
             return self
-        placing = (options.max_partitions, options.min_partition_nodes, options.hybrid)
-        context = (self.info, self.compile_options, placing, sorted(options.exclude, key=repr))
+        context = (self.info, self.compile_options)
         return replace(self, cache=QueryCache(options.cache_dir, context, refresh=refresh))
 
     @property

@@ -29,14 +29,14 @@ class Planning:
         self.model, self._target = model, target
         self.signature = find_signature(model, signature)
         self.per_shape = target is not None and not target.info.dynamic_shapes
-        if target:
-            target.options.check_against(model)
         shaping = Shaping(
             shapes_by_tensor("input_shapes", input_shapes, model, self.signature),
             shapes_by_tensor("max_shapes", max_shapes, model, self.signature),
         )
         self.analyses = analyse_all(model, self.signature.graph, shaping)
         """By graph, for those that can run."""
+        if target:
+            target.options.check_against(model, self.analyses.values())
 
     def check_runnable(self) -> None:
         """A model can be planned without all its weights and kernels, but not run."""
@@ -49,9 +49,11 @@ class Planning:
         return {i: at_stored_shapes(a) if self.per_shape else a for i, a in self.analyses.items()}
 
     def schedules(self) -> dict[int, Schedule]:
-        """A schedule for each graph. A device's failure is raised, whatever `on_error` says."""
-        target = self._target and self._target.with_cache()
-        schedules = {index: place(a, target) for index, a in self.first_analyses().items()}
+        """A schedule for each graph. A device's failure is raised, whatever `on_error` says.
+
+        The cache is not used: nothing is prepared here, so nothing would notice a stale answer.
+        """
+        schedules = {index: place(a, self._target) for index, a in self.first_analyses().items()}
         self.check_placement(schedules.values())
         return schedules
 

@@ -39,6 +39,7 @@ def encode_info(info: DeviceInfo) -> pb.DeviceInfo:
     return pb.DeviceInfo(
         name=info.name,
         description=info.description,
+        version=info.version,
         dynamic_shapes=info.dynamic_shapes,
         limits=info.limits,
         signedness=info.signedness.removeprefix("any"),
@@ -55,6 +56,7 @@ def decode_info(message: pb.DeviceInfo) -> DeviceInfo:
     return DeviceInfo(
         message.name,
         description=message.description,
+        version=message.version,
         dynamic_shapes=message.dynamic_shapes,
         limits=tuple(message.limits),
         signedness=cast(Signedness, message.signedness or "any"),
@@ -73,6 +75,7 @@ def encode_verdicts(verdicts: Sequence[Verdict], message: pb.Verdicts) -> None:
         message.verdicts.add(
             reasons=[pb.Reason(code=r.code, message=r.message) for r in verdict.reasons],
             cost=pb.Cost(**vars(verdict.cost)) if verdict.cost else None,
+            permanent=verdict.permanent,
         )
 
 
@@ -81,6 +84,7 @@ def decode_verdicts(message: pb.Verdicts) -> list[Verdict]:
         Verdict(
             [Reason(r.code, r.message) for r in verdict.reasons],
             cost=_record(Cost, verdict.cost) if verdict.HasField("cost") else None,
+            permanent=verdict.permanent,
         )
         for verdict in message.verdicts
     ]

@@ -15,9 +15,9 @@ from tests.planner.devices import Picky, chain
 WRITER = """
 import sys
 from accelerator_server import SimulatedDevice
-from delegate import Delegate
-npu = Delegate(SimulatedDevice(sys.argv[1]), cache_dir=sys.argv[2], exclude=["NEG", "ABS"])
-npu.plan(sys.argv[3])
+from delegate import Delegate, Session
+npu = Delegate(SimulatedDevice(sys.argv[1]), cache_dir=sys.argv[2])
+Session(sys.argv[3], npu)
 """
 
 
@@ -54,10 +54,48 @@ def test_a_second_session_makes_no_query(load):
     assert load(execute_timeout=1) == (0, plan)
 
 
-def test_a_split_for_memory_is_kept_too(load):
-    _, plan = load(chain(*["RELU"] * 5), device=Picky(room=2))
-    assert len(plan["partitions"]) > 1
-    assert load(chain(*["RELU"] * 5), device=Picky(room=2)) == (0, plan)
+@pytest.mark.parametrize("limit", [{"room": 2}, {"refuses": lambda model, o: o.op == "RELU"}])
+def test_a_device_that_accepts_more_than_it_did_is_noticed(load, limit):
+    relus = chain(*["RELU"] * 5)
+    _, narrow = load(relus, device=Picky(**limit))
+    _, wide = load(relus, device=Picky())
+    assert (len(wide["partitions"]), narrow != wide) == (1, True)
+
+
+def test_a_scripted_refusal_does_not_outlive_its_script(accelerator, cache):
+    accelerator.refuse("TANH")
+    with Delegate(accelerator.address, cache_dir=cache) as npu:
+        assert not Session(chain("TANH"), npu).plan.partitions
+        accelerator.heal()
+        assert Session(chain("TANH"), npu).plan.partitions
+
+
+def test_a_plan_that_is_not_prepared_is_not_taken_from_the_cache(accelerator, cache):
+    with Delegate(accelerator.address, cache_dir=cache) as npu:
+        Session(chain("TANH"), npu)
+        accelerator.refuse("TANH")
+        assert not npu.plan(chain("TANH")).partitions
+
+
+def test_another_version_of_the_driver_is_asked_again(load, mocker):
+    load()
+    mocker.patch("accelerator_server.simulated.__version__", "9.9")
+    assert load()[0]
+
+
+@pytest.mark.parametrize(("limit", "most"), [("MAX_ENTRIES", 3), ("MAX_BYTES", 300)])
+def test_the_entries_used_least_recently_are_evicted(load, cache, mocker, limit, most):
+    mocker.patch(f"delegate.planner.cache.{limit}", most)
+    load(chain("RELU"))
+    (cache / "notes.json").write_text("mine")
+    for op in ("TANH", "ABS", "NEG", "EXP", "SIN"):
+        for path in cache.iterdir():  # file times are too coarse to tell these steps apart
+            os.utime(path, (0, path.stat().st_mtime - 10))
+        assert load(chain("RELU"))[0] == 0
+        assert load(chain(op))[0]
+    assert len(list(cache.iterdir())) == 4
+    assert (cache / "notes.json").read_text() == "mine"
+    assert (load(chain("SIN"))[0], load(chain("TANH"))[0]) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +107,6 @@ def test_a_split_for_memory_is_kept_too(load):
         {"shapes": {"x": [3, 40]}},
         {"allow_fp16": True},
         {"preference": "low_power"},
-        {"hybrid": "qd8"},
         {"exclude": [0]},
     ],
 )
@@ -121,9 +158,6 @@ def test_a_stale_entry_is_replaced_without_a_failure(accelerator, cache, on_erro
         session = Session(chain("RELU", "TANH"), npu)
         assert [node.placement for node in session.plan.nodes] == ["device", "cpu"]
         assert not session.fallbacks
-        queries = len(accelerator.calls("supported_operations"))
-        assert npu.plan(chain("RELU", "TANH")).to_dict() == session.plan.to_dict()
-        assert len(accelerator.calls("supported_operations")) == queries
 
 
 def test_a_failure_is_not_kept(load, mocker):
@@ -140,4 +174,4 @@ def test_processes_share_a_folder(load, cache, profile, tmp_path):
     writers = [subprocess.Popen(command, env={**os.environ, "PYTHONHASHSEED": s}) for s in "12"]
     assert [writer.wait(120) for writer in writers] == [0, 0]
     assert {entry.suffix for entry in cache.iterdir()} == {".json"}
-    assert load(exclude=["ABS", "NEG"])[0] == 0
+    assert load()[0] == 0

@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -84,7 +83,7 @@ class ListDevicesReply(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing")
+    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_SHAPES_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +95,7 @@ class DeviceInfo(_message.Message):
     FLOAT_PRECISION_FIELD_NUMBER: _ClassVar[int]
     ROUNDING_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     dynamic_shapes: bool
@@ -107,7 +107,8 @@ class DeviceInfo(_message.Message):
     float_precision: str
     rounding: str
     timing: Timing
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: _Optional[bool] = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: _Optional[bool] = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    version: str
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Names(_message.Message):
     __slots__ = ("names",)
@@ -181,7 +182,7 @@ class CompileOptions(_message.Message):
     allow_fp16: bool
     preference: str
     priority: str
-    def __init__(self, allow_fp16: _Optional[bool] = ..., preference: _Optional[str] = ..., priority: _Optional[str] = ...) -> None: ...
+    def __init__(self, allow_fp16: bool = ..., preference: _Optional[str] = ..., priority: _Optional[str] = ...) -> None: ...
 
 class Verdicts(_message.Message):
     __slots__ = ("verdicts",)
@@ -190,12 +191,14 @@ class Verdicts(_message.Message):
     def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("reasons", "cost")
+    __slots__ = ("reasons", "cost", "permanent")
     REASONS_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
+    PERMANENT_FIELD_NUMBER: _ClassVar[int]
     reasons: _containers.RepeatedCompositeFieldContainer[Reason]
     cost: Cost
-    def __init__(self, reasons: _Optional[_Iterable[_Union[Reason, _Mapping]]] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ...) -> None: ...
+    permanent: bool
+    def __init__(self, reasons: _Optional[_Iterable[_Union[Reason, _Mapping]]] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., permanent: bool = ...) -> None: ...
 
 class Cost(_message.Message):
     __slots__ = ("compute_cycles", "memory_cycles", "macs", "memory_bytes")
@@ -383,7 +386,7 @@ class Attribute(_message.Message):
     real: float
     text: str
     list: AttributeList
-    def __init__(self, flag: _Optional[bool] = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., list: _Optional[_Union[AttributeList, _Mapping]] = ...) -> None: ...
+    def __init__(self, flag: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ..., list: _Optional[_Union[AttributeList, _Mapping]] = ...) -> None: ...
 
 class AttributeList(_message.Message):
     __slots__ = ("items",)
