@@ -24,6 +24,7 @@ from delegate.core.ops.recurrent import Svdf
 from delegate.core.ops.recurrent_base import Recurrent
 from delegate.core.ops.reduction import Reduction
 from delegate.core.ops.resize import Resize
+from delegate.core.ops.sequences import Sequential
 from delegate.core.ops.unary import Unary
 from delegate.core.tensors import Array, Operand
 
@@ -113,7 +114,7 @@ class _Estimator:
             return replace(self._weighted(op, x, reads[1], out), macs=op.work(setup))
         if isinstance(op, BatchMatMul):
             return self._matmul(op.work(setup), x, reads[1], out)
-        if isinstance(op, Recurrent | Svdf):
+        if isinstance(op, Recurrent | Svdf | Sequential):
             return self._recurrent(op, setup, x, out)
         if isinstance(op, Pool):
             taps = math.prod(map(min, op.size, x.expected_shape[1:3]))
@@ -142,7 +143,8 @@ class _Estimator:
             return self._elementwise(reads, out, self._element_cost(op, x))
         visits = max(op.work(setup) / sum(o.expected_size for o in setup.outputs), 1)
         demand = self._copy(setup.outputs)
-        return replace(demand, cycles=demand.cycles * visits)
+        macs = op.work(setup) if op.multiplies else 0
+        return replace(demand, cycles=demand.cycles * visits, macs=macs)
 
     def _element_cost(self, op: Elementwise, x: Operand) -> float:
         chip = self._chip
@@ -180,10 +182,10 @@ class _Estimator:
         demand = self._dense(a, b, out, out.expected_size // columns, macs // out.expected_size)
         return replace(demand, macs=macs)
 
-    def _recurrent(self, op: Recurrent | Svdf, setup: Setup, x: Operand, out: Operand) -> _Demand:
+    def _recurrent(self, op: Op, setup: Setup, x: Operand, out: Operand) -> _Demand:
         """Each step waits for the one before, and fetches each matrix anew for its gate."""
         chip, step = self._chip, _Demand()
-        for position in (1, 2) if isinstance(op, Svdf) else op.weight_inputs:
+        for position in op.weight_inputs if isinstance(op, Recurrent) else (1, 2):
             weights = setup.inputs[position] if position < len(setup.inputs) else None
             if weights and weights.rank == 2 and weights.expected_size:
                 units, inputs = weights.expected_shape

@@ -102,6 +102,7 @@ class If(ControlFlow):
 
 
 class While(ControlFlow):
+    repeats = True
     condition: Graph
     body: Graph
 

@@ -39,6 +39,8 @@ class HostOp(Op):
 
     placement: ClassVar[Literal["host", "cpu"]] = "host"
     reason: ClassVar[Reason]
+    repeats: ClassVar[bool] = False
+    """Whether it is a loop."""
 
     def run(self, context: Context, *inputs: Any, **named: Any) -> Sequence[Array]:
         raise NotImplementedError

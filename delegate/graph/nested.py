@@ -129,6 +129,7 @@ class Branch(_Nesting):
 class _Repeating(_Nesting):
     """Its graph gives the values that it carries on, and then those that are stacked."""
 
+    repeats = True
     body: Body
     carried: int
 

@@ -1,7 +1,7 @@
 """Holds a model's plan to a committed one and to budgets."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from delegate.graph.graph import describe
 from delegate.importers import ModelSource
 from delegate.planner.plan import Plan, PlannedNode
 from delegate.reports import planfile
-from delegate.reports.estimate import estimate
-from delegate.reports.figures import Estimate
+from delegate.reports.budgets import cycle_budget, memory_budget
+from delegate.reports.estimate import estimate_planned
+from delegate.reports.files import PLAN
 from delegate.reports.matching import match
 from delegate.reports.planfile import StoredNode, StoredPlan
 from delegate.reports.source import load_uncompiled, target_of
@@ -104,26 +105,27 @@ def check(
             raise ConfigError(f"{name}: expected a number from 0 up, but got {quoted(budget)}")
     if update and expect is None:
         raise ConfigError("--update needs --expect, to name the plan file")
+    if update and expect is not None:
+        PLAN.check(expect, [model])
     earlier = None if expect is None else _earlier(expect, update)
     target = target_of(delegate)
     planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
-    plan = planning.report(planning.schedules())
+    schedules = planning.schedules()
+    plan = planning.report(schedules)
+    pairs = match(earlier.nodes, planfile.stored(plan).nodes) if earlier else {}
 
-    budgets = [] if max_memory is None else [_memory(plan, max_memory)]
+    budgets = [] if max_memory is None else [memory_budget(planning, plan, max_memory)]
     if max_cycles is not None:
-        cost = Estimate(device="cpu", notes=("only a device has cost figures",))
-        if delegate:
-            cost = estimate(
-                model,
-                delegate,
-                signature=signature,
-                input_shapes=input_shapes,
-                custom_ops=custom_ops,
-            )
-        budgets.append(_cycles(cost, max_cycles))
-    changes = list(_changes(earlier, plan)) if earlier else []
+        cost = estimate_planned(planning, target, schedules)
+        accepted = {i for i, j in pairs.items() if earlier and earlier.nodes[j].placement == "cpu"}
+        budgets.append(cycle_budget(planning, schedules, plan, cost, max_cycles, accepted))
+    met, missed = (
+        [Finding(code=b.code, message=b.message) for b in budgets if b.is_met == wanted]
+        for wanted in (True, False)
+    )
+    changes = list(_changes(earlier, plan, pairs)) if earlier else []
     worse = [finding for finding in changes if finding.code in _WORSE]
-    failures = [finding for met, finding in budgets if not met] + ([] if update else worse)
+    failures = missed + ([] if update else worse)
     barred = OFF_DEVICE if require_full else ("unsupported",) * (expect is None)
     named = {finding.node for finding in failures}
     failures += [
@@ -143,7 +145,7 @@ def check(
         summary=plan.summary(),
         failures=tuple(failures),
         improvements=tuple(finding for finding in changes if finding.code in _BETTER),
-        notes=(*(finding for met, finding in budgets if met), *worse * update, *others),
+        notes=(*met, *worse * update, *others),
         updated=update,
     )
 
@@ -160,30 +162,7 @@ def _earlier(path: str | os.PathLike[str], update: bool) -> StoredPlan | None:
         return None
 
 
-def _memory(plan: Plan, budget: int) -> tuple[bool, Finding]:
-    if not plan.partitions:
-        raise ConfigError("the memory budget cannot be checked: no node runs on a device")
-    needs = [partition.working_bytes for partition in plan.partitions]
-    peak = max(needs)
-    found = f"partition {needs.index(peak)} needs {counted(peak, 'byte')} of working memory"
-    found += f", {_against(peak, budget)}"
-    if any(isinstance(d, str) for n in plan.nodes for shape in n.output_shapes for d in shape):
-        found += "; the model has dynamic extents, and larger inputs need more"
-    return peak <= budget, Finding(code="max_memory", message=found)
-
-
-def _cycles(cost: Estimate, budget: int) -> tuple[bool, Finding]:
-    if (cycles := cost.estimated_cycles) is None:
-        raise ConfigError(f"the cycle budget cannot be checked: {cost.summary()}")
-    found = f"a run takes an estimated {counted(cycles, 'cycle')}, {_against(cycles, budget)}"
-    return cycles <= budget, Finding(code="max_cycles", message="; ".join([found, *cost.notes]))
-
-
-def _against(found: int, budget: int) -> str:
-    return f"{'within' if found <= budget else 'above'} the budget of {budget:,}"
-
-
-def _changes(earlier: StoredPlan, plan: Plan) -> Iterator[Finding]:
+def _changes(earlier: StoredPlan, plan: Plan, pairs: Mapping[int, int]) -> Iterator[Finding]:
     if earlier.device != plan.device:
         message = f"the plan file is for {earlier.device}, and this is {plan.device}"
         yield Finding(code="device", message=message)
@@ -192,7 +171,6 @@ def _changes(earlier: StoredPlan, plan: Plan) -> Iterator[Finding]:
             code="more_partitions" if count > earlier.partitions else "fewer_partitions",
             message=f"{counted(count, 'partition')}, where the file has {earlier.partitions:,}",
         )
-    pairs = match(earlier.nodes, planfile.stored(plan).nodes)
     counts = {
         "added": len(plan.nodes) - len(pairs),
         "removed": len(earlier.nodes) - len(pairs),

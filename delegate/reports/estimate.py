@@ -12,15 +12,16 @@ from delegate.core.dims import is_static
 from delegate.core.errors import ConfigError, DeviceError, ResultCode
 from delegate.core.model import AcceleratorModel
 from delegate.core.storage import footprint
-from delegate.core.text import counted
+from delegate.core.text import counted, printable
 from delegate.graph.builder import Built, side_by_side
 from delegate.graph.control import CallOnce
 from delegate.graph.custom import CustomOps
-from delegate.graph.graph import Graph
+from delegate.graph.graph import Graph, Node
 from delegate.graph.host import callees_of
 from delegate.importers import ModelSource
 from delegate.planner.demands import require_kernels
 from delegate.planner.placement import Schedule
+from delegate.planner.plan import PlannedNode
 from delegate.planner.target import Target
 from delegate.reports.figures import Bound, Estimate, EstimatedNode, EstimatedPartition
 from delegate.reports.source import load_uncompiled
@@ -48,17 +49,25 @@ def estimate(
         raise ConfigError(f"estimate needs a Delegate, not a {type(delegate).__name__}")
     target = delegate._link.target
     planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
-    schedules = planning.schedules()
-    reached = _reached(schedules, planning.signature.graph)
+    return estimate_planned(planning, target, planning.schedules())
+
+
+def estimate_planned(
+    planning: Planning, target: Target | None, schedules: Mapping[int, Schedule]
+) -> Estimate:
+    if target is None:
+        return Estimate(device="cpu", notes=("only a device has cost figures",))
+    reached = reached_graphs(schedules, planning.signature.graph)
     off_device = {
-        node_id: placement
+        schedules[index].analysis.graph.node(node_id): placement
         for index in sorted(reached)
         for node_id, (placement, _) in schedules[index].placements.items()
         if placement in _OFF_DEVICE
     }
+    uncounted = tuple(node.id for node in off_device)
 
     def none(why: str) -> Estimate:
-        return Estimate(device=target.info.name, uncounted_nodes=tuple(off_device), notes=(why,))
+        return Estimate(device=target.info.name, uncounted_nodes=uncounted, notes=(why,))
 
     if target.info.timing is None:
         return none("it gives no cost figures, which a profile holds in its [cost] table")
@@ -95,12 +104,12 @@ def estimate(
         memory_bytes=sum(node.memory_bytes for node in nodes),
         nodes=tuple(nodes),
         partitions=tuple(partitions),
-        uncounted_nodes=tuple(off_device),
-        notes=tuple(_notes(planning, reached, off_device.values())),
+        uncounted_nodes=uncounted,
+        notes=(*_notes(planning, reached, off_device), *_lacking_macs(parts, nodes)),
     )
 
 
-def _reached(schedules: Mapping[int, Schedule], entry: int) -> set[int]:
+def reached_graphs(schedules: Mapping[int, Schedule], entry: int) -> set[int]:
     """The graphs that a run may execute, once the session has been initialized."""
     reached, pending = {entry}, [entry]
     while pending:
@@ -113,10 +122,33 @@ def _reached(schedules: Mapping[int, Schedule], entry: int) -> set[int]:
     return reached
 
 
-def _notes(planning: Planning, reached: set[int], placements: Iterable[str]) -> Iterator[str]:
-    if counts := Counter(placements):
-        places = (f"{counted(n, 'node')} {_OFF_DEVICE[where]}" for where, n in counts.items())
-        yield f"only the device's time is counted, which leaves out {', '.join(places)}"
+def some_nodes(nodes: Sequence[Node | PlannedNode | EstimatedNode]) -> str:
+    """Such as "2 GRU, 1 Tanh (nodes 3, 7, 8)"."""
+    ops = [f"{n:,} {printable(op)}" for op, n in Counter(x.op for x in nodes).most_common()]
+    ids = [str(node.id) for node in nodes]
+    kinds, numbers = (", ".join(words[:5] + ["..."] * (len(words) > 5)) for words in (ops, ids))
+    return f"{kinds} (node{'s' * (len(nodes) > 1)} {numbers})"
+
+
+def _lacking_macs(
+    parts: Iterable[tuple[int, Graph, Built]], rows: Sequence[EstimatedNode]
+) -> Iterator[str]:
+    """A row of 0 for a node that multiplies would pass for a count."""
+    has_macs = {row.id for row in rows if row.macs}
+    lacking = {
+        origin.nodes[-1]
+        for *_, built in parts
+        for operation, origin in zip(built.model.operations, built.op_map, strict=True)
+        if operation.definition.multiplies and has_macs.isdisjoint(origin.nodes)
+    }
+    if lacking:
+        yield f"the device counts no MACs for {some_nodes([r for r in rows if r.id in lacking])}"
+
+
+def _notes(planning: Planning, reached: set[int], off_device: Mapping[Node, str]) -> Iterator[str]:
+    for placement, where in _OFF_DEVICE.items():
+        if nodes := [node for node, own in off_device.items() if own == placement]:
+            yield f"it leaves out {counted(len(nodes), 'node')} {where}: {some_nodes(nodes)}"
     if len(reached) > 1:
         yield "each loop body and each branch is counted once, however often it runs"
     if left_out := len(planning.analyses) - len(reached):

@@ -10,7 +10,7 @@ import msgspec
 
 from delegate.core.errors import ConfigError
 from delegate.core.text import counted, printable, shortened, table
-from delegate.reports.files import replacing
+from delegate.reports.files import TRACE
 
 FORMAT_VERSION = 1
 _LONGEST_NAME = 40
@@ -101,7 +101,7 @@ class Estimate:
             "displayTimeUnit": "ns",
             "otherData": {"summary": self.summary(), "notes": "; ".join(self.notes)},
         }
-        with replacing(path) as draft:
+        with TRACE.replacing(path) as draft:
             draft.write_text(json.dumps(trace), "ascii")
 
     def _events(self, clock_hz: float) -> Iterator[dict[str, Any]]:

@@ -47,6 +47,8 @@ class Op:
     """Operands that hold another's scales and zero points, and so are never cut to float16."""
     weight_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs that make the op *hybrid* if they are quantized while input 0 is float."""
+    multiplies: ClassVar[bool] = False
+    """Whether its `work` is multiply-adds, and not visits of elements."""
     traces: ClassVar[bool] = False
     """Whether `compute` also works on arrays of symbolic extents."""
     storage: ClassVar[Literal["own", "in_place", "view"]] = "own"

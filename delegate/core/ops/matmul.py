@@ -24,6 +24,7 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
     """An int8 left side without a scale comes from DYNAMIC_QUANTIZE, and its row parameters are a
     third input."""
 
+    multiplies = True
     signatures = Signatures("T T -> T", T="float|float64|index") + Signatures(
         "qint8 weights8 -> qint8",
         "qint8 weights8 -> int32",
@@ -153,6 +154,7 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
 
 
 class Determinant(Op, name="DETERMINANT"):
+    multiplies = True
     signatures = Signatures("T -> T", T="float|float64")
 
     def infer(self, facts: Facts, x: Operand) -> Shape:

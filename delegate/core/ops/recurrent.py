@@ -78,6 +78,7 @@ class BidirectionalRnn(_Rnn, Bidirectional, name="BIDIRECTIONAL_SEQUENCE_RNN"):
 class Svdf(Op, name="SVDF"):
     """With int8 inputs it has 16-bit state and time weights, and no activation."""
 
+    multiplies = True
     signatures = float_signatures("T W W T? T -> T T") + Signatures(
         "qint8 qint8 qint16 int32? qint16 -> qint8 qint16"
     )

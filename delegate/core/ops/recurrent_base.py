@@ -75,6 +75,7 @@ class Direction:
 class Recurrent(Op):
     """Runs a cell over a sequence, in one direction or in both."""
 
+    multiplies = True
     input_rank: ClassVar[int] = 3
 
     activation: CellActivation = "TANH"

@@ -39,6 +39,7 @@ class Sequential(Op):
     Outputs past a sequence's length are 0, and so is the last state of an empty sequence.
     """
 
+    multiplies = True
     signatures = Signatures("T T T T T int32? T -> T T", T="float|float64")
     gates: ClassVar[int]
     states: ClassVar[int] = 1

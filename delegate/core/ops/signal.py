@@ -19,6 +19,7 @@ class Rfft2d(Op, name="RFFT2D"):
     """Transforms the last two axes, cropped or padded with zeros to the given lengths."""
 
     signatures = Signatures("float int32 -> complex64")
+    multiplies = True
     shape_inputs = (1,)
     parameters = (1,)
 
@@ -61,6 +62,7 @@ class Dft(Op, name="DFT"):
     """The last axis holds a real part, and maybe an imaginary one."""
 
     signatures = Signatures("T index index? -> T", T="float|float64")
+    multiplies = True
     shape_inputs = (1, 2)
 
     inverse: bool = False
@@ -89,6 +91,11 @@ class Dft(Op, name="DFT"):
             raise OpError(f"{x.type} has no transform of length {points}")
         bins = points // 2 + 1 if self.onesided and not self.inverse else points
         return (*x.shape[:at], bins, *x.shape[at + 1 : -1], parts)
+
+    def work(self, setup: Setup) -> int:
+        shape, axes = setup.out.expected_shape, setup.inputs[1] and known_ints(setup.inputs[1])
+        points = shape[axes[0]] if axes else max(shape)
+        return setup.out.expected_size * points.bit_length()
 
     def compute(self, x: Array, axis: Array, length: Array | None = None) -> Array:
         values = x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
