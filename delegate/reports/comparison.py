@@ -145,6 +145,7 @@ class Comparer:
                 own_error_in_run=record.in_run.difference() if record else None,
                 tolerance=allowed,
                 diverges=diverges,
+                inexact=bool(record and record.is_inexact),
                 fused_into=fused.get(node.id),
             )
             nodes.append(compared)

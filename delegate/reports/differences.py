@@ -98,6 +98,8 @@ class ComparedNode:
     tolerance: Tolerance | None = None
     diverges: bool = False
     """Whether either own error is beyond the tolerance."""
+    inexact: bool = False
+    """Whether its lowering changes its results, be that within the tolerance or not."""
     fused_into: int | None = None
     """The id of the node that answers for it, if they run as one operation."""
 
@@ -151,10 +153,16 @@ class Comparison:
         return {"format_version": FORMAT_VERSION, **msgspec.json.decode(msgspec.json.encode(own))}
 
     def summary(self) -> str:
-        """One line: the first divergence, or that there is none."""
+        """One line: the first divergence, or else the worst inexact lowering, if any."""
         if self.first_divergence is None:
             judged = sum(node.tolerance is not None for node in self.nodes)
-            return f"No divergence in {counted(judged, 'compared node')}."
+            if not (inexact := [node for node in self.nodes if node.inexact and _own(node)]):
+                return f"No divergence in {counted(judged, 'compared node')}."
+            worst = max(inexact, key=lambda node: own.relative if (own := _own(node)) else 0)
+            return (
+                f"Inexact lowerings change {len(inexact):,} of {counted(judged, 'compared node')},"
+                f" each within its tolerance. The worst is {worst}: {_own(worst)}."
+            )
         node = self.nodes[self.first_divergence]
         assert node.tolerance
         return (
@@ -228,7 +236,8 @@ def _node_rows(nodes: Sequence[ComparedNode]) -> Iterator[Sequence[str]]:
         cut = len(node.name) > _LONGEST_NAME
         name = "..." + node.name[3 - _LONGEST_NAME :] if cut else node.name
         own = str(_own(node) or ""), str(node.tolerance or "")
-        yield str(node.id), node.op, name, *own, *_figures(node.error), "diverges" * node.diverges
+        verdict = "diverges" if node.diverges else "inexact" * node.inexact
+        yield str(node.id), node.op, name, *own, *_figures(node.error), verdict
 
 
 def _sweep_rows(sweep: Sequence[SweptArithmetic]) -> Iterator[Sequence[str]]:

@@ -8,7 +8,7 @@ from delegate.reports.tally import Tally
 
 FLOAT32 = 2e-4
 FLOAT16 = 1e-2
-MOST_PLANNED = 0.1
+MOST_HYBRID = 0.1
 """Shares of the reference's peak."""
 
 
@@ -20,6 +20,8 @@ class Circumstances:
     """The arithmetic that runs it."""
     note: str | None
     """How its lowering is inexact, if it is."""
+    is_hybrid: bool
+    """Whether it has a float input and quantized weights, which leaves its arithmetic open."""
     is_fused: bool
     reads_floats: bool
     has_float16: bool
@@ -54,8 +56,10 @@ def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstanc
             steps = 1
             reasons.append("a tie may round the other way")
         if case.planned and (planned.steps or planned.float_relative):
-            steps = max(steps, min(planned.steps or 0, max(1, int(MOST_PLANNED * own.peak_steps))))
-            relative += min(planned.float_relative or 0, MOST_PLANNED)
+            # However much a rewrite costs, that earns it no more than another rounding would.
+            steps = max(steps, min(planned.steps or 0, 1))
+            if case.is_hybrid:
+                relative += min(planned.float_relative or 0, MOST_HYBRID)
             reasons.append(case.planned)
     plain = "integer arithmetic is exact" if own.float_relative is None else "float32 rounding"
     return Tolerance(

@@ -261,3 +261,23 @@ def test_nan_and_infinity_count_only_where_the_sides_differ():
     tally.add(np.float32([nan, inf, nan, -inf, 1, 3]), np.float32([nan, inf, 1, inf, nan, 2]), None)
     found = tally.difference()
     assert (found.nans, found.infinities, found.max_abs, found.relative) == (2, 1, 1, 0.5)
+
+
+def test_an_inexact_lowering_is_a_finding(profile):
+    """A table of 512 words is off by tens of steps on a steep 16-bit curve."""
+    builder = ModelBuilder()
+    x = builder.input("x", [1, 4096], "int16", scale=2**-9)
+    model = builder.build(builder.op("TANH", x, scale=2**-15))
+    npu = Delegate(SimulatedDevice(profile(without=["TANH"])))
+    result = compare(model, npu, np.arange(-2048, 2048, dtype=np.int16)[None])
+    (node,) = result.nodes
+    assert (result.first_divergence, node.inexact, node.tolerance.steps) == (0, True, 1)
+    assert result.plan.nodes[0].note in result.summary()
+
+
+def test_so_is_one_within_its_tolerance(profile):
+    builder = ModelBuilder()
+    model = builder.build(builder.op("COS", builder.input("x", [1, 999])))
+    result = compare(model, Delegate(SimulatedDevice(profile(without=["COS"]))))
+    assert (result.first_divergence, result.nodes[0].inexact) == (None, True)
+    assert result.summary().startswith("Inexact lowerings change 1 of 1")
