@@ -1,11 +1,13 @@
 """Prometheus metrics over HTTP. No label holds a client's text, so their number is fixed."""
 
-import prometheus_client as prometheus
-
 from accelerator_server.capacity import Capacity
 from delegate.core.errors import ConfigError
+from delegate.core.extras import needs_extra
 from delegate.core.text import printable
 from delegate.wire.addresses import host_and_port
+
+with needs_extra("metrics", "serving metrics"):
+    import prometheus_client as prometheus
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
 

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from delegate.core.errors import ConfigError, ModelError, UnsupportedError
+from delegate.core.extras import needs_extra
 from delegate.core.text import printable
 from delegate.graph.custom import CustomOps
 from delegate.graph.graph import Model
@@ -44,7 +44,7 @@ def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Mode
 def _import(content: bytes, path: Path | None, name: str, custom_ops: CustomOps) -> Model:
     """The content tells the format. An ONNX file has no mark, but opens with its IR version."""
     if content[4:8] != b"TFL3" and content[:1] == b"\x08":
-        with needs_extra("onnx"):
+        with needs_extra("onnx", "reading ONNX"):
             from delegate.importers.onnx.model import import_onnx
         return import_onnx(content, path and path.parent, name, custom_ops)
     if content[4:8] != b"TFL3" and (_NNEF.match(content) or (path and path.suffix == ".nnef")):
@@ -53,23 +53,9 @@ def _import(content: bytes, path: Path | None, name: str, custom_ops: CustomOps)
 
 
 def _import_nnef(content: bytes | None, path: Path | None, name: str, ops: CustomOps) -> Model:
-    with needs_extra("nnef"):
+    with needs_extra("nnef", "reading NNEF"):
         from delegate.importers.nnef.model import import_nnef
     return import_nnef(content, path, name, ops)
-
-
-@contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Wraps the import of a format's reader, whose package is named as its extra is."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != extra:
-            raise
-        raise UnsupportedError(
-            f"reading {extra.upper()} needs the {extra} package:"
-            f" pip install 'npu-delegate[{extra}]'"
-        ) from None
 
 
 def _read(path: Path) -> bytes:

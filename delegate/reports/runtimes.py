@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from delegate.core.errors import ConfigError, UnsupportedError
+from delegate.core.extras import needs_extra
 from delegate.core.tensors import Operand
 from delegate.core.text import printable
 from delegate.graph.analysis import Analysis
@@ -61,7 +62,8 @@ class Runtime:
             raise UnsupportedError(f"{self._title} cannot run the model: {problem}") from error
 
     def _litert(self, cut: frozenset[int]) -> _Run:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+        with needs_extra("litert", "comparing with LiteRT"):
+            from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         model, graph = unpack(self._content), self._analysis.graph
         table, codes = model.subgraphs[graph.index], [Code(c) for c in model.operatorCodes or []]
@@ -121,12 +123,8 @@ class Runtime:
     def _onnxruntime(self, cut: frozenset[int]) -> _Run:
         import onnx
 
-        try:
+        with needs_extra("onnxruntime", "comparing with ONNX Runtime"):
             import onnxruntime
-        except ModuleNotFoundError:
-            raise UnsupportedError(
-                "comparing with ONNX Runtime needs it: pip install onnxruntime"
-            ) from None
 
         def declared(tensor: Operand) -> onnx.ValueInfoProto:
             element = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)

@@ -9,11 +9,12 @@ from pathlib import PurePath
 from typing import Any
 
 from delegate.core.errors import ConfigError
+from delegate.core.extras import needs_extra
 from delegate.core.text import counted, printable
 from delegate.planner.plan import Plan
 from delegate.reports.differences import REFERENCES, Comparison
 from delegate.reports.figures import Estimate
-from delegate.reports.files import replacing
+from delegate.reports.files import PAGE
 from delegate.reports.findings import Explanation, share
 from delegate.reports.page.cards import cards
 from delegate.reports.page.drawing import drawing
@@ -30,7 +31,7 @@ def write_html(
         raise ConfigError(f"expected an Explanation or a Comparison, not a {type(result).__name__}")
     if estimate is not None and not _describes(estimate, result.plan):
         raise ConfigError("estimate must be an Estimate of the same model on the same device")
-    with replacing(path) as draft:
+    with PAGE.replacing(path, [result._wiring.model]) as draft:
         draft.write_bytes(_render(result, estimate).encode())
 
 
@@ -44,7 +45,8 @@ def _describes(estimate: object, plan: Plan) -> bool:
 
 
 def _render(result: Explanation | Comparison, estimate: Estimate | None) -> str:
-    import jinja2
+    with needs_extra("html", "writing a page"):
+        import jinja2
 
     plan = result.plan
     comparison = result if isinstance(result, Comparison) else None

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from delegate.core.extras import needs_extra
+
 Edge = tuple[int, int]
 Point = tuple[float, int]
 """A column and a row. Boxes in one row are at least one column apart."""
@@ -98,7 +100,8 @@ def _components(
 
 def _connected(boxes: Sequence[int], edges: Sequence[Edge]) -> Layout:
     """The library's numbers for bends are clear of ours only for one component, numbered from 0."""
-    from fast_sugiyama import from_edges
+    with needs_extra("html", "writing a page"):
+        from fast_sugiyama import from_edges
 
     if not edges:
         return Layout({boxes[0]: (0, 0)}, rows=1)
