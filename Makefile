@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench studies docs stubs
+.PHONY: demo data test test-all test-oldest lint bench studies docs stubs
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -15,11 +15,17 @@ else
 	$(BIN)/python examples/classify_shapes.py
 endif
 
+data: $(VENV)/.test
+	$(BIN)/python -m tests.support.data
+
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --dist worksteal -m "not thorough"
 
 test-all: $(VENV)/.test
 	DELEGATE_SEEDS=20 $(BIN)/pytest -q -n auto --dist worksteal
+
+test-oldest: $(VENV)-oldest/.test
+	$(VENV)-oldest/bin/pytest -q -n auto --dist worksteal -m "not thorough" $(TESTS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -43,12 +49,20 @@ studies: $(VENV)/.bench
 docs: $(VENV)/.runtime
 	$(BIN)/python docs/generate_operators.py
 
-stubs: $(VENV)/.test
-	$(BIN)/python -m grpc_tools.protoc -Idelegate/wire/generated=protos \
+# Stubs refuse any runtime that is older than the protoc that made them.
+stubs: $(VENV)/.test $(VENV)-oldest/.test
+	$(BIN)/python -m tools.tflite_schema
+	$(VENV)-oldest/bin/python -m grpc_tools.protoc -Idelegate/wire/generated=protos \
 		--python_out=. --pyi_out=. --grpc_python_out=. delegate/wire/generated/accelerator.proto
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)-oldest/.test: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	sed -n '/^dependencies/,/^bench/p' $< | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' = >$(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable ".[test]"
+	touch $@
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .

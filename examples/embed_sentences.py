@@ -1,7 +1,7 @@
 """Embeds sentences with all-MiniLM-L6-v2 on a simulated NPU, and finds each one's nearest other.
 
 The model comes from the Hugging Face Hub (90 MB, once). It needs:
-pip install 'npu-delegate[onnx]' huggingface_hub 'tokenizers>=1'
+pip install '.[onnx]' huggingface_hub 'tokenizers>=1'
 """
 
 from collections import Counter

@@ -1,8 +1,7 @@
-"""Fixtures for every test: a real server, the command, ad hoc profiles and the test data."""
+"""Fixtures for every test: a real server, the command, and ad hoc profiles."""
 
 import gc
 import json
-import os
 import sys
 
 import pytest
@@ -11,7 +10,6 @@ from threadpoolctl import threadpool_limits
 
 from delegate import Delegate
 from delegate.cli import main
-from tests.support.data import DATA
 
 settings.register_profile(
     "seeded",
@@ -26,12 +24,6 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     threadpool_limits(1)  # each core has a worker, and idle BLAS threads would spin on the others
     gc.freeze()  # or every full collection walks thousands of test items
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("needs_data") and not (DATA / "models").is_dir():
-        stop = pytest.fail if os.environ.get("DELEGATE_REQUIRE_TEST_DATA") else pytest.skip
-        stop(f"the test data is not in {DATA}; set DELEGATE_TEST_DATA")
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from accelerator_server import serve
 from delegate.cli import images
 from delegate.testing import ModelBuilder
 from tests.reports.planted import Planted
-from tests.support.data import DATA, tflite_path
+from tests.support.data import model_file, tflite_path
 
 RGB = np.random.default_rng(0).integers(0, 256, (2, 5, 3), np.uint8)
 GREY = RGB[..., 0]
@@ -174,10 +174,13 @@ def test_bad_label_files(cli, content, words):
     assert (status, rows, words in err) == (2, [], True), err
 
 
-@pytest.mark.needs_data
 def test_mobilenet_names_a_cat(cli):
-    inputs = DATA / "models" / "inputs"
-    files = "--input", inputs / "cat.bmp", "--labels", inputs / "imagenet_labels.txt"
+    files = (
+        "--input",
+        model_file("inputs/cat.bmp"),
+        "--labels",
+        model_file("inputs/imagenet_labels.txt"),
+    )
     status, out, _ = cli("run", tflite_path("mobilenet_v2_224_int8"), *files)
     assert (status, out.splitlines()[2].split(maxsplit=2)[2]) == (0, "Egyptian cat")
 

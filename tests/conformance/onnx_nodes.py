@@ -1,6 +1,7 @@
 """Runs ONNX's node cases through Session.
 
 python -m tests.conformance.onnx_nodes [PATTERN [exported]]
+python -m tests.conformance.onnx_nodes --pin    # rewrites onnx_cases.txt
 """
 
 import re
@@ -8,7 +9,9 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,6 +19,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from delegate import Delegate, Session, UnsupportedError
 
+PINS = Path(__file__).with_name("onnx_cases.txt")
 LEFT_OUT = re.compile(
     r"bernoulli|random|training_dropout|logsoftmax_small_log_probability.*expanded"
 )
@@ -27,17 +31,37 @@ def cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         loaded = load_model_tests(kind="node")
-    return sorted((c for c in loaded if not LEFT_OUT.search(c.name)), key=lambda c: c.name)
+    return {c.name: c for c in sorted(loaded, key=lambda c: c.name) if not LEFT_OUT.search(c.name)}
+
+
+def pinned():
+    """For each case, the forms in which it passes: "plain", "exported", both or neither."""
+    return {name: forms for name, *forms in map(str.split, PINS.read_text().splitlines())}
+
+
+def pin():
+    lines = []
+    with Delegate("reference") as delegate:
+        for name, case in cases().items():
+            forms = []
+            with suppress(UnsupportedError):
+                check(case, delegate)
+                forms.append("plain")
+            with suppress(UnsupportedError):
+                if "_expanded" not in name:
+                    check_as_exported(case, None)
+                    forms.append("exported")
+            lines.append(" ".join([name, *forms]) + "\n")
+    PINS.write_text("".join(lines))
 
 
 def check(case, delegate):
-    """Returns the ops that the device ran. Raises UnsupportedError, or another if it is wrong."""
+    """Raises UnsupportedError, or another if it is wrong."""
     with Session(case.model.SerializeToString(), delegate) as session:
         on_cpu = [node for node in session.plan.nodes if node.placement == "cpu"]
         assert not on_cpu, f"on the CPU: {on_cpu[0].reasons}"
         for inputs, expected in case.data_sets:
             _compare_all(session, list(map(_array, inputs)), expected, case)
-        return {o.op for partition in session.plan.partitions for o in partition.operations}
 
 
 def check_as_exported(case, delegate):
@@ -90,7 +114,7 @@ def _compare(got, wanted, case):
 def main(pattern="", form=""):
     counts = Counter()
     with Delegate("reference") as delegate:
-        for case in cases():
+        for case in cases().values():
             if not re.search(pattern, case.name):
                 continue
             try:
@@ -109,4 +133,4 @@ def main(pattern="", form=""):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(pin() if sys.argv[1:] == ["--pin"] else main(*sys.argv[1:]))

@@ -11,7 +11,7 @@ import pytest
 from delegate import Delegate
 from tests.conformance.nnapi import outcomes
 from tests.conformance.vectors import mismatch
-from tests.support.data import DATA, ROOT
+from tests.support.data import ROOT, data_file
 
 KNOWN_FAILURES = {}
 """The cause of each core vector that fails, by name."""
@@ -22,16 +22,14 @@ UNMAPPED = (
 )
 
 
-@pytest.mark.needs_data
 def test_the_core_vectors_pass_but_for_the_known_failures(address):
-    results = list(outcomes(DATA / "nnapi-vectors" / "core.jsonl.gz", address))
+    results = list(outcomes(data_file("nnapi-vectors/core.jsonl.gz"), address))
     assert len(results) == 3139
     assert {name: cause for name, cause in results if cause is not None} == KNOWN_FAILURES
 
 
-@pytest.mark.needs_data
 def test_the_other_vectors_fail_only_for_want_of_a_mapping(address):
-    causes = {cause for _, cause in outcomes(DATA / "nnapi-vectors" / "rest.jsonl.gz", address)}
+    causes = {cause for _, cause in outcomes(data_file("nnapi-vectors/rest.jsonl.gz"), address)}
     assert causes == {None, *(f"{op} has no mapping" for op in UNMAPPED)}
 
 

@@ -1,39 +1,58 @@
-"""Each of ONNX's node cases is either right on the device or refused as unsupported."""
+"""Each of ONNX's node cases does what onnx_cases.txt says: it is right, or refused."""
+
+from contextlib import suppress
 
 import pytest
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from delegate import UnsupportedError
 from delegate.core.ops import OPS
-from tests.conformance import onnx_nodes
+from tests.conformance.onnx_nodes import cases, check, check_as_exported, pinned
 from tests.importers.test_onnx_recurrent import GENERAL
 from tests.ops.draw import CASES
 
-
-def run_all(check, delegate, cases):
-    """What `check` gives for each case that is supported."""
-    passed, failed = {}, {}
-    for case in cases:
-        try:
-            passed[case.name] = check(case, delegate)
-        except UnsupportedError:
-            continue
-        except Exception as error:
-            failed[case.name] = repr(error)
-    assert failed == {}
-    return passed
+PINNED = pinned()
 
 
-def test_each_case_passes_on_the_device_or_is_unsupported(npu):
-    passed = run_all(onnx_nodes.check, npu, onnx_nodes.cases())
-    print(f"{len(passed)} of {len(onnx_nodes.cases())} cases pass")
-    assert len(passed) >= 1700
-    beside_litert = {name for case in CASES for name in (case.op, *case.emits.split())}
-    covered = beside_litert.union(*passed.values(), GENERAL.values())
-    assert OPS.keys() - covered == set(), "these ops have no case"
+def case_named(name):
+    if name not in cases():
+        pytest.skip("the installed onnx lacks this case")
+    return cases()[name]
+
+
+def passing(form):
+    return [name for name, forms in PINNED.items() if form in forms]
+
+
+@pytest.mark.parametrize("name", passing("plain"))
+def test_a_case_passes_on_the_device(npu, name):
+    check(case_named(name), npu)
 
 
 @pytest.mark.thorough
-def test_so_does_each_with_unknown_extents_and_constant_operands():
-    unexpanded = [case for case in onnx_nodes.cases() if "_expanded" not in case.name]
-    assert len(run_all(onnx_nodes.check_as_exported, None, unexpanded)) >= 1200
+@pytest.mark.parametrize("name", passing("exported"))
+def test_a_case_passes_with_unknown_extents_and_constant_operands(name):
+    check_as_exported(case_named(name), None)
+
+
+@pytest.mark.parametrize("name", [name for name, forms in PINNED.items() if "plain" not in forms])
+def test_a_case_is_refused(npu, name):
+    with pytest.raises(UnsupportedError):
+        check(case_named(name), npu)
+
+
+def test_a_case_of_another_onnx_release_is_right_or_refused(npu):
+    assert len(cases().keys() & PINNED.keys()) > len(PINNED) / 2
+    for name in cases().keys() - PINNED.keys():
+        with suppress(UnsupportedError):
+            check(cases()[name], npu)
+
+
+def test_every_op_has_a_case(npu):
+    beside_litert = {name for case in CASES for name in (case.op, *case.emits.split())}
+    lacking = OPS.keys() - beside_litert - set(GENERAL.values())
+    for name in passing("plain"):
+        if lacking and "_expanded" not in name:
+            plan = npu.plan(case_named(name).model.SerializeToString())
+            lacking -= {o.op for partition in plan.partitions for o in partition.operations}
+    assert lacking == set()

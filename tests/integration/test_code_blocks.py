@@ -21,7 +21,7 @@ from delegate import Delegate, Session, reports
 from delegate.testing import ModelBuilder
 from tests.integration.surface import flags_by_command
 from tests.integration.test_docs import PAGES
-from tests.support.data import DATA, ROOT
+from tests.support.data import ROOT, model_file
 
 NOT_RUN = {
     "make demo": "it builds an environment and runs these tests; test_project.py runs the demo",
@@ -92,11 +92,7 @@ BLOCKS = [
 
 
 def each(blocks):
-    params = [
-        pytest.param(b, id=b.place, marks=[pytest.mark.needs_data] * bool(public_files(b)))
-        for b in blocks
-    ]
-    return pytest.mark.parametrize("block", params)
+    return pytest.mark.parametrize("block", blocks, ids=[block.place for block in blocks])
 
 
 def of_kind(kind):
@@ -188,7 +184,7 @@ def test_toml(block, tmp_path):
 @each(of_kind("shell"))
 def test_shell(block, folder, cli):
     for name in public_files(block):
-        (folder / name).symlink_to(DATA / "models" / PUBLIC_FILES[name] / name)
+        (folder / name).symlink_to(model_file(f"{PUBLIC_FILES[name]}/{name}"))
     assert block.commands == block.lines
     printed = set()
     for program, *words in block.commands:

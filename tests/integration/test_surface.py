@@ -20,9 +20,9 @@ SAMPLES = Path(__file__).with_name("samples")
 STORED = (SAMPLES / "public.txt").read_text().splitlines()
 
 
-def test_nothing_public_is_removed_or_changed():
+def test_nothing_public_is_removed_or_changed_by_accident():
     lost = sorted(set(STORED) - set(listing()))
-    assert lost == [], "a line of public.txt may only gain an optional parameter or a choice"
+    assert lost == [], "if users gain by this, edit public.txt and give the step in CHANGELOG.md"
 
 
 def test_everything_public_is_listed():

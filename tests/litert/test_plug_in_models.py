@@ -10,8 +10,6 @@ from tests.support import models
 from tests.support.data import tflite_path
 from tests.support.litert import REFERENCE, XNNPACK, LiteRt, assert_close
 
-pytestmark = pytest.mark.needs_data
-
 NOT_FOR_THE_REFERENCE_RESOLVER = {"tflm_person_detect_int8", "mediapipe_selfie_segmentation"}
 NAMES = [name for name in models.RUNNABLE if name not in NOT_FOR_THE_REFERENCE_RESOLVER]
 SLOW = models.LARGEST | {name for name in NAMES if "mobilenet" in name or "vww" in name}

@@ -8,17 +8,13 @@ from PIL import Image
 
 from delegate import Delegate, ModelError, Session, UnsupportedError
 from delegate.testing import assert_delegated
-from tests.support.data import DATA, random_inputs, tflite_path
+from tests.support.data import model_file, random_inputs, tflite_path
 from tests.support.khronos import execute
 from tests.support.litert import LiteRt, assert_all_close
 
-pytestmark = pytest.mark.needs_data
-
-MODELS = DATA / "models" / "nnef"
-
 
 def picture(name, size):
-    with Image.open(DATA / "models" / "inputs" / name) as image:
+    with Image.open(model_file(f"inputs/{name}")) as image:
         return np.asarray(image.convert("RGB").resize((size, size)))[np.newaxis]
 
 
@@ -27,7 +23,7 @@ def picture(name, size):
     [("mnist_cntk", 14), ("vww_float", 59), ("ultraface_slim.nnef.tgz", 95)],
 )
 def test_float_models_agree_with_the_executor(npu, tmp_path, name, nodes):
-    folder = path = MODELS / f"converted_{name}"
+    folder = path = model_file(f"nnef/converted_{name}")
     if path.is_file():
         with tarfile.open(path) as archive:
             for member in filter(tarfile.TarInfo.isfile, archive):
@@ -44,7 +40,7 @@ def test_float_models_agree_with_the_executor(npu, tmp_path, name, nodes):
 
 def test_scores_of_pictures_agree_with_the_original(npu):
     original, scores = LiteRt(tflite_path("mlperf_vww_float")), []
-    with Session(MODELS / "converted_vww_float", npu) as session:
+    with Session(model_file("nnef/converted_vww_float"), npu) as session:
         for name in ("person.bmp", "cat.bmp"):
             pixels = np.float32(picture(name, 96) / 255)
             assert_all_close(session.run(pixels), wanted := original.run([pixels]))
@@ -54,7 +50,7 @@ def test_scores_of_pictures_agree_with_the_original(npu):
 
 def test_the_quantized_model_is_bit_exact_with_the_original(npu):
     original = LiteRt(tflite_path("mobilenet_v1_025_128_uint8"))
-    with Session(MODELS / "converted_mobilenet_v1_025_128_uint8", npu) as session:
+    with Session(model_file("nnef/converted_mobilenet_v1_025_128_uint8"), npu) as session:
         assert_delegated(session.plan, partitions=1)
         assert sum(node.op == "relu6" for node in session.plan.nodes) == 27
         for name in ("cat.bmp", "person.bmp"):
@@ -65,18 +61,18 @@ def test_the_quantized_model_is_bit_exact_with_the_original(npu):
 
 def test_the_quantized_model_runs_on_an_integer_device():
     with Delegate("ethos-u55") as ethos:
-        plan = ethos.plan(MODELS / "converted_mobilenet_v1_025_128_uint8")
+        plan = ethos.plan(model_file("nnef/converted_mobilenet_v1_025_128_uint8"))
     assert_delegated(plan, "conv", "relu6", "avg_pool", partitions=1)
 
 
 def test_a_graph_without_weights_is_explained_but_not_run(npu):
-    plan = npu.plan(MODELS / "khronos_googlenet_no_weights")
+    plan = npu.plan(model_file("nnef/khronos_googlenet_no_weights"))
     assert_delegated(plan, partitions=1)
     assert len(plan.nodes) == 138
     with pytest.raises(ModelError, match="lacks the weights of 116 variables"):
-        Session(MODELS / "khronos_googlenet_no_weights")
+        Session(model_file("nnef/khronos_googlenet_no_weights"))
 
 
 def test_a_model_for_tract_names_its_extension():
     with pytest.raises(UnsupportedError, match="tract_registry tract_core"):
-        Session(MODELS / "tract_gru_states.nnef.tgz")
+        Session(model_file("nnef/tract_gru_states.nnef.tgz"))

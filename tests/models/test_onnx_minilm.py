@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from huggingface_hub import errors, hf_hub_download
 
-from tests.support.data import ROOT
+from tests.support.data import ROOT, lacking
 from tests.support.onnx_models import agrees
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
@@ -18,7 +18,7 @@ def model():
         hf_hub_download(REPOSITORY, "tokenizer.json")
         return hf_hub_download(REPOSITORY, "onnx/model.onnx")
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        pytest.skip(f"{REPOSITORY} is out of reach: {error}")
+        lacking(f"{REPOSITORY} is out of reach: {error}")
 
 
 def test_one_session_agrees_with_onnx_runtime_at_three_shapes(model, npu):

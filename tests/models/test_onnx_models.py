@@ -5,11 +5,9 @@ import onnx
 import pytest
 
 from delegate import Delegate, Session
-from tests.support.data import DATA, random_inputs
+from tests.support.data import model_file, random_inputs
 from tests.support.litert import assert_all_close
 from tests.support.onnx_models import placements, runtime
-
-pytestmark = pytest.mark.needs_data
 
 TOLERANCES = {
     "mnist_cntk": 2e-4,
@@ -21,7 +19,7 @@ TOLERANCES = {
 
 
 def path(name):
-    return DATA / "models" / "onnx" / f"{name}.onnx"
+    return model_file(f"onnx/{name}.onnx")
 
 
 def with_inner_outputs(model):

@@ -7,14 +7,11 @@ from PIL import Image
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session, UnsupportedError
-from tests.support.data import DATA
+from tests.support.data import model_file
 from tests.support.onnx_graphs import operations
 from tests.support.onnx_models import placements, runtime
 
-pytestmark = pytest.mark.needs_data
-
-MODELS = DATA / "models"
-ULTRAFACE = MODELS / "onnx" / "derived_ultraface_slim_qdq_int8.onnx"
+ULTRAFACE = model_file("onnx/derived_ultraface_slim_qdq_int8.onnx")
 
 
 @pytest.mark.parametrize("device", [None, "reference", "ethos-u55", "edgetpu"])
@@ -22,7 +19,7 @@ def test_ultraface_has_its_convolutions_on_integers(device):
     model = onnx.load(ULTRAFACE)
     quantized = [n.output[0] for n in model.graph.node if n.op_type == "QuantizeLinear"]
     model.graph.output.append(onnx.ValueInfoProto(name=quantized[8]))
-    photo = Image.open(MODELS / "inputs" / "cat.bmp").convert("RGB").resize((320, 240))
+    photo = Image.open(model_file("inputs/cat.bmp")).convert("RGB").resize((320, 240))
     inputs = {"input": (np.asarray(photo, np.float32).transpose(2, 0, 1)[np.newaxis] - 127) / 128}
     content = model.SerializeToString()
     session = Session(content, device and Delegate(SimulatedDevice(device), on_error="raise"))
@@ -41,5 +38,5 @@ def test_ultraface_has_its_convolutions_on_integers(device):
 
 def test_the_dynamically_quantized_model_lacks_only_its_vendor_op():
     with pytest.raises(UnsupportedError, match="has 2 unsupported nodes") as raised:
-        Session(MODELS / "onnx" / "derived_dtln_stage1_dynamic_quant.onnx")
+        Session(model_file("onnx/derived_dtln_stage1_dynamic_quant.onnx"))
     assert all("DynamicQuantizeLSTM" in line for line in str(raised.value).splitlines()[1:])

@@ -9,8 +9,6 @@ from tests.support.data import manifest, tflite_path
 from tests.support.litert import XNNPACK, LiteRt, assert_all_close, assert_close
 from tests.support.rewrites import each_hybrid_node, with_float_weights, with_inner_outputs
 
-pytestmark = pytest.mark.needs_data
-
 # The file as it is reuses memory, which exposing its inner tensors prevents.
 REWRITES = {"outputs": lambda model: model, "inner tensors": with_inner_outputs}
 
@@ -43,9 +41,8 @@ def assert_wholly_delegated(session):
     assert placements <= {"device", "host", "folded"}
 
 
-def test_every_model_that_xnnpack_runs_is_listed():
-    runs = {name for name, entry in manifest().items() if entry["peers"]["XNNPACK"] is True}
-    assert set(models.RUNNABLE) == runs | {"tflm_person_detect_int8"}
+def test_every_model_is_listed():
+    assert set(manifest()) - set(models.RUNNABLE) == {"tflm_audio_preprocessor_int8"}
 
 
 @both_ways(models.INTEGER + models.FLOAT)

@@ -111,7 +111,7 @@ def tflite_mutant(rng):
 
 
 def onnx_mutant(rng):
-    case, model = rng.choice(cases()), onnx.ModelProto()
+    case, model = rng.choice(list(cases().values())), onnx.ModelProto()
     model.CopyFrom(case.model)
     for info, value in zip(model.graph.input[1:], case.data_sets[0][0][1:], strict=False):
         if isinstance(value, np.ndarray) and rng.random() < 0.7:
@@ -119,7 +119,7 @@ def onnx_mutant(rng):
     if rng.random() < 0.2:
         return mutants.damaged_bytes(rng, model.SerializeToString())
     words = ["", *(name for node in model.graph.node for name in (*node.input, *node.output))]
-    words.append(rng.choice(cases()).model.graph.node[0].op_type)
+    words.append(rng.choice(list(cases().values())).model.graph.node[0].op_type)
     mutants.damage_message(rng, rng.choice((model, rng.choice(model.graph.node))), words)
     return model.SerializeToString()
 

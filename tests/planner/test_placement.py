@@ -58,7 +58,6 @@ def test_the_number_of_queries_does_not_grow_with_the_graph():
         ({"exclude": "relu6"}, [[0], [2], [4], [6, 7]], {3: "excluded"}),
         ({"exclude": 0}, [[2, 3, 4], [6, 7]], {0: "excluded"}),
         ({"exclude": iter([np.int64(2), "RELU6"])}, [[0], [4], [6, 7]], {2: "excluded"}),
-        ({"exclude": ["LSTM"]}, [[0], [2, 3, 4], [6, 7]], {}),
         ({"max_partitions": 3}, [[0], [2, 3, 4], [6, 7]], {}),
         ({"max_partitions": 1}, [[2, 3, 4]], {0: "max_partitions", 7: "max_partitions"}),
         ({"max_partitions": 0}, [], {3: "max_partitions"}),

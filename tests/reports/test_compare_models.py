@@ -7,10 +7,8 @@ from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session
 from delegate.reports import compare
 from tests.reports.planted import Planted
-from tests.support.data import DATA, random_inputs
+from tests.support.data import model_file, random_inputs
 
-pytestmark = pytest.mark.needs_data
-MODELS = DATA / "models"
 QDQ = "onnx/derived_ultraface_slim_qdq_int8.onnx"
 SITES = [
     *[("tflite/mlperf_kws_int8.tflite", "ethos-u55")] * 4,
@@ -36,18 +34,18 @@ def diverging(result):
 @pytest.mark.parametrize("seed", range(len(SITES)))
 def test_a_planted_error_is_blamed_on_its_node(seed):
     name, profile = SITES[seed]
-    plan, operations = largest_partition(MODELS / name, profile)
+    plan, operations = largest_partition(model_file(name), profile)
     # A nudge to an inner piece of a node can be lost in its later pieces, so last ones are drawn.
     last = {operation.nodes: i for i, operation in enumerate(operations) if not operation.inserted}
     position = np.random.default_rng(seed).choice(sorted(last.values()))
-    result = compare(MODELS / name, Delegate(Planted(profile, position, len(operations))))
+    result = compare(model_file(name), Delegate(Planted(profile, position, len(operations))))
     assert result.first_divergence in operations[position].nodes
     assert diverging(result) == [result.first_divergence]
     assert plan.nodes[result.first_divergence].placement == "device"
 
 
 def test_a_piece_of_a_decomposed_softmax_is_blamed_if_it_changes_the_result():
-    path = MODELS / "tflite/tflm_micro_speech_int8.tflite"
+    path = model_file("tflite/tflm_micro_speech_int8.tflite")
     plan, operations = largest_partition(path, "ethos-u55")
     (softmax,) = (node.id for node in plan.nodes if node.lowering == ("softmax",))
     with Session(path) as cpu:
@@ -65,12 +63,12 @@ def test_a_piece_of_a_decomposed_softmax_is_blamed_if_it_changes_the_result():
 
 
 def test_a_fused_group_answers_by_its_convolution():
-    plan, operations = largest_partition(MODELS / QDQ, "reference")
+    plan, operations = largest_partition(model_file(QDQ), "reference")
     position = [i for i, operation in enumerate(operations) if operation.op == "CONV_2D"][3]
     members = operations[position].nodes
     assert {"DequantizeLinear", "Conv", "QuantizeLinear"} <= {plan.nodes[i].op for i in members}
     npu = Delegate(Planted("reference", position, len(operations)))
-    result = compare(MODELS / QDQ, npu, against="onnxruntime")
+    result = compare(model_file(QDQ), npu, against="onnxruntime")
     (blamed,) = diverging(result)
     assert (blamed in members, plan.nodes[blamed].op) == (True, "Conv")
     assert result.nodes[max(members)].fused_into == blamed
@@ -96,9 +94,9 @@ def test_a_sound_device_has_no_divergence(name, profile, against):
     rng = np.random.default_rng(1)
     inputs = None
     if name.startswith("tflite"):  # a second run, for those that have state
-        with Session(MODELS / name) as cpu:
+        with Session(model_file(name)) as cpu:
             inputs = [random_inputs(cpu, rng), random_inputs(cpu, rng)]
-    result = compare(MODELS / name, Delegate(SimulatedDevice(profile)), inputs, against=against)
+    result = compare(model_file(name), Delegate(SimulatedDevice(profile)), inputs, against=against)
     assert result.first_divergence is None
     assert any(node.placement == "device" and node.own_error for node in result.nodes)
     assert not any("could not be fed" in note for note in result.notes)

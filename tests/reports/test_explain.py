@@ -13,7 +13,7 @@ from delegate.reports import SideBySide, blockers, explain
 from delegate.reports.causes import cause_of
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain, without
-from tests.support.data import DATA
+from tests.support.data import model_file
 
 UNARY = ["RELU", "TANH", "ABS", "EXP", "SIN", "FLOOR"]
 
@@ -161,7 +161,6 @@ def test_gains_come_true_on_random_graphs(on, replanned, keys, options):
     assert checked >= 4
 
 
-@pytest.mark.needs_data
 @pytest.mark.parametrize(
     ("path", "refused", "keys", "first"),
     [
@@ -174,7 +173,7 @@ def test_gains_come_true_on_random_graphs(on, replanned, keys, options):
 def test_allowing_the_first_blocker_of_a_real_model_gains_what_was_said(
     on, path, refused, keys, first
 ):
-    model, refused = DATA / "models" / path, set(refused.split())
+    model, refused = model_file(path), set(refused.split())
     before = on(model, without=sorted(refused), **keys)
     blocker = before.blockers[0]
     (op,) = lacking(blocker)

@@ -16,7 +16,7 @@ from delegate.core.text import printable
 from delegate.reports import compare, estimate, explain, write_html
 from delegate.testing import ModelBuilder
 from tests.reports.planted import Planted
-from tests.support.data import DATA
+from tests.support.data import lacking, model_file
 
 QUIET = (
     "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -33,7 +33,7 @@ ODD_NAMES = [
 @pytest.fixture(scope="module")
 def browser():
     if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
+        lacking("chromium is not on PATH")
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
     with sync_playwright() as driver:
         yield driver.chromium.launch(
@@ -248,7 +248,6 @@ def test_the_commands(command, tmp_path, monkeypatch, cli, address):
         assert (status, "one device" in message) == (2, True)
 
 
-@pytest.mark.needs_data
 @pytest.mark.parametrize(
     "name",
     [
@@ -259,7 +258,7 @@ def test_the_commands(command, tmp_path, monkeypatch, cli, address):
     ],
 )
 def test_real_models_draw_what_computes(name, tmp_path):
-    model, npu = DATA / "models" / name, Delegate(SimulatedDevice("ethos-u55"))
+    model, npu = model_file(name), Delegate(SimulatedDevice("ethos-u55"))
     result = explain(model, npu)
     write_html(result, tmp_path / "p.html", estimate=estimate(model, npu))
     drawn = set(map(int, data_of(tmp_path / "p.html")["places"]))

@@ -216,7 +216,6 @@ def test_half_precision_keeps_the_length_of_a_range(half):
     assert_close(run(half, model, np.array(1, np.float32))[0], np.float32(np.float16(wanted)), 0)
 
 
-@pytest.mark.needs_data
 @pytest.mark.parametrize("name", ["mlperf_ad_float", "mlperf_resnet_float", "mlperf_vww_float"])
 def test_real_models_stay_close_in_half_precision(name, half):
     cpu = Session(tflite_path(name))
@@ -228,7 +227,6 @@ def test_real_models_stay_close_in_half_precision(name, half):
         assert (got[key] != wanted[key]).any()
 
 
-@pytest.mark.needs_data
 @pytest.mark.parametrize("name", ["tflm_mnist_lstm_int8", "mlperf_ad_int8"])
 def test_real_models_stay_close_under_either_rounding(name, rounding, devices):
     cpu = Session(tflite_path(name))

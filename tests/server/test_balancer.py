@@ -15,7 +15,7 @@ from delegate.testing import ModelBuilder
 from tests.ops.cases.control import running_sum
 from tests.server.samples import eventually
 from tests.server.talk import run_of
-from tests.support.data import ROOT
+from tests.support.data import ROOT, lacking
 from tests.support.litert import LiteRt
 
 NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/local/sbin:/usr/sbin")
@@ -27,7 +27,7 @@ WIDTH = 50_000  # so that a stream's requests soon pass nginx's default limit on
 def balance(stack, keys, tmp_path):
     """Runs deploy/nginx.conf, with nothing changed but its ports."""
     if NGINX is None:
-        pytest.skip("nginx is not installed; .ci/run installs it from Debian")
+        lacking("nginx is not installed; .ci/run installs it from Debian")
 
     def balance(replicas):
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -166,7 +166,6 @@ def test_a_profile_without_figures_computes_none(mocker):
     costs.assert_not_called()
 
 
-@pytest.mark.needs_data
 def test_cycles_agree_with_vela():
     npu, errors = Delegate(SimulatedDevice("ethos-u55")), []
     for name, entry in manifest().items():

@@ -38,7 +38,6 @@ def test_rows_grow_and_shrink(device):
             assert_all_close(session.run(floats(rows, 3)), [floats(rows, 3) @ WEIGHTS.T])
 
 
-@pytest.mark.needs_data
 def test_resnet_is_bit_exact_at_every_batch(device):
     path, rng = tflite_path("mlperf_resnet_int8"), np.random.default_rng(0)
     with Session(path, device) as session:

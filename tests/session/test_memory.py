@@ -172,7 +172,6 @@ def test_a_memory_limit_holds_at_max_shapes_and_for_larger_runs(profile):
         assert_all_close(session.run(values(15, 8)), LiteRt(model).run([values(15, 8)]))
 
 
-@pytest.mark.needs_data
 @pytest.mark.parametrize("name", MODELS)
 def test_the_arena_is_within_a_tenth_of_the_lower_bound(name):
     (needs,) = footprints(tflite_path(name))
