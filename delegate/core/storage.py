@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from delegate.core.kernels.working import same_representation
 from delegate.core.memory import Lifetime, lay_out, lower_bound
 from delegate.core.model import AcceleratorModel, Operation
 from delegate.core.tensors import Operand
@@ -70,6 +69,7 @@ def _donors(operation: Operation, operands: Sequence[Operand]) -> list[int]:
         return []
     out = operands[operation.outputs[0]].type
     if operation.definition.storage == "view":
-        return [i for i in operation.reads[:1] if same_representation(operands[i].type, out)]
+        source = operation.reads[0]
+        return [source] if operands[source].type.quantization == out.quantization else []
     types = ((i, operands[i].type) for i in operation.reads)
     return [i for i, given in types if given.shape == out.shape and given.kind == out.kind]

@@ -265,7 +265,8 @@ def _limits(step: Step) -> Bounds:
 
 def _steps(limits: Bounds, x: Operand) -> Bounds:
     """Real limits as the QUANTIZE would round them."""
-    steps = np.rint(np.array(limits, FLOAT) / np.float32(x.quantization.scale))
+    with np.errstate(over="ignore"):
+        steps = np.rint(np.array(limits, FLOAT) / np.float32(x.quantization.scale))
     low, high = np.clip(steps, *centred_range(x.type)).tolist()
     return int(low), int(high)
 

@@ -51,7 +51,6 @@ class Run:
 
 
 def _initial(variable: Operand) -> Array:
-    """As in LiteRT, an int8 variable starts at its zero point and any other at a stored 0."""
-    centred = variable.is_quantized and variable.dtype == np.int8
-    value = variable.quantization.zero_points[0] if centred else 0
+    """A variable starts at zero, which for a quantized one is its zero point."""
+    value = variable.quantization.zero_points[0] if variable.is_quantized else 0
     return np.full(variable.expected_shape, value, variable.dtype)

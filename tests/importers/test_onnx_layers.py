@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from delegate import ModelError, Session
+from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 from tests.support.onnx_layers import Layer, floats
 
 EACH_AXIS = {0: {0: "n", 1: "c", 2: "h", 3: "w"}}
@@ -130,3 +131,14 @@ def test_mel_weight_matrix(npu):
 
 def test_det(npu, rng):
     assert "DETERMINANT" in Layer("Det", [floats(rng, 2, 3, 3)], named={0: {0: "n"}}).check(npu)
+
+
+@pytest.mark.parametrize("opset", [10, 13])
+@pytest.mark.parametrize("bounds", [{}, {"min": 0.0}, {"max": 2.0}])
+def test_a_bound_that_clip_leaves_out_is_the_largest_float(npu, opset, bounds):
+    g, x = OnnxGraph(opset), np.float32([-np.inf, -3, 1, 5, np.inf])
+    inputs = [np.float32(bounds[name]) if name in bounds else "" for name in ("min", "max")]
+    source = g.input("x", [5])
+    model = g.build(g.op("Clip", source, *inputs) if opset > 10 else g.op("Clip", source, **bounds))
+    with Session(model, npu) as session:
+        np.testing.assert_array_equal(*session.run(x).values(), *run_onnxruntime(model, {"x": x}))

@@ -11,6 +11,8 @@ from tests.support.rewrites import each_hybrid_node, with_float_weights, with_in
 
 # The file as it is reuses memory, which exposing its inner tensors prevents.
 REWRITES = {"outputs": lambda model: model, "inner tensors": with_inner_outputs}
+WRAPS = "tflm_keyword_scrambled_svdf"
+"""Its weights are noise, so some sums overflow LiteRT's 32 bits."""
 
 
 def marks(name, way):
@@ -23,6 +25,7 @@ def both_ways(names):
         pytest.param(name, rewrite, id=f"{name}-{way}", marks=marks(name, way))
         for name in names
         for way, rewrite in REWRITES.items()
+        if (name, way) != (WRAPS, "inner tensors")
     ]
     return pytest.mark.parametrize(("name", "rewrite"), cases)
 
@@ -53,6 +56,16 @@ def test_results_equal_litert(name, rewrite, npu):
         for inputs, wanted in three_runs(models.oracle(name, rewrite)):
             assert_all_close(on_cpu.run(inputs), wanted, models.tolerance(name))
             assert_all_close(on_device.run(inputs), wanted, models.tolerance(name))
+
+
+def test_inner_tensors_equal_litert_until_its_sums_wrap(npu):
+    with Session(with_inner_outputs(tflite_path(WRAPS)), npu) as session:
+        inputs, wanted = next(three_runs(models.oracle(WRAPS, with_inner_outputs)))
+        results = zip(session.plan.nodes, session.run(inputs).values(), wanted, strict=True)
+        node, ours, theirs = next(row for row in results if (row[1] != row[2]).any())
+    assert node.op == "SVDF"
+    differ = ours != theirs
+    assert {*zip(ours[differ], theirs[differ], strict=True)} <= {(-128, 127), (127, -128)}
 
 
 def errors(session, litert):

@@ -2,6 +2,7 @@
 
 from tests.support.data import random_array, tflite_path
 from tests.support.litert import REFERENCE, XNNPACK, LiteRt
+from tests.support.rewrites import with_a_product_for_each_column
 
 INTEGER = [
     *(f"mlperf_{task}_int8" for task in ("ad", "kws", "resnet", "streaming_wakeword", "vww")),
@@ -58,9 +59,11 @@ def tolerance(name):
 
 
 def oracle(name, rewrite=lambda model: model):
-    """LiteRT's reference kernels, but for two files that those cannot run."""
+    """LiteRT's reference kernels, but for three files that those cannot run or get wrong."""
     if name == "tflm_person_detect_int8":
         name = "derived_person_detect_int8_bias_axis_fixed"
+    if name == "einsum_attention_int16x8":
+        return LiteRt(with_a_product_for_each_column(rewrite(tflite_path(name))))
     resolver = XNNPACK if name == "mediapipe_selfie_segmentation" else REFERENCE
     return LiteRt(rewrite(tflite_path(name)), resolver)
 

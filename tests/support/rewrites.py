@@ -1,5 +1,6 @@
 """Rewrites of a TFLite model that keep its meaning."""
 
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -102,3 +103,47 @@ def _constants(unpacked):
         is_plain = _DTYPES[tensor.type] != "int4" and tensor.sparsity is None
         if data is not None and len(data) and is_plain:
             yield index, tensor, data.view(_DTYPES[tensor.type]).reshape(tensor.shape)
+
+
+def with_a_product_for_each_column(model):
+    """An integer BATCH_MATMUL with a scale per column becomes one product for each, and their
+    concatenation. LiteRT would read such scales as 0."""
+
+    def split(unpacked):
+        graph, operators = unpacked.subgraphs[0], []
+        constants = {index: data for index, _, data in _constants(unpacked)}
+        for op in graph.operators:
+            if isinstance(op.builtinOptions, schema.BatchMatMulOptionsT):
+                a, b = (graph.tensors[i] for i in op.inputs)
+                if a.type != schema.TensorType.FLOAT32 and len(b.quantization.scale) > 1:
+                    operators += _by_column(unpacked, op, constants[op.inputs[1]])
+                    continue
+            operators.append(op)
+        graph.operators = operators
+
+    return edited(model, split)
+
+
+def _by_column(unpacked, op, weights):
+    tensors, products = unpacked.subgraphs[0].tensors, []
+    whole = tensors[op.inputs[1]].quantization
+    columns = np.split(weights, len(whole.scale), whole.quantizedDimension)
+    for column, scale in zip(columns, whole.scale, strict=True):
+        right, out, product = map(deepcopy, (tensors[op.inputs[1]], tensors[op.outputs[0]], op))
+        right.shape, right.buffer = column.shape, len(unpacked.buffers)
+        right.quantization = schema.QuantizationParametersT(scale=[scale], zeroPoint=[0])
+        out.shape, out.shapeSignature = [*out.shape[:-1], 1], None
+        unpacked.buffers.append(schema.BufferT(data=column.ravel().view(np.uint8)))
+        product.inputs, product.outputs = [op.inputs[0], len(tensors)], [len(tensors) + 1]
+        tensors += [right, out]
+        products.append(product)
+    code = schema.BuiltinOperator.CONCATENATION
+    unpacked.operatorCodes.append(schema.OperatorCodeT(code, builtinCode=code))
+    join = schema.OperatorT(
+        opcodeIndex=len(unpacked.operatorCodes) - 1,
+        inputs=[product.outputs[0] for product in products],
+        outputs=op.outputs,
+        builtinOptionsType=schema.BuiltinOptions.ConcatenationOptions,
+        builtinOptions=schema.ConcatenationOptionsT(axis=-1),
+    )
+    return [*products, join]

@@ -1,6 +1,5 @@
 """Fused activations, as the range that a result is clamped to."""
 
-import importlib
 import math
 from typing import Literal
 
@@ -22,10 +21,6 @@ ACTIVATIONS: dict[str, Bounds] = {
     "RELU_N1_TO_1": (-1.0, 1.0),
 }
 
-# The ufunc behind `np.clip`, without the microseconds that the wrapper spends on each call. It is
-# also three times as fast as `np.maximum` with a scalar.
-_clip = importlib.import_module("numpy._core.umath").clip
-
 
 def working_bounds(real: Bounds, out: Operand) -> Bounds:
     """A range of real values, as working values of `out` that its type can hold."""
@@ -41,7 +36,7 @@ def working_bounds(real: Bounds, out: Operand) -> Bounds:
 def clamp(site: Site, source: Array, bounds: Bounds, target: Array) -> None:
     if bounds != UNBOUNDED:
         low, high = (np.array(bound, source.dtype) for bound in bounds)
-        site.call(_clip, source, low, high, target)
+        site.call(source.clip, low, high, target)
     elif source is not target:
         site.call(np.copyto, target, source)
 
@@ -54,4 +49,4 @@ def clamp_numbers(site: Site, source: Array, bounds: Bounds, target: Array) -> N
         return
     low, high = (np.array(abs(bound), np.float32).view(np.int32) for bound in bounds)
     bits = source.view(np.int32)
-    site.call(_clip, bits, low, high, bits if source is target else target.view(np.int32))
+    site.call(bits.clip, low, high, bits if source is target else target.view(np.int32))

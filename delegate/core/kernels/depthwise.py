@@ -1,6 +1,5 @@
 """Depthwise convolutions, a band of rows at a time, so that the padded copy stays in cache."""
 
-import importlib
 import math
 
 import numpy as np
@@ -13,9 +12,6 @@ from delegate.core.kernels.windows import Window, copy_runs, fill_margins
 from delegate.core.tensors import Array, DType
 
 _BAND = 2**17  # elements of the padded copy
-
-# What `np.einsum` calls, without the microseconds that the wrapper spends each time.
-_einsum = importlib.import_module("numpy._core.multiarray").c_einsum
 
 
 def depthwise(weights: Array, window: Window) -> Product:
@@ -36,7 +32,7 @@ def depthwise(weights: Array, window: Window) -> Product:
             part = target if sums is out else sums[images, rows]
             windows = band.windows(x[images], rows.start, target.shape[1])
             site.call(
-                _einsum, "nhijx,ijx->nhx", windows, tiled, out=part.reshape(*part.shape[:2], -1)
+                np.einsum, "nhijx,ijx->nhx", windows, tiled, out=part.reshape(*part.shape[:2], -1)
             )
             emit(part, target)
 

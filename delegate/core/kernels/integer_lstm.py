@@ -11,9 +11,17 @@ import numpy as np
 
 from delegate.core.kernels.fixed_point import Multiplier, rescaler, shift_right
 from delegate.core.kernels.gate_tables import ONE, sigmoid_table, tanh_table
-from delegate.core.kernels.lstm import Gate, LstmWeights, columns, early_bias
+from delegate.core.kernels.lstm import FloatLstmCell, Gate, LstmWeights, columns, early_bias
 from delegate.core.kernels.norms import inverse_root
-from delegate.core.kernels.recurrence import Cell, Function, clip, exact_matrix, per_row
+from delegate.core.kernels.recurrence import (
+    Cell,
+    CellActivation,
+    Function,
+    clip,
+    exact_matrix,
+    per_row,
+    real_values,
+)
 from delegate.core.numerics import Rounding
 from delegate.core.tensors import Array, Operand, Quantization
 
@@ -31,9 +39,8 @@ class LstmScales:
     """Of each gate's sum, before any normalization."""
     cell: float
     hidden: Quantization
-    """Of the output gate's product with the cell, before any projection."""
+    """Of the output gate's product with the cell, before any projection. Else the state's."""
     state: Quantization
-    output: float
 
 
 def rescaled_product(
@@ -77,7 +84,7 @@ class IntegerLstmCell(Cell):
             for gate, place, scale in zip(gates, columns(gates), scales.gates, strict=True)
         ]
         self._admitted_shift, self._tanh = 30 + exponent, tanh_table(15 + exponent)
-        self._cell_bounds = _clip_bounds(cell_clip, scales.cell, 16)
+        self._cell_bounds = _clip_bounds(cell_clip, scales.cell, _INT16)
         self._to_hidden = rescaler(np.float32(2.0**-30 / scales.hidden.scale), rounding)
         self._output = _output(weights, scales, projection_clip, rounding)
 
@@ -139,23 +146,70 @@ def _output(
     weights: LstmWeights, scales: LstmScales, projection_clip: float, rounding: Rounding
 ) -> Function:
     """From the centred hidden value, not yet saturated, to the centred output state."""
-    hidden_zero, zero = scales.hidden.zero_point, scales.state.zero_point
-    if not weights.projection:  # the stored value is kept, even if the zero points differ
-        return lambda x: clip(x, -128 - hidden_zero, 127 - hidden_zero) + (hidden_zero - zero)
+    hidden = _int8_range(scales.hidden)
+    if not weights.projection:
+        return lambda x: clip(x, *hidden)
     bias = weights.projection_bias.value if weights.projection_bias else 0
     project = rescaled_product(
         [weights.projection], scales.hidden.scale, [scales.state.scale], rounding, bias
     )
-    # As in LiteRT, the hidden zero point has the opposite sign ahead of a projection, and the clip
-    # applies to stored values.
-    low, high = _clip_bounds(projection_clip, scales.output, 8)
-    return lambda x: clip(
-        project(clip(x, hidden_zero - 128, hidden_zero + 127)), low - zero, high - zero
-    )
+    bounds = _clip_bounds(projection_clip, scales.state.scale, _int8_range(scales.state))
+    return lambda x: clip(project(clip(x, *hidden)), *bounds)
 
 
-def _clip_bounds(limit: float, scale: float, bits: int) -> tuple[int, int]:
-    """A limit that is less than one step is no limit."""
-    most = 2 ** (bits - 1) - 1
-    steps = int(min(float(np.float32(limit) / np.float32(scale)), most))
-    return (-steps, steps) if steps else (-most - 1, most)
+def _int8_range(quantization: Quantization) -> tuple[int, int]:
+    return -128 - quantization.zero_point, 127 - quantization.zero_point
+
+
+def _clip_bounds(limit: float, scale: float, whole: tuple[int, int]) -> tuple[int, int]:
+    """Centred bounds within `whole`. As in LiteRT, any clip leaves out the lowest stored value."""
+    if not limit:
+        return whole
+    steps = int(min(float(np.float32(limit) / np.float32(scale)), 2**16))
+    return max(-steps, min(whole[0] + 1, 0)), min(steps, whole[1])
+
+
+class RoundedLstmCell(Cell):
+    """An integer LSTM whose activation is not tanh, which the 16-bit gates cannot hold. A step is
+    computed on real values, and the state is rounded after it."""
+
+    def __init__(
+        self,
+        weights: LstmWeights,
+        scales: LstmScales,
+        activation: CellActivation,
+        cell_clip: float,
+        projection_clip: float,
+    ) -> None:
+        real = _real_weights(weights, scales)
+        self._cell = FloatLstmCell(real, activation, cell_clip, projection_clip, "symmetric")
+        self.width, self._input_scale = self._cell.width, scales.x
+        self._scales = scales.state.scale, scales.cell
+        self._ranges = _int8_range(scales.state), _INT16
+
+    def drive(self, *inputs: Array) -> Array:
+        return self._cell.drive(*(x * self._input_scale for x in inputs))
+
+    def step(self, driven: Array, state: Sequence[Array]) -> Sequence[Array]:
+        before = [x * scale for x, scale in zip(state, self._scales, strict=True)]
+        after = zip(self._cell.step(driven, before), self._scales, self._ranges, strict=True)
+        return [clip(np.rint(x / scale), *bounds) for x, scale, bounds in after]
+
+
+def _real_weights(weights: LstmWeights, scales: LstmScales) -> LstmWeights:
+    """A bias has the scale of the product that it is added to."""
+
+    def real(operand: Operand, scale: float = 1) -> Operand:
+        return Operand.constant(real_values(operand) * scale)
+
+    def gate(g: Gate) -> Gate:
+        (matrix,) = g.weights
+        unit = g.norm.quantization.scale / 2**10 if g.norm else matrix.quantization.scale * scales.x
+        peephole, norm = (x and real(x) for x in (g.peephole, g.norm))
+        return Gate(g.name, [real(matrix)], real(g.recurrent), real(g.bias, unit), peephole, norm)
+
+    gates, bias = list(map(gate, weights.gates)), weights.projection_bias
+    if not (projection := weights.projection):
+        return LstmWeights(gates, None, None)
+    unit = projection.quantization.scale * scales.hidden.scale
+    return LstmWeights(gates, real(projection), bias and real(bias, unit))

@@ -86,11 +86,12 @@ def quotient(a: Operand, b: Operand, out: Operand, rounding: Rounding) -> Intege
 
 
 def comparison(compare: Combine, a: Operand, b: Operand, rounding: Rounding) -> IntegerRule:
-    """LiteRT compares real values rounded to 1/256, but fails for a scale of 1 or more, and orders
-    int16 by its stored values. In those two cases the real values are compared exactly."""
+    """LiteRT compares real values rounded to 1/256. That would confuse whole steps of a finer
+    scale; it fails for a scale of 1 or more, and orders int16 by its stored values. In those three
+    cases the real values are compared exactly."""
     first, second = a.quantization.scale, b.quantization.scale
     orders_int16 = a.dtype == np.int16 and compare not in (np.equal, np.not_equal)
-    if orders_int16 or max(first, second) >= 1:
+    if orders_int16 or max(first, second) >= 1 or min(first, second) < 2**-8:
         return lambda x, y: compare(x * first, y * second)
     left, right = Multiplier.of(first), Multiplier.of(second)
     return lambda x, y: compare(left.apply(x << 8, rounding), right.apply(y << 8, rounding))

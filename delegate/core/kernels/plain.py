@@ -9,7 +9,6 @@ from delegate.core.errors import OpError
 from delegate.core.kernels.site import Kernel, Setup, Site
 from delegate.core.kernels.working import (
     centred_range,
-    same_representation,
     store,
     to_declared,
     working_dtype,
@@ -64,15 +63,6 @@ def on_centred(setup: Setup, function: Function) -> Kernel:
         return np.asarray(np.rint(function(values.astype(float), *others) * ratio).clip(*bounds))
 
     return on_working(setup, rescaled)
-
-
-def moving(setup: Setup, function: Function) -> Kernel:
-    """For a `function` that only moves stored values about, and so needs no conversions if they
-    are all held alike."""
-    out = setup.out
-    data = [o for o in (*setup.inputs, *setup.outputs) if o and o.dtype == out.dtype]
-    alike = all(same_representation(operand.type, out.type) for operand in data)
-    return (on_working if alike else on_declared)(setup, function)
 
 
 def _is_centred(operand: Operand) -> bool:

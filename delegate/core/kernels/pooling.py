@@ -10,14 +10,9 @@ from delegate.core.tensors import Array, DType, Operand
 
 
 def max_pool(window: Window, x: Operand, out: Operand, bounds: Bounds) -> Kernel:
-    # LiteRT pools stored values, whatever the two zero points are.
-    offset = (centre(x.type) or 0) - (centre(out.type) or 0)
-
     def bind(site: Site) -> None:
         result = site.output()
         reduce_windows(site, np.maximum, window, -np.inf, site.input(), result)
-        if offset:
-            site.call(np.add, result, offset, result)
         clamp(site, result, bounds, result)
 
     return bind
@@ -25,7 +20,7 @@ def max_pool(window: Window, x: Operand, out: Operand, bounds: Bounds) -> Kernel
 
 def average_pool(window: Window, x: Operand, out: Operand, bounds: Bounds) -> Kernel:
     """Cells in the padding are not counted."""
-    zero_point, out_zero_point = centre(x.type), centre(out.type)
+    zero_point = centre(x.type)
     exact_in_float32 = window.size[0] * window.size[1] << (8 * x.dtype.itemsize) <= 2**24
     dtype: DType = (
         working_dtype(x.type) if zero_point is None or exact_in_float32 else np.dtype(float)
@@ -44,7 +39,7 @@ def average_pool(window: Window, x: Operand, out: Operand, bounds: Bounds) -> Ke
             site.call(np.add, sums, counts * np.float64(zero_point), wide)
             site.call(np.multiply, wide, (1 + 2.0**-48) / counts, wide)
             site.call(np.rint, wide, wide)
-            site.call(np.subtract, wide, np.float64(out_zero_point), result)
+            site.call(np.subtract, wide, np.float64(zero_point), result)
         clamp(site, result, bounds, result)
 
     return bind

@@ -1,7 +1,4 @@
-"""Resizes the height and width of a channels-last tensor, with LiteRT's arithmetic for each type.
-
-Stored values are resized, whatever the scales and zero points of the input and the output are.
-"""
+"""Resizes the height and width of a channels-last tensor, by LiteRT's rule for each type."""
 
 import itertools
 from collections.abc import Callable
@@ -57,20 +54,17 @@ class Grid:
         return np.asarray((np.arange(new, dtype=np.float32) + self._half) * (length / steps))
 
 
-def nearest(site: Site, grid: Grid, offset: int) -> None:
-    """`offset` is the input's zero point less the output's."""
+def nearest(site: Site, grid: Grid) -> None:
     x, out = site.input(), site.output()
     rows, columns = (grid.nearest(x.shape[axis], out.shape[axis]) for axis in (1, 2))
     _gather(site, x, rows, columns, site.scratch(_halfway(x, out)[1], x.dtype), out)
-    if offset:
-        site.call(np.add, out, offset, out)
 
 
 def bilinear_float(site: Site, grid: Grid) -> None:
     _interpolate(site, grid.linear, site.input(), site.output())
 
 
-def bilinear_signed(site: Site, grid: Grid, zero_point: int, out_zero_point: int) -> None:
+def bilinear_signed(site: Site, grid: Grid, zero_point: int) -> None:
     """Exact weights on a fixed-point grid, with halves rounded away from the stored zero."""
     x, out = site.input(), site.output()
     stored, result = site.scratch(x.shape, np.float64), site.scratch(out.shape, np.float64)
@@ -78,10 +72,10 @@ def bilinear_signed(site: Site, grid: Grid, zero_point: int, out_zero_point: int
     _interpolate(site, grid.fixed_point, stored, result)
     site.call(np.multiply, result, 1 + 2.0**-48, result)  # moves a tie, and nothing else
     site.call(np.rint, result, result)
-    site.call(np.subtract, result, out_zero_point, out, casting="unsafe")
+    site.call(np.subtract, result, zero_point, out, casting="unsafe")
 
 
-def bilinear_unsigned(site: Site, grid: Grid, zero_point: int, out_zero_point: int) -> None:
+def bilinear_unsigned(site: Site, grid: Grid, zero_point: int) -> None:
     """Four float32 terms. Their rounding errors decide ties, so the order is LiteRT's."""
     x, out = site.input(), site.output()
     stored, term, total = (site.scratch(like.shape) for like in (x, out, out))
@@ -96,7 +90,7 @@ def bilinear_unsigned(site: Site, grid: Grid, zero_point: int, out_zero_point: i
         site.call(np.add, total, term, total)
     site.call(np.add, total, 0.5, total)
     site.call(np.floor, total, total)
-    site.call(np.subtract, total, out_zero_point, out, casting="unsafe")
+    site.call(np.subtract, total, zero_point, out, casting="unsafe")
 
 
 def _taps(places: Array, extent: int) -> tuple[Tap, Tap]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from delegate.core.kernels.clamp import ACTIVATIONS, UNBOUNDED, working_bounds
 from delegate.core.kernels.dynamic import Rule
-from delegate.core.kernels.fixed_point import Multiplier
+from delegate.core.kernels.fixed_point import Multiplier, round_half_away, saturate
 from delegate.core.kernels.integer_lstm import rescaled_product
 from delegate.core.kernels.recurrence import (
     FUNCTIONS,
@@ -34,18 +35,29 @@ class Filters:
         extract = product([self.features], rule)
         return self._kernel(extract, real_values(self.time), lambda sums: activate(sums + bias))
 
-    def in_integers(self, x: Operand, state: Operand, out: Operand, rounding: Rounding) -> Kernel:
-        scale = state.quantization.scale
+    def in_integers(
+        self,
+        x: Operand,
+        state: Operand,
+        out: Operand,
+        activation: CellActivation,
+        rounding: Rounding,
+    ) -> Kernel:
+        scale, step = state.quantization.scale, out.quantization.scale
         extract = rescaled_product([self.features], x.quantization.scale, [scale], rounding)
-        factor = np.float32(scale) * self.time.quantization.scale / out.quantization.scale
-        rule, bias = Multiplier.of(factor), self.bias.value if self.bias else 0
-        state_range, out_range = centred_range(state.type), centred_range(out.type)
+        unit = scale * self.time.quantization.scale
+        rule = Multiplier.of(np.float32(scale) * self.time.quantization.scale / step)
+        bias, activate = self.bias.value if self.bias else 0, FUNCTIONS[activation]
+        state_range = centred_range(state.type)
+        bounds = working_bounds(ACTIVATIONS.get(activation, UNBOUNDED), out)
 
         def finish(sums: Array) -> Array:
-            wrapped = (sums.astype(np.int64) + bias).astype(
-                np.int32
-            )  # as a 32-bit accumulator does
-            return clip(rule.apply(wrapped.astype(np.int64), rounding), *out_range)
+            sums = sums + bias
+            steps = round_half_away(activate(sums * unit) / step)
+            if activation in ACTIVATIONS:  # LiteRT's rule, for the sums that its 32 bits hold
+                narrow = saturate(sums.astype(np.int64))
+                steps = np.where(narrow == sums, rule.apply(narrow, rounding), steps)
+            return clip(steps, *bounds)
 
         time = self.time.value.astype(np.float64)
         return self._kernel(lambda rows: clip(extract(rows), *state_range), time, finish)

@@ -33,6 +33,14 @@ class _RealSite:
         self.site.call(function, *arguments, **keywords)
 
 
+def changes_scale(setup: Setup) -> bool:
+    """Whether a quantized result comes from values with another scale or zero point."""
+    operands = (*setup.inputs, *setup.outputs)
+    return setup.out.is_quantized and any(
+        x and x.is_quantized and x.quantization != setup.out.quantization for x in operands
+    )
+
+
 def in_input_steps(setup: Setup) -> Setup:
     """The operation with a step of input 0 as its unit, in which sums are exact and ties true."""
     (x, *rest), out = setup.inputs, setup.out
@@ -62,14 +70,15 @@ def rounded(setup: Setup, kernel: Kernel) -> Kernel:
         for i, scale in scales.items():
             site.call(np.multiply, site.input(i), scale, real[i])
         kernel(_RealSite(site, real))
-        to_steps(site, site.output(), setup.out)
+        for position, out in enumerate(setup.outputs):
+            to_steps(site, site.output(position), out, position)
 
     return bind
 
 
-def to_steps(site: Site, real: Array, out: Operand) -> None:
+def to_steps(site: Site, real: Array, out: Operand, position: int = 0) -> None:
     """Writes the working values of `out` that are nearest to `real`. NaN becomes the zero point."""
-    result = site.output()
+    result = site.output(position)
     site.call(np.divide, real, _scale(out), result)
     site.call(np.rint, result, result)
     clamp(site, result, centred_range(out.type), result)

@@ -24,11 +24,6 @@ def working_dtype(tensor: TensorType) -> DType:
     return FLOAT if centre(tensor) is not None or tensor.dtype == np.float16 else tensor.dtype
 
 
-def same_representation(a: TensorType, b: TensorType) -> bool:
-    """Whether equal stored values are also held as equal working values."""
-    return a.dtype == b.dtype and centre(a) == centre(b)
-
-
 def centred_range(tensor: TensorType) -> tuple[int, int]:
     limits, zero_point = np.iinfo(tensor.dtype), centre(tensor) or 0
     return limits.min - zero_point, limits.max - zero_point

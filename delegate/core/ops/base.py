@@ -55,6 +55,9 @@ class Op:
     """Whether the output may overwrite an input of its type and shape, or is input 0 reshaped."""
     rounds_itself: ClassVar[bool] = False
     """Whether `prepare` honours `round_even`. If not, its float kernel serves for that."""
+    keeps_scale: ClassVar[bool] = False
+    """Whether `prepare` needs its quantized operands to be quantized alike. Where they are not,
+    its float kernel serves."""
     has_multiplier: ClassVar[bool] = False
     """Whether a device's own rounding, if it has one, comes before `round_even`."""
 
@@ -83,8 +86,9 @@ class Op:
         return plain.on_declared(setup, self.compute)
 
     def kernel_for(self, setup: Setup) -> Kernel:
-        """`prepare`, with the rule that `round_even` asks for."""
-        if self.rounds_itself or not self.rounds_even(setup):
+        """`prepare`, by way of real values if `round_even` or a change of scale needs that."""
+        rescales = self.keeps_scale and through_float.changes_scale(setup)
+        if not rescales and (self.rounds_itself or not self.rounds_even(setup)):
             return self.prepare(setup, *setup.inputs)
         if self.is_proportional:
             setup = through_float.in_input_steps(setup)
@@ -172,10 +176,10 @@ class Op:
 class Movement(Op):
     """An op whose `compute` only rearranges the elements of its inputs."""
 
-    traces = True
+    traces = keeps_scale = True
 
     def prepare(self, setup: Setup, *inputs: Any, **named: Any) -> Kernel:
-        return plain.moving(setup, self.compute)
+        return plain.on_working(setup, self.compute)
 
 
 class UnknownOp(Op):

@@ -11,7 +11,6 @@ from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError
 from delegate.core.facts import Facts, known_dims, known_ints, need_rank
 from delegate.core.kernels.site import Kernel, Setup, Site
-from delegate.core.kernels.working import centre
 from delegate.core.ops.base import MOST_TRACED, Op
 from delegate.core.tensors import MAX_RANK, Array, DType, Operand, check_shape
 
@@ -20,8 +19,9 @@ Copies = Iterable[tuple[Array, Array]]
 
 
 class Copying(Op):
-    """An op that writes `copies`. Stored values move as they are, whatever their scales."""
+    """An op that writes `copies`."""
 
+    keeps_scale = True
     selectors: ClassVar[tuple[int, ...]] = ()
     """The inputs whose values `copies` reads. Of the others it may only take views."""
 
@@ -43,28 +43,16 @@ class Copying(Op):
 
     def prepare(self, setup: Setup, *inputs: Any) -> Kernel:
         varying = [i for i in self.selectors if inputs[i].data is None]
-        common = centre(setup.out.type)
-
-        def gap(operand: Operand) -> int:
-            own = centre(operand.type)
-            return 0 if own is None or common is None else own - common
 
         def bind(site: Site) -> None:
             arrays = [operand and site.input(i) for i, operand in enumerate(inputs)]
             outputs = [site.output(i) for i in range(len(setup.outputs))]
-            for i, operand in enumerate(inputs):
-                if operand and gap(operand):
-                    source, arrays[i] = arrays[i], site.scratch(arrays[i].shape)
-                    site.call(np.add, source, gap(operand), arrays[i])
             if varying:
                 site.call(_Steered(self, outputs, arrays, [arrays[i] for i in varying]))
             else:
                 for target, source in self.copies(outputs, *arrays):
                     if target.size:
                         site.call(operator.setitem, target, ..., source)
-            for operand, out in zip(setup.outputs, outputs, strict=True):
-                if gap(operand):
-                    site.call(np.subtract, out, gap(operand), out)
 
         return bind
 

@@ -14,6 +14,7 @@ from delegate.core.kernels.site import Kernel, Setup
 from delegate.core.ops.base import Movement, Op
 from delegate.core.ops.copying import need_one
 from delegate.core.ops.rearranging import BroadcastTo
+from delegate.core.ops.reduction import changed_quantization
 from delegate.core.ops.signatures import Signatures
 from delegate.core.tensors import MAX_RANK, Array, Operand, TensorType, check_shape
 
@@ -54,9 +55,12 @@ class Range(Op, name="RANGE"):
 
 
 class Where(Op, name="WHERE"):
-    """The coordinates of the elements whose stored values are not 0, a row for each."""
+    """The coordinates of the elements that are not zero, a row for each."""
 
     signatures = Signatures("any -> int64")
+
+    zero_point: int = 0
+    """The stored value that stands for zero."""
 
     def output_types(self, x: Operand) -> list[TensorType]:
         return [TensorType(_INT64, ())]
@@ -65,14 +69,18 @@ class Where(Op, name="WHERE"):
         return facts.unknown(), x.rank
 
     def compute(self, x: Array) -> Array:
-        check_shape((int(np.count_nonzero(x)), x.ndim), _INT64)
-        return np.argwhere(x)
+        chosen = x != self.zero_point
+        check_shape((int(np.count_nonzero(chosen)), x.ndim), _INT64)
+        return np.argwhere(chosen)
 
 
 class Unique(Op, name="UNIQUE"):
     """The distinct values in order of first appearance, and each element's index among them."""
 
     signatures = Signatures("T -> T index", T="any")
+
+    def limitation(self, setup: Setup) -> str | None:
+        return changed_quantization(self, setup)
 
     def output_types(self, x: Operand) -> list[TensorType]:
         return [x.type, TensorType(np.dtype(np.int32), ())]

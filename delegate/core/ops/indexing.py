@@ -12,7 +12,7 @@ from delegate.core.facts import Facts, need_rank, resolve_axis
 from delegate.core.kernels import plain
 from delegate.core.kernels.linear import is_signed_in_disguise
 from delegate.core.kernels.site import Kernel, Setup, Site
-from delegate.core.kernels.working import same_representation, to_declared
+from delegate.core.kernels.working import to_declared
 from delegate.core.ops.base import MOST_TRACED, Movement, Op
 from delegate.core.ops.copying import need_one, spelled_shape
 from delegate.core.ops.signatures import Signatures
@@ -66,7 +66,7 @@ class Gather(_Reading, name="GATHER"):
 
     def prepare(self, setup: Setup, x: Operand, indices: Operand) -> Kernel:
         axis, shared = self._axes(x.rank, indices.rank)
-        if shared or not same_representation(x.type, setup.out.type):
+        if shared:
             return super().prepare(setup)
         return lambda site: _take(site, site.input(), indices, axis, site.output(), self.from_end)
 

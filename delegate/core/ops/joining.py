@@ -20,6 +20,7 @@ class Concatenation(Movement, name="CONCATENATION"):
     """Inputs whose quantization differs from the output's are rescaled to it."""
 
     signatures = Signatures("T* -> T", T="any")
+    keeps_scale = False
 
     axis: int = 0
 

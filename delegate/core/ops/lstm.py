@@ -13,11 +13,13 @@ from delegate.core.kernels.integer_lstm import (
     GATE_SCALE,
     IntegerLstmCell,
     LstmScales,
+    RoundedLstmCell,
 )
 from delegate.core.kernels.lstm import FloatLstmCell, Gate, LstmWeights
 from delegate.core.kernels.recurrence import Cell
 from delegate.core.kernels.site import Kernel, Setup, Site
 from delegate.core.kernels.tables import power_of_two
+from delegate.core.kernels.through_float import to_steps
 from delegate.core.ops.base import Inputs
 from delegate.core.ops.recurrent_base import (
     Bidirectional,
@@ -127,7 +129,7 @@ class _ForwardLstm(_Lstm):
     gate_scales: tuple[float, ...] = ()
     """In integers with layer normalization: the scale of each gate's sum, for the gates it has."""
     hidden_scale: float = 0.0
-    """In integers: the scale of the cell's output, before any projection."""
+    """In integers: the scale of the cell's output, if a projection follows."""
     hidden_zero_point: int = 0
 
     def directions(self, inputs: Inputs) -> list[Direction]:
@@ -140,8 +142,6 @@ class _ForwardLstm(_Lstm):
         if not setup.out.is_quantized:
             return None
         inputs = setup.inputs
-        if self.activation != "TANH":
-            return f"an integer LSTM's activation is TANH, but {self.activation} is asked for"
         if any(weights and weights.rank == 1 for weights in inputs[5:9]):
             return "an integer LSTM cannot have diagonal recurrent weights"
         scale = required(inputs, 19, "its state").quantization.scale
@@ -162,29 +162,30 @@ class _ForwardLstm(_Lstm):
         if not setup.out.is_quantized:
             return super().cell(setup, way)
         weights = self.weights(setup.inputs, way)
-        out, state, cell = (operand.quantization for operand in setup.outputs)
+        _, state, cell = (operand.quantization for operand in setup.outputs)
+        hidden = Quantization((self.hidden_scale,), (self.hidden_zero_point,))
         scales = LstmScales(
             x=required(setup.inputs, 0, "its input").quantization.scale,
             gates=(self.gate_scales or [GATE_SCALE] * 4)[-len(weights.gates) :],
             cell=cell.scale,
-            hidden=Quantization((self.hidden_scale,), (self.hidden_zero_point,)),
+            hidden=hidden if weights.projection else state,
             state=state,
-            output=out.scale,
         )
-        return IntegerLstmCell(
-            weights, scales, self.cell_clip, self.projection_clip, setup.rounding
-        )
+        clips = self.cell_clip, self.projection_clip
+        if self.activation == "TANH":
+            return IntegerLstmCell(weights, scales, *clips, setup.rounding)
+        return RoundedLstmCell(weights, scales, self.activation, *clips)
 
     def prepare(self, setup: Setup, *inputs: Operand | None) -> Kernel:
         kernel = super().prepare(setup, *inputs)
         out, state, _ = setup.outputs
-        if not out.is_quantized or out.quantization.zero_point == state.quantization.zero_point:
+        if not out.is_quantized or out.quantization == state.quantization:
             return kernel
-        gap = state.quantization.zero_point - out.quantization.zero_point
 
         def bind(site: Site) -> None:
-            kernel(site)  # the output holds the state's stored values, whatever its own zero point
-            site.call(np.add, site.output(), gap, site.output())
+            kernel(site)  # it writes the output at the state's scale
+            site.call(np.multiply, site.output(), state.quantization.scale, site.output())
+            to_steps(site, site.output(), out)
 
         return bind
 

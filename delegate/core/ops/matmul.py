@@ -41,9 +41,6 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
     transpose_b: bool = False
     asymmetric_inputs: bool = False
     """Whether hybrid weights meet rows that are quantized with a zero point."""
-    zero_column_scales: bool = False
-    """Whether an integer product takes the right side's scales as 0, as LiteRT does if there are
-    several. Every output is then the zero point."""
 
     @property
     def row_axes(self) -> tuple[int, ...]:
@@ -119,7 +116,7 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
         return bind
 
     def _rescaling(self, a: Operand, b: Operand, out: Operand, rounding: Rounding) -> finish.Finish:
-        scales = np.array([0.0] if self.zero_column_scales else b.quantization.scales)
+        scales = np.array(b.quantization.scales)
         multipliers = a.quantization.scale * scales / out.quantization.scale
         bounds = working_bounds(UNBOUNDED, out)
         if self.round_even and rounding == "reference":

@@ -16,6 +16,7 @@ from delegate.core.tensors import Operand
 
 class Pool(Op):
     signatures = Signatures("T -> T", T="float|q8|qint16")
+    keeps_scale = True
     kernel: ClassVar[Callable[[Window, Operand, Operand, Bounds], Kernel]]
 
     size: Pair

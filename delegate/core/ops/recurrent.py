@@ -76,7 +76,7 @@ class BidirectionalRnn(_Rnn, Bidirectional, name="BIDIRECTIONAL_SEQUENCE_RNN"):
 
 
 class Svdf(Op, name="SVDF"):
-    """With int8 inputs it has 16-bit state and time weights, and no activation."""
+    """With int8 inputs it has 16-bit state and time weights."""
 
     multiplies = True
     signatures = float_signatures("T W W T? T -> T T") + Signatures(
@@ -121,8 +121,6 @@ class Svdf(Op, name="SVDF"):
     def limitation(self, setup: Setup) -> str | None:
         if not setup.out.is_quantized:
             return None
-        if self.activation != "NONE":
-            return f"an integer SVDF has no activation, but {self.activation} is asked for"
         return zero_point_problem(setup.inputs[1:]) or state_problem(
             setup.inputs[4:], setup.outputs[1:]
         )
@@ -141,5 +139,5 @@ class Svdf(Op, name="SVDF"):
     ) -> Kernel:
         filters = svdf.Filters(features, time, bias, self.rank, self.shift_after)
         if x.is_quantized:
-            return filters.in_integers(x, state, setup.out, setup.rounding)
+            return filters.in_integers(x, state, setup.out, self.activation, setup.rounding)
         return filters.in_float(self.activation, hybrid_rule(self.asymmetric_inputs))

@@ -17,6 +17,7 @@ class Resize(Op):
     """Takes an image, and its new height and width."""
 
     shape_inputs = (1,)
+    keeps_scale = True
 
     align_corners: bool = False
     half_pixel_centers: bool = False
@@ -37,8 +38,6 @@ class Resize(Op):
 
 
 class ResizeBilinear(Resize, name="RESIZE_BILINEAR"):
-    """Interpolates stored values, so the output should have the input's scale and zero point."""
-
     signatures = Signatures("T int32 -> T", T="float|q8|qint16|int8|uint8|int16")
 
     def infer(self, facts: Facts, x: Operand, size: Operand) -> Shape:
@@ -53,15 +52,11 @@ class ResizeBilinear(Resize, name="RESIZE_BILINEAR"):
             resize.bilinear_signed if x.dtype.kind == "i" else resize.bilinear_unsigned,
             grid=self.grid,
             zero_point=centre(x.type) or 0,
-            out_zero_point=centre(setup.out.type) or 0,
         )
 
 
 class ResizeNearestNeighbor(Resize, name="RESIZE_NEAREST_NEIGHBOR"):
-    """Copies stored values, so the output should have the input's scale and zero point."""
-
     signatures = Signatures("T int32 -> T", T="any")
 
     def prepare(self, setup: Setup, x: Operand, size: Operand) -> Kernel:
-        offset = (centre(x.type) or 0) - (centre(setup.out.type) or 0)
-        return partial(resize.nearest, grid=self.grid, offset=offset)
+        return partial(resize.nearest, grid=self.grid)

@@ -9,7 +9,6 @@ from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError
 from delegate.core.facts import Facts, broadcast_shapes, known_dims, resolve_axis
 from delegate.core.kernels.site import Kernel, Setup, Site
-from delegate.core.kernels.working import store, to_declared
 from delegate.core.ops.base import MOST_TRACED, Op
 from delegate.core.ops.copying import need_counts, need_short, one_int
 from delegate.core.ops.signatures import Signatures
@@ -72,7 +71,7 @@ class View(Op):
     """An op whose output is its first input, element for element, in another shape."""
 
     storage = "view"
-    traces = True
+    traces = keeps_scale = True
 
     def trace(self, *inputs: Any) -> list[Array] | None:
         values, shape = inputs[0].data, self.infer(Facts(), *inputs)
@@ -87,13 +86,10 @@ class View(Op):
         return 0
 
     def prepare(self, setup: Setup, x: Operand, *others: Operand | None) -> Kernel:
-        def copy(source: Array, out: Array) -> None:
-            store(setup.out.type, to_declared(x.type, source), out)
-
         def bind(site: Site) -> None:
             source, out = site.input(), site.output()
             if not np.may_share_memory(source, out):
-                site.call(copy, source.reshape(out.shape), out)
+                site.call(np.copyto, out, source.reshape(out.shape))
 
         return bind
 

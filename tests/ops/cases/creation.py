@@ -23,7 +23,8 @@ def where(draw):
     shape = draw.shape()
     values = draw.rng.integers(0, 3, shape)
     values.flat[draw.int(0, values.size - 1)] = 1  # LiteRT cannot return an empty result
-    return draw.emit(draw.input(shape, values=values))
+    kind = draw.type() | {"zero_point": 0}  # LiteRT looks for a stored 0
+    return draw.emit(draw.input(shape, kind, values))
 
 
 @case("UNIQUE", FLOAT + INDEX + Q8 + Q16)

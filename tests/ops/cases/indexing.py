@@ -29,11 +29,6 @@ def gather_in_batches(draw):
     return draw.emit(x, indices, axis=axis, batch_dims=draw.pick(shared, -len(own) or shared))
 
 
-@case("GATHER", Q8)
-def gather_keeps_stored_values(draw):
-    return draw.emit(draw.input([5, 4]), below(draw, [3], 5), **draw.type())
-
-
 @case("GATHER_ND", ANY)
 def gather_nd(draw):
     shape = draw.shape()

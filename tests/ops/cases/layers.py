@@ -280,13 +280,6 @@ def matrix_product(draw):
     return draw.emit(draw.input(a), draw.either(b, right), **options, **draw.type(reach=50))
 
 
-@case("BATCH_MATMUL", ("qint8", "qint16"))
-def scales_per_column(draw):
-    depth, width = draw.pair(2, 9)
-    weights = hybrid_weights(draw, [depth, width], 1, per_channel=True)
-    return draw.emit(draw.input([3, depth]), weights, **draw.type())
-
-
 @case("BATCH_MATMUL", ("qint8",))
 def last_bits_of_the_matrix_multiplier(draw):
     """As for layers, but with no bias it takes a deep product to make the sums vast."""

@@ -17,8 +17,9 @@ def with_ties(draw):
 @case(COMPARISONS, Q8 + Q16)
 def quantized(draw):
     kind, size = draw.type(), draw.pick(20, 200)
-    heeds_scales = draw.kind in Q8 or draw.op in ("EQUAL", "NOT_EQUAL")
-    other = draw.pick(kind, None) if heeds_scales else kind
+    if draw.kind in Q16:  # LiteRT would take finer steps for equal, and ignores a second scale
+        kind["scale"] = draw.scale(2**-8, 0.5)
+    other = draw.pick(kind, None) if draw.kind in Q8 else kind
     return draw.emit(draw.input([size, 1], kind), draw.either([size], other))
 
 

@@ -124,7 +124,10 @@ def integer_lstm(draw):
     def bias(draw, shape):
         return draw.rng.integers(-5000, 5000, shape, np.int32)
 
-    state = draw.type(reach=1)
+    # LiteRT's kernel means the model only if the output and the hidden value are quantized as the
+    # state is or, under a projection, if the zero points are 0.
+    centred = {"zero_point": 0} if form.projection else {}
+    state = draw.type(reach=1) | centred
     inputs = [
         draw.input([*outer, depth], draw.type(reach=reach)),
         *form.weights(draw, depth, quantized_weights, _int16_weights, bias),
@@ -133,9 +136,9 @@ def integer_lstm(draw):
     ]
     normalized = draw.flag()
     inputs += form.per_gate(lambda: _int16_weights(draw, [form.cells]) if normalized else None)
-    out = draw.builder.tensor([*outer, form.outputs], **draw.pick(state, draw.type(reach=1)))
+    out = draw.builder.tensor([*outer, form.outputs], **state)
     kinds = [draw.type("qint16", reach=4 * reach) for _ in range(4)]
-    kinds.append(draw.pick(state, draw.type(reach=1)))
+    kinds.append(draw.type(reach=1) | centred if form.projection else state)
     intermediates = [draw.builder.tensor([0], **kind)._index for kind in kinds]
     draw.builder.node(draw.op, inputs, [out], activation="TANH", **layout, **_clips(draw))
     draw.builder._graph.operators[-1].intermediates = intermediates

@@ -16,8 +16,8 @@ def pad(draw):
 
 
 @case("PAD", Q8)
-def pad_a_large_image_to_another_zero_point(draw):
-    return draw.emit(draw.input([2, 40, 30, 8]), paddings(draw, [3] * 4), **draw.type())
+def pad_a_large_image(draw):
+    return draw.emit(draw.input([2, 40, 30, 8]), paddings(draw, [3] * 4))
 
 
 @case("PADV2", ANY)

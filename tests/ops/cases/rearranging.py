@@ -13,11 +13,6 @@ def transpose(draw):
     return draw.emit(draw.input(shape), axes)
 
 
-@case("TRANSPOSE", Q8)
-def transpose_keeps_stored_values(draw):
-    return draw.emit(draw.input([4, 5]), [1, 0], **draw.type())
-
-
 @case("REVERSE_V2", ANY)
 def reverse(draw):
     shape = draw.shape()

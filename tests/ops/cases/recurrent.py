@@ -140,7 +140,7 @@ def hybrid_svdf(draw):
 def integer_svdf(draw):
     batch, rank = draw.pair(1, 3)
     depth, units, memory = draw.pick(draw.int(1, 30), 2000), draw.int(1, 20), draw.int(1, 5)
-    most = draw.pick(2000, 2000, 32767)  # the largest overflow 32-bit sums
+    most = 2000  # larger weights would overflow LiteRT's 32-bit sums
     time = draw.rng.integers(-most, most, [units * rank, memory], np.int16)
     bias = draw.rng.integers(-(2**23), 2**23, units, np.int32)
     inputs = [
@@ -150,5 +150,6 @@ def integer_svdf(draw):
         bias if draw.flag() else None,
         draw.state([batch, units * rank * memory], draw.type("qint16", reach=3)),
     ]
-    out = draw.builder.tensor([batch, units], **draw.type(reach=4))
+    # LiteRT demands RELU, and leaves it to the output's range.
+    out = draw.builder.tensor([batch, units], **draw.type(reach=4) | {"zero_point": -128})
     return draw.builder.node(draw.op, inputs, [out], rank=rank, activation="RELU")

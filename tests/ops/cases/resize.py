@@ -11,5 +11,4 @@ def resize(draw):
     corners = draw.flag()
     centres = draw.flag() and not (corners and draw.op == "RESIZE_BILINEAR")
     x = draw.input([draw.int(1, 3), *image, draw.int(1, 6)])
-    out = draw.pick({}, draw.type())
-    return draw.emit(x, list(size), align_corners=corners, half_pixel_centers=centres, **out)
+    return draw.emit(x, list(size), align_corners=corners, half_pixel_centers=centres)

@@ -56,12 +56,6 @@ def split(draw):
     return draw.builder.node("SPLIT", [axis, draw.input(shape)], count)
 
 
-@case("SPLIT", Q8)
-def split_keeps_stored_values(draw):
-    outputs = [draw.builder.tensor([3, 2], **draw.type()) for _ in range(3)]
-    return draw.builder.node("SPLIT", [1, draw.input([3, 6])], outputs)
-
-
 @case("SPLIT_V", FLOAT + INDEX + Q8 + Q16)
 def split_by_sizes(draw):
     shape, sizes = draw.shape(), [draw.int(1, 4), *draw.shape((0, 3), (0, 4))]

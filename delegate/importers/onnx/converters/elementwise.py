@@ -100,7 +100,6 @@ def bit_shift(emit: Emit, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return emit(logic.SelectV2(), inside, shifted, emptied)
 
 
-@converts("Clip", since=11)
 def clip(emit: Emit, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     low, high = (bound and emit.reshape(bound, ()) for bound in (low, high))
     limits = _number(low, -math.inf), _number(high, math.inf)
@@ -115,11 +114,24 @@ def _number(bound: Tensor | None, default: float) -> float:
     return default if bound is None else math.nan if bound.data is None else bound.data.item()
 
 
+@converts("Clip", since=11)
+def clip_by_inputs(
+    emit: Emit, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor:
+    """A bound that is left out is the type's finite limit, which an infinity is clipped to."""
+    if x.dtype.kind != "f":
+        return clip(emit, x, low, high)
+    most = float(np.finfo(x.dtype).max)
+    y = clip(emit, x, low or x.like(-most), high)
+    return y if high else clip(emit, y, None, x.like(most))
+
+
 @converts("Clip")
 def clip_by_attributes(
     emit: Emit, x: Tensor, *, min: float | None = None, max: float | None = None
 ) -> Tensor:
-    return clip(emit, x, *(None if bound is None else x.like(bound) for bound in (min, max)))
+    bounds = (None if bound is None else x.like(bound) for bound in (min, max))
+    return clip_by_inputs(emit, x, *bounds)
 
 
 @converts("Relu")

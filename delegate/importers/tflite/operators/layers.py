@@ -92,10 +92,7 @@ def _pool(op: type[pooling.Pool]) -> Row:
 
 
 def _batch_matmul(s: Source) -> Op:
-    a, b = s.input(0), s.input(1)
-    per_column = a and b and a.is_quantized and b.is_quantized and b.quantization.axis is not None
     return matmul.BatchMatMul(
-        zero_column_scales=bool(per_column),
         transpose_a=s.options.adjX,
         transpose_b=s.options.adjY,
         asymmetric_inputs=s.options.asymmetricQuantizeInputs,

@@ -81,6 +81,11 @@ def _reverse_sequence(s: Source) -> Op:
     )
 
 
+def _where(s: Source) -> Op:
+    x = s.input(0)
+    return creation.Where(zero_point=x.quantization.zero_points[0] if x and x.is_quantized else 0)
+
+
 ROWS = {
     "BATCH_TO_SPACE_ND": plain(blocks.BatchToSpace, "BatchToSpaceNDOptions"),
     "BROADCAST_ARGS": plain(shapes.BroadcastArgs),
@@ -131,5 +136,5 @@ ROWS = {
     "UNPACK": Row(
         "UnpackOptions", lambda s: splitting.Unpack(count=s.options.num, axis=s.options.axis)
     ),
-    "WHERE": plain(creation.Where, "WhereOptions"),
+    "WHERE": Row("WhereOptions", _where),
 }

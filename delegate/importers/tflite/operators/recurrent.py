@@ -72,7 +72,6 @@ def _integer_attributes(s: Source) -> dict[str, Any]:
     *gates, hidden = s.intermediates
     normalized = [gate for position, gate in enumerate(gates, 20) if s.input(position)]
     return {
-        "activation": "TANH",  # LiteRT's integer kernel has no other, whatever the file says
         "gate_scales": tuple(_quantization(gate).scale for gate in normalized),
         "hidden_scale": _quantization(hidden).scale,
         "hidden_zero_point": _quantization(hidden).zero_point,
@@ -88,10 +87,6 @@ def _quantization(intermediate: Operand) -> Quantization:
 
 def _svdf(s: Source) -> Op:
     attributes = _attributes(s)
-    if _is_integer(s) and attributes["activation"] == "RELU":
-        attributes["activation"] = (
-            "NONE"  # LiteRT demands RELU, and leaves it to the output's range
-        )
     s.update(4)
     return recurrent.Svdf(rank=s.options.rank, **attributes)
 
