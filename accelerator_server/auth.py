@@ -61,28 +61,24 @@ class TokenCheck(grpc.ServerInterceptor):
         self._digest = hashlib.sha256(token.encode()).digest()
         self._on_refusal = on_refusal
 
-    def admits(self, metadata: Mapping[str, str | bytes]) -> bool:
+    def _admits(self, metadata: Mapping[str, str | bytes]) -> bool:
         scheme, _, token = str(metadata.get("authorization", "")).partition(" ")
         # Digests, so that the time taken does not tell the token's length either.
         digest = hashlib.sha256(token.strip().encode(errors="replace")).digest()
         return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
 
-    def refusal(self, peer: str) -> tuple[grpc.StatusCode, str]:
-        """Records that a call was not admitted, and gives the status to end it with."""
-        event("unauthenticated", peer=peer)
-        self._on_refusal()
-        return grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong"
-
     def intercept_service(
         self, continuation: Callable[..., Any], handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
         metadata = dict(handler_call_details.invocation_metadata)
-        if self.admits(metadata) or handler_call_details.method.startswith(_HEALTH):
+        if self._admits(metadata) or handler_call_details.method.startswith(_HEALTH):
             return continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     def _refuse(self, requests: object, context: grpc.ServicerContext) -> NoReturn:
-        context.abort(*self.refusal(context.peer()))
+        event("unauthenticated", peer=context.peer())
+        self._on_refusal()
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
 
 def _read(path: File) -> bytes:

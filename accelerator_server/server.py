@@ -1,11 +1,8 @@
 """Puts devices on a socket, with gRPC health and reflection."""
 
 import math
-import socket
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Self
 
 import grpc
@@ -14,18 +11,19 @@ from grpc_reflection.v1alpha import reflection
 
 from accelerator_server import service
 from accelerator_server.auth import File, read_token, tls_credentials
-from accelerator_server.calls import Listener
 from accelerator_server.capacity import Capacity
 from accelerator_server.faults import FaultyDevice, load_faults
 from accelerator_server.faults.script import Script
 from accelerator_server.limits import Limits, make_limits
+from accelerator_server.listening import bind
 from accelerator_server.logs import event
+from accelerator_server.threads import DaemonThreads
 from delegate.core.device import Device
 from delegate.core.errors import ConfigError
-from delegate.core.text import printable, quoted
-from delegate.wire.addresses import grpc_target, host_and_port, is_loopback, socket_path, uses_tls
+from delegate.core.text import quoted
+from delegate.wire.addresses import is_loopback, socket_path, uses_tls
 
-_SHORT_CALLS = 256  # at once, besides each client's listing of the devices
+_SHORT_CALLS = 256  # at once, besides each client's stream and its listing of the devices
 _LAST_STATUS_SECONDS = 0.2
 _NEVER_MS = 2**31 - 1
 
@@ -44,16 +42,14 @@ class Server:
     ) -> None:
         capacity = Capacity(limits)
         self._service = service.Service(devices, capacity, token)
-        self._pool = ThreadPoolExecutor(limits.clients + _SHORT_CALLS, "accelerator-call")
         check = self._service.token_check
         self._server = grpc.server(
-            self._pool,
+            DaemonThreads(),
             [self._service.handler()],
             [check] if check else [],
             options=_options(limits),
-            maximum_concurrent_rpcs=limits.clients + _SHORT_CALLS,
+            maximum_concurrent_rpcs=2 * limits.clients + _SHORT_CALLS,
         )
-        listener = Listener(self._server, service.CONNECT, self._service.connect)
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self._health.set(service.NAME, health_pb2.HealthCheckResponse.SERVING)
@@ -68,12 +64,11 @@ class Server:
                 self._service.metrics = exporter = Metrics(capacity, metrics)
                 stack.callback(exporter.close)
                 self.metrics_url = exporter.url
-            self.address = self._bind(listen, credentials)
+            self.address = bind(self._server, listen, credentials)
             """What `Delegate` takes to reach this server."""
             self._stack = stack.pop_all()
         self._server.start()
         self._service.start()
-        listener.start()
         event("listening", address=self.address, devices=list(devices), metrics=self.metrics_url)
 
     def close(self, grace: float = 0) -> None:
@@ -86,7 +81,6 @@ class Server:
             self._server.stop(grace + _LAST_STATUS_SECONDS)
         self._service.stop(grace)
         self._server.stop(_LAST_STATUS_SECONDS if grace else None).wait()
-        self._pool.shutdown(wait=False)
         self._stack.close()
 
     def __enter__(self) -> Self:
@@ -94,24 +88,6 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _bind(self, listen: str, credentials: grpc.ServerCredentials | None) -> str:
-        path = socket_path(listen)
-        if path:
-            _check_free(path)
-        try:
-            if credentials:
-                port = self._server.add_secure_port(grpc_target(listen), credentials)
-            else:
-                port = self._server.add_insecure_port(grpc_target(listen))
-        except RuntimeError:
-            raise ConfigError(
-                f"cannot listen on {printable(listen)}: it is in use, or not allowed"
-            ) from None
-        if path:
-            Path(path).chmod(0o600)
-            return f"unix:{path}"
-        return f"{'grpcs' if credentials else 'grpc'}://{host_and_port(listen)[0]}:{port}"
 
 
 def serve(
@@ -185,11 +161,3 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),  # or a client's own keepalive would get it cut off
     ]
-
-
-def _check_free(path: str) -> None:
-    """gRPC would take over the path of a running server without a word."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        if probe.connect_ex(path) == 0:
-            raise ConfigError(f"cannot listen on unix:{printable(path)}: another server does")

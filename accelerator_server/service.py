@@ -1,16 +1,16 @@
 """The gRPC service: lists devices, admits streams, and retires them."""
 
 import itertools
+import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
 from accelerator_server.auth import TokenCheck
-from accelerator_server.calls import Call
 from accelerator_server.capacity import Capacity
 from accelerator_server.conversation import Conversation
 from accelerator_server.logs import event
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from accelerator_server.metrics import Metrics
 
 NAME = pb.DESCRIPTOR.services_by_name["Accelerator"].full_name
-CONNECT = f"/{NAME}/Connect"
 _SWEEPS_PER_TIMEOUT = 4
 
 
@@ -41,7 +40,6 @@ class Service:
         self._stopping = threading.Event()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """For all but CONNECT, whose calls go to `connect`."""
         listing: grpc.RpcMethodHandler[bytes, pb.ListDevicesReply] = (
             grpc.unary_unary_rpc_method_handler(
                 self._list_devices,
@@ -49,7 +47,10 @@ class Service:
                 pb.ListDevicesReply.SerializeToString,
             )
         )
-        return grpc.method_handlers_generic_handler(NAME, {"ListDevices": listing})
+        connect: grpc.RpcMethodHandler[bytes, bytes]
+        connect = grpc.stream_stream_rpc_method_handler(self._connect)
+        methods: dict[str, Any] = {"ListDevices": listing, "Connect": connect}
+        return grpc.method_handlers_generic_handler(NAME, methods)
 
     def start(self) -> None:
         if self._capacity.limits.idle_seconds:
@@ -77,34 +78,33 @@ class Service:
         except DeviceError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
-    def connect(self, call: Call) -> None:
-        if self.token_check and not self.token_check.admits(call.metadata):
-            call.abort(*self.token_check.refusal(call.peer))
-            return
+    def _connect(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        peer = context.peer()
         try:
             self._capacity.clients.take()
         except DeviceError as error:
-            event("stream_refused", peer=call.peer, message=error.message)
+            event("stream_refused", peer=peer, message=error.message)
             self._count_ending("refused")
-            call.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, error.message)
-            return
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, error.message)
         conversation = Conversation(
             next(self._numbers),
             Tenant(self._devices, self._capacity),
             self._capacity,
-            call,
+            context,
             self.metrics,
             self._forget,
         )
-        event("stream_opened", client=conversation.number, peer=call.peer)
+        event("stream_opened", client=conversation.number, peer=peer)
         self._open.add(conversation)
         try:
-            conversation.start()
-        except RuntimeError:  # no thread has started that would forget it
+            conversation.start(requests)
+        except RuntimeError as error:  # no thread has started that would forget it
             self._forget(conversation)
-            raise
+            event("stream_failed", logging.ERROR, error, peer=peer)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the server could not take the stream")
         if self._stopping.is_set():
             conversation.retire("shutdown")
+        return conversation.replies()
 
     def _forget(self, conversation: Conversation) -> None:
         reason = conversation.ending or "closed"

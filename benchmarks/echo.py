@@ -5,6 +5,8 @@ Usage: python -m benchmarks.echo ADDRESS
 
 import sys
 import tempfile
+import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -12,9 +14,7 @@ from queue import SimpleQueue
 
 import grpc
 
-from accelerator_server import calls
 from benchmarks.processes import child
-from delegate.client.call import Call
 
 _METHOD, _SIZE_BYTES = "/Echo/Answer", 4
 
@@ -23,25 +23,16 @@ _METHOD, _SIZE_BYTES = "/Echo/Answer", 4
 def round_trips():
     """Yields a function that binds one round trip, given the request's and the reply's bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        address, replies = f"unix:{folder}/socket", SimpleQueue()
+        address, requests, replies = f"unix:{folder}/socket", SimpleQueue(), SimpleQueue()
         with child("benchmarks.echo", address) as server:
             server.stdout.readline()
             with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-                awaited = []
-                call = Call(
-                    channel,
-                    _METHOD,
-                    (),
-                    spins=True,
-                    awaited=awaited,
-                    received=lambda reply: (awaited.pop(), replies.put(reply)),
-                    ended=lambda *status: None,
-                )
+                call = channel.stream_stream(_METHOD)(iter(requests.get, None))
+                reader = threading.Thread(target=lambda: deque(map(replies.put, call), 0))
+                reader.start()
 
                 def round_trip(request):
-                    awaited.append(request)
-                    call.send(request)
-                    call.read_for(replies)
+                    requests.put(request)
                     return replies.get()
 
                 try:
@@ -49,22 +40,21 @@ def round_trips():
                         round_trip, received.to_bytes(_SIZE_BYTES).ljust(sent)
                     )
                 finally:
-                    call.close()
+                    requests.put(None)
+                    reader.join()
 
 
-def _answer(call):
-    call.accept(lambda: None)
-    while request := call.receive():
-        call.send(bytes(int.from_bytes(request[:_SIZE_BYTES])))
-    call.drain()
+def _answer(requests, context):
+    for request in requests:
+        yield bytes(int.from_bytes(request[:_SIZE_BYTES]))
 
 
 def main(address):
-    server = grpc.server(ThreadPoolExecutor(1))
-    listener = calls.Listener(server, _METHOD, _answer)
+    methods = {"Answer": grpc.stream_stream_rpc_method_handler(_answer)}
+    handler = grpc.method_handlers_generic_handler("Echo", methods)
+    server = grpc.server(ThreadPoolExecutor(1), [handler])
     server.add_insecure_port(address)
     server.start()
-    listener.start()
     print("listening", flush=True)
     sys.stdin.read()
 

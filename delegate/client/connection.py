@@ -41,10 +41,8 @@ class Connection:
     begins with the list of devices, since it may have reached another server.
     """
 
-    def __init__(
-        self, address: str, credentials: Credentials | None = None, *, spins: bool = False
-    ) -> None:
-        self.address, self._spins = address, spins
+    def __init__(self, address: str, credentials: Credentials | None = None) -> None:
+        self.address = address
         self._credentials = credentials or Credentials(address)
         self._stream: Stream | None = None
         self._lock = threading.Lock()
@@ -124,7 +122,7 @@ class Connection:
             raise DeviceError(ResultCode.DEAD_OBJECT, message) from None
 
     def _new_stream(self) -> Stream:
-        return Stream(self._channel, self.address, self._credentials, self._spins)
+        return Stream(self._channel, self.address, self._credentials)
 
     def _open_channel(self) -> None:
         target, tls = grpc_target(self.address), self._credentials.tls
@@ -138,9 +136,10 @@ class Connection:
     def _list(self, code: ResultCode, deadline: Deadline | None = None) -> list[DeviceInfo]:
         timeout = min(CONNECT_SECONDS, deadline.left()) if deadline else CONNECT_SECONDS
         try:
-            reply = self._stub.ListDevices(
+            # Ctrl-C in a blocking call would abandon its completion queue.
+            reply = self._stub.ListDevices.future(
                 pb.ListDevicesRequest(), timeout=timeout, metadata=self._credentials.metadata
-            )
+            ).result()
         except grpc.RpcError as error:
             if error.code() in REFUSED:
                 raise self._credentials.refusal() from None

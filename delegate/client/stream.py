@@ -1,13 +1,13 @@
 """One bidirectional stream, on which any number of threads wait for their own replies."""
 
 import itertools
+import threading
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from delegate.client.call import LONGEST_READ_SECONDS, Call
 from delegate.client.credentials import REFUSED, Credentials
 from delegate.client.failures import Deadline, InterruptedStreamError
 from delegate.core.errors import DeviceError, ResultCode
@@ -16,6 +16,7 @@ from delegate.wire.generated import accelerator_pb2 as pb
 
 _CONNECT = f"/{pb.DESCRIPTOR.services_by_name['Accelerator'].full_name}/Connect"
 _LEAST_SECONDS = 1e-6  # on the wire, 0 is no limit
+_CLOSE_SECONDS = 1
 
 
 @dataclass(slots=True)
@@ -28,29 +29,31 @@ class Pending:
 
 
 class Stream:
-    def __init__(
-        self, channel: grpc.Channel, address: str, credentials: Credentials, spins: bool
-    ) -> None:
-        self._address, self._credentials = address, credentials
+    """A thread of its own opens the gRPC call and reads it.
+
+    Callers touch only queues, so Ctrl-C can never leave one of gRPC's locks held.
+    """
+
+    def __init__(self, channel: grpc.Channel, address: str, credentials: Credentials) -> None:
+        self._channel, self._address, self._credentials = channel, address, credentials
         self._ids = itertools.count(1)
         self._waiting: dict[int, Pending] = {}
         self._ending: DeviceError | None = None
-        self._call = Call(
-            channel,
-            _CONNECT,
-            credentials.metadata,
-            spins=spins,
-            awaited=self._waiting,
-            received=self._deliver,
-            ended=self._end,
-        )
+        self._is_closed = False
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._reader = threading.Thread(target=self._read, name="delegate-replies", daemon=True)
+        self._reader.start()
 
     @property
     def is_open(self) -> bool:
         return self._ending is None
 
     def call(self, request: pb.Request, deadline: Deadline) -> pb.Reply:
-        return self.wait(self.send(request, deadline))
+        try:
+            return self.wait(self.send(request, deadline))
+        except BaseException:  # such as Ctrl-C
+            self._cancel(request.id)
+            raise
 
     def send(self, request: pb.Request, deadline: Deadline) -> Pending:
         pending = Pending(next(self._ids), deadline, SimpleQueue())
@@ -58,7 +61,7 @@ class Stream:
         message = request.SerializeToString()
         self._waiting[pending.id] = pending
         if self._ending is None:
-            self._call.send(message)
+            self._outbox.put(message)
         else:  # the reader may have woken everyone before this request was listed
             pending.answer.put(None)
         return pending
@@ -66,18 +69,11 @@ class Stream:
     def wait(self, pending: Pending) -> pb.Reply:
         """The reply, unless it is an error or does not come in time."""
         try:
-            if pending.deadline.left() > LONGEST_READ_SECONDS:
-                self._call.read_for(pending.answer)
-            else:
-                self._call.read_elsewhere()
             reply = pending.answer.get(timeout=pending.deadline.left())
         except Empty:
-            if self._cancel(pending):
+            if self._cancel(pending.id):
                 raise pending.deadline.missed(self._address) from None
             reply = pending.answer.get()
-        except BaseException:  # such as Ctrl-C
-            self._cancel(pending)
-            raise
         if reply is None:
             assert self._ending
             raise type(self._ending)(self._ending.code, self._ending.message)
@@ -88,30 +84,52 @@ class Stream:
         return reply
 
     def close(self) -> None:
-        self._call.close()
+        """Closes the channel too."""
+        self._is_closed = True
+        self._channel.close()
+        if threading.current_thread() is not self._reader:  # as it may be, in a finalizer
+            self._reader.join(_CLOSE_SECONDS)
 
-    def _cancel(self, pending: Pending) -> bool:
+    def _cancel(self, request_id: int) -> bool:
         """False if it is too late: the reader has passed on the reply."""
-        if self._waiting.pop(pending.id, None) is None:
+        if self._waiting.pop(request_id, None) is None:
             return False
-        self._call.send(pb.Request(cancel=pb.Cancel(request_id=pending.id)).SerializeToString())
+        self._outbox.put(pb.Request(cancel=pb.Cancel(request_id=request_id)).SerializeToString())
         return True
 
-    def _deliver(self, data: bytes) -> None:
+    def _read(self) -> None:
+        status, details = grpc.StatusCode.CANCELLED, "it was closed"
         try:
-            reply = pb.Reply.FromString(data)
+            connect: grpc.StreamStreamMultiCallable[bytes, bytes]
+            connect = self._channel.stream_stream(_CONNECT)
+            call = connect(iter(self._outbox.get, None), metadata=self._credentials.metadata)
+            for data in call:
+                self._deliver(pb.Reply.FromString(data))
+                del data  # or its tensors would stay for as long as the stream is quiet
+            status = grpc.StatusCode.OK
+        except grpc.RpcError as error:
+            status, details = error.code(), error.details() or ""
+            error.__traceback__ = None  # the error is the call, and its frames refer to it
         except DecodeError:
-            self._call.cancel(grpc.StatusCode.INTERNAL, "a reply cannot be parsed")
-            return
-        # It stays listed until it is answered, so that `_end` finds it if Ctrl-C strikes here.
-        if pending := self._waiting.get(reply.id):
+            status, details = grpc.StatusCode.INTERNAL, "a reply cannot be parsed"
+            call.cancel()
+        except ValueError:  # gRPC's word for a channel that is closed already
+            pass
+        finally:
+            self._end(status, details)
+
+    def _deliver(self, reply: pb.Reply) -> None:
+        if pending := self._waiting.pop(reply.id, None):
             pending.answer.put(reply)
-        if self._waiting.pop(reply.id, None) is None and reply.HasField("prepared"):
-            release = pb.Release(handle=reply.prepared.handle)  # too late, so nobody else will
-            self._call.send(pb.Request(id=next(self._ids), release=release).SerializeToString())
+        elif reply.HasField("prepared"):  # too late, so nobody else will release it
+            release = pb.Release(handle=reply.prepared.handle)
+            self._outbox.put(pb.Request(id=next(self._ids), release=release).SerializeToString())
 
     def _end(self, status: grpc.StatusCode, details: str) -> None:
-        self._ending = self._ending or self._loss(status, self._credentials.masked(details))
+        if self._is_closed:  # gRPC's own status for that depends on its timing
+            status, details = grpc.StatusCode.CANCELLED, "it was closed"
+        self._ending = self._loss(status, self._credentials.masked(details))
+        self._outbox.put(None)
         for pending in self._waiting.copy().values():
             pending.answer.put(None)
 

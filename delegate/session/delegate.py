@@ -37,8 +37,7 @@ class Delegate:
         prepare_timeout: Seconds that a server may take to answer a query or to prepare.
         execute_timeout: Seconds that a server may take to run a partition.
         preference: What the device compiles for: "low_power", "fast_single_answer" or
-            "sustained_speed". Unless it is "low_power", a short run on an embedded server keeps
-            its core busy while it waits.
+            "sustained_speed".
         priority: "low", "medium" or "high", among the calls that wait for a server.
         cache_dir: A folder that keeps the device's answers to planning. Processes may share it.
         token: The bearer token for a server. By default, $DELEGATE_TOKEN.

@@ -41,20 +41,14 @@ def connect(
 
 
 def _connect(
-    device: str | None,
-    stack: ExitStack,
-    token: str | None,
-    ca_file: str | None,
-    thrifty: bool = True,
+    device: str | None, stack: ExitStack, token: str | None, ca_file: str | None
 ) -> tuple[Connection, EmbeddedServer | None]:
     server = None
     if device is None or not is_address(device):
         server = server_for(device)
         stack.callback(server.close)
         device, token = server.address, ""
-    # Any other server may be in this process, where spinning would take its interpreter lock.
-    spins = server is not None and not thrifty
-    connection = Connection(device, Credentials(device, token, ca_file), spins=spins)
+    connection = Connection(device, Credentials(device, token, ca_file))
     stack.callback(connection.close)
     return connection, server
 
@@ -75,11 +69,7 @@ class Link:
         with ExitStack() as stack:
             if isinstance(spec, str | os.PathLike):
                 self._connection, self._server = _connect(
-                    os.fspath(spec),
-                    stack,
-                    token,
-                    options.ca_file,
-                    options.preference == "low_power",
+                    os.fspath(spec), stack, token, options.ca_file
                 )
                 self.address = self._connection.address
                 spec = RemoteDevice(self._connection, options.device_name, *timeouts)

@@ -227,7 +227,7 @@ def test_an_idle_stream_is_replayed_without_an_event(mocker, noticed):
             if noticed:
                 assert eventually(lambda: not stream.is_open)
             else:  # the request is on its way when the stream ends
-                mocker.patch.object(stream._call, "send")
+                mocker.patch.object(stream, "_outbox")
             assert on_device(session)
         assert opened.called
 
