@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-all test-oldest lint bench studies docs stubs
+.PHONY: demo data test test-all test-oldest test-install lint bench studies docs stubs
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -26,6 +26,9 @@ test-all: $(VENV)/.test
 
 test-oldest: $(VENV)-oldest/.test
 	$(VENV)-oldest/bin/pytest -q -n auto --dist worksteal -m "not thorough" $(TESTS)
+
+test-install: $(BIN)/pip
+	tools/test_install.sh $(BIN)/python
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from accelerator_server.logs import JsonLines, event
 from accelerator_server.profile import built_in_names
 from accelerator_server.server import serve
 from accelerator_server.simulated import SimulatedDevice
-from delegate.core.errors import ConfigError
+from delegate.core.errors import DelegateError
 from delegate.wire.addresses import socket_path
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -107,7 +107,7 @@ def run(
             metrics=metrics,
             insecure=insecure,
         )
-    except ConfigError as error:
+    except DelegateError as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None
     with suppress(BrokenPipeError):
