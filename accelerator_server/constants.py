@@ -18,9 +18,10 @@ class ConstantStore:
     """Keeps a constant while a prepared model uses it, or the latest request did, or none has yet.
 
     Of the others it keeps the most recent, up to 256 MiB and while there is room, so that a model's
-    constants last from its first query to its last prepare. A client uploads again what was
-    dropped. Equal constants of two clients are stored and counted twice, since any saving would
-    tell one what the other holds.
+    constants last from its first query to its last prepare. A model that is released takes its
+    own with it, and the last one takes all. A client uploads again what was dropped. Equal
+    constants of two clients are stored and counted twice, since any saving would tell one what
+    the other holds.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -30,6 +31,8 @@ class ConstantStore:
         self._holders: Counter[bytes] = Counter()
         self._unused: set[bytes] = set()
         self._latest: set[bytes] = set()
+        self._is_missing = False
+        """Whether the latest request is to come again, after an upload."""
         self._size = 0
         self._lock = threading.Lock()
 
@@ -61,8 +64,8 @@ class ConstantStore:
             found = {key: self._complete.pop(key) for key in keys if key in self._complete}
             self._complete.update(found)
             self._holders.update(found.keys())
-            self._latest = set(keys)
-            if len(found) == len(keys):
+            self._latest, self._is_missing = set(keys), len(found) < len(keys)
+            if not self._is_missing:
                 self._unused.difference_update(keys)
             return found
 
@@ -73,6 +76,17 @@ class ConstantStore:
             for key in reversed(self._spare()):
                 spare += len(self._complete[key])
                 if spare > _SPARE_BYTES:
+                    self._refund(self._complete.pop(key))
+
+    def release(self, keys: list[bytes], *, is_last: bool) -> None:
+        """Gives back a model's constants, and drops those that nothing else needs."""
+        with self._lock:
+            self._holders -= Counter(keys)
+            own = set(keys)
+            if not self._is_missing:
+                self._latest = set() if is_last else self._latest - own
+            for key in self._spare():
+                if is_last or key in own:
                     self._refund(self._complete.pop(key))
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Holds operations and models to a profile's limits, and puts those limits in words."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from accelerator_server.profile import Profile
 from accelerator_server.quantities import Use
@@ -25,15 +26,24 @@ def reasons_against(
     if refusal := op.refusal(inputs, outputs):
         yield Reason("no_kernel", refusal)
         return
-    use = Use(op, inputs, outputs)
-    if operation.op not in profile.only:
-        yield Reason("op", f"{name} has no {operation.op}")
-    yield from _general_limits(profile, use)
-    if operation.op in profile.only:
-        # Rules may overlap, as a general one and one for a single op do.
-        yield from dict.fromkeys(
-            reason for rule in profile.rules.values() for reason in rule.reasons(use, name)
-        )
+    use = Use(op, inputs, outputs, partial(_dequantized_from, model, operation))
+    has_op = operation.op in profile.only
+    reasons = [] if has_op else [Reason("op", f"{name} has no {operation.op}")]
+    reasons += _general_limits(profile, use)
+    rules = profile.rules.values()
+    if has_op:
+        reasons += (r for rule in rules if not rule.lowering for r in rule.reasons(use, name))
+    if reasons:
+        reasons += (r for rule in rules if rule.lowering for r in rule.reasons(use, name))
+    yield from dict.fromkeys(reasons)  # a general rule may overlap one for a single op
+
+
+def _dequantized_from(
+    model: AcceleratorModel, operation: Operation, position: int
+) -> Operand | None:
+    index = operation.inputs[position]
+    writers = (o for o in model.operations if o.op == "DEQUANTIZE" and index in o.outputs)
+    return next((model.operands[writer.reads[0]] for writer in writers), None)
 
 
 def _general_limits(profile: Profile, use: Use) -> Iterator[Reason]:
@@ -109,7 +119,7 @@ def in_words(profile: Profile) -> tuple[str, ...]:
         *(
             f"rule {name}, for {rule.in_words(profile.only)}"
             for name, rule in profile.rules.items()
-            if rule.ops & profile.only
+            if rule.ops & profile.only or rule.lowering
         ),
     )
 

@@ -20,7 +20,7 @@ from accelerator_server.tomlfile import naming
 from delegate.core.device import Device
 from delegate.core.errors import ConfigError
 from delegate.core.text import counted
-from delegate.session.redirect import redirections
+from delegate.session.redirect import announce_restart, redirections
 from delegate.wire.addresses import is_address, socket_folder
 
 DeviceSpec = str | os.PathLike[str] | Device
@@ -125,13 +125,17 @@ class Accelerator:
         self._script.lift()
 
     def restart(self) -> None:
-        """Kills the server if it is up, and starts it empty. Faults and records carry on."""
+        """Kills the server if it is up, and starts it empty. Faults and records carry on.
+
+        The next run in this process tries the device. Another process can `wait_for_device`.
+        """
         with self._lock:
             self._check_open()
             self._die()
             self._script.death = threading.Event()
             for endpoint in self._endpoints:
                 endpoint.relay = Relay(endpoint.front, endpoint.back)
+                announce_restart(endpoint.address)
 
     def calls(self, name: str | None = None) -> list[Call]:
         """The calls of that name, or all, that have reached the device, in order of arrival."""

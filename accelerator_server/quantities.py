@@ -13,8 +13,10 @@ import numpy as np
 
 from delegate.core.errors import ConfigError
 from delegate.core.facts import known_ints
+from delegate.core.kernels.recurrence import real_values
 from delegate.core.kernels.windows import Window
 from delegate.core.ops import OPS, Op
+from delegate.core.ops.activations import LeakyRelu
 from delegate.core.ops.elementwise import Elementwise
 from delegate.core.ops.layers import Convolution, Weighted
 from delegate.core.ops.pooling import Pool
@@ -43,6 +45,8 @@ class Use:
     op: Op
     inputs: Sequence[Operand | None]
     outputs: Sequence[Operand]
+    dequantized_from: Callable[[int], Operand | None] = lambda position: None
+    """For the input at a position, what the DEQUANTIZE that writes it reads."""
 
     def at(self, positions: Iterable[int]) -> list[Operand | None]:
         return [self.inputs[i] if i < len(self.inputs) else None for i in positions]
@@ -141,6 +145,11 @@ def _activations(use: Use) -> list[Operand]:
     return use.tensors
 
 
+def _stored_weights(use: Use) -> list[Operand]:
+    given = zip(use.weights, use.at(use.weights), strict=True)
+    return [(o.data is None and use.dequantized_from(i)) or o for i, o in given if o]
+
+
 _Selector = Callable[[Use], Sequence[Operand | None]]
 _OPERANDS: dict[str, _Selector] = {
     "input": lambda use: use.inputs[:1],
@@ -150,6 +159,7 @@ _OPERANDS: dict[str, _Selector] = {
     "tensors": lambda use: use.tensors,
     "activations": _activations,
     "weights": lambda use: use.at(use.weights),
+    "stored_weights": _stored_weights,
     "bias": lambda use: use.at([2] if isinstance(use.op, Weighted) else []),
     "parameters": lambda use: use.at(sorted(use.parameters)),
 }
@@ -165,8 +175,18 @@ def _extent(axis: int) -> Callable[[Operand], list[int | None]]:
     return lambda o: _static([o.shape[axis] if o.rank >= -axis else 1])
 
 
+def _largest(constant: Operand) -> float | None:
+    values = real_values(constant)
+    return float(values.max()) if values.size and values.dtype.kind != "c" else None
+
+
 _PROPERTIES: dict[str, tuple[str, Domain, Callable[[Operand], Iterable[Any]]]] = {
     "type": ("dtype", KINDS, lambda o: [o.type.kind]),
+    "source_type": (
+        "dtype",
+        (*DTYPES, "int4", "uint4", "int2"),
+        lambda o: [getattr(o.type.quantization, "source_type", "") or o.dtype.name],
+    ),
     "rank": ("rank", "number", lambda o: [o.rank]),
     "extent": ("size", "number", lambda o: _static(o.shape)),
     "batch": ("size", "number", lambda o: [_product(o.shape[:-3])]),
@@ -179,6 +199,7 @@ _PROPERTIES: dict[str, tuple[str, Domain, Callable[[Operand], Iterable[Any]]]] =
     "present": ("operand", "flag", lambda o: [True]),
     "constant": ("constant", "flag", lambda o: [o.data is not None]),
     "value": ("value", "number", lambda o: [None] if o.data is None else _distinct(o)),
+    "largest": ("value", "number", lambda o: [None if o.data is None else _largest(o)]),
     "quantized": ("quantization", "flag", lambda o: [o.type.quantization is not None]),
     "quantization": ("quantization", "other", lambda o: filter(None, [o.type.quantization])),
     "scale": ("quantization", "number", lambda o: getattr(o.type.quantization, "scales", ())),
@@ -201,8 +222,8 @@ def _of_operands(subject: str, select: _Selector, name: str) -> Quantity:
     def measure(use: Use) -> list[Any]:
         return [value for o in select(use) for value in (read(o) if o else omitted)]
 
-    noun = subject if subject in ("bias", "weights") else subject.removesuffix("s")
-    noun = re.sub(r"(?<=input)(?=\d)", " ", noun)
+    noun = subject if subject.endswith(("bias", "weights")) else subject.removesuffix("s")
+    noun = re.sub(r"(?<=input)(?=\d)|_", " ", noun)
     return Quantity(f"{noun} {name.replace('_', ' ')}", code, domain, measure)
 
 
@@ -335,11 +356,31 @@ def _output_padding(use: Use) -> list[int | None]:
     ]
 
 
-def _scale_ratio(use: Use) -> list[float]:
-    x, out = use.given(0), use.outputs[0]
-    if any(not o.is_quantized or o.quantization.axis is not None for o in (x, out)):
+def _overlap(use: Use) -> list[int]:
+    window = _window(use)
+    return [window.span(axis) - window.stride[axis] for axis in (0, 1)] if window else []
+
+
+def _scale_ratios(use: Use, inputs: Iterable[Operand]) -> list[float]:
+    out = use.outputs[0]
+    return [
+        x.quantization.scale / out.quantization.scale
+        for x in inputs
+        if all(o.is_quantized and o.quantization.axis is None for o in (x, out))
+    ]
+
+
+def _product_scale_ratio(use: Use) -> list[float]:
+    if not (use.weights == (1,) or use.op.name == "MUL") or not use.given(1).is_quantized:
         return []
-    return [x.quantization.scale / out.quantization.scale]
+    scales = use.given(1).quantization.scales
+    return [ratio * scale for ratio in _scale_ratios(use, [use.given(0)]) for scale in scales]
+
+
+def _slope_scale_ratio(use: Use) -> list[float]:
+    if not isinstance(use.op, LeakyRelu):
+        return []
+    return [abs(use.op.alpha) * ratio for ratio in _scale_ratios(use, [use.given(0)])]
 
 
 def _broadcasts(use: Use) -> list[bool]:
@@ -361,14 +402,20 @@ _FIGURES: dict[str, Callable[[Use], Iterable[Any]]] = {
     "reduced_elements": lambda use: [_product(e)] if (e := _reduced_extents(use)) else [],
     "resize_factor": _resize_factor,
     "output_padding": _output_padding,
-    "scale_ratio": _scale_ratio,
+    "overlap": _overlap,
+    "scale_ratio": lambda use: _scale_ratios(use, [use.given(0)]),
+    "input_scale_ratio": lambda use: _scale_ratios(use, use.data_inputs),
+    "product_scale_ratio": _product_scale_ratio,
+    "slope_scale_ratio": _slope_scale_ratio,
     "input_count": lambda use: [len(use.data_inputs)],
+    "output_count": lambda use: [len(use.outputs)],
 }
 _DERIVED = {
     **{
         name: Quantity(name.replace("_", " "), "size", "number", measure)
         for name, measure in _FIGURES.items()
     },
+    "op": Quantity("op", "attribute", tuple(OPS), lambda use: [use.op.name]),
     "along": Quantity("axis", "attribute", "number", _along),
     "along_from_end": Quantity("axis", "attribute", "number", _along_from_end),
     "padded": Quantity("input padded", "attribute", "flag", _padded),

@@ -7,11 +7,13 @@ from accelerator_server import quantities
 from accelerator_server.quantities import TESTS, Domain, Quantity
 from accelerator_server.rules import Check, Condition, Rule
 from accelerator_server.spelling import spelled, spelled_ops
+from delegate.core.device import LOWERINGS
 from delegate.core.errors import ConfigError
 from delegate.core.ops import OPS
 from delegate.core.text import printable, quoted
 
-_KEYS = ("ops", "except", "when", "unless", "require", "hint")
+_KEYS = ("ops", "except", "when", "unless", "require", "hint", "lowering")
+_AFTER_A_REFUSAL = tuple(n for n in LOWERINGS if n not in ("dequantize", "qd8", "signedness"))
 
 
 def parse_rule(name: str, table: Any) -> Rule:
@@ -29,7 +31,10 @@ def parse_rule(name: str, table: Any) -> Rule:
         tuple(_condition(f"{where}.{key}", each, ops) for each in _several(keys.get(key, [])))
         for key in ("when", "unless")
     )
-    return Rule(ops, when, unless, _condition(f"{where}.require", keys["require"], ops), hint)
+    require, lowering = _condition(f"{where}.require", keys["require"], ops), ""
+    if "lowering" in keys:
+        lowering = _value(f"{where}.lowering", keys["lowering"], _AFTER_A_REFUSAL, "lowering")
+    return Rule(ops, when, unless, require, hint, lowering)
 
 
 def _several(value: Any) -> list[Any]:

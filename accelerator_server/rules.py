@@ -7,6 +7,7 @@ from typing import Any
 
 from accelerator_server.quantities import KINDS, Quantity, Use
 from delegate.core.device import Reason
+from delegate.core.ops import OPS
 from delegate.core.text import listed
 
 _WORDS = {
@@ -107,6 +108,8 @@ class Rule:
     unless: tuple[Condition, ...]
     require: Condition
     hint: str
+    lowering: str = ""
+    """If set, the rule says only when a refused operation may be lowered in this way."""
 
     def reasons(self, use: Use, device: str) -> Iterator[Reason]:
         # What is not known counts against the operation: a false yes is the costly mistake.
@@ -120,14 +123,19 @@ class Rule:
         for check in self.require:
             if failure := check.failure(use, device):
                 hint = self.hint and f"; {self.hint}"
-                yield Reason(check.quantity.code, f"{failure}{self._conditions(met[:1])}{hint}")
+                code = f"no_{self.lowering}" if self.lowering else check.quantity.code
+                yield Reason(code, f"{failure}{self._conditions(met[:1])}{hint}")
 
     def in_words(self, available: frozenset[str]) -> str:
         """Names only the ops that the device has."""
+        if self.lowering:
+            available = frozenset(OPS)
         bound, spared = sorted(self.ops & available), sorted(available - self.ops)
         ops = ", ".join(bound)
         if len(spared) < len(bound):
             ops = f"all ops but {', '.join(spared)}" if spared else "all ops"
+        if self.lowering:
+            ops = f"the lowering {self.lowering} of {ops}"
         return f"{ops}: {'; '.join(map(str, self.require))}{self._conditions(self.when)}"
 
     def _conditions(self, when: Sequence[Condition]) -> str:

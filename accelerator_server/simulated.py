@@ -9,7 +9,6 @@ from typing import Any
 
 from accelerator_server import constraints, estimator
 from accelerator_server.profile import Profile, load_profile
-from delegate import __version__
 from delegate.core.device import DeviceInfo, Execution, Verdict
 from delegate.core.errors import DeviceError, OpError, ResultCode, TooLargeError
 from delegate.core.executor import Program
@@ -17,6 +16,7 @@ from delegate.core.executor.budget import DEFAULT_BUDGET
 from delegate.core.executor.stage import Shapes
 from delegate.core.model import AcceleratorModel
 from delegate.core.tensors import Array
+from delegate.core.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class SimulatedDevice:
         return DeviceInfo(
             profile.name,
             description=profile.description,
-            version=__version__,
+            version=VERSION,
             dynamic_shapes=profile.dynamic_shapes,
             limits=constraints.in_words(profile),
             signedness=profile.signedness_trait,

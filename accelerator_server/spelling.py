@@ -30,7 +30,7 @@ def spelled(where: str, noun: str, given: str, known: Collection[str]) -> str:
 
 def spelled_ops(where: str, given: list[Any]) -> list[Any]:
     """Our ops for these names, which may be ONNX's or NNEF's. What is not text stays as it is."""
-    ops = []
+    ops: list[Any] = []
     for name in given:
         is_text = isinstance(name, str)
         ops += ops_named(spelled(where, "op", name, all_op_names())) if is_text else [name]

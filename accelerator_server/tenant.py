@@ -160,7 +160,7 @@ class Tenant:
 
     def _release(self, number: int) -> None:
         prepared = self._forget(number)
-        self._constants.give_back(prepared.constants)
+        self._constants.release(prepared.constants, is_last=not self._prepared)
         prepared.release()
 
     def _forget(self, number: int) -> _Prepared:

@@ -8,7 +8,9 @@ server and test plugins do not pay for the importers.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from delegate.core.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from delegate.core.device import (

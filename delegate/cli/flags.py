@@ -49,7 +49,7 @@ class Flags:
         list[str] | None, Option(metavar="OP|ID,...", help="Keep these on the CPU. Repeatable.")
     ] = None
     require_full: Annotated[
-        bool, Option("--require-full", help="Fail if any node is on the CPU.")
+        bool, Option("--require-full", help="Fail if any node would run on the CPU.")
     ] = False
     hybrid: Annotated[Hybrid, Option(help="How to run a float input with quantized weights.")] = (
         "auto"
@@ -66,6 +66,9 @@ class Flags:
     execute_timeout: Annotated[
         float, Option(metavar="SECONDS", help="For each partition's run.")
     ] = 60
+    run_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="For all the partitions of one run.")
+    ] = None
     preference: Annotated[Preference | None, Option(help="What the device compiles for.")] = None
     priority: Annotated[Priority | None, Option(help="Among calls that wait for a server.")] = None
     cache_dir: Annotated[

@@ -58,12 +58,12 @@ class Prepared:
         self.handle = device.prepare(model, **options)
         self._checked: object = None
 
-    def execute(self, inputs: Sequence[Array], capture: Sequence[int] = ()) -> Execution:
-        answer: object = (
-            self._device.execute(self.handle, inputs, capture=capture)
-            if capture
-            else self._device.execute(self.handle, inputs)
-        )
+    def execute(
+        self, inputs: Sequence[Array], capture: Sequence[int] = (), **options: Any
+    ) -> Execution:
+        if capture:
+            options["capture"] = capture
+        answer: object = self._device.execute(self.handle, inputs, **options)
         if not isinstance(answer, Execution):
             raise malformed(f"execute gave a {type(answer).__name__}, not an Execution")
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import selectors
 import shutil
 import subprocess
 import sys
@@ -68,6 +67,7 @@ class EmbeddedServer:
             # The child must find the packages that this process found, and no others.
             self._path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
             self._folder = socket_folder("npu-delegate-")
+            self._owner = self._folder.lstat().st_uid
         except OSError as error:
             raise _not_started(str(error)) from None
         self.address = f"unix:{self._folder / 'socket'}"
@@ -122,7 +122,7 @@ class EmbeddedServer:
         command = [sys.executable, "-P", "-m", "accelerator_server", *self._arguments]
         try:
             self._folder.mkdir(0o700, exist_ok=True)  # a server that is told to stop removes it
-            if self._folder.lstat().st_uid != os.geteuid():
+            if self._folder.lstat().st_uid != self._owner:
                 raise _not_started(f"{self._folder} now belongs to another user")
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
@@ -156,9 +156,15 @@ class EmbeddedServer:
 
 def _is_ready(process: subprocess.Popen[bytes]) -> bool:
     assert process.stdout
-    with process.stdout as out, selectors.DefaultSelector() as selector:
-        selector.register(out, selectors.EVENT_READ)
-        return bool(selector.select(_START_SECONDS)) and out.readline().startswith(_READY)
+    timer = threading.Timer(_START_SECONDS, process.kill)
+    timer.daemon = True
+    timer.start()
+    try:
+        with process.stdout as out:
+            return out.readline().startswith(_READY)
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _failure(process: subprocess.Popen[bytes], log: str) -> Exception:

@@ -26,7 +26,7 @@ class ReplayError(DeviceError):
 
 
 class StillLostError(DeviceError):
-    """The device was not called, since it has not come back yet."""
+    """The device was not called, since it has not come back yet or the run has no time left."""
 
 
 class Deadline:

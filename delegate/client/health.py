@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from delegate.client.failures import FatalError, StillLostError
-from delegate.core.errors import DeviceError
+from delegate.core.errors import DeviceError, ResultCode
 
 _FIRST_PAUSE_SECONDS = 0.05
 _MOST_PAUSE_SECONDS = 4
@@ -30,9 +30,12 @@ class Health:
         self.lost: Exception | None = None
         """Why the device is not to be called."""
         self.outages = 0
-        """How many times it has come back, after a probe had confirmed that it was away."""
+        """How many times it has come back, after a probe had confirmed that it was away, or by
+        the word of a caller."""
         self._changed = threading.Condition()
         self._started = self._ended = 0
+        self._awaited = 0
+        """The probe that every caller waits for, since the device is said to be back."""
         self._hurry = self._slow = self._closed = False
 
     def report(self, error: DeviceError) -> None:
@@ -40,13 +43,33 @@ class Health:
             if self.lost or self._closed:
                 return
             self.lost = DeviceError(error.code, error.message)  # without its frames' tensors
-            self._started = self._ended = 0
+            self._started = self._ended = self._awaited = 0
             self._hurry = self._slow = False
             threading.Thread(target=self._watch, name="delegate-reconnect", daemon=True).start()
 
+    def expect(self) -> None:
+        """The device is said to be back, so all pauses end and the next call waits for a probe."""
+        with self._changed:
+            self.outages += 1
+            self._awaited, self._hurry = self._started + 1, True
+            self._changed.notify_all()
+
+    def wait(self, timeout: float) -> Exception | None:
+        """Probes until the device answers. Returns why it has not, if time runs out."""
+        with self._changed:
+            self.report(DeviceError(ResultCode.MISSED_DEADLINE_TRANSIENT, "it has not answered"))
+            self.expect()
+            self._changed.wait_for(lambda: not self.lost or self._closed, timeout)
+            return self.lost
+
     def is_back(self, timeout: float) -> bool:
         with self._changed:
-            if self.lost and not self._slow and (self._insistent or not self._ended):
+            if self.lost and self._ended < self._awaited:
+                self._changed.wait_for(
+                    lambda: not self.lost or self._ended >= self._awaited or self._closed, timeout
+                )
+                self._awaited = 0
+            elif self.lost and not self._slow and (self._insistent or not self._ended):
                 wanted = self._started + 1 if self._insistent else 1
                 self._hurry = self._insistent
                 self._changed.notify_all()

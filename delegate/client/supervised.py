@@ -37,8 +37,17 @@ class Supervised:
         deadline = Deadline("prepare", self._prepare_timeout)
         return self._call(self._device.prepare, (model,), options, deadline)
 
-    def execute(self, handle: Handle, inputs: Sequence[Array], **options: Any) -> Execution:
-        deadline = Deadline("execute", self._execute_timeout)
+    def execute(
+        self,
+        handle: Handle,
+        inputs: Sequence[Array],
+        *,
+        deadline: Deadline | None = None,
+        **options: Any,
+    ) -> Execution:
+        """`deadline` holds if it comes before the timeout."""
+        if deadline is None or deadline.left() > self._execute_timeout:
+            deadline = Deadline("execute", self._execute_timeout)
         return self._call(self._device.execute, (handle, inputs), options, deadline)
 
     def release(self, handle: Handle) -> None:

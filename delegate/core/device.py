@@ -23,6 +23,8 @@ LOWERINGS = (
     *("ranks", "signedness"),
 )
 """What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit."""
+BARS = {f"no_{name}": name for name in LOWERINGS}
+"""The reason codes by which a device that refuses an operation rules out one lowering of it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from delegate.core.errors import UnsupportedError
 _PACKAGES = {
     "onnx": ("onnx",),
     "nnef": ("nnef",),
-    "litert": ("ai_edge_litert",),
+    "litert": ("ai_edge_litert", "cffi"),
     "onnxruntime": ("onnxruntime",),
     "html": ("jinja2", "fast_sugiyama"),
     "metrics": ("prometheus_client",),

@@ -38,6 +38,8 @@ class Quantization:
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
     axis: int | None = None
+    source_type: str = field(default="", compare=False)
+    """The element type in the model's file, such as int4, if the tensor is held in another."""
 
     def __post_init__(self) -> None:
         count = len(self.scales)

@@ -1,31 +1,39 @@
 """Dimension analysis and constant folding: every tensor's type, for given shapes of the inputs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from delegate.core import dims
 from delegate.core.dims import Dim, Shape
-from delegate.core.errors import OpError, UnsupportedError
+from delegate.core.errors import OpError, TooLargeError, UnsupportedError
 from delegate.core.executor import evaluate
+from delegate.core.executor.budget import expected_bytes
 from delegate.core.facts import Facts
 from delegate.core.op_names import own_ops
 from delegate.core.ops.base import UnknownOp
 from delegate.core.ops.quantization import Dequantize
 from delegate.core.tensors import Array, Operand, TensorType, check_shape
 from delegate.core.text import quoted
+from delegate.graph.allowance import Allowance, OverdrawnError
 from delegate.graph.composite import Composite, Part, expand
 from delegate.graph.graph import Graph, Node
 from delegate.graph.host import HostOp, RankInDoubtError, callees_of
 
 _MOST_TRIALS = 16
 """How often one pass may try the rest of the graph to settle a rank."""
+_UNCOUNTED_BYTES = 2**27
+"""Before more than this is folded, a pass of its own counts what the whole graph would fold."""
+_COUNTING_BYTES = 2**16
+"""That pass computes no larger constant."""
 
 
 class Analysis:
     """One pass over a graph. Raises OpError, naming the node, where operands do not fit together.
 
     Without `fold`, nothing is computed but shapes: a cheap check of a run's input shapes.
+    With `counting` too, the pass only adds up the sizes of the constants that it would compute.
     """
 
     def __init__(
@@ -35,6 +43,7 @@ class Analysis:
         *,
         fold: bool = True,
         assumed: Mapping[int, int] | None = None,
+        counting: bool = False,
     ) -> None:
         self.graph = graph
         self.tensors = [graph.handed_down.get(i, tensor) for i, tensor in enumerate(graph.tensors)]
@@ -59,6 +68,9 @@ class Analysis:
         self._trials = 0 if assumed else _MOST_TRIALS
         self._traced: dict[int, Operand] = {}
         self._pure = {i for i, tensor in enumerate(self.tensors) if tensor.data is not None}
+        self._allowance = Allowance(expected_bytes(self.tensors[i] for i in self._pure))
+        self._counting = self._counted = counting
+        self._called: set[Graph] = set()
         self._suspect = dict(self.blind)
         self._sizes: dict[str, Dim] = {}
         self._extents: dict[Dim, Dim] = {}
@@ -80,8 +92,14 @@ class Analysis:
         for node in graph.nodes:
             try:
                 self._visit(node)
+            except OverdrawnError:  # no one node is at fault
+                raise
             except OpError as error:
                 raise type(error)(f"{node}: {error}") from None
+            except MemoryError:
+                raise TooLargeError(f"{node}: there is not enough memory") from None
+        if fold:
+            graph.summaries["folded bytes"] = self._allowance.spent
 
     @classmethod
     def solved(cls, graph: Graph, shapes: Mapping[int, Shape]) -> "Analysis":
@@ -159,7 +177,7 @@ class Analysis:
         except (OpError, UnsupportedError) as error:
             if isinstance(error, UnsupportedError):
                 self.unsupported[node.id], suspect = str(error), node
-            elif suspect is None:
+            elif suspect is None or isinstance(error, OverdrawnError):
                 raise
             else:  # the shapes after an unsupported node are the file's, and may be placeholders
                 self.untyped[node.id] = suspect
@@ -176,6 +194,20 @@ class Analysis:
                 self._suspect[index] = suspect
         if results is not declared and not isinstance(op, HostOp):
             self._try_to_fold(node)
+        for callee in set(callees_of(node)) - self._called:
+            self._called.add(callee)
+            self._allowance.spend(callee.summaries.get("folded bytes", 0))
+
+    def _spend(self, size: int) -> None:
+        self._allowance.spend(size)
+        if self._allowance.spent > _UNCOUNTED_BYTES and not self._counted:
+            self._counted = True
+            try:
+                Analysis(self.graph, self._shapes, fold=False, counting=True)
+            except OverdrawnError:
+                raise
+            except OpError:
+                pass  # this pass finds it too, if it is not for want of a constant
 
     def _results(
         self, node: Node, inputs: Sequence[Operand | None], declared: Sequence[Operand]
@@ -185,9 +217,18 @@ class Analysis:
             raise OpError("the types of its inputs are not known")
         if isinstance(op, Composite):
             results, self.parts[node.id], self.dequantized[node.id] = expand(
-                self.graph, node, inputs, self._facts, self._pure, fold=self._fold
+                self.graph,
+                node,
+                inputs,
+                self._facts,
+                self._pure,
+                self._spend,
+                fold=self._fold,
+                most_bytes=_COUNTING_BYTES if self._counting else math.inf,
             )
             return results
+        if self._counting and isinstance(op, HostOp):
+            raise UnsupportedError("its graphs must not be told that a constant is none")
         if refusal := op.refusal(inputs, declared):
             raise UnsupportedError(refusal)
         if isinstance(op, HostOp):
@@ -219,13 +260,12 @@ class Analysis:
         operation = node.operation
         if all(self.tensors[index].data is not None for index in operation.outputs):
             self.folded.add(node.id)
-        elif (
-            node.id in self.parts
-            or not self._fold
-            or not all(
-                self.tensors[i].data is not None or i in self.deferred for i in operation.reads
-            )
+        elif node.id in self.parts or not all(
+            self.tensors[i].data is not None or i in self.deferred for i in operation.reads
         ):
+            return
+        elif not self._fold:
+            self._spend(expected_bytes(self.tensors[i] for i in operation.outputs))
             return
         elif (
             isinstance(operation.definition, Dequantize)
@@ -233,6 +273,7 @@ class Analysis:
         ):
             self.deferred[operation.outputs[0]] = node
         else:
+            self._spend(expected_bytes(self.tensors[i] for i in operation.outputs))
             self.folded.add(node.id)
             for index, data in zip(operation.outputs, self._evaluate(node), strict=True):
                 tensor = self.tensors[index]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from delegate.core.errors import UnsupportedError
+from delegate.core.executor.budget import expected_bytes
 from delegate.core.facts import Facts
 from delegate.core.ops.base import MOST_TRACED, Op
 from delegate.core.tensors import Array, Operand, TensorType
@@ -44,18 +45,21 @@ def expand(
     inputs: Sequence[Operand | None],
     facts: Facts,
     pure: Collection[int],
+    spend: Callable[[int], None],
     *,
     fold: bool,
+    most_bytes: float,
 ) -> tuple[list[Operand], list[Part], list[TensorType]]:
     """The node's outputs, the ops that write those that vary, and `Emit.dequantized`.
 
     `pure` holds the tensors that are the same at every shape. Without `fold`, large constants
-    that depend on shapes are not computed, and no ops are given.
+    that depend on shapes are not computed, and no ops are given. Nor is an output of more than
+    `most_bytes`.
     """
     operation, composite = node.operation, node.operation.definition
     assert isinstance(composite, Composite)
     declared = [graph.tensors[index] for index in operation.outputs]
-    emit = Emit(node.id, facts, [o.type for o in declared], graph.derived.get(node.id, {}))
+    emit = Emit(node.id, facts, [o.type for o in declared], graph.derived.get(node.id, {}), spend)
     given = [
         None if index is None or known is None else emit.tensor(index, known, stable=index in pure)
         for index, known in zip(operation.inputs, inputs, strict=True)
@@ -79,12 +83,14 @@ def expand(
             kept[x.key] = data
         return x.known
 
+    def is_wanted(x: Operand) -> bool:
+        return x.expected_size <= MOST_TRACED or (
+            (fold or is_pure) and expected_bytes([x]) <= most_bytes
+        )
+
     is_pure = all(index in pure for index in operation.reads)
     outputs = [
-        replace(
-            settled(x) if fold or is_pure or x.known.expected_size <= MOST_TRACED else x.known,
-            name=operand.name,
-        )
+        replace(settled(x) if is_wanted(x.known) else x.known, name=operand.name)
         for x, operand in zip(results, declared, strict=True)
     ]
 
@@ -100,6 +106,7 @@ def expand(
     ]
     if fold:
         graph.derived[node.id] = kept
+    emit.close()
     return outputs, parts, emit.dequantized
 
 

@@ -13,6 +13,7 @@ from delegate.core.ops.base import MOST_TRACED, Inputs
 from delegate.core.tensors import Array, DType, Operand
 from delegate.graph.analysis import Analysis
 from delegate.graph.graph import Graph, Node
+from delegate.graph.growth import Growth
 from delegate.graph.host import Context, HostOp, is_stateful
 
 Partial = tuple[Dim | None, ...]
@@ -122,8 +123,10 @@ class While(ControlFlow):
 
     def run(self, context: Context, *inputs: Array) -> Sequence[Array]:
         values: Sequence[Array] = inputs
+        growth = Growth(values)
         while is_true(context.call(self.condition, values)[0]):
             context.count_iteration()
+            growth.check(values)
             values = context.call(self.body, values)
         return values
 

@@ -4,6 +4,7 @@ Such a graph takes its own arguments first, and then the tensors that it capture
 not be in the file: the caller hands them down when it is first analysed.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,10 +14,17 @@ import numpy as np
 
 from delegate.core import dims
 from delegate.core.dims import Dim, Shape
-from delegate.core.errors import OpError, UnsupportedError
+from delegate.core.errors import OpError, TooLargeError, UnsupportedError
 from delegate.core.facts import Facts, resolve_axis
 from delegate.core.ops.base import Inputs
-from delegate.core.tensors import Array, Operand, TensorType, check_shape, format_shape
+from delegate.core.tensors import (
+    MAX_TENSOR_BYTES,
+    Array,
+    Operand,
+    TensorType,
+    check_shape,
+    format_shape,
+)
 from delegate.graph.control import (
     ControlFlow,
     Partial,
@@ -28,6 +36,7 @@ from delegate.graph.control import (
     results_of,
 )
 from delegate.graph.graph import Graph
+from delegate.graph.growth import Growth
 from delegate.graph.host import Context, RankInDoubtError
 
 _INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
@@ -193,6 +202,11 @@ class _Repeating(_Nesting):
         rows.append(row)
         for x in row:
             check_shape((len(rows), *x.shape), x.dtype)
+        if len(rows) * sum(x.nbytes for x in row) > MAX_TENSOR_BYTES:
+            raise TooLargeError(
+                f"the tensors that it stacks are above the limit of {MAX_TENSOR_BYTES:,} bytes"
+                " for all together"
+            )
 
 
 class Loop(_Repeating):
@@ -227,10 +241,12 @@ class Loop(_Repeating):
             raise OpError(f"the count has {most.size} elements, not 1")
         values, rows = list(inputs[2 : 2 + self.carried]), list[Sequence[Array]]()
         number_shape, condition_shape = map(dims.static, self.counter_shapes)
+        growth, length = Growth(values), math.inf if most is None else most.item()
         for number in count() if most is None else range(most.item()):
             if inputs[1] is not None and not is_true(condition):
                 break
             context.count_iteration()
+            growth.check(values, length - number)
             counters = np.full(number_shape, number, _INT64), np.ones(condition_shape, _BOOL)
             condition, *results = self.body.call(context, [*counters, *values], inputs)
             values = results[: self.carried]
@@ -277,8 +293,10 @@ class Scan(_Repeating):
         ]
         if len({len(x) for x in scanned}) > 1:
             raise OpError("the scanned inputs differ in length")
-        for number in range(len(scanned[0])):
+        growth, length = Growth(values), len(scanned[0])
+        for number in range(length):
             context.count_iteration()
+            growth.check(values, length - number)
             results = self.body.call(context, [*values, *(x[number, ...] for x in scanned)], inputs)
             values = results[: self.carried]
             self._keep(rows, results[self.carried :])

@@ -14,6 +14,7 @@ from delegate.core import dims
 from delegate.core.dims import Dim, Shape
 from delegate.core.errors import OpError, UnsupportedError
 from delegate.core.executor import evaluate
+from delegate.core.executor.budget import expected_bytes
 from delegate.core.facts import Facts, resolve_axis
 from delegate.core.ops import creation, elementwise, rearranging, shapes, unary
 from delegate.core.ops.base import MOST_TRACED, Op
@@ -138,7 +139,10 @@ class Emit:
         facts: Facts,
         declared: Sequence[TensorType],
         computed: Mapping[Hashable, Array],
+        spend: Callable[[int], None],
     ) -> None:
+        """`spend` is told the bytes of each constant that is folded, before it is computed."""
+        self._spend = spend
         self.facts = facts
         self.declared = declared
         """The node's outputs as the file declares them. They may be placeholders."""
@@ -184,6 +188,10 @@ class Emit:
         tensor = Tensor(self, key, known, stable=stable)
         self._speller.sources.append(tensor)
         return tensor
+
+    def close(self) -> None:
+        """Its tensors refer back to it, and that cycle would keep weights for the collector."""
+        del self._speller, self.emitted
 
     def discard(self, x: Tensor) -> None:
         """For a result that only told its shape: measuring it would keep its op alive."""
@@ -315,6 +323,8 @@ class Emit:
         """Nothing is computed until it is needed, and nothing that the last expansion kept."""
         stable = all(x.stable for x in inputs if x)
         source = (op, *(x and x.key for x in inputs)) if stable else self._new_key()
+        if not isinstance(op, rearranging.Transpose | shapes.View):
+            self._spend(expected_bytes(results))
 
         @cache
         def compute() -> list[Array]:

@@ -39,6 +39,8 @@ def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Mode
         raise ModelError(f"{name}: {error}") from None
     except UnsupportedError as error:
         raise UnsupportedError(f"{name}: {error}") from None
+    except MemoryError:
+        raise ModelError(f"{name}: there is not enough memory to read it") from None
 
 
 def _import(content: bytes, path: Path | None, name: str, custom_ops: CustomOps) -> Model:

@@ -1,7 +1,6 @@
-"""The C layouts of LiteRT's `tflite/core/c/common.h`, and the versions known to have them."""
+"""The C layouts of LiteRT's `tflite/core/c/common.h`."""
 
 import ctypes
-import sys
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -16,11 +15,6 @@ from ctypes import (
     c_void_p,
 )
 
-import ai_edge_litert
-
-from delegate.core.errors import UnsupportedError
-
-SERIES = ("2.4",)
 OK, ERROR = 0, 1
 ALLOW_DYNAMIC_TENSORS = 1
 MAPPED, DYNAMIC, FIXED_AT_PREPARE = 1, 4, 5
@@ -30,17 +24,6 @@ TYPES = (
     *("float16", "float64", "complex128", "uint64", "resource", "variant", "uint32", "uint16"),
 )
 """The first values of `TfLiteType`, which is not numbered as the file's types are."""
-
-
-def check_version() -> None:
-    version = ai_edge_litert.__version__
-    if ".".join(version.split(".")[:2]) not in SERIES:
-        raise UnsupportedError(
-            f"the plug-in knows the C layouts of ai-edge-litert {', '.join(SERIES)}, but {version}"
-            f" is installed; install 'ai-edge-litert=={SERIES[-1]}.*', or use a Session"
-        )
-    if sys.platform == "win32":  # arrays that LiteRT frees must come from its own C runtime there
-        raise UnsupportedError("the plug-in does not run on Windows; use a Session")
 
 
 class Tensor(Structure):
@@ -78,18 +61,18 @@ class Params(Structure):
     _fields_ = tuple((name, c_void_p) for name in ("delegate", "nodes", "inputs", "outputs"))
 
 
-Init = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)
-Free = CFUNCTYPE(None, c_void_p, c_void_p)
-Call = CFUNCTYPE(c_int, c_void_p, c_void_p)
+INIT = "uintptr_t(uintptr_t, uintptr_t, size_t)"
+FREE = "void(uintptr_t, uintptr_t)"
+CALL = "int(uintptr_t, uintptr_t)"
 """A delegate's `Prepare`, and a kernel's `prepare` and `invoke`."""
 
 
 class Registration(Structure):
     _fields_ = (
-        ("init", Init),
-        ("free", Free),
-        ("prepare", Call),
-        ("invoke", Call),
+        ("init", c_void_p),
+        ("free", c_void_p),
+        ("prepare", c_void_p),
+        ("invoke", c_void_p),
         ("profiling_string", c_void_p),
         ("builtin_code", c_int),
         ("custom_name", c_char_p),
@@ -103,7 +86,7 @@ class Registration(Structure):
 class Delegate(Structure):
     _fields_ = (
         ("data", c_void_p),
-        ("prepare", Call),
+        ("prepare", c_void_p),
         ("buffer_handle_functions", c_void_p * 3),
         ("flags", c_int64),
         ("opaque_delegate_builder", c_void_p),
@@ -139,8 +122,9 @@ class Context(Structure):
 
 def looks_like_context(context: Context) -> bool:
     """Whether the fields that we call point into one library, and those that hold data do not."""
-    called = [name for name, kind, *_ in Context._fields_ if hasattr(kind, "_argtypes_")]
-    homes = {_library(ctypes.cast(getattr(context, name), c_void_p).value) for name in called}
+    fields = [getattr(context, name) for name, *_ in Context._fields_]
+    called = [value for value in fields if hasattr(value, "argtypes")]
+    homes = {_library(ctypes.cast(function, c_void_p).value) for function in called}
     return len(homes) == 1 and None not in homes and _library(context.impl) is None
 
 

@@ -210,13 +210,33 @@ def _is_open(tensor: Operand) -> bool:
     return tensor.data is None and (_may_be_a_shape(tensor) or not is_static(tensor.shape))
 
 
+class Invocation:
+    """One run for all the groups of a subgraph in one interpreter, so that they share a deadline.
+
+    LiteRT does not say when it starts a subgraph. It runs each group once, in a fixed order.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._current: tuple[Group, Run] | None = None
+
+    def run_for(self, group: Group) -> Run:
+        if self._current is None or self._current[0] is group:
+            self._current = group, Run({}, {}, 0, self._timeout)
+        return self._current[1]
+
+
 class GroupKernel:
     """One group in one interpreter. It keeps no state: variable tensors stay in LiteRT's memory."""
 
     def __init__(
-        self, group: Group, used: Callable[[], None], failed: Callable[[BaseException], None]
+        self,
+        group: Group,
+        used: Callable[[], None],
+        failed: Callable[[BaseException], None],
+        invocation: Invocation,
     ) -> None:
-        self._group, self._used, self._failed = group, used, failed
+        self._group, self._used, self._failed, self._invocation = group, used, failed, invocation
         self._setting: Setting | None = None
 
     def failed(self, error: BaseException) -> None:
@@ -243,6 +263,6 @@ class GroupKernel:
         self._used()
         group.latest = setting.deployment
         inputs = {index: subgraph.read(index, dtype) for index, dtype in setting.reads}
-        values = setting.deployment.run(inputs, Run({}, {}, 0))
+        values = setting.deployment.run(inputs, self._invocation.run_for(group))
         for index, tensor in setting.writes:
             subgraph.write(tensor, values[index])

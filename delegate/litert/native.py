@@ -10,16 +10,18 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from ctypes import Structure, byref, c_int, c_size_t, c_void_p, sizeof
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
+import cffi
 import numpy as np
 
 from delegate.core.errors import DelegateError, InputError, UnsupportedError
 from delegate.core.tensors import Array, DType, format_shape
 from delegate.litert import abi
-from delegate.litert.signals import entered_without_signals
 
 Extents = tuple[int, ...]
 _Struct = TypeVar("_Struct", bound=Structure)
@@ -27,6 +29,7 @@ _Owner = TypeVar("_Owner", "Claimant", "Kernel")
 
 _CHUNK = 16384
 """What any pipe holds without blocking."""
+_ffi = cffi.FFI()
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes = c_void_p, [c_size_t]
 _libc.write.restype, _libc.write.argtypes = ctypes.c_ssize_t, [c_int, c_void_p, c_size_t]
@@ -293,24 +296,34 @@ def _report(context: int, owner: Claimant | Kernel | None, error: BaseException)
         fields.ReportError(context, text.encode(errors="backslashreplace"))
 
 
+def _exported(
+    signature: str, function: Callable[..., Any], on_error: Callable[..., None], **error: int
+) -> int:
+    """A C function's address. If `function` raises, `on_error` gets that and its arguments.
+
+    No `try` would do: Ctrl-C during LiteRT's own work is raised on entering the function. ctypes
+    would then return an undefined status, which may well be OK, where cffi returns `error`.
+    """
+
+    def handle(kind: object, raised: BaseException, traceback: TracebackType) -> None:
+        on_error(raised, **traceback.tb_frame.f_locals)
+
+    callback = _immortal(_ffi.callback(signature, function, onerror=handle, **error))
+    return int(_ffi.cast("uintptr_t", callback))
+
+
 def _callback(
     find: Callable[[int], _Owner | None], work: Callable[[_Owner | None, int, int], None]
-) -> Callable[[int, int], int]:
-    """If a callback raises, ctypes gives LiteRT an undefined status, which may well be OK."""
-
-    @entered_without_signals
+) -> int:
     def call(context: int, subject: int) -> int:
-        try:
-            try:
-                work(find(subject), context, subject)
-                return abi.OK
-            except BaseException as error:
-                _report(context, find(subject), error)
-        except BaseException:  # another signal: the message is lost, but the call still fails
-            pass
-        return abi.ERROR
+        work(find(subject), context, subject)
+        return abi.OK
 
-    return call
+    def failed(error: BaseException, context: int, subject: int, **_: object) -> None:
+        with suppress(BaseException):  # another signal: the message is lost, but the call fails
+            _report(context, find(subject), error)
+
+    return _exported(abi.CALL, call, failed, error=abi.ERROR)
 
 
 def _claim(claimant: Claimant | None, context: int, delegate: int) -> None:
@@ -323,24 +336,24 @@ def _claim(claimant: Claimant | None, context: int, delegate: int) -> None:
             os.close(pipe[1])
 
 
-@entered_without_signals
 def _init(context: int, params: int, length: int) -> int:
     """Returns the key that LiteRT keeps as the node's `user_data`. It has no way to fail."""
-    key = 0
-    try:
-        fields, key = abi.Params.from_address(params), next(_keys)
-        if kernel := _replacing[context].get(Subset(_ints(fields.nodes), _ints(fields.outputs))):
-            _kernels[key] = kernel
-    except BaseException as error:
-        _init_errors[context] = error
+    fields, key = abi.Params.from_address(params), next(_keys)
+    if kernel := _replacing[context].get(Subset(_ints(fields.nodes), _ints(fields.outputs))):
+        _kernels[key] = kernel
     return key
+
+
+def _init_failed(error: BaseException, context: int, key: int = 0, **_: object) -> None:
+    _kernels.pop(key, None)
+    _init_errors[context] = error
 
 
 def _kernel(node: int) -> Kernel | None:
     return _kernels.get(abi.Node.from_address(node).user_data)
 
 
-def _calling(method: str) -> Callable[[int, int], int]:
+def _calling(method: str) -> int:
     def work(kernel: Kernel | None, context: int, node: int) -> None:
         if kernel is None:
             raise LayoutError("a node that we have claimed is not one that was previewed")
@@ -357,20 +370,23 @@ _kernels: dict[int, Kernel] = {}
 _keys = itertools.count(1)
 
 
-@entered_without_signals
 def _free(context: int, key: int, kernels: dict[int, Kernel] = _kernels) -> None:
-    """It uses no globals, which may have been cleared, and no call, which would take a signal."""
-    if key in kernels:
-        del kernels[key]  # noqa: RUF051
+    """It uses no globals, which may have been cleared."""
+    kernels.pop(key, None)
 
 
-_CLAIM = _immortal(abi.Call(_callback(_claimants.get, _claim)))
+def _free_failed(error: BaseException, context: int, key: int, kernels: dict[int, Kernel]) -> None:
+    kernels.pop(key, None)
+    raise error  # to be reported and ignored, as from any finalizer
+
+
+_CLAIM = _callback(_claimants.get, _claim)
 _REGISTRATION = _immortal(
     abi.Registration(
-        init=abi.Init(_init),
-        free=abi.Free(_free),
-        prepare=abi.Call(_calling("prepare")),
-        invoke=abi.Call(_calling("invoke")),
+        init=_exported(abi.INIT, _init, _init_failed),
+        free=_exported(abi.FREE, _free, _free_failed),
+        prepare=_calling("prepare"),
+        invoke=_calling("invoke"),
         custom_name=b"npu-delegate",
         version=1,
     )

@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 from delegate.core.errors import ConfigError, DelegateError, ModelError
 from delegate.importers import ModelSource, load_model
 from delegate.importers.tflite.schema import IDENTIFIER
-from delegate.litert import abi, native
+from delegate.litert import hook, native
 from delegate.litert.claims import Chooser, Claim, Placer, constant_nodes, with_litert
-from delegate.litert.groups import Group, GroupKernel
+from delegate.litert.groups import Group, GroupKernel, Invocation
 from delegate.litert.identity import File
 from delegate.litert.outcome import as_run
 from delegate.planner.plan import Plan
@@ -23,7 +23,7 @@ from delegate.session.fallbacks import Fallback, FallbackLog
 from delegate.session.planning import Planning
 
 
-class LiteRtDelegate:
+class LiteRtDelegate(hook.NativeDelegate):
     """Lets LiteRT's interpreter run a model on a Delegate's device, and the rest by itself.
 
     Pass it in `experimental_delegates`, to any number of interpreters of the same file.
@@ -38,13 +38,13 @@ class LiteRtDelegate:
     """
 
     def __init__(self, model: ModelSource, delegate: Delegate) -> None:
-        abi.check_version()
+        hook.check_version()
         if not isinstance(delegate, Delegate):
             device = delegate if isinstance(delegate, str) else "reference"
             raise ConfigError(f"delegate must be a Delegate, such as Delegate({device!r})")
         self.error: BaseException | None = None
         self._claimant = _Claimant(model, delegate, partial(_keep, weakref.ref(self)))
-        self._address = native.register(self._claimant)
+        super().__init__(native.register(self._claimant))
 
     @property
     def plan(self) -> Plan:
@@ -65,10 +65,6 @@ class LiteRtDelegate:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _get_native_delegate_pointer(self) -> int:
-        """The interpreter calls this."""
-        return self._address
 
 
 def _keep(owner: weakref.ref[LiteRtDelegate], error: BaseException) -> None:
@@ -145,7 +141,8 @@ class _Claimant:
                 choice = self._choices[index] = self._choose(index, available, offer)
         claim, groups = self._used[index] = choice
         used = partial(self._used.__setitem__, index, choice)
-        kernels = [GroupKernel(group, used, self.failed) for group in groups]
+        invocation = Invocation(self._target.options.run_timeout)
+        kernels = [GroupKernel(group, used, self.failed, invocation) for group in groups]
         offer.replace(claim.nodes, dict(zip(claim.subsets, kernels, strict=True)))
 
     def plan(self) -> Plan:

@@ -37,8 +37,8 @@ def hard_swish_in_float(emit: Emitter, x: Value) -> Value | None:
 
 def _gate_by_a_clamped_third(emit: Emit, x: Value, out: TensorType) -> Value:
     """h * clamp(x / 3, -1, 1) + h, where h = x / 2."""
-    half = emit(Mul(), x, _number(1 / 2, x), like=_scaled(x, 1 / 2))
-    gate = emit(Mul(activation="RELU_N1_TO_1"), x, _number(1 / 3, x), like=_span(x, -1, 1))
+    half = emit(Mul(), x, _number(1 / 2, x, 64), like=_scaled(x, 1 / 2))
+    gate = emit(Mul(activation="RELU_N1_TO_1"), x, _number(1 / 3, x, 64), like=_span(x, -1, 1))
     gated = emit(Mul(), half, gate, like=_span(x, 0, _reach(x) / 2))
     return emit(Add(), gated, half, like=out)
 
@@ -79,14 +79,17 @@ def one_slope_for_all(emit: Emitter, x: Value) -> Value:
     )
 
 
-def _number(value: float, beside: Value) -> Value:
-    """A constant that goes with a tensor. A quantized one is one step, so it loses nothing."""
+def _number(value: float, beside: Value, steps: int = 1) -> Value:
+    """A constant that goes with a tensor. A quantized one is so many steps, and loses nothing.
+
+    A factor of many steps keeps MUL's rescaling below 1, as NNAPI demands.
+    """
     dtype, shape = beside.type.dtype, [1] * min(beside.operand.rank, 1)
     if not beside.operand.is_quantized:
         return constant(np.full(shape, value), dtype)
     zero_point = 128 if dtype == np.uint8 else 0
-    quantization = Quantization((_stored(abs(value) or 1),), (zero_point,))
-    return constant(np.full(shape, zero_point + np.sign(value)), dtype, quantization)
+    quantization = Quantization((_stored((abs(value) or 1) / steps),), (zero_point,))
+    return constant(np.full(shape, zero_point + steps * np.sign(value)), dtype, quantization)
 
 
 def _reach(x: Value) -> float:

@@ -72,7 +72,8 @@ def _why(weights: Value) -> str:
 def _as_meant(emit: Emitter, weights: Value) -> Value:
     if not is_signed_in_disguise(weights.type):
         return weights
-    signed = replace(weights.type, dtype=np.dtype(np.int8))
+    quantization = replace(weights.operand.quantization, source_type="uint8")
+    signed = replace(weights.type, dtype=np.dtype(np.int8), quantization=quantization)
     if weights.operand.data is not None:
         return emit.fold(Bitcast(), weights, signed)
     return emit.insert("int8 weights that are stored as uint8", Bitcast(), weights, like=signed)[0]

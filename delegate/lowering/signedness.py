@@ -85,7 +85,9 @@ def _converted(operand: Operand, signedness: Signedness) -> Operand:
     if operand.type.kind != _LACKING.get(signedness):
         return operand
     old, shift = operand.quantization, 128 if signedness == "unsigned" else -128
-    quantization = Quantization(old.scales, (old.zero_point + shift,))
+    quantization = Quantization(
+        old.scales, (old.zero_point + shift,), source_type=old.source_type or operand.dtype.name
+    )
     return replace(
         operand,
         type=TensorType(OTHER_SIGNEDNESS[operand.dtype.name], operand.shape, quantization),

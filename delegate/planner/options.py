@@ -37,10 +37,15 @@ class Options:
     allow_fp16: bool = False
     prepare_timeout: _Seconds = 300
     execute_timeout: _Seconds = 60
+    run_timeout: _Seconds | None = None
     preference: Preference | None = None
     priority: Priority | None = None
     cache_dir: _Path | None = None
     ca_file: _Path | None = None
+
+    @property
+    def may_fall_back(self) -> bool:
+        return self.on_error == "fallback" and not self.require_full
 
     @classmethod
     def checked(cls, exclude: Any, **given: Any) -> "Options":

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from delegate.core.device import LOWERINGS, Reason
+from delegate.core.device import BARS, LOWERINGS, Reason
 from delegate.graph.analysis import Analysis
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
@@ -74,7 +74,7 @@ class Search:
 
     def give_up(self, objections: Sequence[Objection]) -> None:
         assert self.fragment
-        self._refused.append((self.fragment, objections))
+        self._record(self.fragment, objections)
         self.fragment = None
 
     @property
@@ -105,18 +105,29 @@ class Search:
                     later.append(Reason(code, way + message))
         return [objection.reason for objection in first] + later[:_MOST_LATER_REASONS]
 
+    def _record(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
+        """A bar is worth telling only if its lowering would have applied."""
+        refusals = [o for o in objections if o.reason.code not in BARS]
+        self._refused.append((fragment, refusals or objections))
+
     def _branch(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
-        self._refused.append((fragment, objections))
+        self._record(fragment, objections)
         self._lacking.update(o.op for o in objections if o.reason.code == _NO_SUCH_OP)
         applied = tuple(name for name in fragment.lowerings if name != "signedness")
         last = max(map(LOWERINGS.index, (*HYBRID_LOWERINGS, *applied)))
         keys = {objection.key for objection in objections}
         base = replace(fragment, lowerings=applied)
-        self._waiting += (
-            other
-            for other in self._rewritten(base, LOWERINGS[last + 1 :], keys)
-            if self._lacking.isdisjoint(self._kept(fragment, other))
-        )
+        for name in LOWERINGS[last + 1 :]:
+            bars = [o for o in objections if BARS.get(o.reason.code) == name]
+            others = self._rewritten(base, [name], keys)
+            if others and bars:
+                for bar in bars:
+                    message = f"the lowering {name} is ruled out: {bar.reason.message}"
+                    self._declined[Reason("no_lowering", message)] = None
+            else:
+                self._waiting += (
+                    o for o in others if self._lacking.isdisjoint(self._kept(fragment, o))
+                )
 
     @staticmethod
     def _kept(fragment: Fragment, other: Fragment) -> set[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from delegate.core.device import Preference, Priority
+from delegate.core.errors import ConfigError
 from delegate.graph.custom import CustomOps
 from delegate.importers import ModelSource, load_model
 from delegate.lowering import Hybrid
@@ -28,14 +29,18 @@ class Delegate:
         max_partitions: The most partitions per graph. Those with the most work are kept.
         min_partition_nodes: Smaller partitions stay on the CPU.
         exclude: Op names and node ids that stay on the CPU.
-        require_full: Raise PlacementError if any node's placement is `cpu`.
+        require_full: Raise PlacementError if any node's placement is `cpu`. The CPU never stands in
+            for the device either: a failed run raises DeviceError, whatever `on_error` says.
         hybrid: For a float input with quantized weights: only "dequantize", only "qd8", or, with
             "auto", the first of these that the device takes.
         on_error: After a device failure, "fallback" finishes on the CPU, with a FallbackWarning
             and an event in `Session.fallbacks`. "raise" raises DeviceError.
         allow_fp16: Lets the device compute float32 operations in half precision.
         prepare_timeout: Seconds that a server may take to answer a query or to prepare.
-        execute_timeout: Seconds that a server may take to run a partition.
+        execute_timeout: Seconds that a server may take to run a partition. After a timeout, the
+            rest of that run does not call the device.
+        run_timeout: Seconds from the start of a run by which the device must have run all its
+            partitions.
         preference: What the device compiles for: "low_power", "fast_single_answer" or
             "sustained_speed".
         priority: "low", "medium" or "high", among the calls that wait for a server.
@@ -58,6 +63,7 @@ class Delegate:
         allow_fp16: bool = False,
         prepare_timeout: float = 300,
         execute_timeout: float = 60,
+        run_timeout: float | None = None,
         preference: Preference | None = None,
         priority: Priority | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -76,6 +82,7 @@ class Delegate:
             allow_fp16=allow_fp16,
             prepare_timeout=prepare_timeout,
             execute_timeout=execute_timeout,
+            run_timeout=run_timeout,
             preference=preference,
             priority=priority,
             cache_dir=cache_dir,
@@ -105,6 +112,15 @@ class Delegate:
             load_model(model, custom_ops), self._link.target, signature, input_shapes
         )
         return planning.report(planning.schedules())
+
+    def wait_for_device(self, timeout: float = 60) -> None:
+        """Sleeps until the device answers, after which the next run tries it.
+
+        Raises DeviceError if it has not answered within `timeout` seconds.
+        """
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise ConfigError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        self._link.wait_for_device(timeout)
 
     def close(self) -> None:
         """Frees what is prepared on the device, and ends the server if this Delegate started it."""

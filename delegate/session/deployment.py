@@ -17,6 +17,7 @@ from delegate.planner.placement import Schedule, candidates, place
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe
 from delegate.session.link import Link
 from delegate.session.pipeline import Pipeline, RunContext, Values
+from delegate.session.progress import CannotTellError
 from delegate.session.recovery import Partition
 
 _MOST_ROUNDS = 32
@@ -59,6 +60,7 @@ class Draft:
         is_total = (
             is_lost
             or self._rounds > _MOST_ROUNDS
+            or (self.timed_out and isinstance(error, DeadlineError))  # not one for each partition
             or (call == "supported_operations" and not error.operations)
         )
         event = describe(call, error, self._target, tuple(self._analysis.tensors))
@@ -111,11 +113,13 @@ class Deployment:
     def run(self, inputs: Values, context: RunContext) -> Values:
         if not self._passing:
             return self._pipeline.run(inputs, context)
+        if context.progress.is_look_ahead:
+            raise CannotTellError
         with self._lock:
             self._users += 1
         try:
-            if self not in context.fallen:
-                context.fallen.add(self)
+            if self not in context.progress.fallen:
+                context.progress.fallen.add(self)
                 for event in self._try_again():
                     self._log.add(event)
             return self._pipeline.run(inputs, context)

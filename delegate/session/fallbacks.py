@@ -29,18 +29,23 @@ class Fallback:
         return f"{self.message} [{self.code}]"
 
 
+def differences(target: Target, tensors: tuple[Operand, ...]) -> list[str]:
+    """How the CPU's arithmetic on these tensors is not the device's."""
+    found = []
+    if target.float_precision == "float16" and any(t.dtype == "float32" for t in tensors):
+        found.append("in float32, not float16")
+    if target.info.rounding != "reference" and any(t.is_quantized for t in tensors):
+        found.append(f"with LiteRT's rounding, not {target.info.rounding} rounding")
+    return found
+
+
 def describe(
     call: Call, error: DeviceError, target: Target, tensors: tuple[Operand, ...]
 ) -> Fallback:
     """The event for an error in source terms. `tensors` are those that the CPU computes with."""
-    name, differences = target.info.name, []
-    if target.float_precision == "float16" and any(t.dtype == "float32" for t in tensors):
-        differences.append("in float32, not float16")
-    if target.info.rounding != "reference" and any(t.is_quantized for t in tensors):
-        differences.append(f"with LiteRT's rounding, not {target.info.rounding} rounding")
-    message = f"{call} failed on {name}, so the CPU stands in: {error.message}"
-    if differences:
-        message += f"; results may differ, as the CPU computes {' and '.join(differences)}"
+    message = f"{call} failed on {target.info.name}, so the CPU stands in: {error.message}"
+    if ways := differences(target, tensors):
+        message += f"; results may differ, as the CPU computes {' and '.join(ways)}"
     return Fallback(code=error.code, call=call, nodes=error.nodes, message=message)
 
 

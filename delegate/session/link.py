@@ -12,7 +12,7 @@ from delegate.client.checked import Prepared
 from delegate.client.connection import Connection, check_unchanged
 from delegate.client.credentials import Credentials
 from delegate.client.embedded import EmbeddedServer, server_for
-from delegate.client.failures import StillLostError
+from delegate.client.failures import Deadline, StillLostError
 from delegate.client.health import Health
 from delegate.client.remote import RemoteDevice
 from delegate.client.supervised import Supervised
@@ -22,6 +22,7 @@ from delegate.core.model import AcceleratorModel
 from delegate.core.tensors import Array
 from delegate.planner.options import Options
 from delegate.planner.target import Target
+from delegate.session import redirect
 from delegate.wire.addresses import is_address
 
 DeviceSpec = str | os.PathLike[str] | Device
@@ -78,11 +79,13 @@ class Link:
                     "a device is a name, a profile's path, an address or a Device, not"
                     f" {type(spec).__name__}"
                 )
-            self.health = Health(self._probe, insistent=options.on_error == "raise")
+            self.health = Health(self._probe, insistent=not options.may_fall_back)
             stack.callback(self.health.close)
             device = Supervised(spec, self.health, *timeouts)
             self._target = Target(device, checked.info(spec), options)
             self._stack = stack.pop_all()
+        if self.address:
+            redirect.watch(self.address, self.health)
 
     @property
     def target(self) -> Target:
@@ -102,6 +105,16 @@ class Link:
         with suppress(StillLostError):
             self.health.require(self._target.options.execute_timeout)
 
+    def wait_for_device(self, timeout: float) -> None:
+        self.check_usable()
+        error = self.health.wait(Deadline("info", timeout).left())
+        self.check_usable()
+        if isinstance(error, DeviceError):
+            message = f"the device did not come back within {timeout:g} s: {error.message}"
+            raise DeviceError(error.code, message)
+        if error:
+            raise error.with_traceback(None)
+
     def prepare(self, model: AcceleratorModel) -> Prepared:
         device = self.target.device
         with suppress(IndexError):
@@ -112,10 +125,14 @@ class Link:
         return prepared
 
     def execute(
-        self, prepared: Prepared, inputs: Sequence[Array], capture: Sequence[int] = ()
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array],
+        capture: Sequence[int] = (),
+        deadline: Deadline | None = None,
     ) -> Execution:
         self.check_usable()
-        return prepared.execute(inputs, capture)
+        return prepared.execute(inputs, capture, deadline=deadline)
 
     def release(self, models: Iterable[Prepared]) -> None:
         """Frees each model once. A device that fails here has nothing more of ours to lose."""

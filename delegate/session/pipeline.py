@@ -16,6 +16,7 @@ from delegate.graph.host import Context, HostOp
 from delegate.planner.blame import name_nodes
 from delegate.planner.edges import Conversion, conversions
 from delegate.planner.placement import Schedule
+from delegate.session.progress import Progress
 from delegate.session.recovery import Partition
 
 Values = dict[int, Array]
@@ -23,8 +24,7 @@ Values = dict[int, Array]
 
 
 class RunContext(Context, Protocol):
-    fallen: set[object]
-    """What has fallen back in this run."""
+    progress: Progress
 
 
 _Run = Callable[[RunContext, Sequence[Array]], Sequence[Array]]
@@ -105,7 +105,7 @@ def is_on_host(node: Node) -> bool:
 def _on_device(
     partition: Partition, context: RunContext, inputs: Sequence[Array]
 ) -> Sequence[Array]:
-    return partition.execute(inputs, (), context.fallen).outputs
+    return partition.execute(inputs, (), context.progress).outputs
 
 
 def _on_cpu(program: Program, context: RunContext, inputs: Sequence[Array]) -> Sequence[Array]:

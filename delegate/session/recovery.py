@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from delegate.client.checked import Prepared
 from delegate.client.failures import LOST, DeadlineError, FatalError, ReplayError, StillLostError
@@ -16,11 +17,20 @@ from delegate.core.tensors import Array
 from delegate.graph.builder import Built
 from delegate.graph.graph import Graph
 from delegate.planner.blame import in_source_terms
-from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe
+from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe, differences
 from delegate.session.link import Link
+from delegate.session.progress import CannotTellError, Progress
 
 _FREE_FAILURES = 2
 """After more costly failures in a row than this, the device is tried only now and then."""
+
+
+class _Rest(NamedTuple):
+    """The device is left alone until then, or until it comes back from an outage."""
+
+    end: float
+    outages: int
+    event: Fallback
 
 
 class Partition:
@@ -38,7 +48,7 @@ class Partition:
         self._lock = threading.Lock()
         self._closed = False
         self._failures = 0
-        self._rest: tuple[float, Fallback] | None = None
+        self._rest: _Rest | None = None
 
     def prepare(self) -> None:
         """Raises DeviceError under either `on_error`. Without this, `execute` prepares."""
@@ -51,31 +61,39 @@ class Partition:
         self,
         inputs: Sequence[Array],
         capture: Sequence[int] = (),
-        fallen: set[object] | None = None,
+        progress: Progress | None = None,
     ) -> Execution:
         """Raises OpError for values that the CPU refuses too: those are no fault of the device.
 
-        Calls that share a `fallen` set are one run, such as a loop's iterations. After a failure
+        Calls that share a `progress` are one run, such as a loop's iterations. After a failure
         the rest of them stay in this process, under the one event.
         """
-        if fallen and self in fallen:
+        progress = progress or Progress()
+        if progress.is_look_ahead and self._differs:
+            raise CannotTellError
+        if progress.is_look_ahead or self in progress.fallen:
             return self._in_process(inputs, capture)
-        if (rest := self._rest) and time.monotonic() < rest[0]:
+        rest = self._rest
+        if rest and time.monotonic() < rest.end and rest.outages == self._link.health.outages:
             self._check_usable()
-            event = rest[1]
+            event = rest.event
         else:
             prepared, failures = None, self._failures
             try:
+                if progress.is_late:
+                    message = "the run has timed out, so the device was not called"
+                    raise StillLostError(ResultCode.MISSED_DEADLINE_TRANSIENT, message)
                 prepared = self._prepared()
-                execution = self._link.execute(prepared, inputs, capture)
+                execution = self._link.execute(prepared, inputs, capture, progress.deadline)
             except DeviceError as error:
+                if isinstance(error, DeadlineError):
+                    progress.time_out()
                 event = self._recover(error, prepared, inputs, failures)
             else:
                 self._failures = 0
                 return execution
         execution = self._in_process(inputs, capture)
-        if fallen is not None:
-            fallen.add(self)
+        progress.fallen.add(self)
         self._log.add(event)
         return execution
 
@@ -112,7 +130,7 @@ class Partition:
         may_be_gone = is_new and error.code in (*LOST, ResultCode.BAD_STATE)
         if prepared and may_be_gone and self._link.address is None:  # RemoteDevice replays its own
             self._forget(prepared)
-        if self._target.options.on_error == "raise":
+        if not self._target.options.may_fall_back:
             if error.code == ResultCode.BAD_DATA:
                 self._program.run(inputs)
             raise blamed from None
@@ -123,7 +141,8 @@ class Partition:
         if unprepared or isinstance(error, DeadlineError) or (is_new and error.code in LOST):
             self._failures = failures + 1
             if self._failures > _FREE_FAILURES:
-                self._rest = (time.monotonic() + pause(self._failures), event)
+                end = time.monotonic() + pause(self._failures)
+                self._rest = _Rest(end, self._link.health.outages, event)
         return event
 
     def _forget(self, prepared: Prepared) -> None:
@@ -140,6 +159,10 @@ class Partition:
     def _in_process(self, inputs: Sequence[Array], capture: Sequence[int]) -> Execution:
         outputs, captured = self._program.run(inputs, set(capture))
         return Execution(outputs, captured=captured)
+
+    @cached_property
+    def _differs(self) -> bool:
+        return bool(differences(self._target, self._built.model.operands))
 
     @cached_property
     def _program(self) -> Program:

@@ -1,6 +1,6 @@
 """One run of a session: the graphs that it calls, the state that it changes, and its loop limit."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,9 +9,10 @@ from delegate.core.errors import OpError
 from delegate.core.tensors import Array, Operand
 from delegate.graph.graph import Graph
 from delegate.session.pipeline import RunContext, Values
+from delegate.session.progress import Progress
 
 
-class _Runner(Protocol):
+class GraphRunner(Protocol):
     def run(self, inputs: Values, context: RunContext, /) -> Values:
         """Runs one graph."""
 
@@ -20,11 +21,16 @@ class Run:
     """Works on its own copy of the variables, so that a run that fails changes nothing."""
 
     def __init__(
-        self, runners: Mapping[int, _Runner], variables: dict[Hashable, Any], most_iterations: int
+        self,
+        runners: Mapping[int, GraphRunner],
+        variables: dict[Hashable, Any],
+        most_iterations: int,
+        timeout: float | None = None,
+        on_iteration: Callable[[int], None] | None = None,
     ) -> None:
         self.variables = variables.copy()
-        self.fallen: set[object] = set()
-        self._runners = runners
+        self.progress = Progress(timeout)
+        self._runners, self._on_iteration = runners, on_iteration
         self._iterations, self._most_iterations = 0, most_iterations
 
     def execute(self, graph: Graph, inputs: Values) -> Values:
@@ -43,6 +49,8 @@ class Run:
 
     def count_iteration(self) -> None:
         self._iterations += 1
+        if self._on_iteration:
+            self._on_iteration(self._iterations)
         if self._iterations > self._most_iterations:
             raise OpError(
                 f"the run's loops have reached the limit of {self._most_iterations:,} iterations;"

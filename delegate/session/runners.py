@@ -12,6 +12,7 @@ from delegate.planner.placement import Schedule
 from delegate.planner.shaping import at_shapes
 from delegate.session.deployment import Deployment
 from delegate.session.pipeline import RunContext, Values
+from delegate.session.progress import CannotTellError
 
 SHAPES_PREPARED = 8
 """How many sets of input shapes a graph keeps prepared on a static-only device."""
@@ -65,7 +66,10 @@ class PerShapeRunner:
         return self._latest.schedule
 
     def run(self, inputs: Values, context: RunContext) -> Values:
-        deployment = self._acquire(tuple([inputs[index].shape for index in self._graph.inputs]))
+        key = tuple([inputs[index].shape for index in self._graph.inputs])
+        if context.progress.is_look_ahead and key not in self._deployments:
+            raise CannotTellError
+        deployment = self._acquire(key)
         try:
             return deployment.run(inputs, context)
         finally:

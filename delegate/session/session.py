@@ -25,6 +25,7 @@ from delegate.session.interface import (
     describe_tensors,
     find_signature,
 )
+from delegate.session.look_ahead import LookAhead
 from delegate.session.planning import Planning
 from delegate.session.run import Run
 from delegate.session.runners import AnyShapeRunner, PerShapeRunner, Runner
@@ -69,7 +70,7 @@ class Session:
             raise ConfigError(f"max_loop_iterations must be 0 or more, not {max_loop_iterations!r}")
         self._delegate = delegate  # an embedded server lives as long as its Delegate
         self._link = link = delegate._link if delegate else None
-        self._planning = planning = Planning(
+        planning = Planning(
             load_model(model, custom_ops),
             link.target if link else None,
             signature,
@@ -77,7 +78,7 @@ class Session:
             max_shapes,
         )
         planning.check_runnable()
-        self._runners: dict[int, Runner] = {}
+        runners: dict[int, Runner] = {}
         self._log = FallbackLog()
         deploy = partial(Deployment, link=link, log=self._log)
         deployments = {index: deploy(a) for index, a in planning.first_analyses().items()}
@@ -85,19 +86,24 @@ class Session:
         with ExitStack() as stack:
             for index, deployment in deployments.items():
                 deployment.prepare()
-                self._runners[index] = (
+                runners[index] = (
                     PerShapeRunner(deployment, deploy)
                     if planning.per_shape
                     else AnyShapeRunner(deployment)
                 )
-                stack.callback(self._runners[index].close)
+                stack.callback(runners[index].close)
             self._stack = stack.pop_all()
-        self._closed = False
+        self._loaded: tuple[Planning, dict[int, Runner]] | None = planning, runners
+        """All that holds weights. None once the session is closed."""
+        self._timeout = link.target.options.run_timeout if link else None
+        # A custom op must not be called twice, since it may do more than compute.
+        self._looks_ahead = bool(link and link.address and not custom_ops)
         self._variables: dict[Hashable, Any] = {}
         self._most_iterations = max_loop_iterations
         stateful = any(is_stateful(analysis.graph) for analysis in planning.analyses.values())
         self._turn = threading.RLock() if stateful else nullcontext()
         self._reported: tuple[dict[int, Schedule], Plan] | None = None
+        self._reporting = threading.RLock()
         tensors = planning.analyses[planning.signature.graph].tensors
         self._inputs = describe_tensors(planning.signature.inputs, tensors)
         self._outputs = describe_tensors(planning.signature.outputs, tensors)
@@ -113,10 +119,14 @@ class Session:
     @property
     def plan(self) -> Plan:
         """Where each node runs, and why. On a static-only device, at the latest run's shapes."""
-        schedules = {index: runner.schedule for index, runner in self._runners.items()}
-        if self._reported is None or self._reported[0] != schedules:
-            self._reported = (schedules, self._planning.report(schedules))
-        return self._reported[1]
+        with self._reporting:
+            if self._loaded:
+                planning, runners = self._loaded
+                schedules = {index: runner.schedule for index, runner in runners.items()}
+                if self._reported is None or self._reported[0] != schedules:
+                    self._reported = (schedules, planning.report(schedules))
+            assert self._reported
+            return self._reported[1]
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -130,18 +140,19 @@ class Session:
         signature: str | None = None,
     ) -> dict[str, Array]:
         """Takes a mapping, a list in input order, or one array. Results are the caller's own."""
-        if self._closed:
-            raise DelegateError("the Session is closed")
+        planning, runners = self._open()
         if self._link:
             self._link.check_usable()  # before any lock, which a fork may have copied while held
-        planning = self._planning
         entry = (
             planning.signature if signature is None else find_signature(planning.model, signature)
         )
         arrays = arrays_by_tensor(inputs, entry, planning.analyses[entry.graph].tensors)
         with self._turn:
-            run = Run(self._runners, self._variables, self._most_iterations)
-            values = run.execute(planning.model.graphs[entry.graph], arrays)
+            graph = planning.model.graphs[entry.graph]
+            setting = runners, self._variables, self._most_iterations
+            watch = LookAhead(*setting, graph, arrays).on_iteration if self._looks_ahead else None
+            run = Run(*setting, self._timeout, watch)
+            values = run.execute(graph, arrays)
             self._variables = run.variables
         return {name: values[index].copy() for name, index in entry.outputs.items()}
 
@@ -151,9 +162,21 @@ class Session:
             self._variables = {}
 
     def close(self) -> None:
-        """Frees the session's models on the device. The Delegate stays open."""
-        self._closed = True
-        self._stack.close()
+        """Frees the model, here and on the device. `plan` remains, and the Delegate stays open."""
+        try:
+            with self._reporting:
+                self._reported, self._loaded, self._variables = ({}, self.plan), None, {}
+        finally:
+            self._stack.close()
+
+    def _open(self) -> tuple[Planning, dict[int, Runner]]:
+        if (loaded := self._loaded) is None:
+            raise DelegateError("the Session is closed")
+        return loaded
+
+    @property
+    def _planning(self) -> Planning:
+        return self._open()[0]
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,5 @@
 """Fills a TFLite operator's options table from keyword arguments."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from delegate.core.errors import ConfigError
 from delegate.core.text import quoted, suggestion
 from delegate.importers.tflite.operators import ROWS
-from delegate.importers.tflite.schema import Table, schema
+from delegate.importers.tflite.schema import Table, schema, snake_case
 
 _PAIRS = {
     "stride": ("stride_h", "stride_w"),
@@ -32,7 +31,7 @@ def options_table(op: str, given: Mapping[str, Any], implied: Mapping[str, Any])
     row = ROWS.get(op)
     name = row.options if row and row.options else op.title().replace("_", "") + "Options"
     table = getattr(schema, f"{name}T", type(None))()
-    fields = {re.sub("(?=[A-Z])", "_", f).lower(): f for f in getattr(table, "__dict__", ())}
+    fields = {snake_case(f): f for f in getattr(table, "__dict__", ())}
     values = {key: value for key, value in {**_DEFAULTS, **implied}.items() if key in fields}
     for key, value in given.items():
         if key in _PAIRS and key not in fields:

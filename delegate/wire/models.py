@@ -57,6 +57,7 @@ def _encode_model(
         if quantization := operand.type.quantization:
             encoded.quantization.scales.extend(quantization.scales)
             encoded.quantization.zero_points.extend(quantization.zero_points)
+            encoded.quantization.source_type = quantization.source_type
             if quantization.axis is not None:
                 encoded.quantization.axis = quantization.axis
         if data is not None and data.nbytes <= MOST_INLINE_BYTES:
@@ -113,7 +114,9 @@ def _decode_operand(message: pb.Operand, constants: Mapping[bytes, bytes | bytea
     if message.HasField("quantization"):
         given = message.quantization
         axis = given.axis if given.HasField("axis") else None
-        quantization = Quantization(tuple(given.scales), tuple(given.zero_points), axis)
+        quantization = Quantization(
+            tuple(given.scales), tuple(given.zero_points), axis, given.source_type
+        )
     tensor = TensorType(decode_dtype(message.dtype), shape, quantization)
     data = None
     if source := message.WhichOneof("constant"):

@@ -53,9 +53,8 @@ def test_constants_are_sent_once_for_all_queries_and_sessions(server, mocker):
     x = builder.input("x", [1, 1000])
     model = builder.build(builder.op("FULLY_CONNECTED", x, weights, None, name="y"))
     with Delegate(server.address, require_full=True) as npu:
-        for column in (3, 999):
-            with Session(model, npu) as session:
-                y = session.run(np.eye(1, 1000, column, np.float32))["y"]
+        for column, session in [(3, Session(model, npu)), (999, Session(model, npu))]:
+            y = session.run(np.eye(1, 1000, column, np.float32))["y"]
             np.testing.assert_array_equal(y[0], weights[:, column])
     assert sum(len(call.args[1].data) for call in upload.call_args_list) == weights.nbytes > 2**22
 

@@ -44,6 +44,7 @@ def test_a_memory_budget_says_that_extents_are_dynamic():
 @pytest.mark.parametrize(
     ("name", "excluded"), [("Conv", [0]), ("CONV_2D", [0]), ("LOGISTIC", [1]), ("TRANSPOSE", [])]
 )
+@pytest.mark.filterwarnings('ignore:exclude. "Transpose" matches no node')
 def test_exclude_takes_either_name_of_a_layer(name, excluded):
     g = OnnxGraph()
     model = g.build(g.op("Sigmoid", g.op("Conv", g.input("x", [1, 3, 4, 4]), FILTER)))

@@ -239,6 +239,32 @@ def test_external_data_from_anywhere_else_is_refused(external, key, value, messa
         Session(external(**{key: value}))
 
 
+@pytest.fixture
+def snapshot(external, tmp_path):
+    """The model as a Hugging Face cache keeps it: each file is a link to a blob."""
+    path, repository = external(location="w.bin"), tmp_path / "hub" / "models--us--m"
+    folder = repository / "snapshots" / "0123" / "onnx"
+    folder.mkdir(parents=True)
+    (repository / "blobs").mkdir()
+    for name, source in [("m.onnx", path), ("w.bin", path.parent / "inner" / "w.bin")]:
+        (repository / "blobs" / name[0]).write_bytes(source.read_bytes())
+        (folder / name).symlink_to(f"../../../blobs/{name[0]}")
+    return folder
+
+
+def test_external_data_is_read_from_a_hugging_face_cache(snapshot):
+    y = Session(snapshot / "m.onnx").run(floats(2, 4))["y"]
+    np.testing.assert_array_equal(y, floats(2, 4) * floats(4))
+
+
+@pytest.mark.parametrize("link", ["w.bin", "../../../blobs/w"])
+def test_a_link_out_of_the_cache_is_refused(snapshot, tmp_path, link):
+    (snapshot / link).unlink()
+    (snapshot / link).symlink_to(tmp_path / "outside.bin")
+    with pytest.raises(ModelError, match="not inside the model's folder"):
+        Session(snapshot / "m.onnx")
+
+
 def test_external_data_needs_a_path(external):
     with pytest.raises(ModelError, match="give the model's path, not its bytes"):
         Session(external().read_bytes())

@@ -9,7 +9,10 @@ from onnx import parser
 
 from delegate.testing import ModelBuilder
 
-OPTIONAL = "ai_edge_litert onnx onnxruntime nnef jinja2 fast_sugiyama prometheus_client".split()
+OPTIONAL = [
+    *("ai_edge_litert", "cffi", "onnx", "onnxruntime", "nnef"),
+    *("jinja2", "fast_sugiyama", "prometheus_client"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -202,10 +202,10 @@ def test_other_formats_are_sent_to_a_session(npu, tmp_path):
             LiteRtDelegate(model, npu)
 
 
-@pytest.mark.parametrize("version", ["2.5.0", "2.40.1", "1.4.0"])
+@pytest.mark.parametrize("version", ["2.5.0", "2.4.10", "2.2.0"])
 def test_an_unknown_version_is_refused(version, npu, monkeypatch):
     monkeypatch.setattr(ai_edge_litert, "__version__", version)
-    with pytest.raises(UnsupportedError, match=f"2.4, but {version} is installed"):
+    with pytest.raises(UnsupportedError, match=f"2.3.0 and 2.4.1, but {version} is installed"):
         LiteRtDelegate(adding(), npu)
 
 

@@ -10,6 +10,8 @@ from tests.support import models
 from tests.support.data import tflite_path
 from tests.support.litert import REFERENCE, XNNPACK, LiteRt, assert_close
 
+pytestmark = pytest.mark.filterwarnings("ignore:exclude. .* matches no node")
+
 NOT_FOR_THE_REFERENCE_RESOLVER = {"tflm_person_detect_int8", "mediapipe_selfie_segmentation"}
 NAMES = [name for name in models.RUNNABLE if name not in NOT_FOR_THE_REFERENCE_RESOLVER]
 SLOW = models.LARGEST | {name for name in NAMES if "mobilenet" in name or "vww" in name}
@@ -29,7 +31,7 @@ def error(got, wanted):
 )
 def test_whole_and_with_add_and_reshape_excluded(name, accelerator):
     path, rng = tflite_path(name), np.random.default_rng(0)
-    plain = LiteRt(path)
+    plain = models.oracle(name)
     details = plain.interpreter.get_input_details()
     count = 3 if name in models.FLOAT_THEN_INTEGER else 2
     runs = [models.sample_inputs(details, rng) for _ in range(count)]

@@ -1,10 +1,12 @@
 """Ctrl-C that comes while LiteRT runs, so that Python first sees it on entering a callback."""
 
 import ctypes
+import inspect
 import operator
 import signal
 from collections import deque
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -62,12 +64,19 @@ def test_one_while_litert_replaces_the_nodes_fails_the_constructor(plug_in, mock
     assert isinstance(plug_in.error, KeyboardInterrupt)
 
 
-def test_one_while_an_interpreter_is_freed_reaches_the_application(plug_in):
+def test_one_while_an_interpreter_is_freed_is_reported_and_leaks_no_kernel(plug_in, mocker):
     plugged = Plugged(MODEL, plug_in)
     plugged.run([X])
     held, key = [plugged.interpreter._interpreter], max(native._kernels)
-    kernel = native._kernels[key]  # so that no finalizer runs, which Python lets swallow a signal
+    hook = mocker.patch("sys.unraisablehook")
     del plugged
-    with pytest.raises(KeyboardInterrupt):
-        interrupted(held.clear)
-    assert kernel not in native._kernels.values()
+    interrupted(held.clear)
+    assert key not in native._kernels
+    assert hook.call_args.args[0].exc_type is KeyboardInterrupt
+
+
+def test_the_callbacks_are_as_python_compiled_them():
+    source = Path(native.__file__).read_text()
+    compiled = {c.co_name: c for c in compile(source, "", "exec").co_consts if inspect.iscode(c)}
+    for function in (native._init, native._free):
+        assert function.__code__.co_code == compiled[function.__name__].co_code

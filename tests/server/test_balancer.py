@@ -55,7 +55,7 @@ def stream(stack, keys):
     oracle, rng = LiteRt(model), np.random.default_rng(0)
 
     def stream(address, **options):
-        npu = Delegate(address, token=keys.token, ca_file=keys.ca, require_full=True, **options)
+        npu = Delegate(address, token=keys.token, ca_file=keys.ca, **options)
         session = Session(model, stack.enter_context(npu))
 
         def step(count=1):

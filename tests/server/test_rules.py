@@ -237,7 +237,8 @@ def test_every_quantity_can_be_measured_on_every_op(mocker):
         for operation in model.operations:
             use = quantities.Use(operation.definition, *operation.operands(model.operands))
             measured |= {name for name, each in found.items() if list(each.measure(use))}
-    assert measured >= set(quantities._DERIVED) - {"scale_ratio"}  # which needs quantized tensors
+    need_quantized_tensors = {name for name in quantities._DERIVED if "scale_ratio" in name}
+    assert measured >= set(quantities._DERIVED) - need_quantized_tensors
 
 
 ERRORS = {

@@ -66,6 +66,13 @@ def test_an_address_in_use_stays_with_its_server(folder, listen):
         assert_serves(first.address)
 
 
+def test_a_name_is_refused_if_any_of_its_addresses_is_taken():
+    with serve(SimulatedDevice(), listen="127.0.0.1:0") as first:
+        with pytest.raises(ConfigError, match="cannot listen on"):
+            serve(SimulatedDevice(), listen=f"localhost:{first.address.rpartition(':')[2]}")
+        assert_serves(first.address)
+
+
 def test_a_stale_socket_is_replaced_but_a_file_is_not(folder):
     with socket.socket(socket.AF_UNIX) as stale:
         stale.bind(str(folder / "stale"))

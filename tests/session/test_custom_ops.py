@@ -5,6 +5,7 @@ import pytest
 
 from delegate import ConfigError, Delegate, InputError, Session, UnsupportedError
 from delegate.testing import ModelBuilder
+from tests.support.onnx_graphs import OnnxGraph
 
 X = np.float32([[-1, 2], [3, -4]])
 
@@ -62,3 +63,20 @@ def test_without_a_function_the_error_says_what_to_do():
         Session(model(), custom_ops={"Other": scale})
     with pytest.raises(ConfigError, match="custom_ops"):
         Session(model(), custom_ops={"Scale": 3})
+
+
+def test_a_function_stands_in_for_an_onnx_op_that_we_lack(address):
+    g = OnnxGraph()
+    model = g.build(g.op("Relu", g.op("Bernoulli", g.op("Neg", g.input("x", [3])))))
+    with Delegate(address) as npu:
+        session = Session(model, npu, custom_ops={"Bernoulli": lambda x: x + 1})
+        (y,) = session.run(np.array([0, 3, -1], np.float32)).values()
+    assert y.tolist() == [1, 0, 2]
+    assert [node.placement for node in session.plan.nodes] == ["device", "cpu", "device"]
+
+
+def test_a_function_stands_in_for_a_tflite_builtin_and_gets_its_options():
+    b = ModelBuilder()
+    model = b.build(b.op("LEAKY_RELU", b.input("x", [2]), alpha=0.5))
+    session = Session(model, custom_ops={"LEAKY_RELU": lambda x, options: x * options["alpha"]})
+    assert next(iter(session.run(np.array([2, 4], np.float32)).values())).tolist() == [1, 2]

@@ -212,7 +212,7 @@ def test_a_plan_never_falls_back(accelerator):
 def test_bad_values_are_the_users_and_bad_data_is_the_devices(accelerator, on_error):
     b = ModelBuilder()
     model = b.build(b.op("GATHER", X, b.input("i", [1], "int32"), name="y"))
-    with Delegate(accelerator.address, on_error=on_error, require_full=True) as npu:
+    with Delegate(accelerator.address, on_error=on_error) as npu:
         session = Session(model, npu)
         with pytest.raises(InputError) as on_cpu:
             Session(model).run([[9]])

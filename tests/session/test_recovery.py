@@ -66,7 +66,7 @@ def test_a_stateful_stream_survives_sigkill_and_a_restart(socket, mocker):
     log = mocker.spy(FallbackLog, "add")
     with ExitStack() as stack:
         server = start()
-        session = Session(summing(), stack.enter_context(Delegate(socket, require_full=True)))
+        session = Session(summing(), stack.enter_context(Delegate(socket)))
         assert all(step() for _ in range(5))
         threading.Timer(0.01, server.kill).start()
         assert not all(step() for _ in range(100_000))
@@ -288,7 +288,7 @@ def test_threads_get_right_results_through_random_faults(accelerator, profile, d
 def test_capture_passes_through_on_either_path(accelerator):
     accelerator.fail("execute", call=2)
     with Delegate(accelerator.address) as npu:
-        schedule, log = Session(chain("NEG", "RELU"), npu)._runners[0].schedule, FallbackLog()
+        schedule, log = Session(chain("NEG", "RELU"), npu)._open()[1][0].schedule, FallbackLog()
         (built,) = schedule.partitions
         partition = Partition(npu._link, built, schedule.analysis.graph, log)
         (inner,) = built.model.operations[0].outputs

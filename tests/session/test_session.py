@@ -40,6 +40,7 @@ def delegate(request, address):
             yield opened
 
 
+@pytest.mark.filterwarnings("ignore:exclude. .* matches no node")
 def test_results_are_the_callers_own(delegate):
     b = ModelBuilder()
     x = b.input("x", [1, 4])
@@ -68,6 +69,7 @@ def test_threads_share_a_session(delegate):
     np.testing.assert_allclose(results, np.tanh(inputs * inputs) + inputs, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:exclude. .* matches no node")
 def test_a_model_without_nodes_runs(delegate):
     session = Session(chain(), delegate)
     np.testing.assert_array_equal(session.run(X)["x"], X)

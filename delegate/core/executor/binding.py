@@ -117,10 +117,10 @@ class Binding:
                 if capture:
                     written = self._model.operations[position].outputs
                     captured.update({i: self._read(i) for i in written if i in capture})
+            return [self._read(index) for index in self._model.outputs], captured
         except (OpError, MemoryError):
             with blaming(position):
                 raise
-        return [self._read(index) for index in self._model.outputs], captured
 
     def _read(self, index: int) -> Array:
         return to_declared(self._operands[index].type, self.buffer(index))

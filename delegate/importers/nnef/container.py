@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from delegate.core.errors import ModelError
 from delegate.core.text import printable, quoted
+from delegate.importers.folder import is_inside
 
 MAX_UNPACKED_BYTES = 2**31
 MAX_MEMBERS = 20_000
@@ -54,7 +55,7 @@ def _reader(folder: Path) -> Callable[[str], bytes | None]:
         try:
             if not path.is_file():
                 return None
-            if not path.resolve().is_relative_to(folder.resolve()):
+            if not is_inside(folder, name):
                 raise ModelError(f"{quoted(name)} is a link that leads out of the model's folder")
             if path.stat().st_size > MAX_UNPACKED_BYTES:
                 raise ModelError(

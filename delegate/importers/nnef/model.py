@@ -32,7 +32,7 @@ def import_nnef(
 ) -> Model:
     """`content` is that of the file at `path`, or None for a folder."""
     container = open_container(content, path)
-    document = parse(container.graph_name, container.graph, container.read(QUANT))
+    document = parse(container.graph_name, container.graph, container.read(QUANT), custom_ops)
     importer = _Importer(container, document, custom_ops)
     graph = importer.graph()
     lacking = None
@@ -69,7 +69,8 @@ class _Importer:
             if document.types[name] == "scalar":
                 with _about(f"{QUANT}, entry {quoted(name)}"):
                     self._grids[name] = Grid(entry)
-        others = [call for call in document.calls if call.op not in OPERATIONS]
+        self._known = OPERATIONS.keys() - custom_ops.keys()
+        others = [call for call in document.calls if call.op not in self._known]
         self._floats = {*document.outputs, *(name for call in others for name in call.reads)}
         self._unrounded = {name for call in others for name in call.writes}
         self._recipes = Recipes(document.types, self._grids, self._unrounded, self._floats)
@@ -82,7 +83,7 @@ class _Importer:
                 (name,) = call.writes
                 with _about(f"{call.op} {quoted(name)}"):
                     self._declare(call, name, name in updated)
-        for group in groups(document):
+        for group in groups(document, self._known):
             with _about(f"{group.op} {quoted(group.writes[0])}"):
                 self._add_node(group.op, *self._definition(group), group.writes)
         return Graph(
@@ -136,7 +137,7 @@ class _Importer:
 
     def _definition(self, group: Group) -> tuple[Op, list[int]]:
         call = group.calls[0]
-        if call.op in OPERATIONS:
+        if call.op in self._known:
             recipe = partial(self._recipes.run, group)
             return Composite(source_name=group.op, recipe=recipe), [*map(self._index, group.reads)]
         if call.op == "update":
@@ -145,11 +146,7 @@ class _Importer:
                 raise ModelError("only a variable can be updated")
             return Update(variable=target, initial=state.initial), [self._index(value)]
         reads = [self._index(argument) for argument in flattened(call.arguments)]
-        if call.op not in self._document.fragments:
-            problem = f"{call.op} is not supported"
-        elif call.op not in self._custom_ops:
-            problem = "its fragment has no body; give a function for it in custom_ops"
-        else:
+        if call.op in self._custom_ops:
             options = json.dumps(call.attributes).encode()
             return Custom(
                 function=with_options(self._custom_ops[call.op], options),
@@ -157,6 +154,9 @@ class _Importer:
                 declared=tuple(map(self._type, call.writes)),
                 unranked=(True,) * len(call.writes),
             ), reads
+        is_fragment = call.op in self._document.fragments
+        problem = "its fragment has no body" if is_fragment else f"{call.op} is not supported"
+        problem += "; give a function for it in custom_ops"
         return UnknownOp(unknown_name=call.op, problem=problem), reads
 
     def _add_node(self, op: str, definition: Op, reads: list[int], writes: Sequence[str]) -> None:

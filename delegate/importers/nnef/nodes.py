@@ -33,8 +33,11 @@ class Group:
         return list(dict.fromkeys(n for call in self.calls for n in call.reads if n not in own))
 
 
-def groups(document: Document) -> Iterator[Group]:
-    """In execution order. A statement's operations come in a run, as the parser evaluates it."""
+def groups(document: Document, known: Collection[str]) -> Iterator[Group]:
+    """In execution order. A statement's operations come in a run, as the parser evaluates it.
+
+    Only `known` operations, which have recipes, share a node.
+    """
     calls = [call for call in document.calls if call.op not in DECLARATIONS]
     position = {name: i for i, call in enumerate(calls) for name in call.writes}
     last_read = {name: i for i, call in enumerate(calls) for name in call.reads}
@@ -49,7 +52,7 @@ def groups(document: Document) -> Iterator[Group]:
             fragment
             and run
             and all(name in position for name in names)
-            and all(call.op in OPERATIONS for call in run)
+            and all(call.op in known for call in run)
         ):
             yield Group(fragment, run, list(dict.fromkeys([*names, *writes])))
         else:

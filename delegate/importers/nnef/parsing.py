@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ PARSER_BYTES = 2**30
 PARSER_SECONDS = 3
 """Of processor time, and one more for each `_BYTES_A_SECOND` of text."""
 _BYTES_A_SECOND = 100_000
+_PATIENCE = 20
+"""So many times as long may pass on the clock. On Windows that is the only limit."""
 
 _EXPRESSIONS = "KHR_enable_operator_expressions"
 _EXTENSIONS = ("KHR_enable_fragment_definitions", _EXPRESSIONS)
@@ -61,14 +63,14 @@ class Document:
     """The names that each assigns, and the fragment, if it is nothing but a call of one."""
 
 
-def parse(name: str, graph: bytes, quant: bytes | None) -> Document:
-    """`name` is what messages call the graph's file."""
+def parse(name: str, graph: bytes, quant: bytes | None, whole: Collection[str]) -> Document:
+    """`name` is what messages call the graph's file. The fragments in `whole` are not opened."""
     text, entries = _decoded(name, graph), _decoded(QUANT, quant or b"")
-    document = _parsed(name, text, entries)
+    document = _parsed(name, text, entries, whole)
     assigned = {tensor for names, _ in document.statements for tensor in names}
     needed = assigned.intersection([*document.outputs, *_ENTRY.findall(entries)])
     if aliases := needed - document.types.keys():
-        return _parsed(name, with_copies(text, _code(text), aliases), entries)
+        return _parsed(name, with_copies(text, _code(text), aliases), entries, whole)
     return document
 
 
@@ -76,7 +78,7 @@ def _code(text: str) -> str:
     return _NOT_CODE.sub(lambda found: " " * len(found[0]), text)
 
 
-def _parsed(name: str, text: str, entries: str) -> Document:
+def _parsed(name: str, text: str, entries: str, whole: Collection[str]) -> Document:
     code = _code(text)
     _check_extensions(name, code)
     if _EXPRESSIONS in code:
@@ -85,7 +87,7 @@ def _parsed(name: str, text: str, entries: str) -> Document:
     request = {
         "graph": text,
         "quant": entries,
-        "lowered": sorted(fragments),
+        "lowered": sorted(fragments.difference(whole)),
         "most_operations": MAX_OPERATIONS,
         "seconds": PARSER_SECONDS + (len(text) + len(entries)) // _BYTES_A_SECOND,
         "bytes": PARSER_BYTES,
@@ -138,6 +140,7 @@ def _check_extensions(name: str, code: str) -> None:
 
 
 def _ask(name: str, request: Mapping[str, Any]) -> dict[str, Any]:
+    slow = ModelError(f"{name} takes more than the limit of {request['seconds']} s to parse")
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     try:
         done = subprocess.run(
@@ -146,11 +149,14 @@ def _ask(name: str, request: Mapping[str, Any]) -> dict[str, Any]:
             capture_output=True,
             env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
             check=False,
+            timeout=_PATIENCE * request["seconds"],
         )
+    except subprocess.TimeoutExpired:
+        raise slow from None
     except OSError as error:
         raise ModelError(f"the NNEF parser did not start: {error}") from None
-    if done.returncode == -signal.SIGXCPU:
-        raise ModelError(f"{name} takes more than the limit of {request['seconds']} s to parse")
+    if sys.platform != "win32" and done.returncode == -signal.SIGXCPU:
+        raise slow
     if done.returncode < 0:
         raise ModelError(
             f"{name} crashed the NNEF parser ({signal.strsignal(-done.returncode)}); look for a"

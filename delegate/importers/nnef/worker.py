@@ -5,8 +5,8 @@ It imports nothing of this package, so as to start quickly.
 
 import json
 import math
-import resource
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -41,15 +41,23 @@ def _parse(request: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    request = json.load(sys.stdin)
+def _limit(request: dict[str, Any]) -> None:
+    if sys.platform == "win32":  # it has no `resource`
+        return
+    import resource
+
     for kind, limit in (
         (resource.RLIMIT_CORE, 0),
-        (resource.RLIMIT_CPU, math.ceil(sum(resource.getrusage(0)[:2])) + request["seconds"]),
+        (resource.RLIMIT_CPU, math.ceil(time.process_time()) + request["seconds"]),
         (resource.RLIMIT_DATA, request["bytes"]),
     ):
         with suppress(ValueError):  # a lower limit is in force
             resource.setrlimit(kind, (limit, resource.getrlimit(kind)[1]))
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    _limit(request)
     try:
         answer = _parse(request)
     except Exception as error:  # the parser raises the base class too

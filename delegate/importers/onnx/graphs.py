@@ -185,7 +185,7 @@ class _Scope:
 
     def _op(self, node: NodeProto, reads: Sequence[int | None], writes: Sequence[int]) -> Op:
         op, library = text(node.op_type), self._file.library
-        if not domain_of(node.domain) or (function := self._file.custom_ops.get(op)) is None:
+        if (function := self._file.custom_ops.get(op)) is None:
             return Composite(source_name=op, recipe=recipe_for(node, library))
         for tensor in (self._tensors[index].name for index in writes):
             if declared_type(self._declared.get(tensor), self._file.unnamed)[0] is None:

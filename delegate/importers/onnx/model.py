@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, defs
+from onnx import ModelProto, checker, defs, shape_inference
 
 from delegate.core.errors import ModelError
+from delegate.core.text import printable
 from delegate.graph.custom import CustomOps
 from delegate.graph.graph import Model
 from delegate.importers.onnx.graphs import import_graphs
-from delegate.importers.onnx.nodes import Library, domain_of, opsets_of
+from delegate.importers.onnx.nodes import Library, check_expansion, domain_of, opsets_of
 from delegate.importers.onnx.tensors import TensorReader
 
 
@@ -21,7 +22,18 @@ def import_onnx(content: bytes, folder: Path | None, name: str, custom_ops: Cust
         raise ModelError("it opens as an ONNX file does, but is damaged or cut short") from None
     if not model.graph.output or not model.opset_import:
         raise ModelError("it opens as an ONNX file does, but lacks a graph, outputs or an opset")
+    op_names = frozenset(schema.name for schema in defs.get_all_schemas())
     functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
-    library = Library(opsets_of(model.opset_import), functions, TensorReader(folder))
-    graphs = import_graphs(model.graph, library, custom_ops)
-    return Model(name, graphs, {}, frozenset(schema.name for schema in defs.get_all_schemas()))
+    library = Library(opsets_of(model.opset_import), functions, TensorReader(folder, len(content)))
+    check_expansion(model.graph, library)
+    graph = model.graph if op_names.isdisjoint(custom_ops) else _with_inferred_types(model).graph
+    graphs = import_graphs(graph, library, custom_ops)
+    return Model(name, graphs, {}, op_names)
+
+
+def _with_inferred_types(model: ModelProto) -> ModelProto:
+    """Files seldom declare inner tensors, but the standard says what its own ops write."""
+    try:
+        return shape_inference.infer_shapes(model)
+    except (shape_inference.InferenceError, checker.ValidationError, ValueError) as error:
+        raise ModelError(f"its types cannot be inferred: {printable(str(error))}") from None

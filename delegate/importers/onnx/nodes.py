@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto, defs, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
 from delegate.core.errors import ModelError, OpError, UnsupportedError
 from delegate.core.text import counted, printable, quoted
@@ -33,7 +33,7 @@ class Library:
     reader: TensorReader
     depth: int = 0
     expanded: Iterator[int] = field(default_factory=count)
-    """Counts the nodes that the model's own functions expand to."""
+    """Counts nodes as they are made, for graphs that a function gets as attributes."""
 
 
 def domain_of(name: str) -> str:
@@ -42,6 +42,40 @@ def domain_of(name: str) -> str:
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
+
+
+def check_expansion(graph: GraphProto, library: Library) -> None:
+    """Counts the nodes that the model's own functions would expand to, without making them."""
+
+    @cache
+    def size(key: tuple[str, str, str], depth: int) -> int:
+        _check_depth(depth)
+        body = list(_with_nested(library.functions[key].node))
+        return len(body) + called(body, depth + 1)
+
+    def called(nodes: Iterable[NodeProto], depth: int) -> int:
+        keys = ((domain_of(node.domain), text(node.op_type), node.overload) for node in nodes)
+        return sum(size(key, depth) for key in keys if key in library.functions)
+
+    if library.functions:
+        _check_count(called(_with_nested(graph.node), 0))
+
+
+def _with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _with_nested(attribute.g.node)
+
+
+def _check_depth(depth: int) -> None:
+    if depth >= MAX_NESTING:
+        raise ModelError(f"functions are nested more than {MAX_NESTING} deep")
+
+
+def _check_count(nodes: int) -> None:
+    if nodes > MAX_EXPANDED_NODES:
+        raise ModelError(f"functions expand to more than {MAX_EXPANDED_NODES:,} nodes")
 
 
 def recipe_for(node: NodeProto, library: Library) -> Recipe:
@@ -204,8 +238,7 @@ def _type_proto(x: Tensor | None) -> onnx.TypeProto:
 def _inlined(
     function: FunctionProto, call: NodeProto, defaults: Iterable[AttributeProto], library: Library
 ) -> Recipe:
-    if library.depth >= MAX_NESTING:
-        raise ModelError(f"functions are nested more than {MAX_NESTING} deep")
+    _check_depth(library.depth)
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise ModelError("it has more inputs or outputs than its function")
     opsets = {**library.opsets, **opsets_of(function.opset_import)}
@@ -233,8 +266,8 @@ class _Call:
     def block(self, nodes: Iterable[NodeProto], known: Set[str], results: list[str]) -> _Block:
         ready, steps = set(known), []
         for template in nodes:
-            if self.library.functions and next(self.library.expanded) >= MAX_EXPANDED_NODES:
-                raise ModelError(f"functions expand to more than {MAX_EXPANDED_NODES:,} nodes")
+            if self.library.functions:
+                _check_count(next(self.library.expanded) + 1)
             node = _instantiated(template, self.attributes, self.omitted)
             if unknown := set(node.input) - ready - {""}:
                 raise ModelError(

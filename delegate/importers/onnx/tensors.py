@@ -14,6 +14,8 @@ from delegate.core.dims import Dim
 from delegate.core.errors import ModelError, UnsupportedError
 from delegate.core.tensors import DTYPES, Array, DType, TensorType, check_shape, format_shape
 from delegate.core.text import quoted
+from delegate.graph.allowance import Allowance
+from delegate.importers.folder import is_inside
 
 _RENAMED = {"float": "float32", "double": "float64"}
 _TYPE_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
@@ -57,8 +59,10 @@ def text(value: str | bytes) -> str:
 
 
 class TensorReader:
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, file_size: int) -> None:
         self._folder = folder and folder.resolve()
+        self._allowance = Allowance(file_size)
+        self._files: set[Path] = set()
 
     def read(self, tensor: TensorProto) -> Array:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
@@ -69,6 +73,7 @@ class TensorReader:
                 array = np.frombuffer(content, dtype).reshape(shape)
             else:
                 array = numpy_helper.to_array(tensor)
+                self._allowance.spend(array.nbytes)  # each call of a function reads its own
         except (ValueError, TypeError):
             raise ModelError(f"its data does not fit {dtype}{format_shape(shape)}") from None
         array.flags.writeable = False
@@ -77,6 +82,7 @@ class TensorReader:
     def read_sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices = self.read(tensor.values), self.read(tensor.indices)
         check_shape(shape := tuple(tensor.dims), values.dtype)
+        self._allowance.spend(math.prod(shape) * values.itemsize)
         dense = np.zeros(shape, values.dtype)
         try:
             flat = np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices
@@ -97,18 +103,21 @@ class TensorReader:
         if int(length) != size:
             raise ModelError(f"{where}, as {length} bytes, but its type needs {size}")
         try:
-            given = Path(location)
-            path = (self._folder / given).resolve()
-            if given.is_absolute() or ".." in given.parts or not path.is_relative_to(self._folder):
+            if not is_inside(self._folder, location):
                 raise ModelError(f"{where}, which is not inside the model's folder")
+            path = (self._folder / location).resolve()
             available = path.stat().st_size
             if not path.is_file():
                 raise ModelError(f"{where}, which is not a regular file")
             if int(offset) + size > available:
                 raise ModelError(f"{where}, which ends before byte {int(offset) + size:,}")
+            if path not in self._files:
+                self._files.add(path)
+                self._allowance.stored += available
+            self._allowance.spend(size)
             with path.open("rb") as file:
                 file.seek(int(offset))
                 return file.read(size)
-        except (OSError, ValueError, RuntimeError) as error:  # the last is a loop of links
+        except (OSError, ValueError, RuntimeError) as error:  # before 3.13, a loop of links
             reason = getattr(error, "strerror", error)
             raise ModelError(f"{where}, which cannot be read: {reason}") from None

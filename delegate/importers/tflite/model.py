@@ -21,6 +21,7 @@ def import_tflite(content: bytes, name: str, custom_ops: CustomOps) -> Model:
         raise ModelError("it holds no graph")
     subgraphs = _Subgraphs(model, content, custom_ops)
     graphs = tuple(map(subgraphs.get, range(len(model.subgraphs))))
+    subgraphs.close()
     signatures = {text(s.signatureKey): _signature(s, graphs) for s in model.signatureDefs or []}
     return Model(name, graphs, signatures, frozenset(OPERATORS.values()))
 
@@ -54,6 +55,10 @@ class _Subgraphs:
         for caller in self._callers[-1:]:
             self._depths[caller] = max(self._depths[caller], self._depths[index] + 1)
         return self._graphs[index]
+
+    def close(self) -> None:
+        """The file refers back to this, and that cycle would keep its bytes for the collector."""
+        del self._file
 
 
 def _signature(definition: Table, graphs: Sequence[Graph]) -> Signature:

@@ -5,12 +5,14 @@ The names are those of LiteRT's generated code: `schema.TensorT` is a table, and
 """
 
 import json
+import re
 from importlib import resources
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 IDENTIFIER = b"TFL3"
 VERSION = 3
+NEWER_FIELDS = "has a field that is newer than our TFLite schema, and may change its meaning"
 
 Table = Any
 """An instance of one of the schema's table classes, whose fields a type checker cannot know."""
@@ -54,6 +56,10 @@ schema: Any = SimpleNamespace(
 
 def names(enum: object) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items()}
+
+
+def snake_case(field: str) -> str:
+    return re.sub("(?=[A-Z])", "_", field).lower()
 
 
 OPERATORS = names(schema.BuiltinOperator)

@@ -12,7 +12,15 @@ from delegate.graph.custom import COMPILERS, Custom, CustomOps, with_options
 from delegate.graph.graph import Graph, Node, describe
 from delegate.graph.resources import Variable
 from delegate.importers.tflite.operators import ROWS
-from delegate.importers.tflite.schema import OPERATORS, Table, schema
+from delegate.importers.tflite.schema import (
+    NEWER_FIELDS,
+    OPERATORS,
+    TABLES,
+    Record,
+    Table,
+    schema,
+    snake_case,
+)
 from delegate.importers.tflite.source import Source
 from delegate.importers.tflite.tensors import TensorReader, ints, text
 
@@ -26,6 +34,7 @@ class Code:
         self.is_custom = number == schema.BuiltinOperator.CUSTOM
         builtin = OPERATORS.get(number, f"BUILTIN_{number}")
         self.name = text(code.customCode) if self.is_custom else builtin
+        self.has_newer_fields: bool = code.has_newer_fields
 
 
 @dataclass(frozen=True)
@@ -137,7 +146,7 @@ class _Importer:
         return Operation(op, reads, tuple(map(self._write, source.outputs)))
 
     def _convert(self, operator: Table, code: Code, source: Source) -> Op:
-        function = self._file.custom_ops.get(code.name) if code.is_custom else None
+        function = self._file.custom_ops.get(code.name)
         row = ROWS.get(code.name)
         if function is None and (row is None or row.custom != code.is_custom):
             if code.is_custom:
@@ -147,8 +156,9 @@ class _Importer:
             if index in self._problems:
                 raise UnsupportedError(self._problems[index])
         if function:
+            options = self._custom_options(operator) if code.is_custom else _fields(operator)
             return Custom(
-                function=with_options(function, self._custom_options(operator)),
+                function=with_options(function, options),
                 given=tuple(i if i is None else self._tensors[i] for i in source.inputs),
                 declared=tuple(self._tensors[index].type for index in source.outputs),
                 unranked=tuple(
@@ -157,17 +167,19 @@ class _Importer:
                 ),
             )
         assert row
+        if code.has_newer_fields or _has_newer_fields(operator):
+            raise UnsupportedError(f"it {NEWER_FIELDS}")
         if row.custom:
             source.options = self._custom_options(operator)
-        elif row.options:  # like LiteRT, read options of another type as none at all
-            table = getattr(schema, f"{row.options}T")
-            given = (operator.builtinOptions, operator.builtinOptions2)
-            source.options = next((o for o in given if isinstance(o, table)), table())
+        elif row.options:
+            source.options = _options(operator, TABLES[row.options])
         return row.convert(source)
 
     def _custom_options(self, operator: Table) -> bytes:
         if (start := operator.largeCustomOptionsOffset) > 1:  # stored after the flatbuffer
-            return self._file.content[start : start + operator.largeCustomOptionsSize]
+            if (end := start + operator.largeCustomOptionsSize) > len(self._file.content):
+                raise ModelError("its options lie past the end: the file is cut short")
+            return self._file.content[start:end]
         return b"" if operator.customOptions is None else bytes(operator.customOptions)
 
     def _write(self, index: int) -> int:
@@ -193,6 +205,35 @@ class _Importer:
                     f"tensor {index} {quoted(self._tensors[index].name)} is read,"
                     " but has no data and is not written before"
                 )
+
+
+def _tables(operator: Table) -> list[Table]:
+    return [table for table in (operator.builtinOptions, operator.builtinOptions2) if table]
+
+
+def _options(operator: Table, kind: type[Record]) -> Table:
+    """Without a table of that kind, LiteRT takes each option as zero, not as its default."""
+    for table in _tables(operator):
+        if isinstance(table, kind):
+            return table
+    return kind(**{field.name: 0 for field in kind.layout if field.default})
+
+
+def _has_newer_fields(operator: Table) -> bool:
+    return (
+        operator.builtinOptionsType >= len(vars(schema.BuiltinOptions))
+        or operator.builtinOptions2Type >= len(vars(schema.BuiltinOptions2))
+        or any(table.has_newer_fields for table in (operator, *_tables(operator)))
+    )
+
+
+def _fields(operator: Table) -> dict[str, object]:
+    """A builtin's options, under the names that they have in schema.fbs."""
+    return {
+        snake_case(name): value
+        for table in _tables(operator)
+        for name, value in vars(table).items()
+    }
 
 
 def _no_custom_kernel(name: str) -> str:

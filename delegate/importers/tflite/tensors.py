@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from delegate.core import dims
 from delegate.core.dims import Dim
 from delegate.core.errors import ModelError, UnsupportedError
 from delegate.core.tensors import DTYPES, MAX_RANK, Array, DType, Operand, Quantization, TensorType
+from delegate.graph.allowance import Allowance
 from delegate.importers.tflite.compression import densified, unpacked
-from delegate.importers.tflite.schema import TENSOR_TYPES, Table
+from delegate.importers.tflite.schema import NEWER_FIELDS, TENSOR_TYPES, Table
 
 _PACKED = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2)}
 """Constants of these types are held as that 8-bit type, and have so many bits in the file."""
@@ -30,6 +32,7 @@ class TensorReader:
     def __init__(self, model: Table, content: bytes) -> None:
         self._buffers = model.buffers or []
         self._content = content
+        self._allowance = Allowance(len(content))
         self._counts = {"d": 0, "t": 0}
 
     def read(self, tensor: Table, *, is_input: bool, is_written: bool) -> Operand:
@@ -38,7 +41,7 @@ class TensorReader:
         name, varies = text(tensor.name), is_input or is_written or tensor.isVariable
         if type_name == "resource":
             return Operand(TensorType(DTYPES["int32"], ()), None, name)
-        bits = 0
+        bits, source_type = 0, type_name
         if type_name in _PACKED and not varies:
             type_name, bits = _PACKED[type_name]
         if type_name not in DTYPES:
@@ -47,8 +50,12 @@ class TensorReader:
             raise UnsupportedError("is sparse, and not a constant")
         if tensor.externalBuffer:
             raise UnsupportedError("has its data in another file")
+        if any(table and table.has_newer_fields for table in self._tables(tensor)):
+            raise UnsupportedError(NEWER_FIELDS)
         dtype, stored = DTYPES[type_name], self._stored_shape(tensor)
         quantization = _quantization(tensor.quantization, dtype, stored)
+        if quantization and bits:
+            quantization = replace(quantization, source_type=source_type)
         kind = TensorType(dtype, stored, quantization)
         kind.validate()
         if not varies:
@@ -63,6 +70,11 @@ class TensorReader:
         return Operand(
             TensorType(DTYPES["uint8"], self._stored_shape(tensor)), None, text(tensor.name)
         )
+
+    def _tables(self, tensor: Table) -> Iterator[Table]:
+        yield from (tensor, tensor.quantization, *self._buffers[tensor.buffer : tensor.buffer + 1])
+        if tensor.sparsity:
+            yield from (tensor.sparsity, *(tensor.sparsity.dimMetadata or []))
 
     @staticmethod
     def _stored_shape(tensor: Table) -> tuple[int, ...]:
@@ -84,10 +96,12 @@ class TensorReader:
     def _data(self, tensor: Table, kind: TensorType, bits: int) -> Array | None:
         """`bits` is the width of a value, if several are packed into a byte."""
         raw = self._bytes(tensor.buffer)
-        if bits:
-            raw = unpacked(raw, bits, kind.dtype).view(np.uint8)
         shape = dims.static(kind.shape)
         size = math.prod(shape) * kind.dtype.itemsize
+        if raw.size or tensor.sparsity is not None:  # it may be copied, and buffers may be shared
+            self._allowance.spend(max(size, raw.size * 8 // bits if bits else 0))
+        if bits:
+            raw = unpacked(raw, bits, kind.dtype).view(np.uint8)
         if tensor.sparsity is not None:
             stored = raw[: raw.size - raw.size % kind.dtype.itemsize].view(kind.dtype)
             raw = densified(stored, shape, tensor.sparsity).view(np.uint8)

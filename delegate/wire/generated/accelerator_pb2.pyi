@@ -346,14 +346,16 @@ class Extent(_message.Message):
     def __init__(self, size: _Optional[int] = ..., symbol: _Optional[str] = ...) -> None: ...
 
 class Quantization(_message.Message):
-    __slots__ = ("scales", "zero_points", "axis")
+    __slots__ = ("scales", "zero_points", "axis", "source_type")
     SCALES_FIELD_NUMBER: _ClassVar[int]
     ZERO_POINTS_FIELD_NUMBER: _ClassVar[int]
     AXIS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_TYPE_FIELD_NUMBER: _ClassVar[int]
     scales: _containers.RepeatedScalarFieldContainer[float]
     zero_points: _containers.RepeatedScalarFieldContainer[int]
     axis: int
-    def __init__(self, scales: _Optional[_Iterable[float]] = ..., zero_points: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ...) -> None: ...
+    source_type: str
+    def __init__(self, scales: _Optional[_Iterable[float]] = ..., zero_points: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ..., source_type: _Optional[str] = ...) -> None: ...
 
 class Operation(_message.Message):
     __slots__ = ("op", "attributes", "inputs", "outputs")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.core.tensors import Quantization, TensorType
+from delegate.core.tensors import Operand, Quantization, TensorType
 from tests.conformance.rules.tensors import ACTIVATIONS
 
 
@@ -56,8 +56,12 @@ def bidirectional_lstm(emit, *inputs):
 
 
 def quantized_lstm(emit, *inputs):
-    tensors, norms = inputs[:24], inputs[20:24]
+    tensors, norms = list(inputs[:24]), inputs[20:24]
     cell_clip, projection_clip, *scales, hidden_zero_point, hidden_scale = inputs[24:]
+    if tensors[16] is None:  # Android passes the stored hidden value on, whatever its scale
+        scale = tensors[18].quantization.scale / hidden_scale
+        identity = np.eye(tensors[4].shape[0], dtype=np.int8)
+        tensors[16] = Operand.constant(identity, Quantization((scale,), (0,)))
     out, state, cell = emit(
         "LSTM",
         *tensors,

@@ -100,6 +100,8 @@ def _batch_matmul(s: Source) -> Op:
 
 
 def _fully_connected(s: Source) -> Op:
+    if s.options.quantSpec is not None and len(s.options.quantSpec):
+        raise UnsupportedError("the option quant_spec is not supported")
     shuffled = s.options.weightsFormat == schema.FullyConnectedOptionsWeightsFormat.SHUFFLED4x16INT8
     if shuffled:
         del s.outputs[1:]  # a workspace for LiteRT's kernel

@@ -30,8 +30,8 @@ def _activation(s: Source) -> CellActivation:
 
 
 def _attributes(s: Source) -> dict[str, Any]:
-    given = vars(s.options)
-    named = {ours: given[theirs] for theirs, ours in _ATTRIBUTES.items() if theirs in given}
+    given = _ATTRIBUTES.keys() & vars(s.options).keys()
+    named = {_ATTRIBUTES[field]: getattr(s.options, field) for field in given}
     return {"activation": _activation(s), **named}
 
 
