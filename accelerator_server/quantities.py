@@ -13,7 +13,6 @@ import numpy as np
 
 from delegate.core.errors import ConfigError
 from delegate.core.facts import known_ints
-from delegate.core.kernels.recurrence import real_values
 from delegate.core.kernels.windows import Window
 from delegate.core.ops import OPS, Op
 from delegate.core.ops.activations import LeakyRelu
@@ -176,8 +175,10 @@ def _extent(axis: int) -> Callable[[Operand], list[int | None]]:
 
 
 def _largest(constant: Operand) -> float | None:
-    values = real_values(constant)
-    return float(values.max()) if values.size and values.dtype.kind != "c" else None
+    q, values = constant.type.quantization, constant.value
+    if not values.size or values.dtype.kind == "c" or (q and q.axis is not None):
+        return None
+    return (float(values.max()) - q.zero_point) * q.scale if q else float(values.max())
 
 
 _PROPERTIES: dict[str, tuple[str, Domain, Callable[[Operand], Iterable[Any]]]] = {

@@ -9,8 +9,8 @@ from delegate.importers.tflite.flatbuffer import pack, unpack
 from delegate.importers.tflite.operators import ROWS
 from delegate.importers.tflite.schema import TABLES, Field, Record, schema
 from delegate.testing import ModelBuilder
-from tests.ops.test_cases import CASES
 from tests.ops.draw import Draw
+from tests.ops.test_cases import CASES
 from tests.support.litert import LiteRt, assert_all_close
 
 HARMLESS = {
