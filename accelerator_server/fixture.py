@@ -17,7 +17,7 @@ from accelerator_server.relay import Relay
 from accelerator_server.server import serve
 from accelerator_server.simulated import SimulatedDevice
 from accelerator_server.tomlfile import naming
-from delegate.core.device import Device
+from delegate.core.device import Device, is_device
 from delegate.core.errors import ConfigError
 from delegate.core.text import counted
 from delegate.session.redirect import announce_restart, redirections
@@ -198,7 +198,7 @@ class Accelerator:
             device: Device = SimulatedDevice(spec)
             # The info tells apart the profiles that were written to one path in turn.
             identity: object = (os.fspath(spec).lower(), device.info())
-        elif isinstance(spec, Device):
+        elif is_device(spec):
             identity = device = spec
         else:
             raise ConfigError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
 from delegate.core.model import AcceleratorModel
 from delegate.core.numerics import Rounding as Rounding
@@ -149,3 +149,9 @@ class Device(Protocol):
 
     def release(self, handle: Handle) -> None:
         """Frees a prepared model."""
+
+
+def is_device(candidate: object) -> TypeGuard[Device]:
+    """From Python 3.12, `isinstance` would turn down a plain Mock."""
+    methods = ("info", "supported_operations", "prepare", "execute", "release")
+    return all(hasattr(candidate, name) for name in methods)

@@ -16,7 +16,7 @@ from delegate.client.failures import Deadline, StillLostError
 from delegate.client.health import Health
 from delegate.client.remote import RemoteDevice
 from delegate.client.supervised import Supervised
-from delegate.core.device import Device, Execution
+from delegate.core.device import Device, Execution, is_device
 from delegate.core.errors import ConfigError, DelegateError, DeviceError, ResultCode
 from delegate.core.model import AcceleratorModel
 from delegate.core.tensors import Array
@@ -74,7 +74,7 @@ class Link:
                 )
                 self.address = self._connection.address
                 spec = RemoteDevice(self._connection, options.device_name, *timeouts)
-            elif not isinstance(spec, Device):
+            elif not is_device(spec):
                 raise ConfigError(
                     "a device is a name, a profile's path, an address or a Device, not"
                     f" {type(spec).__name__}"
