@@ -56,7 +56,7 @@ docs: $(VENV)/.runtime
 stubs: $(VENV)/.test $(VENV)-oldest/.test
 	$(BIN)/python -m tools.tflite_schema
 	$(VENV)-oldest/bin/python -m grpc_tools.protoc -Idelegate/wire/generated=protos \
-		--python_out=. --pyi_out=. --grpc_python_out=. delegate/wire/generated/accelerator.proto
+		--python_out=. --pyi_out=. --grpc_python_out=. delegate/device/wire/generated/accelerator.proto
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

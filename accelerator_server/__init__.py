@@ -7,17 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from accelerator_server.fixture import Accelerator
-    from accelerator_server.server import Server, serve
-    from accelerator_server.simulated import SimulatedDevice
+    from accelerator_server.rpc.server import Server, serve
+    from accelerator_server.simulator.device import SimulatedDevice
+    from accelerator_server.testing.fixture import Accelerator
 
 __all__ = ["Accelerator", "Server", "SimulatedDevice", "serve"]
 
 _HOMES = {
-    "Accelerator": "fixture",
-    "Server": "server",
-    "SimulatedDevice": "simulated",
-    "serve": "server",
+    "Accelerator": "testing.fixture",
+    "Server": "rpc.server",
+    "SimulatedDevice": "simulator.device",
+    "serve": "rpc.server",
 }
 
 

@@ -13,13 +13,13 @@ from typing import Annotated
 import typer
 from threadpoolctl import threadpool_limits
 
-from accelerator_server.limits import make_limits, parse_limits
-from accelerator_server.logs import JsonLines, event
-from accelerator_server.profile import built_in_names
-from accelerator_server.server import serve
-from accelerator_server.simulated import SimulatedDevice
-from delegate.core.errors import DelegateError
-from delegate.wire.addresses import socket_path
+from accelerator_server.profiles.profile import built_in_names
+from accelerator_server.rpc.limits import make_limits, parse_limits
+from accelerator_server.rpc.logs import JsonLines, event
+from accelerator_server.rpc.server import serve
+from accelerator_server.simulator.device import SimulatedDevice
+from delegate.device.wire.addresses import socket_path
+from delegate.errors import DelegateError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

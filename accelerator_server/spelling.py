@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from delegate.core.errors import ConfigError
-from delegate.core.op_names import all_op_names, ops_named
-from delegate.core.text import known_name, listed, printable, quoted, suggestion
+from delegate.errors import ConfigError
+from delegate.ops.names import all_op_names, ops_named
+from delegate.text import known_name, listed, printable, quoted, suggestion
 
 _MOST_LISTED = 16
 _MEANT = {

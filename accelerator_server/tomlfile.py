@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from delegate.core.errors import ConfigError
-from delegate.core.text import printable
+from delegate.errors import ConfigError
+from delegate.text import printable
 
 MAX_FILE_BYTES = 2**20
 

@@ -7,10 +7,10 @@ A cell is nodes on the device / nodes that could be, and "~" marks a plan that i
 import sys
 from contextlib import ExitStack
 
-from accelerator_server.profile import built_in_names
+from accelerator_server.profiles.profile import built_in_names
 from delegate import Delegate, DelegateError, Session
-from delegate.core.text import table
 from delegate.session.samples import random_inputs
+from delegate.text import table
 from tests.support.data import tflite_path
 from tests.support.litert import assert_all_close
 from tests.support.models import RUNNABLE, tolerance

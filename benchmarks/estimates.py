@@ -15,9 +15,9 @@ import numpy as np
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.core.text import table
 from delegate.reports import estimate
 from delegate.testing import ModelBuilder
+from delegate.text import table
 from tests.support.data import manifest, tflite_path
 
 SYSTEM = (

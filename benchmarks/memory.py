@@ -16,8 +16,8 @@ from threadpoolctl import threadpool_limits
 from accelerator_server import SimulatedDevice
 from benchmarks.processes import resident_mib, server
 from delegate import Delegate, Session, UnsupportedError
-from delegate.core.storage import footprint
-from delegate.core.text import table
+from delegate.runtime.storage import footprint
+from delegate.text import table
 from tests.support.data import manifest, random_inputs, tflite_path
 
 VARYING = "mlperf_resnet_int8"

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import burst
 from delegate import Delegate, Session
-from delegate.core.text import table
+from delegate.text import table
 from tests.support import models
 from tests.support.data import tflite_path
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from accelerator_server import SimulatedDevice
 from benchmarks.timing import interleaved, milliseconds, once, spread
 from delegate import Delegate
-from delegate.core.text import table
-from delegate.importers import load_model
+from delegate.formats import load_model
+from delegate.text import table
 from tests.litert.interpreters import chain
 
 SIZES = FEW, MANY = 2_000, 20_000

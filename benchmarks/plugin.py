@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import ROUNDS, burst
 from delegate import Delegate, Session
-from delegate.core.text import table
 from delegate.litert import LiteRtDelegate
+from delegate.text import table
 from tests.litert.interpreters import Plugged, chain
 from tests.support.data import random_inputs, tflite_path
 

@@ -17,10 +17,10 @@ from benchmarks.client import sample_inputs
 from benchmarks.echo import round_trips
 from benchmarks.timing import ROUNDS, interleaved, milliseconds, spread
 from delegate import Delegate, Session
-from delegate.core.text import table
-from delegate.wire import answers
-from delegate.wire.generated import accelerator_pb2 as pb
-from delegate.wire.tensors import decode_tensor, encode_tensor
+from delegate.device.wire import answers
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.tensors import decode_tensor, encode_tensor
+from delegate.text import table
 from tests.support import litert
 from tests.support.data import tflite_path
 

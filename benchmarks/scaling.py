@@ -13,7 +13,7 @@ from benchmarks.processes import child, resident_mib, server
 from benchmarks.runs import MINILM, MOBILENET, model_path
 from benchmarks.timing import interleaved, milliseconds, spread
 from delegate import Delegate, Session
-from delegate.core.text import table
+from delegate.text import table
 
 BATCHES = {"mlperf_resnet_int8": (1, 10, 100), "mlperf_vww_float": (1, 10, 100), MINILM: (1, 10)}
 SHARED = ["mlperf_resnet_int8", MOBILENET]

@@ -23,8 +23,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from delegate import Delegate, DeviceError, FallbackWarning, Session
-from delegate.core.text import table
 from delegate.testing import ModelBuilder
+from delegate.text import table
 from tests.ops.cases.control import running_sum
 from tests.support.litert import LiteRt
 

@@ -13,7 +13,7 @@ from benchmarks import planning, runs, startup
 from benchmarks.runs import FLOAT, MINILM, MOBILENET, SMALL
 from benchmarks.scaling import peak_mib
 from benchmarks.timing import Target
-from delegate.core.text import table
+from delegate.text import table
 
 
 def peak_memory():

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.timing import interleaved, milliseconds, once, spread
-from delegate.core.text import table
+from delegate.text import table
 from tests.support.data import tflite_path
 
 MODEL = "mlperf_kws_int8"

@@ -22,10 +22,10 @@ from accelerator_server import SimulatedDevice
 from benchmarks import vela_limits
 from benchmarks.agreement import add_seeds, compare_single_ops, left_on_the_cpu, random_models
 from delegate import Delegate
-from delegate.core.text import table
-from delegate.importers.tflite.flatbuffer import unpack
-from delegate.importers.tflite.schema import OPERATORS
+from delegate.formats.tflite.flatbuffer import unpack
+from delegate.formats.tflite.schema import OPERATORS
 from delegate.reports import estimate
+from delegate.text import table
 from tests.support.data import manifest, tflite_path
 
 OPTIONS = (

@@ -72,9 +72,9 @@ def pools(side):
 
 
 def reductions(side):
-    for extent in (4_095, 4_096, 4_097):
-        yield "MEAN", {}, ([1, extent, 1, 2], [1])
-        yield "MEAN", {}, ([1, 1, extent, 2], [2])
+    for dim in (4_095, 4_096, 4_097):
+        yield "MEAN", {}, ([1, dim, 1, 2], [1])
+        yield "MEAN", {}, ([1, 1, dim, 2], [2])
     for width in (256, 257):
         yield "MEAN", {"dtype": "int16"}, ([1, 256, width, 1], [1, 2])
     for op, batch, height, axis in itertools.product(
@@ -110,7 +110,7 @@ def movement(side):
 
 
 def models(rng):
-    """A label and a model for each side of each limit. Extents that do not matter are random."""
+    """A label and a model for each side of each limit. Dims that do not matter are random."""
     for family in (convolutions, pools, reductions, movement):
         for op, options, operands in family(lambda: int(rng.integers(9, 24))):
             shown = [operand for operand in operands if not callable(operand)]

@@ -8,12 +8,12 @@ server and test plugins do not pay for the importers.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from delegate.core.version import VERSION
+from delegate.version import VERSION
 
 __version__ = VERSION
 
 if TYPE_CHECKING:
-    from delegate.core.device import (
+    from delegate.device.protocol import (
         Cost,
         Device,
         DeviceInfo,
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         Timing,
         Verdict,
     )
-    from delegate.core.errors import (
+    from delegate.errors import (
         ConfigError,
         DelegateError,
         DeviceError,
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
         ResultCode,
         UnsupportedError,
     )
-    from delegate.core.model import AcceleratorModel, Operation
-    from delegate.core.tensors import Operand, Quantization, TensorType
+    from delegate.ir.model import AcceleratorModel, Operation
+    from delegate.ir.tensors import Operand, Quantization, TensorType
     from delegate.planner.plan import Plan, PlannedNode, PlannedOperation, PlannedPartition
     from delegate.session.delegate import Delegate
     from delegate.session.fallbacks import Fallback
@@ -76,10 +76,10 @@ __all__ = [
 ]
 
 _HOMES = (
-    "core.errors",
-    "core.device",
-    "core.model",
-    "core.tensors",
+    "errors",
+    "device.protocol",
+    "ir.model",
+    "ir.tensors",
     "planner.plan",
     "session.fallbacks",
     "session.interface",

@@ -4,10 +4,10 @@ import dataclasses
 import inspect
 from pathlib import Path
 
-from delegate.core.ops import OPS
-from delegate.core.ops.signatures import GROUPS
-from delegate.importers.tflite.operators import ROWS
-from delegate.importers.tflite.schema import OPERATORS
+from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.schema import OPERATORS
+from delegate.ops import OPS
+from delegate.ops.signatures import GROUPS
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -26,7 +26,7 @@ when set, integer results are rounded once with ties to even, as ONNX has it.
 """
 _INTEGERS = "int8|uint8|int16|uint16|uint32|uint64|index"
 
-# Names for the inputs of ops whose type rules take them as one sequence.
+# Names for the inputs of ops whose shape rules take them as one sequence.
 _RNN = "weights, recurrent, bias, state"
 _SEQUENCE = "x, weights, recurrent, bias, recurrent_bias, lengths, state"
 _NMS = "boxes, scores, most, iou_threshold, score_threshold"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ai_edge_litert import schema_py_generated as generated
 
-TARGET = Path(__file__).parents[1] / "delegate/importers/tflite/schema.json"
+TARGET = Path(__file__).parents[1] / "delegate/formats/tflite/schema.json"
 _SOURCE = inspect.getsource(generated)
 _CLASSES = dict(re.findall(r"(?ms)^class (\w+)\(object\):(.*?)(?=^\S)", _SOURCE + "\nend"))
 _SLOT = r"def {}Add[A-Z]\w*\(builder, {}\):\s+builder\.Prepend(\w+)Slot\((\d+),"

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from accelerator_server.tomlfile import naming, read_toml
-from delegate.core.errors import ConfigError, ResultCode
-from delegate.core.op_names import all_op_names
-from delegate.core.text import known_name, quoted, suggestion
+from delegate.errors import ConfigError, ResultCode
+from delegate.ops.names import all_op_names
+from delegate.text import known_name, quoted, suggestion
 
 FORMAT_VERSION = 1
 CALLS = ("info", "supported_operations", "prepare", "execute", "release")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from accelerator_server.faults.data import Fault
-from accelerator_server.faults.script import Armed, Call, DropConnection, Script, hold
-from delegate.core.device import Device, DeviceInfo, Execution, Handle, Reason, Verdict
-from delegate.core.errors import DeviceError, ResultCode
-from delegate.core.model import AcceleratorModel
-from delegate.core.tensors import Array
+from accelerator_server.faults.script import Armed, DropConnection, RecordedCall, Script, hold
+from delegate.device.protocol import Device, DeviceInfo, Execution, Handle, Reason, Verdict
+from delegate.errors import DeviceError, ResultCode
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Array
 
 _suspended = ContextVar("suspended", default=False)
 
@@ -33,7 +33,7 @@ def suspended() -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Prepared:
+class _Recorded:
     handle: Handle
     model: AcceleratorModel
     death: threading.Event
@@ -70,7 +70,7 @@ class FaultyDevice:
     def prepare(self, model: AcceleratorModel, **options: Any) -> Handle:
         death = self._script.death
         self._begin("prepare", model, options)
-        return _Prepared(self.wrapped.prepare(model, **options), model, death)
+        return _Recorded(self.wrapped.prepare(model, **options), model, death)
 
     def execute(self, handle: Handle, inputs: Sequence[Array], **options: Any) -> Execution:
         call, due = self._begin("execute", _checked(handle), options, inputs)
@@ -93,19 +93,21 @@ class FaultyDevice:
     def _begin(
         self,
         name: str,
-        subject: AcceleratorModel | _Prepared | None,
+        subject: AcceleratorModel | _Recorded | None,
         options: Mapping[str, Any],
         inputs: Sequence[Array] = (),
-    ) -> tuple[Call, list[Armed]]:
+    ) -> tuple[RecordedCall, list[Armed]]:
         """Lets faults hold or end a call. Returns those that are to spoil its answer."""
         script = self._script
         model: AcceleratorModel | None
-        if isinstance(subject, _Prepared):
+        if isinstance(subject, _Recorded):
             model, death = subject.model, subject.death
         else:
             model, death = subject, script.death
         sent = {key: value for key, value in options.items() if key not in ("abandoned", "budget")}
-        call = Call(name, model, tuple(map(np.array, inputs)) if script.record else (), sent)
+        call = RecordedCall(
+            name, model, tuple(map(np.array, inputs)) if script.record else (), sent
+        )
         if _suspended.get():
             return call, []
         if (due := script.admit(call, death)) is None:
@@ -123,8 +125,8 @@ class FaultyDevice:
         return call, _of_kind(due, "refuse", "miscount", "corrupt")
 
 
-def _checked(handle: Handle) -> _Prepared:
-    if not isinstance(handle, _Prepared):
+def _checked(handle: Handle) -> _Recorded:
+    if not isinstance(handle, _Recorded):
         raise DeviceError(ResultCode.BAD_STATE, "no model is prepared under that handle")
     return handle
 
@@ -137,7 +139,7 @@ def _reason(fault: Fault) -> Reason:
     return Reason("op", fault.message or f"a scripted fault refuses {fault.op}")
 
 
-def _error(fault: Fault, call: Call) -> DeviceError:
+def _error(fault: Fault, call: RecordedCall) -> DeviceError:
     at_fault = call.positions(fault.op)
     if fault.kind == "refuse":
         return DeviceError(ResultCode.BAD_DATA, _reason(fault).message, operations=at_fault)

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accelerator_server.faults.data import Fault
-from delegate.core.errors import DeviceError, ResultCode
-from delegate.core.model import AcceleratorModel
-from delegate.core.op_names import ops_named
-from delegate.core.tensors import Array
+from delegate.errors import DeviceError, ResultCode
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Array
+from delegate.ops.names import ops_named
 
 UNWATCHED_HANG_SECONDS = 60
 """A hang ends after this long if its caller has no way to say that it has given up."""
@@ -29,7 +29,7 @@ class DropConnection(DeviceError):
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class RecordedCall:
     """A call that reached a device."""
 
     name: str
@@ -60,7 +60,7 @@ class Armed:
     fired: bool = False
     lifted: bool = False
 
-    def is_due(self, call: Call) -> bool:
+    def is_due(self, call: RecordedCall) -> bool:
         fault = self.fault
         # Like any device, one that refuses an op will not prepare it either.
         concerned = call.name == fault.on or (
@@ -76,7 +76,7 @@ class Armed:
             and (fault.probability is None or self.dice.random() < fault.probability)
         )
 
-    def fire(self, call: Call) -> None:
+    def fire(self, call: RecordedCall) -> None:
         self.fired = True
         call.faults.append(self.fault)
 
@@ -93,7 +93,7 @@ class Script:
         faults: Iterable[Fault] = (),
         *,
         die: Callable[[], None] = _kill_this_process,
-        record: Callable[[Call], None] | None = None,
+        record: Callable[[RecordedCall], None] | None = None,
     ) -> None:
         self.die, self.record = die, record
         self.armed: list[Armed] = []
@@ -122,7 +122,7 @@ class Script:
             yield
             self.death.set()
 
-    def admit(self, call: Call, death: threading.Event) -> list[Armed] | None:
+    def admit(self, call: RecordedCall, death: threading.Event) -> list[Armed] | None:
         """Records and counts a call, and returns the faults due on it. None if it is too late."""
         with self._lock:
             if death.is_set():

@@ -5,7 +5,7 @@ import os
 import sys
 
 from delegate.cli.start import importing, likely_server
-from delegate.core.errors import DelegateError, DeviceError, PlacementError
+from delegate.errors import DelegateError, DeviceError, PlacementError
 
 
 def main() -> None:

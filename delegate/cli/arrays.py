@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from delegate.cli.images import ImageReader
-from delegate.core.errors import ConfigError, InputError
-from delegate.core.tensors import MAX_TENSOR_BYTES, Array
-from delegate.core.text import counted, printable, quoted
+from delegate.errors import ConfigError, InputError
+from delegate.ir.tensors import MAX_TENSOR_BYTES, Array
 from delegate.session.interface import TensorInfo, check_names
+from delegate.text import counted, printable, quoted
 
 SUFFIXES = (".npy", ".npz")
 _MARKS = (b"\x93NUMPY", b"PK")
@@ -71,7 +71,7 @@ def split_entry(entry: str, names: Sequence[str]) -> tuple[str | None, str]:
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """Writes an .npz file whole, or leaves what was there."""
-    from delegate.reports.files import ARRAYS
+    from delegate.files import ARRAYS
 
     for name in outputs:
         if "\0" in name or len(name.encode()) > _MAX_NAME_BYTES:

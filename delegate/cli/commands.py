@@ -18,12 +18,12 @@ from delegate.cli.explain import explain
 from delegate.cli.flags import Flags, ModelPath, with_flags
 from delegate.cli.images import ImageReader, Mean, Std
 from delegate.cli.labels import Labels, top_classes
-from delegate.core.tensors import format_shape
-from delegate.core.text import printable, table
+from delegate.ir.tensors import format_shape
 from delegate.session.link import connect
 from delegate.session.planning import Planning
 from delegate.session.samples import random_inputs
 from delegate.session.session import Session
+from delegate.text import printable, table
 
 app = typer.Typer(
     add_completion=False,
@@ -114,7 +114,7 @@ def estimate(
     ] = None,
 ) -> None:
     """Estimate the cycles, time, MACs and memory that a run would take on the device."""
-    from delegate.reports.estimate import estimate_planned
+    from delegate.reports.estimate.estimation import estimate_planned
     from delegate.reports.source import load_uncompiled, target_of
 
     flags.check_output("trace", trace, model)

@@ -12,12 +12,12 @@ from delegate.cli.flags import Flags, ModelPath, with_flags
 from delegate.cli.folders import each_run
 from delegate.cli.images import ImageReader, Mean, Std
 from delegate.cli.page import Html, write_page
-from delegate.core.errors import InputError
-from delegate.core.text import printable
+from delegate.errors import InputError
 from delegate.session.samples import random_inputs
+from delegate.text import printable
 
 if TYPE_CHECKING:
-    from delegate.reports.comparison import Comparer
+    from delegate.reports.compare.comparison import Comparer
 
 Against = Literal["cpu", "litert", "onnxruntime"]  # importing the reports' would slow every command
 
@@ -53,7 +53,7 @@ def compare(
     html: Html = None,
 ) -> None:
     """Find the first node whose numbers on the device differ from a reference's."""
-    from delegate.reports.comparison import Comparer
+    from delegate.reports.compare.comparison import Comparer
 
     flags.check_output("page", html, model, *inputs or ())
     shapes, images = flags.input_shapes(), ImageReader.from_flags(mean, std)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from delegate.core.errors import ConfigError
-from delegate.core.text import printable
+from delegate.errors import ConfigError
 from delegate.session.link import connect
+from delegate.text import printable
 
 CaFile = Annotated[
     str | None,

@@ -8,7 +8,7 @@ import typer
 
 from delegate.cli.flags import Flags, ModelPath, with_flags
 from delegate.cli.page import Html, write_page
-from delegate.core.errors import ConfigError
+from delegate.errors import ConfigError
 
 
 @with_flags

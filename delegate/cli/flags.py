@@ -13,12 +13,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from delegate.core.device import Preference, Priority
-from delegate.core.errors import ConfigError, FallbackWarning, InputError
-from delegate.core.text import quoted
-from delegate.lowering import Hybrid
+from delegate.device.protocol import Preference, Priority
+from delegate.errors import ConfigError, FallbackWarning, InputError
+from delegate.planner.lowerings import Hybrid
 from delegate.planner.options import OnError
 from delegate.session.delegate import Delegate
+from delegate.text import quoted
 
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")]
 
@@ -101,7 +101,7 @@ class Flags:
     ) -> None:
         """Refuses, before any long work, to write over an input. An input may be `NAME=FILE`."""
         if path:
-            from delegate.reports import files
+            from delegate import files
 
             named = (
                 text[i + 1 :] for text in map(str, inputs) for i, c in enumerate(text) if c == "="

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from delegate.cli import arrays, images
-from delegate.core.errors import InputError
-from delegate.core.text import counted, printable
+from delegate.errors import InputError
+from delegate.text import counted, printable
 
 
 def each_run(entries: Sequence[str], names: Sequence[str]) -> list[list[str]]:

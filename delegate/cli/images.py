@@ -9,10 +9,10 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
-from delegate.core.errors import ConfigError, InputError
-from delegate.core.tensors import Array, check_shape, format_shape
-from delegate.core.text import counted, printable, quoted
+from delegate.errors import ConfigError, InputError
+from delegate.ir.tensors import Array, check_shape, format_shape
 from delegate.session.interface import TensorInfo
+from delegate.text import counted, printable, quoted
 
 MAX_PIXELS = 2**26
 SUFFIXES = {
@@ -31,18 +31,18 @@ Std = Annotated[str | None, Option(metavar="V[,V,V]", help="One value, or one pe
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _ImageLayout:
     axes: str
     """A letter of NHWC for each of the input's axes."""
-    extents: dict[str, int | str]
+    sizes: dict[str, int | str]
 
     @property
     def channels(self) -> int:
-        return int(self.extents.get("C", 1))
+        return int(self.sizes.get("C", 1))
 
     def size(self, width: int, height: int) -> tuple[int, int]:
-        """An extent that the model leaves open follows the image's size, or its proportions."""
-        across, down = self.extents["W"], self.extents["H"]
+        """A dim that the model leaves open follows the image's size, or its proportions."""
+        across, down = self.sizes["W"], self.sizes["H"]
         if isinstance(across, int):
             return across, down if isinstance(down, int) else max(1, height * across // width)
         if isinstance(down, int):
@@ -51,7 +51,7 @@ class _Layout:
 
     def arrange(self, values: Array) -> Array:
         """From HWC. A batch of a fixed size holds the image that many times."""
-        examples = self.extents.get("N")
+        examples = self.sizes.get("N")
         batch = np.repeat(values[None], examples if isinstance(examples, int) else 1, axis=0)
         unused = [axis for axis in "NHWC" if axis not in self.axes]
         ordered = batch.transpose(["NHWC".index(axis) for axis in (*unused, *self.axes)])
@@ -80,7 +80,7 @@ class ImageReader:
     def read(self, path: str, info: TensorInfo) -> Array:
         layout = _layout(path, info)
         values, how = self._scaled(_pixels(path, layout), info)
-        examples = layout.extents.get("N", 1)
+        examples = layout.sizes.get("N", 1)
         check_shape((examples if isinstance(examples, int) else 1, *values.shape), info.dtype)
         colours = "grey" if layout.channels == 1 else _MODES[layout.channels]
         self._say(info, "note", f"images are read as {colours}, {layout.axes}; {how}")
@@ -150,15 +150,15 @@ def _listed(numbers: tuple[float, ...]) -> str:
     return text if len(numbers) == 1 else f"[{text}]"
 
 
-def _layout(path: str, info: TensorInfo) -> _Layout:
+def _layout(path: str, info: TensorInfo) -> _ImageLayout:
     """The first order of axes that fits. A picture is more than one pixel high and wide."""
     per_channel = info.quantization and info.quantization.axis is not None
     for axes in ("NHWC", "NCHW", "HWC", "CHW", "NHW", "HW"):
         if len(axes) == len(info.shape) and info.dtype.kind in "fiu" and not per_channel:
-            extents = dict(zip(axes, info.shape, strict=True))
-            if extents.get("C", 1) in _MODES and not {0, 1} & {extents["H"], extents["W"]}:
-                return _Layout(axes, extents)
-    is_open = any(isinstance(extent, str) for extent in info.shape)
+            sizes = dict(zip(axes, info.shape, strict=True))
+            if sizes.get("C", 1) in _MODES and not {0, 1} & {sizes["H"], sizes["W"]}:
+                return _ImageLayout(axes, sizes)
+    is_open = any(isinstance(dim, str) for dim in info.shape)
     raise InputError(
         f"{printable(path)}: the input {quoted(info.name)} is"
         f" {info.dtype}{format_shape(info.shape)}, which is no image of 1, 3 or 4 channels;"
@@ -166,7 +166,7 @@ def _layout(path: str, info: TensorInfo) -> _Layout:
     )
 
 
-def _pixels(path: str, layout: _Layout) -> Array:
+def _pixels(path: str, layout: _ImageLayout) -> Array:
     """HWC, from 0 to 255, the right way up. What is transparent lies on white."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 

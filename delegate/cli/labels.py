@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from delegate.core.errors import InputError
-from delegate.core.tensors import Array, Quantization, format_shape
-from delegate.core.text import counted, printable, quoted, table
+from delegate.errors import InputError
+from delegate.ir.tensors import Array, Quantization, format_shape
+from delegate.text import counted, printable, quoted, table
 
 MAX_FILE_BYTES = 2**24
 _TOP = 5

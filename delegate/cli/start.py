@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 
-from delegate.client.embedded import starting_early
-from delegate.wire.addresses import is_address
+from delegate.device.client.embedded import starting_early
+from delegate.device.wire.addresses import is_address
 
 _COMMANDS_ON_A_MODEL = ("run", "explain", "check", "compare", "estimate")
 

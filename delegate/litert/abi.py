@@ -26,7 +26,7 @@ TYPES = (
 """The first values of `TfLiteType`, which is not numbered as the file's types are."""
 
 
-class Tensor(Structure):
+class TfLiteTensor(Structure):
     _fields_ = (
         ("type", c_int),
         ("data", c_void_p),
@@ -48,7 +48,7 @@ class Tensor(Structure):
     )
 
 
-class Node(Structure):
+class TfLiteNode(Structure):
     """Only its first fields."""
 
     _fields_ = (
@@ -57,7 +57,7 @@ class Node(Structure):
     )
 
 
-class Params(Structure):
+class TfLiteDelegateParams(Structure):
     _fields_ = tuple((name, c_void_p) for name in ("delegate", "nodes", "inputs", "outputs"))
 
 
@@ -67,7 +67,7 @@ CALL = "int(uintptr_t, uintptr_t)"
 """A delegate's `Prepare`, and a kernel's `prepare` and `invoke`."""
 
 
-class Registration(Structure):
+class TfLiteRegistration(Structure):
     _fields_ = (
         ("init", c_void_p),
         ("free", c_void_p),
@@ -83,7 +83,7 @@ class Registration(Structure):
     )
 
 
-class Delegate(Structure):
+class TfLiteDelegate(Structure):
     _fields_ = (
         ("data", c_void_p),
         ("prepare", c_void_p),
@@ -96,7 +96,7 @@ class Delegate(Structure):
 _Out = POINTER(c_void_p)
 
 
-class Context(Structure):
+class TfLiteContext(Structure):
     _fields_ = (
         ("tensors_size", c_size_t),
         ("GetExecutionPlan", CFUNCTYPE(c_int, c_void_p, _Out)),
@@ -106,7 +106,7 @@ class Context(Structure):
         ("ReportError", CFUNCTYPE(None, c_void_p, c_char_p)),
         ("AddTensors", c_void_p),
         ("GetNodeAndRegistration", CFUNCTYPE(c_int, c_void_p, c_int, _Out, _Out)),
-        ("ReplaceNodeSubsets", CFUNCTYPE(c_int, c_void_p, Registration, c_void_p, c_void_p)),
+        ("ReplaceNodeSubsets", CFUNCTYPE(c_int, c_void_p, TfLiteRegistration, c_void_p, c_void_p)),
         ("recommended_num_threads", c_int),
         ("external_context_functions", c_void_p * 2),
         ("allow_fp32_relax_to_fp16", c_bool),
@@ -120,9 +120,9 @@ class Context(Structure):
     )
 
 
-def looks_like_context(context: Context) -> bool:
+def looks_like_context(context: TfLiteContext) -> bool:
     """Whether the fields that we call point into one library, and those that hold data do not."""
-    fields = [getattr(context, name) for name, *_ in Context._fields_]
+    fields = [getattr(context, name) for name, *_ in TfLiteContext._fields_]
     called = [value for value in fields if hasattr(value, "argtypes")]
     homes = {_library(ctypes.cast(function, c_void_p).value) for function in called}
     return len(homes) == 1 and None not in homes and _library(context.impl) is None

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from delegate.core.device import Reason
-from delegate.core.text import quoted
-from delegate.graph.analysis import Analysis
-from delegate.graph.graph import Node
-from delegate.graph.host import HostOp
-from delegate.litert.identity import File
+from delegate.device.protocol import Reason
+from delegate.ir.graph import Node
+from delegate.litert.identity import FileIdentity
 from delegate.litert.native import Subset
-from delegate.partition.cut import Cutter, Segment, cut
+from delegate.passes.host_ops import HostOp
+from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.partitioning import Cutter, Segment, cut
 from delegate.planner.placement import Schedule
 from delegate.session.deployment import Draft
 from delegate.session.fallbacks import FallbackLog
 from delegate.session.link import Link
+from delegate.text import quoted
 
 Preview = Callable[[Sequence[int]], list[Subset]]
 
@@ -38,14 +38,14 @@ class Claim:
 class Placer:
     """Places one subgraph. Under "fallback", the nodes of a query that fails are left to LiteRT."""
 
-    def __init__(self, analysis: Analysis, link: Link, log: FallbackLog) -> None:
-        self._analysis, self._link, self._log = analysis, link, log
+    def __init__(self, inference: ShapeInference, link: Link, log: FallbackLog) -> None:
+        self._inference, self._link, self._log = inference, link, log
         self.is_provisional = False
         """Whether a failure that may pass has shaped any of its schedules."""
         self.first = self.place({}, cut)
 
     def place(self, withheld: Mapping[int, Reason], cutter: Cutter) -> Schedule:
-        draft = Draft(self._analysis, self._link, dict(withheld))
+        draft = Draft(self._inference, self._link, dict(withheld))
         schedule = draft.place(cutter)
         self.is_provisional |= bool(draft.passing)
         for event in draft.events:
@@ -53,11 +53,11 @@ class Placer:
         return schedule
 
 
-def constant_nodes(analysis: Analysis) -> list[Node]:
+def constant_nodes(inference: ShapeInference) -> list[Node]:
     """The nodes whose results follow from the file's constants alone, whatever the shapes."""
-    graph, found = analysis.graph, []
+    graph, found = inference.graph, []
     known = {index for index, tensor in enumerate(graph.tensors) if tensor.data is not None}
-    computed = analysis.folded | {node.id for node in analysis.deferred.values()}
+    computed = inference.folded | {node.id for node in inference.deferred.values()}
     for node in graph.nodes:
         if node.id in computed and known.issuperset(node.operation.reads):
             known.update(node.operation.outputs)
@@ -68,10 +68,10 @@ def constant_nodes(analysis: Analysis) -> list[Node]:
 def with_litert(schedule: Schedule, claimed: Container[int] | None = None) -> Schedule:
     """Says what LiteRT does with the nodes that we leave it. `claimed` holds positions."""
     placements = dict(schedule.placements)
-    for position, node in enumerate(schedule.analysis.graph.nodes):
+    for position, node in enumerate(schedule.inference.graph.nodes):
         placement, reasons = placements[node.id]
         if placement == "unsupported":
-            problem = schedule.analysis.unsupported[node.id].partition("; give ")[0]
+            problem = schedule.inference.unsupported[node.id].partition("; give ")[0]
             placements[node.id] = ("cpu", [Reason("unsupported", f"left to LiteRT: {problem}")])
         elif placement == "folded" and claimed is not None and position not in claimed:
             placements[node.id] = (placement, [*reasons, _LEFT])
@@ -88,20 +88,20 @@ class Chooser:
     def __init__(
         self,
         placer: Placer,
-        file: File,
+        file: FileIdentity,
         available: frozenset[int],
         preview: Preview,
     ) -> None:
         self._placer, self._available, self._preview = placer, available, preview
         self._first = first = placer.first
-        self._graph = first.analysis.graph
+        self._graph = first.inference.graph
         self._stored = file.nodes[self._graph.index]
         self._users: dict[int, set[int]] = {i: set() for i in file.variables[self._graph.index]}
         """For each variable tensor, the positions of the nodes that read or write it."""
         for at, stored in enumerate(self._stored):
             for index in self._users.keys() & {*stored.inputs, *stored.outputs}:
                 self._users[index].add(at)
-        self._constant = {node.id for node in constant_nodes(first.analysis)}
+        self._constant = {node.id for node in constant_nodes(first.inference)}
         self._live = {node.id for node in first.assembler.nodes}
 
     def choose(self) -> Claim:

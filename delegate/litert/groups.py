@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from delegate.core.dims import Symbolic, is_static, static
-from delegate.core.errors import DelegateError, OpError
-from delegate.core.executor.stage import check_extents
-from delegate.core.tensors import Array, DType, Operand
-from delegate.graph.analysis import Analysis
-from delegate.graph.graph import Graph, Node
-from delegate.litert.native import Extents, Subgraph, Subset
+from delegate.errors import DelegateError, OpError
+from delegate.ir.dims import Symbolic, is_static, static
+from delegate.ir.graph import Graph, Node
+from delegate.ir.tensors import Array, DType, Operand
+from delegate.litert.native import Dims, Subgraph, Subset
+from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.demands import require_kernels
 from delegate.planner.shaping import at_shapes
+from delegate.runtime.stage import check_dims
 from delegate.session.deployment import Deployment
 from delegate.session.fallbacks import FallbackLog
 from delegate.session.link import Link
 from delegate.session.run import Run
 from delegate.session.runners import SHAPES_PREPARED
 
-_Key = tuple[tuple[Extents, bytes | None], ...]
+_Key = tuple[tuple[Dims, bytes | None], ...]
 """For each input, its shape, and its data if LiteRT has that already."""
 
 
@@ -45,13 +45,13 @@ class Setting(NamedTuple):
     reads: Sequence[tuple[int, DType]]
     writes: Sequence[tuple[int, int]]
     """Each result of a run, and LiteRT's tensor for it."""
-    shapes: Mapping[int, Extents | None]
+    shapes: Mapping[int, Dims | None]
     """Of the outputs that are not fixed. None for one that depends on data."""
     fixed: Mapping[int, Array]
     """The outputs that follow from the shapes alone."""
 
 
-class Group:
+class NodeSubset:
     """Shared by all the interpreters of one plug-in, on any threads.
 
     Shapes that fit the plan's, symbolic or not, share one deployment. For any others the group is
@@ -61,7 +61,7 @@ class Group:
 
     def __init__(
         self,
-        whole: Analysis,
+        whole: ShapeInference,
         subset: Subset,
         wanted: Container[int],
         constants: Mapping[int, Node],
@@ -152,7 +152,7 @@ class Group:
             actual.graph = graph = replace(graph, outputs=(*graph.outputs, *unknown))
         as_planned = not unknown and self._fits_the_plan(actual)
         deployment = self._as_planned() if as_planned else self._deploy(actual)
-        planned = deployment.schedule.analysis
+        planned = deployment.schedule.inference
         needed = {i for node in deployment.schedule.assembler.nodes for i in node.operation.reads}
         reads = [
             (i, tensors[i].dtype)
@@ -171,13 +171,13 @@ class Group:
         writes = [(i, self._state.get(i, i)) for i in graph.outputs if i not in fixed]
         return Setting(deployment, reads, writes, results, fixed)
 
-    def _fits_the_plan(self, actual: Analysis) -> bool:
-        extents: dict[Symbolic, int] = {}
+    def _fits_the_plan(self, actual: ShapeInference) -> bool:
+        sizes: dict[Symbolic, int] = {}
         inner = (index for node in self._graph.nodes for index in node.operation.outputs)
         try:
             for index in (*self._graph.inputs, *inner):
                 if is_static(shape := actual.tensors[index].shape):
-                    check_extents(self._whole.tensors[index], static(shape), extents)
+                    check_dims(self._whole.tensors[index], static(shape), sizes)
         except OpError:
             return False
         for index in self._graph.inputs:
@@ -189,13 +189,13 @@ class Group:
 
     def _as_planned(self) -> Deployment:
         if self._planned is None:
-            analysis = copy.copy(self._whole)  # it knows how the extents of the inputs are related
-            analysis.graph = self._graph
-            self._planned = self._deploy(analysis)
+            inference = copy.copy(self._whole)  # it knows how the dims of the inputs are related
+            inference.graph = self._graph
+            self._planned = self._deploy(inference)
         return self._planned
 
-    def _deploy(self, analysis: Analysis) -> Deployment:
-        deployment = Deployment(analysis, self._link, self._log)
+    def _deploy(self, inference: ShapeInference) -> Deployment:
+        deployment = Deployment(inference, self._link, self._log)
         deployment.prepare()
         self._deployments.add(deployment)
         return deployment
@@ -210,7 +210,7 @@ def _is_open(tensor: Operand) -> bool:
     return tensor.data is None and (_may_be_a_shape(tensor) or not is_static(tensor.shape))
 
 
-class Invocation:
+class SubgraphRun:
     """One run for all the groups of a subgraph in one interpreter, so that they share a deadline.
 
     LiteRT does not say when it starts a subgraph. It runs each group once, in a fixed order.
@@ -218,9 +218,9 @@ class Invocation:
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
-        self._current: tuple[Group, Run] | None = None
+        self._current: tuple[NodeSubset, Run] | None = None
 
-    def run_for(self, group: Group) -> Run:
+    def run_for(self, group: NodeSubset) -> Run:
         if self._current is None or self._current[0] is group:
             self._current = group, Run({}, {}, 0, self._timeout)
         return self._current[1]
@@ -231,10 +231,10 @@ class GroupKernel:
 
     def __init__(
         self,
-        group: Group,
+        group: NodeSubset,
         used: Callable[[], None],
         failed: Callable[[BaseException], None],
-        invocation: Invocation,
+        invocation: SubgraphRun,
     ) -> None:
         self._group, self._used, self._failed, self._invocation = group, used, failed, invocation
         self._setting: Setting | None = None

@@ -6,8 +6,8 @@ asks each of its `experimental_delegates` for a C pointer through a private meth
 
 import sys
 
-from delegate.core.errors import UnsupportedError
-from delegate.core.extras import needs_extra
+from delegate.errors import UnsupportedError
+from delegate.extras import needs_extra
 
 with needs_extra("litert", "the LiteRT plug-in"):
     import ai_edge_litert

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from delegate.core.errors import ModelError
-from delegate.importers.tflite.flatbuffer import start_of, unpack
-from delegate.importers.tflite.schema import OPERATORS, TENSOR_TYPES, Table, schema
-from delegate.importers.tflite.tensors import ints
+from delegate.errors import ModelError
+from delegate.formats.tflite.flatbuffer import start_of, unpack
+from delegate.formats.tflite.schema import OPERATORS, TENSOR_TYPES, Table, schema
+from delegate.formats.tflite.tensors import ints
 from delegate.litert import abi
 from delegate.litert.native import NodeFacts, Offer
 
@@ -21,7 +21,7 @@ class _Anchor:
     offset: int
 
 
-class File:
+class FileIdentity:
     """A well-formed TFLite file in LiteRT's terms, before any import has changed its operands."""
 
     def __init__(self, content: bytes, name: str) -> None:

@@ -19,11 +19,11 @@ from typing import Any, Protocol, TypeVar
 import cffi
 import numpy as np
 
-from delegate.core.errors import DelegateError, InputError, UnsupportedError
-from delegate.core.tensors import Array, DType, format_shape
+from delegate.errors import DelegateError, InputError, UnsupportedError
+from delegate.ir.tensors import Array, DType, format_shape
 from delegate.litert import abi
 
-Extents = tuple[int, ...]
+Dims = tuple[int, ...]
 _Struct = TypeVar("_Struct", bound=Structure)
 _Owner = TypeVar("_Owner", "Claimant", "Kernel")
 
@@ -60,7 +60,7 @@ class TensorFacts:
     type: str | None
     """None for a type that is newer than our table."""
     is_variable: bool
-    shape: Extents | None
+    shape: Dims | None
     """That of a constant. Others may have been resized."""
 
 
@@ -69,9 +69,9 @@ class Subgraph:
 
     def __init__(self, address: int) -> None:
         self._address = address
-        self._context = abi.Context.from_address(address)
+        self._context = abi.TfLiteContext.from_address(address)
 
-    def shape(self, index: int) -> Extents:
+    def shape(self, index: int) -> Dims:
         return _ints(self._tensor(index).dims)
 
     def fixed_bytes(self, index: int) -> bytes | None:
@@ -102,7 +102,7 @@ class Subgraph:
         if size:
             ctypes.memmove(tensor.data, array.tobytes(), size)
 
-    def resize(self, index: int, shape: Extents) -> None:
+    def resize(self, index: int, shape: Dims) -> None:
         """Also takes back what `fix` has said of the tensor."""
         if self._tensor(index).allocation_type == abi.FIXED_AT_PREPARE:
             self.defer(index)
@@ -124,7 +124,7 @@ class Subgraph:
             tensor.data = None  # it pointed into the arena
         tensor.allocation_type = kind
 
-    def _resize(self, index: int, shape: Extents) -> None:
+    def _resize(self, index: int, shape: Dims) -> None:
         dims = _int_array(shape)
         owned = _libc.malloc(sizeof(dims))  # LiteRT frees it
         if not owned:
@@ -133,9 +133,11 @@ class Subgraph:
         if self._context.ResizeTensor(self._address, byref(self._tensor(index)), owned):
             raise InputError(f"LiteRT cannot resize tensor {index} to {format_shape(shape)}")
 
-    def _tensor(self, index: int) -> abi.Tensor:
+    def _tensor(self, index: int) -> abi.TfLiteTensor:
         # LiteRT moves the array when a kernel adds a tensor, so its address is never kept.
-        return abi.Tensor.from_address(self._context.tensors + index * sizeof(abi.Tensor))
+        return abi.TfLiteTensor.from_address(
+            self._context.tensors + index * sizeof(abi.TfLiteTensor)
+        )
 
 
 class Offer:
@@ -146,7 +148,7 @@ class Offer:
 
     def __init__(self, address: int, delegate: int, pipe: tuple[int, int]) -> None:
         self._address, self._delegate, self._pipe = address, delegate, pipe
-        self._context = self._struct(abi.Context, address)
+        self._context = self._struct(abi.TfLiteContext, address)
         if not abi.looks_like_context(self._context):
             raise LayoutError("TfLiteContext does not hold functions where they are expected")
         self.tensor_count: int = self._context.tensors_size
@@ -179,8 +181,8 @@ class Offer:
         for index in self._ints(plan.value):
             get = self._context.GetNodeAndRegistration
             _require(get(self._address, index, byref(node), byref(registration)), "show a node")
-            fields = self._struct(abi.Node, node.value)
-            code = self._struct(abi.Registration, registration.value).builtin_code
+            fields = self._struct(abi.TfLiteNode, node.value)
+            code = self._struct(abi.TfLiteRegistration, registration.value).builtin_code
             found[index] = NodeFacts(code, self._ints(fields.inputs), self._ints(fields.outputs))
         return found
 
@@ -195,8 +197,10 @@ class Offer:
         first, count = c_void_p(), c_int()
         preview = self._context.PreviewPartitioning
         _require(preview(self._address, _int_array(nodes), byref(first), byref(count)), "group")
-        addresses = ((first.value or 0) + i * sizeof(abi.Params) for i in range(count.value))
-        groups = (self._struct(abi.Params, address) for address in addresses)
+        addresses = (
+            (first.value or 0) + i * sizeof(abi.TfLiteDelegateParams) for i in range(count.value)
+        )
+        groups = (self._struct(abi.TfLiteDelegateParams, address) for address in addresses)
         return [Subset(self._ints(group.nodes), self._ints(group.outputs)) for group in groups]
 
     def replace(self, nodes: Sequence[int], kernels: dict[Subset, "Kernel"]) -> None:
@@ -212,8 +216,10 @@ class Offer:
             raise error
         _require(status, "replace")
 
-    def _tensor(self, index: int) -> abi.Tensor:
-        return self._struct(abi.Tensor, (self._context.tensors or 0) + index * sizeof(abi.Tensor))
+    def _tensor(self, index: int) -> abi.TfLiteTensor:
+        return self._struct(
+            abi.TfLiteTensor, (self._context.tensors or 0) + index * sizeof(abi.TfLiteTensor)
+        )
 
     def _ints(self, address: int | None) -> tuple[int, ...]:
         size = c_int.from_buffer_copy(self._read(address, sizeof(c_int))).value
@@ -259,7 +265,7 @@ def register(claimant: Claimant) -> int:
     try:
         address = _vacant.popleft()
     except IndexError:
-        struct = abi.Delegate(prepare=_CLAIM, flags=abi.ALLOW_DYNAMIC_TENSORS)
+        struct = abi.TfLiteDelegate(prepare=_CLAIM, flags=abi.ALLOW_DYNAMIC_TENSORS)
         address = ctypes.addressof(_immortal(struct))
     _claimants[address] = claimant
     weakref.finalize(claimant, _vacant.append, address).atexit = False
@@ -289,7 +295,7 @@ def _immortal(value: Any) -> Any:
 def _report(context: int, owner: Claimant | Kernel | None, error: BaseException) -> None:
     if owner is not None:
         owner.failed(error)
-    fields = abi.Context.from_address(context)
+    fields = abi.TfLiteContext.from_address(context)
     if abi.looks_like_context(fields):
         # A format with no arguments is passed alike whether or not a function is variadic.
         text = f"{type(error).__name__}: {error}\n".replace("%", "%%")
@@ -338,7 +344,7 @@ def _claim(claimant: Claimant | None, context: int, delegate: int) -> None:
 
 def _init(context: int, params: int, length: int) -> int:
     """Returns the key that LiteRT keeps as the node's `user_data`. It has no way to fail."""
-    fields, key = abi.Params.from_address(params), next(_keys)
+    fields, key = abi.TfLiteDelegateParams.from_address(params), next(_keys)
     if kernel := _replacing[context].get(Subset(_ints(fields.nodes), _ints(fields.outputs))):
         _kernels[key] = kernel
     return key
@@ -350,7 +356,7 @@ def _init_failed(error: BaseException, context: int, key: int = 0, **_: object) 
 
 
 def _kernel(node: int) -> Kernel | None:
-    return _kernels.get(abi.Node.from_address(node).user_data)
+    return _kernels.get(abi.TfLiteNode.from_address(node).user_data)
 
 
 def _calling(method: str) -> int:
@@ -382,7 +388,7 @@ def _free_failed(error: BaseException, context: int, key: int, kernels: dict[int
 
 _CLAIM = _callback(_claimants.get, _claim)
 _REGISTRATION = _immortal(
-    abi.Registration(
+    abi.TfLiteRegistration(
         init=_exported(abi.INIT, _init, _init_failed),
         free=_exported(abi.FREE, _free, _free_failed),
         prepare=_calling("prepare"),

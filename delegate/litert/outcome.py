@@ -4,41 +4,43 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-from delegate.core.dims import is_static
-from delegate.graph.analysis import Analysis
-from delegate.graph.builder import Built
-from delegate.litert.groups import Group
+from delegate.ir.dims import is_static
+from delegate.litert.groups import NodeSubset
+from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
 
 
 def as_run(
-    claimed: Schedule, groups: Sequence[Group], symbolic: Analysis
-) -> tuple[Schedule, Analysis]:
+    claimed: Schedule, groups: Sequence[NodeSubset], symbolic: ShapeInference
+) -> tuple[Schedule, ShapeInference]:
     """The schedule, and the shapes to show. A group that LiteRT has not prepared is as claimed."""
     placements, fragments = dict(claimed.placements), dict(claimed.fragments)
     attempts, shown = dict(claimed.attempts), copy.copy(symbolic)
     shown.tensors = list(symbolic.tensors)
     running = {node.id for node in claimed.assembler.nodes}
-    partitions: list[Built] = []
+    partitions: list[LoweredPartition] = []
     for group in groups:
         if (deployment := group.latest) is None:
             own = group.own & running
-            partitions += (built for built in claimed.partitions if own.intersection(built.nodes))
+            partitions += (
+                lowered for lowered in claimed.partitions if own.intersection(lowered.nodes)
+            )
             continue
         schedule = deployment.schedule
         partitions += schedule.partitions
         fragments |= schedule.fragments
         attempts |= schedule.attempts
-        for node in schedule.analysis.graph.nodes:
+        for node in schedule.inference.graph.nodes:
             if (placements[node.id][0], schedule.placements[node.id][0]) != ("folded", "folded"):
                 placements[node.id] = schedule.placements[node.id]
             for index in (*node.operation.reads, *node.operation.outputs):
                 if is_static(symbolic.tensors[index].shape):
-                    shown.tensors[index] = schedule.analysis.tensors[index]
-    delegated = {node_id for built in partitions for node_id in built.nodes}
+                    shown.tensors[index] = schedule.inference.tensors[index]
+    delegated = {node_id for lowered in partitions for node_id in lowered.nodes}
     placements |= dict.fromkeys(delegated, ("device", ()))
     assembler = copy.copy(claimed.assembler)
-    assembler.analysis = shown
+    assembler.inference = shown
     schedule = replace(
         claimed,
         assembler=assembler,

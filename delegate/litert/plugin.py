@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from delegate.core.errors import ConfigError, DelegateError, ModelError
-from delegate.importers import ModelSource, load_model
-from delegate.importers.tflite.schema import IDENTIFIER
+from delegate.errors import ConfigError, DelegateError, ModelError
+from delegate.formats import ModelSource, load_model
+from delegate.formats.tflite.schema import IDENTIFIER
 from delegate.litert import hook, native
 from delegate.litert.claims import Chooser, Claim, Placer, constant_nodes, with_litert
-from delegate.litert.groups import Group, GroupKernel, Invocation
-from delegate.litert.identity import File
+from delegate.litert.groups import GroupKernel, NodeSubset, SubgraphRun
+from delegate.litert.identity import FileIdentity
 from delegate.litert.outcome import as_run
 from delegate.planner.plan import Plan
 from delegate.planner.report import report
@@ -43,7 +43,7 @@ class LiteRtDelegate(hook.NativeDelegate):
             device = delegate if isinstance(delegate, str) else "reference"
             raise ConfigError(f"delegate must be a Delegate, such as Delegate({device!r})")
         self.error: BaseException | None = None
-        self._claimant = _Claimant(model, delegate, partial(_keep, weakref.ref(self)))
+        self._claimant = _ModelClaimant(model, delegate, partial(_keep, weakref.ref(self)))
         super().__init__(native.register(self._claimant))
 
     @property
@@ -86,10 +86,10 @@ def _tflite_bytes(source: ModelSource, name: str) -> bytes:
 
 class _Choice(NamedTuple):
     claim: Claim
-    groups: Sequence[Group]
+    groups: Sequence[NodeSubset]
 
 
-class _Claimant:
+class _ModelClaimant:
     """The part of a plug-in that its interpreters keep alive, through their kernels.
 
     Nothing here may lead back to an interpreter: the collector cannot see that cycle.
@@ -101,19 +101,19 @@ class _Claimant:
         self._delegate, self._link, self._keep = delegate, delegate._link, keep
         self._target = self._link.target
         model = load_model(source)
-        self._file = File(_tflite_bytes(source, model.name), model.name)
+        self._file = FileIdentity(_tflite_bytes(source, model.name), model.name)
         self._planning = Planning(model, self._target)
         self.log = FallbackLog()
         self._placers = {
-            index: Placer(analysis, self._link, self.log)
-            for index, analysis in self._planning.first_analyses().items()
+            index: Placer(inference, self._link, self.log)
+            for index, inference in self._planning.first_inferences().items()
         }
         self._planning.check_placement(with_litert(p.first) for p in self._placers.values())
         self._choices: dict[int, _Choice] = {}
         """By subgraph, for the next interpreter to share."""
         self._used: dict[int, _Choice] = {}
         """By subgraph, those of the interpreter that has used the plug-in last."""
-        self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._groups: weakref.WeakSet[NodeSubset] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._closed = False
 
@@ -131,7 +131,7 @@ class _Claimant:
             self._link.check_usable()
             if (placer := self._placers[index]).is_provisional:
                 self._choices.pop(index, None)
-                self._placers[index] = Placer(placer.first.analysis, self._link, self.log)
+                self._placers[index] = Placer(placer.first.inference, self._link, self.log)
             choice = self._choices.get(index)
             if not (
                 choice
@@ -141,12 +141,12 @@ class _Claimant:
                 choice = self._choices[index] = self._choose(index, available, offer)
         claim, groups = self._used[index] = choice
         used = partial(self._used.__setitem__, index, choice)
-        invocation = Invocation(self._target.options.run_timeout)
+        invocation = SubgraphRun(self._target.options.run_timeout)
         kernels = [GroupKernel(group, used, self.failed, invocation) for group in groups]
         offer.replace(claim.nodes, dict(zip(claim.subsets, kernels, strict=True)))
 
     def plan(self) -> Plan:
-        schedules, shown = {}, dict(self._planning.analyses)
+        schedules, shown = {}, dict(self._planning.inferences)
         for index, placer in self._placers.items():
             if choice := self._used.get(index):
                 claim, groups = choice
@@ -165,9 +165,9 @@ class _Claimant:
         placer = self._placers[index]
         first, claim = placer.first, Chooser(placer, self._file, available, offer.preview).choose()
         self._planning.check_placement([claim.schedule])
-        constants = {i: n for n in constant_nodes(first.analysis) for i in n.operation.outputs}
+        constants = {i: n for n in constant_nodes(first.inference) for i in n.operation.outputs}
         groups = [
-            Group(first.analysis, subset, claim.wanted, constants, self._link, self.log)
+            NodeSubset(first.inference, subset, claim.wanted, constants, self._link, self.log)
             for subset in claim.subsets
         ]
         self._groups.update(groups)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from delegate.client import failures
-from delegate.core.errors import DeviceError
-from delegate.core.text import printable
-from delegate.graph.builder import Built
-from delegate.graph.graph import Graph
+from delegate.device.client import failures
+from delegate.errors import DeviceError
+from delegate.ir.graph import Graph
+from delegate.planner.linker import LoweredPartition
+from delegate.text import printable
 
 _MOST_NAMED = 3
 
@@ -16,13 +16,13 @@ def name_nodes(graph: Graph, ids: Sequence[int]) -> str:
     return named + (f" and {len(ids) - _MOST_NAMED} more" if len(ids) > _MOST_NAMED else "")
 
 
-def in_source_terms(error: DeviceError, built: Built, graph: Graph) -> DeviceError:
+def in_source_terms(error: DeviceError, lowered: LoweredPartition, graph: Graph) -> DeviceError:
     """The error with its `nodes`: those of the operations that it names, or else all."""
-    operations = [index for index in error.operations if 0 <= index < len(built.op_map)]
-    culprits = built.nodes_of(operations)
+    operations = [index for index in error.operations if 0 <= index < len(lowered.op_map)]
+    culprits = lowered.nodes_of(operations)
     message = printable(error.message)
     if culprits:
         message = f"{name_nodes(graph, culprits)}: {message}"
     # A device's own subclass may take other arguments.
     kind = type(error) if type(error).__module__ == failures.__name__ else DeviceError
-    return kind(error.code, message, operations=operations, nodes=culprits or built.nodes)
+    return kind(error.code, message, operations=operations, nodes=culprits or lowered.nodes)

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import msgspec
 
-from delegate.client.constants import digest
-from delegate.core.device import Reason, Verdict
-from delegate.core.errors import ModelError
-from delegate.core.model import AcceleratorModel
-from delegate.wire.generated import accelerator_pb2 as pb
-from delegate.wire.models import encode_model
+from delegate.device.client.constants import digest
+from delegate.device.protocol import Reason, Verdict
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.models import encode_model
+from delegate.errors import ModelError
+from delegate.ir.model import AcceleratorModel
 
 MAX_BYTES = 2**26
 MAX_ENTRIES = 4096

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from delegate.core.errors import PlacementError, UnsupportedError
-from delegate.core.text import counted, printable
-from delegate.graph.analysis import Analysis
+from delegate.errors import PlacementError, UnsupportedError
+from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.placement import Schedule
+from delegate.text import counted, printable
 
 
-def require_kernels(model_name: str, analyses: Iterable[Analysis]) -> None:
+def require_kernels(model_name: str, inferences: Iterable[ShapeInference]) -> None:
     """Raises one UnsupportedError that lists every node without a kernel."""
     lines = [
-        f"  {analysis.graph.node(node_id)}: {problem}"
-        for analysis in analyses
-        for node_id, problem in analysis.unsupported.items()
+        f"  {inference.graph.node(node_id)}: {problem}"
+        for inference in inferences
+        for node_id, problem in inference.unsupported.items()
     ]
     if lines:
         raise UnsupportedError(
@@ -23,7 +23,7 @@ def require_kernels(model_name: str, analyses: Iterable[Analysis]) -> None:
 
 def require_full(schedules: Iterable[Schedule]) -> None:
     lines = [
-        f"  {schedule.analysis.graph.node(node_id)}: "
+        f"  {schedule.inference.graph.node(node_id)}: "
         + "; ".join(printable(reason.message) for reason in reasons)
         for schedule in schedules
         for node_id, (placement, reasons) in schedule.placements.items()

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from delegate.core.tensors import Array, TensorType
-from delegate.graph.analysis import Analysis
-from delegate.graph.builder import Built
-from delegate.graph.held import NEW, Held, arranged_values, flipped, inverse, is_own_order
+from delegate.ir.layout import NEW, Residence, arranged_values, flipped, inverse, is_own_order
+from delegate.ir.tensors import Array, TensorType
+from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.linker import LoweredPartition
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Conversion:
     target: TensorType
     nodes: tuple[int, ...]
     """Those that read the input, or write the output."""
-    held: Held
+    held: Residence
 
     @property
     def permutation(self) -> tuple[int, ...] | None:
@@ -41,25 +41,25 @@ class Conversion:
         return np.asarray(arranged_values(values, self.held.layout), order="C")
 
 
-def conversions(built: Built, analysis: Analysis) -> list[Conversion]:
-    model, found = built.model, []
+def conversions(lowered: LoweredPartition, inference: ShapeInference) -> list[Conversion]:
+    model, found = lowered.model, []
     readers: dict[int, list[int]] = {}
     for number, operation in enumerate(model.operations):
         for index in operation.reads:
             readers.setdefault(index, []).append(number)
     writers = {i: [n] for n, operation in enumerate(model.operations) for i in operation.outputs}
-    for position, (own, index) in enumerate(zip(built.inputs, model.inputs, strict=True)):
-        host, device = analysis.tensors[own], model.operands[index].type
-        if _differ(held := Held(index, built.layouts[position], host.type), device):
-            nodes = tuple(built.nodes_of(readers[index]))
+    for position, (own, index) in enumerate(zip(lowered.inputs, model.inputs, strict=True)):
+        host, device = inference.tensors[own], model.operands[index].type
+        if _differ(held := Residence(index, lowered.layouts[position], host.type), device):
+            nodes = tuple(lowered.nodes_of(readers[index]))
             found.append(Conversion("input", position, host.name, host.type, device, nodes, held))
-    for position, (own, index) in enumerate(zip(built.outputs, model.outputs, strict=True)):
-        host, device = analysis.tensors[own], model.operands[index].type
-        if _differ(held := built.held[own], device):
-            nodes = tuple(built.nodes_of(writers[index]))
+    for position, (own, index) in enumerate(zip(lowered.outputs, model.outputs, strict=True)):
+        host, device = inference.tensors[own], model.operands[index].type
+        if _differ(held := lowered.held[own], device):
+            nodes = tuple(lowered.nodes_of(writers[index]))
             found.append(Conversion("output", position, host.name, device, host.type, nodes, held))
     return found
 
 
-def _differ(held: Held, device: TensorType) -> bool:
+def _differ(held: Residence, device: TensorType) -> bool:
     return held.source.dtype != device.dtype or not is_own_order(held.layout)

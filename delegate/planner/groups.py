@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from delegate.core.device import Reason
-from delegate.graph.builder import Built
-from delegate.graph.fragment import Fragment
-from delegate.partition.cut import Cutter, Segment
+from delegate.builder.fragment import Fragment
+from delegate.device.protocol import Reason
 from delegate.planner.assembly import Assembler
+from delegate.planner.linker import LoweredPartition
 from delegate.planner.negotiation import Negotiation
+from delegate.planner.partitioning import Cutter, Segment
 from delegate.planner.search import Attempt, Search
 from delegate.planner.target import Target
 
@@ -19,7 +19,7 @@ _IN_FLOAT = "it computes in float, and the CPU path on integers: up to 1 step of
 class Outcome:
     assembler: Assembler
     """With the groups that stay fused."""
-    segments: list[tuple[Segment, Built | None]]
+    segments: list[tuple[Segment, LoweredPartition | None]]
     fragments: Mapping[int, Fragment]
     reasons: dict[int, list[Reason]]
     attempts: dict[int, tuple[Attempt, ...]]
@@ -39,7 +39,7 @@ def negotiate(
     while True:
         if dissolved:
             kept = (group for i, group in assembler.groups.items() if i not in dissolved)
-            assembler, loose = Assembler(assembler.analysis, kept), loose - dissolved
+            assembler, loose = Assembler(assembler.inference, kept), loose - dissolved
         negotiation = Negotiation(assembler, target, barred, cutter)
         segments, searches = negotiation.settle(), negotiation.searches
         if not (dissolved := {i for i in loose if searches[i].fragment is None}):

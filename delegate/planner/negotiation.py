@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from delegate.core.device import Reason
-from delegate.core.errors import DeviceError, ResultCode
-from delegate.graph.builder import BRIDGE, RELABEL, Built, side_by_side
-from delegate.graph.fragment import Fragment, Padded
-from delegate.graph.graph import Node
-from delegate.graph.layout import REORDER
-from delegate.partition.cut import Cutter, Segment
-from delegate.partition.limits import past_the_cut
+from delegate.builder.fragment import Fragment, Padded
+from delegate.device.protocol import Reason
+from delegate.errors import DeviceError, ResultCode
+from delegate.ir.graph import Node
+from delegate.passes.layout_propagation import REORDER
 from delegate.planner.assembly import Assembler
 from delegate.planner.blame import in_source_terms
+from delegate.planner.limits import past_the_cut
+from delegate.planner.linker import BRIDGE, RELABEL, LoweredPartition, side_by_side
+from delegate.planner.partitioning import Cutter, Segment
 from delegate.planner.search import Objection, Search
 from delegate.planner.target import Target
 
@@ -39,14 +39,14 @@ class Negotiation:
         self._apart: dict[int, set[int]] = {}
         """For a node, those whose results only the host can convert for it."""
         self.searches = {
-            node.id: Search(assembler.analysis, node, assembler.native(node), target)
+            node.id: Search(assembler.inference, node, assembler.native(node), target)
             for node in (*assembler.nodes, *assembler.deferred)
             if node.id not in barred
         }
         for node_id in self.searches:
             self._follow(node_id)
 
-    def settle(self) -> list[tuple[Segment, Built | None]]:
+    def settle(self) -> list[tuple[Segment, LoweredPartition | None]]:
         """The segments in running order. The device has accepted each partition as it is."""
         nodes = self._assembler.nodes
         pending = [node for node in nodes if node.id in self.fragments]
@@ -54,7 +54,7 @@ class Negotiation:
             while pending:
                 pending = self._retry(self._ask_nodes(pending))
             if (info := self._target.info).prefix_only:
-                graph = self._assembler.analysis.graph
+                graph = self._assembler.inference.graph
                 for node_id, reason in past_the_cut(nodes, self.fragments, graph, info).items():
                     self.reasons[node_id] = [reason]
                     del self.fragments[node_id]
@@ -69,7 +69,7 @@ class Negotiation:
             if refusals or parted < sum(map(len, self._apart.values())):
                 pending = self._retry(refusals)
                 continue
-            result: list[tuple[Segment, Built | None]] = []
+            result: list[tuple[Segment, LoweredPartition | None]] = []
             for segment in segments:
                 result += next(pieces) if segment.on_device else [(segment, None)]
             return result
@@ -111,54 +111,57 @@ class Negotiation:
         return again
 
     def _ask_nodes(self, nodes: Sequence[Node]) -> Refusals:
-        built = self._build(nodes)
+        lowered = self._build(nodes)
         try:
-            return self._ask([built], settled=False)
+            return self._ask([lowered], settled=False)
         except _DoesNotFitError as error:
             if len(nodes) == 1:
-                return _too_large(built, error)
+                return _too_large(lowered, error)
             return self._ask_nodes(nodes[: len(nodes) // 2]) | self._ask_nodes(
                 nodes[len(nodes) // 2 :]
             )
 
     def _fit(
         self, partitions: Sequence[Sequence[Node]], refusals: Refusals
-    ) -> list[list[tuple[Segment, Built]]]:
+    ) -> list[list[tuple[Segment, LoweredPartition]]]:
         """For each partition, the pieces that it is split into: one, if it fits."""
-        built = [self._build(nodes) for nodes in partitions]
+        lowered = [self._build(nodes) for nodes in partitions]
         try:
-            refusals.update(self._ask(built) if built else {})
+            refusals.update(self._ask(lowered) if lowered else {})
         except _DoesNotFitError:
             if len(partitions) == 1:
                 return [list(self._split(partitions[0], refusals))]
             half = len(partitions) // 2
             return self._fit(partitions[:half], refusals) + self._fit(partitions[half:], refusals)
         return [
-            [(Segment(nodes, True), model)] for nodes, model in zip(partitions, built, strict=True)
+            [(Segment(nodes, True), model)]
+            for nodes, model in zip(partitions, lowered, strict=True)
         ]
 
-    def _split(self, nodes: Sequence[Node], refusals: Refusals) -> Iterator[tuple[Segment, Built]]:
+    def _split(
+        self, nodes: Sequence[Node], refusals: Refusals
+    ) -> Iterator[tuple[Segment, LoweredPartition]]:
         """Takes the longest prefix that fits, again and again, by doubling and halving."""
         start = 0
         while start < len(nodes):
             fits, fails, best = 0, len(nodes) - start + 1, None
             while fails - fits > 1:
                 count = min(2 * fits + 1, (fits + fails) // 2)
-                built = self._build(nodes[start : start + count])
+                lowered = self._build(nodes[start : start + count])
                 try:
-                    refusals.update(self._ask([built]))
-                    fits, best = count, built
+                    refusals.update(self._ask([lowered]))
+                    fits, best = count, lowered
                 except _DoesNotFitError as error:
                     fails = count
-                    refusals.update(_too_large(built, error) if count == 1 else {})
+                    refusals.update(_too_large(lowered, error) if count == 1 else {})
             if best:
                 yield Segment(nodes[start : start + fits], True), best
             start += max(fits, 1)
 
-    def _build(self, nodes: Sequence[Node]) -> Built:
+    def _build(self, nodes: Sequence[Node]) -> LoweredPartition:
         return self._assembler.for_device(nodes, self.fragments, self._target.signedness)
 
-    def _ask(self, parts: Sequence[Built], *, settled: bool = True) -> Refusals:
+    def _ask(self, parts: Sequence[LoweredPartition], *, settled: bool = True) -> Refusals:
         """One query for all these models, with its verdicts folded back onto source nodes.
 
         A RESHAPE between two fragments counts only once they have `settled`. If it is refused, the
@@ -173,7 +176,7 @@ class Negotiation:
             if error.code == ResultCode.OUT_OF_MEMORY:
                 raise _DoesNotFitError(error.message) from None
             raise in_source_terms(
-                error, Built(model, op_map, (), ()), self._assembler.analysis.graph
+                error, LoweredPartition(model, op_map, (), ()), self._assembler.inference.graph
             ) from None
         refusals: Refusals = {}
         writers = {
@@ -204,5 +207,5 @@ class Negotiation:
         return refusals
 
 
-def _too_large(built: Built, error: Exception) -> Refusals:
-    return {node_id: [Objection(Reason("memory", str(error)))] for node_id in built.nodes}
+def _too_large(lowered: LoweredPartition, error: Exception) -> Refusals:
+    return {node_id: [Objection(Reason("memory", str(error)))] for node_id in lowered.nodes}

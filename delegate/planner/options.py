@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 import numpy as np
 
-from delegate.core.device import Preference, Priority
-from delegate.core.errors import ConfigError
-from delegate.core.op_names import all_op_names, answers_to
-from delegate.core.text import nearest, quoted, suggestion
-from delegate.graph.analysis import Analysis
-from delegate.graph.graph import Model, Node
-from delegate.lowering import Hybrid
+from delegate.device.protocol import Preference, Priority
+from delegate.errors import ConfigError
+from delegate.ir.graph import Model, Node
+from delegate.ops.names import all_op_names, answers_to
+from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.lowerings import Hybrid
+from delegate.text import nearest, quoted, suggestion
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]
 _Path = Annotated[str, msgspec.Meta(min_length=1)]
@@ -66,10 +66,10 @@ class Options:
                 problem += f"; use {', '.join(others)} or {last}"
             raise ConfigError(f"option {key}: {problem}") from None
 
-    def excludes(self, analysis: Analysis, node: Node) -> bool:
-        return any(_selects(entry, analysis, node) for entry in self.exclude)
+    def excludes(self, inference: ShapeInference, node: Node) -> bool:
+        return any(_selects(entry, inference, node) for entry in self.exclude)
 
-    def check_against(self, model: Model, analyses: Iterable[Analysis]) -> None:
+    def check_against(self, model: Model, inferences: Iterable[ShapeInference]) -> None:
         """Raises ConfigError for an exclusion that can only be a slip.
 
         One that this model has no node for is a warning, since a Delegate may serve other models.
@@ -78,7 +78,7 @@ class Options:
             return
         used = [node.op for graph in model.graphs for node in graph.nodes]
         known = {name.upper(): name for name in (*all_op_names(), *model.op_names, *used)}
-        nodes = [(analysis, node) for analysis in analyses for node in analysis.graph.nodes]
+        nodes = [(inference, node) for inference in inferences for node in inference.graph.nodes]
         for entry in sorted(self.exclude, key=str):
             if isinstance(entry, int):
                 if not 0 <= entry < len(used):
@@ -98,10 +98,10 @@ class Options:
                 )
 
 
-def _selects(entry: str | int, analysis: Analysis, node: Node) -> bool:
+def _selects(entry: str | int, inference: ShapeInference, node: Node) -> bool:
     if isinstance(entry, int):
         return entry == node.id
-    return answers_to(entry, node.op, analysis.own_ops(node))
+    return answers_to(entry, node.op, inference.own_ops(node))
 
 
 def _plain(value: Any) -> Any:

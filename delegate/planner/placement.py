@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from delegate.core.device import Reason
-from delegate.core.dims import is_static
-from delegate.core.text import quoted
-from delegate.graph.analysis import Analysis
-from delegate.graph.builder import Built
-from delegate.graph.fragment import Fragment
-from delegate.graph.graph import Node
-from delegate.graph.host import HostOp
-from delegate.partition.cut import Cutter, Segment, cut, join_neighbours
-from delegate.partition.limits import dropped
+from delegate.builder.fragment import Fragment
+from delegate.device.protocol import Reason
+from delegate.ir.dims import is_static
+from delegate.ir.graph import Node
+from delegate.passes.host_ops import HostOp
+from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.assembly import Assembler
 from delegate.planner.groups import negotiate
+from delegate.planner.limits import dropped
+from delegate.planner.linker import LoweredPartition
+from delegate.planner.partitioning import Cutter, Segment, cut, join_neighbours
 from delegate.planner.search import Attempt
 from delegate.planner.target import Target
+from delegate.text import quoted
 
 Placement = Literal["device", "cpu", "host", "folded", "unsupported"]
 
@@ -28,7 +28,7 @@ class Schedule:
 
     assembler: Assembler
     segments: Sequence[Segment]
-    partitions: Sequence[Built]
+    partitions: Sequence[LoweredPartition]
     """The model of each segment that is on the device, in order."""
     placements: dict[int, tuple[Placement, Sequence[Reason]]]
     """By node id."""
@@ -38,24 +38,24 @@ class Schedule:
     """What the device refused, for each node that it could be asked about."""
 
     @property
-    def analysis(self) -> Analysis:
-        return self.assembler.analysis
+    def inference(self) -> ShapeInference:
+        return self.assembler.inference
 
 
 def place(
-    analysis: Analysis,
+    inference: ShapeInference,
     target: Target | None,
     withheld: Mapping[int, Reason] | None = None,
     cutter: Cutter = cut,
 ) -> Schedule:
     """`withheld` says, by id, why the caller keeps nodes off the device."""
-    assembler = Assembler(analysis)
+    assembler = Assembler(inference)
     live = assembler.members
-    barred = {node.id: reason for node in live if (reason := _barred(analysis, node, target))}
+    barred = {node.id: reason for node in live if (reason := _barred(inference, node, target))}
     barred.update(withheld or {})
     reasons = {node_id: [reason] for node_id, reason in barred.items()}
     segments = [Segment(assembler.nodes, False)] if assembler.nodes else []
-    partitions: list[Built] = []
+    partitions: list[LoweredPartition] = []
     fragments: dict[int, Fragment] = {}
     attempts: dict[int, tuple[Attempt, ...]] = {}
     if target:
@@ -72,16 +72,16 @@ def place(
         for member in assembler.native(group.node).nodes:
             if node_id in delegated:
                 fragments.setdefault(member, fragments[node_id])
-            elif member not in analysis.folded:
+            elif member not in inference.folded:
                 running.add(member)
                 reasons[member] = reasons[node_id]
-    computed = analysis.folded | {node.id for node in assembler.deferred}
+    computed = inference.folded | {node.id for node in assembler.deferred}
     placements: dict[int, tuple[Placement, Sequence[Reason]]] = {}
-    for node in analysis.graph.nodes:
+    for node in inference.graph.nodes:
         why = list(dict.fromkeys(reasons.get(node.id, ())))
         if node.id in delegated:
             placements[node.id] = ("device", ())
-        elif node.id in analysis.unsupported:
+        elif node.id in inference.unsupported:
             placements[node.id] = ("unsupported", why)
         elif node.id in running:
             op = node.operation.definition
@@ -95,50 +95,54 @@ def place(
     return Schedule(assembler, segments, partitions, placements, fragments, attempts)
 
 
-def candidates(analysis: Analysis, target: Target) -> list[int]:
+def candidates(inference: ShapeInference, target: Target) -> list[int]:
     """The ids of the nodes that the device would be asked about."""
-    return [node.id for node in Assembler(analysis).members if not _barred(analysis, node, target)]
+    return [
+        node.id for node in Assembler(inference).members if not _barred(inference, node, target)
+    ]
 
 
 def _within_limits(
-    settled: Sequence[tuple[Segment, Built | None]],
+    settled: Sequence[tuple[Segment, LoweredPartition | None]],
     target: Target,
     reasons: dict[int, list[Reason]],
-) -> tuple[list[Segment], list[Built]]:
+) -> tuple[list[Segment], list[LoweredPartition]]:
     """Moves the partitions that limits rule out to the CPU, and adds to `reasons` why."""
-    models = [built for _, built in settled if built]
+    models = [lowered for _, lowered in settled if lowered]
     given_up = dropped(
         models, target.options.min_partition_nodes, target.options.max_partitions, target.info
     )
     segments, position = [], 0
-    for segment, built in settled:
-        reason = built and given_up.get(position)
-        position += built is not None
+    for segment, lowered in settled:
+        reason = lowered and given_up.get(position)
+        position += lowered is not None
         if reason:
             reasons.update({node.id: [reason] for node in segment.nodes})
         segments.append(Segment(segment.nodes, False) if reason else segment)
-    return join_neighbours(segments), [built for i, built in enumerate(models) if i not in given_up]
+    return join_neighbours(segments), [
+        lowered for i, lowered in enumerate(models) if i not in given_up
+    ]
 
 
-def _barred(analysis: Analysis, node: Node, target: Target | None) -> Reason | None:
+def _barred(inference: ShapeInference, node: Node, target: Target | None) -> Reason | None:
     """Why the device is not even asked about a node, if it is not."""
-    if node.id in analysis.unsupported:
-        return Reason("unsupported", analysis.unsupported[node.id])
+    if node.id in inference.unsupported:
+        return Reason("unsupported", inference.unsupported[node.id])
     if isinstance(node.operation.definition, HostOp):
         return node.operation.definition.reason
     if target is None:
         return Reason("no_delegate", "there is no delegate")
-    if cause := analysis.untyped.get(node.id):
+    if cause := inference.untyped.get(node.id):
         return Reason(
             "unknown_shape", f"its inputs' shapes come from {cause}, which is unsupported"
         )
-    if target.options.excludes(analysis, node):
+    if target.options.excludes(inference, node):
         return Reason("excluded", "the exclude option keeps it on the CPU")
     if not target.info.dynamic_shapes:
         for index in (*node.operation.reads, *node.operation.outputs):
-            tensor = analysis.tensors[index]
+            tensor = inference.tensors[index]
             if not is_static(tensor.shape):
-                origin = analysis.origin(tensor.shape) or "an unsupported node"
+                origin = inference.origin(tensor.shape) or "an unsupported node"
                 return Reason(
                     "dynamic_shape",
                     f"{target.info.name} takes static shapes only, and"

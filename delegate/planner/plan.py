@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from delegate.core.device import FloatPrecision, Reason, Rounding
-from delegate.core.tensors import format_shape
-from delegate.core.text import counted, printable, quoted, shortened, table
-from delegate.graph.graph import describe
+from delegate.device.protocol import FloatPrecision, Reason, Rounding
+from delegate.ir.graph import describe
+from delegate.ir.tensors import format_shape
 from delegate.planner.placement import Placement
 from delegate.planner.search import Attempt
+from delegate.text import counted, printable, quoted, shortened, table
 
 FORMAT_VERSION = 1
 _LONGEST_NAME = 48
@@ -33,7 +33,7 @@ class PlannedNode:
     partitions: tuple[int, ...]
     reasons: tuple[Reason, ...]
     output_shapes: tuple[tuple[int | str, ...], ...]
-    """A string is an extent that is not known until the model runs. Equal strings are equal."""
+    """A string is a dim that is not known until the model runs. Equal strings are equal."""
     lowering: tuple[str, ...] | None
     """The lowerings that put it on the device, in order. None if there were none."""
     exact: bool

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from delegate.core.device import Reason
-from delegate.core.dims import Shape
-from delegate.core.storage import footprint
-from delegate.graph.analysis import Analysis
-from delegate.graph.builder import Built
-from delegate.graph.graph import Model
+from delegate.device.protocol import Reason
+from delegate.ir.dims import Shape
+from delegate.ir.graph import Model
+from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.edges import conversions
+from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Placement, Schedule
 from delegate.planner.plan import (
     Plan,
@@ -18,6 +17,7 @@ from delegate.planner.plan import (
     PlannedPartition,
 )
 from delegate.planner.target import Target
+from delegate.runtime.storage import footprint
 
 _NEVER_CALLED: tuple[Placement, Sequence[Reason]] = (
     "folded",
@@ -33,16 +33,16 @@ def report(
     target: Target | None,
     model: Model,
     schedules: Mapping[int, Schedule],
-    symbolic: Mapping[int, Analysis],
+    symbolic: Mapping[int, ShapeInference],
 ) -> Plan:
     """Shapes are shown as `symbolic` has them, even if the device was asked at fixed ones.
 
     Both mappings are by graph, and lack the graphs that nothing calls.
     """
     partitions = tuple(
-        _partition(built, schedules[index].analysis)
+        _partition(lowered, schedules[index].inference)
         for index in sorted(schedules)
-        for built in schedules[index].partitions
+        for lowered in schedules[index].partitions
     )
     homes: dict[int, list[int]] = {}
     for number, partition in enumerate(partitions):
@@ -80,11 +80,11 @@ def report(
     )
 
 
-def _partition(built: Built, analysis: Analysis) -> PlannedPartition:
-    memory = footprint(built.model)
+def _partition(lowered: LoweredPartition, inference: ShapeInference) -> PlannedPartition:
+    memory = footprint(lowered.model)
     operations = (
         PlannedOperation(op=operation.op, nodes=origin.nodes, inserted=origin.inserted)
-        for operation, origin in zip(built.model.operations, built.op_map, strict=True)
+        for operation, origin in zip(lowered.model.operations, lowered.op_map, strict=True)
     )
     on_host = (
         PlannedConversion(
@@ -95,10 +95,10 @@ def _partition(built: Built, analysis: Analysis) -> PlannedPartition:
             nodes=c.nodes,
             permutation=c.permutation,
         )
-        for c in conversions(built, analysis)
+        for c in conversions(lowered, inference)
     )
     return PlannedPartition(
-        nodes=tuple(built.nodes),
+        nodes=tuple(lowered.nodes),
         operations=tuple(operations),
         conversions=tuple(on_host),
         working_bytes=memory.working_bytes,

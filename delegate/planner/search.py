@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from delegate.core.device import BARS, LOWERINGS, Reason
-from delegate.graph.analysis import Analysis
-from delegate.graph.fragment import Fragment
-from delegate.graph.graph import Node
-from delegate.lowering import signedness
-from delegate.lowering.hybrid import HYBRID_LOWERINGS, is_hybrid
-from delegate.lowering.registry import RULES
+from delegate.builder.fragment import Fragment
+from delegate.device.protocol import BARS, LOWERINGS, Reason
+from delegate.ir.graph import Node
+from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.lowerings import signedness
+from delegate.planner.lowerings.hybrid import HYBRID_LOWERINGS, is_hybrid
+from delegate.planner.lowerings.registry import RULES
 from delegate.planner.target import Target
 
 _MOST_LATER_REASONS = 3
@@ -45,8 +45,10 @@ class Search:
     twice. Exact fragments come first, and then those with the fewest lowerings.
     """
 
-    def __init__(self, analysis: Analysis, node: Node, native: Fragment, target: Target) -> None:
-        self._analysis, self._target = analysis, target
+    def __init__(
+        self, inference: ShapeInference, node: Node, native: Fragment, target: Target
+    ) -> None:
+        self._inference, self._target = inference, target
         self._refused: list[tuple[Fragment, Sequence[Objection]]] = []
         self._lacking: set[str] = set()
         self._declined: dict[Reason, None] = {}
@@ -138,7 +140,7 @@ class Search:
         self, fragment: Fragment, names: Sequence[str], keys: set[Hashable]
     ) -> list[Fragment]:
         rules = (rule for name in names if self._target.allows(name) for rule in RULES[name])
-        results = [rule.apply(self._analysis, fragment, keys) for rule in rules]
+        results = [rule.apply(self._inference, fragment, keys) for rule in rules]
         self._declined.update((result, None) for result in results if isinstance(result, Reason))
         return [result for result in results if isinstance(result, Fragment)]
 

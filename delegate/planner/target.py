@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from delegate.client import checked
-from delegate.core.device import Device, DeviceInfo, FloatPrecision, Signedness, Verdict
-from delegate.core.model import AcceleratorModel
+from delegate.device.client import checked
+from delegate.device.protocol import Device, DeviceInfo, FloatPrecision, Signedness, Verdict
+from delegate.ir.model import AcceleratorModel
 from delegate.planner.cache import QueryCache
 from delegate.planner.options import Options
 

@@ -1,13 +1,13 @@
 """Reports on a model and a device."""
 
-from delegate.reports.check import Check, Finding, check
-from delegate.reports.comparison import compare
-from delegate.reports.differences import ComparedNode, Comparison, Difference
-from delegate.reports.estimate import estimate
-from delegate.reports.explain import explain
-from delegate.reports.figures import Estimate, EstimatedNode, EstimatedPartition
-from delegate.reports.findings import Blocker, Explanation, SideBySide
-from delegate.reports.page import write_html
+from delegate.reports.check.checking import Check, Finding, check
+from delegate.reports.compare.comparison import compare
+from delegate.reports.compare.differences import ComparedNode, Comparison, Difference
+from delegate.reports.estimate.estimation import estimate
+from delegate.reports.estimate.figures import Estimate, EstimatedNode, EstimatedPartition
+from delegate.reports.explain.explanation import explain
+from delegate.reports.explain.findings import Blocker, Explanation, SideBySide
+from delegate.reports.html import write_html
 
 __all__ = [
     "Blocker",

@@ -1,10 +1,10 @@
 """Opens the model and the delegate that a report on placement or cost is given."""
 
-from delegate.core.errors import ConfigError, UnsupportedError
-from delegate.core.ops.base import UnknownOp
-from delegate.graph.custom import COMPILERS, CustomOps
-from delegate.graph.graph import Model
-from delegate.importers import ModelSource, load_model
+from delegate.errors import ConfigError, UnsupportedError
+from delegate.formats import ModelSource, load_model
+from delegate.host.custom import COMPILERS, CustomOps
+from delegate.ir.graph import Model
+from delegate.ops.base import UnknownOp
 from delegate.planner.target import Target
 from delegate.session.delegate import Delegate
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from delegate.core.tensors import format_shape
-from delegate.graph.graph import Graph
-from delegate.graph.host import callees_of
+from delegate.ir.graph import Graph
+from delegate.ir.tensors import format_shape
+from delegate.passes.host_ops import callees_of
 from delegate.session.planning import Planning
 
 
@@ -45,15 +45,15 @@ class Wiring:
 def wiring(planning: Planning) -> Wiring:
     model = planning.model
     ids = count(sum(len(graph.nodes) for graph in model.graphs))
-    graphs = (_wired(planning, model.graphs[index], ids) for index in sorted(planning.analyses))
+    graphs = (_wired(planning, model.graphs[index], ids) for index in sorted(planning.inferences))
     return Wiring(model.name, tuple(graphs))
 
 
 def _wired(planning: Planning, graph: Graph, ids: Iterator[int]) -> WiredGraph:
-    analysis = planning.analyses[graph.index]
+    inference = planning.inferences[graph.index]
 
     def port(index: int, is_input: bool) -> Port:
-        tensor = analysis.tensors[index]
+        tensor = inference.tensors[index]
         return Port(next(ids), is_input, tensor.name, f"{tensor.dtype}{format_shape(tensor.shape)}")
 
     inputs = {index: port(index, True) for index in graph.arguments}
@@ -71,5 +71,5 @@ def _wired(planning: Planning, graph: Graph, ids: Iterator[int]) -> WiredGraph:
         ports=(*inputs.values(), *outputs.values()),
         edges=tuple(dict.fromkeys(edges)),
         calls=tuple((node.id, callee.index) for node in graph.nodes for callee in callees_of(node)),
-        constant=frozenset(analysis.folded).union(node.id for node in analysis.deferred.values()),
+        constant=frozenset(inference.folded).union(node.id for node in inference.deferred.values()),
     )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from delegate.core.kernels.site import Setup
-from delegate.graph.analysis import Analysis
-from delegate.graph.fragment import as_it_is
-from delegate.graph.graph import Node
-from delegate.graph.host import HostOp
+from delegate.builder.fragment import as_it_is
+from delegate.ir.graph import Node
+from delegate.kernels.context import PrepareContext
+from delegate.passes.host_ops import HostOp
+from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.placement import Schedule
 
 OFF_DEVICE = ("cpu", "unsupported")
@@ -20,11 +20,11 @@ def node_work(schedules: Iterable[Schedule]) -> dict[int, int]:
     """
     work = {}
     for schedule in schedules:
-        analysis = schedule.analysis
-        once = analysis.folded | {node.id for node in analysis.deferred.values()}
-        for node in analysis.graph.nodes:
+        inference = schedule.inference
+        once = inference.folded | {node.id for node in inference.deferred.values()}
+        for node in inference.graph.nodes:
             if node.id not in once and schedule.placements[node.id][0] in ("device", *OFF_DEVICE):
-                work[node.id] = _work(analysis, node)
+                work[node.id] = _work(inference, node)
     return work
 
 
@@ -37,20 +37,22 @@ def total(work: Mapping[int, int], nodes: Iterable[int]) -> int:
 
 
 def crossing_bytes(schedules: Iterable[Schedule]) -> int:
-    models = (built.model for schedule in schedules for built in schedule.partitions)
+    models = (lowered.model for schedule in schedules for lowered in schedule.partitions)
     edges = (model.operands[i] for model in models for i in (*model.inputs, *model.outputs))
     return sum(operand.expected_size * operand.dtype.itemsize for operand in edges)
 
 
-def _work(analysis: Analysis, node: Node) -> int:
+def _work(inference: ShapeInference, node: Node) -> int:
     operation = node.operation
-    is_unknown = node.id in analysis.unsupported or node.id in analysis.untyped
+    is_unknown = node.id in inference.unsupported or node.id in inference.untyped
     if is_unknown or isinstance(operation.definition, HostOp):
-        tensors = (analysis.tensors[i] for i in (*operation.reads[:1], *operation.outputs))
+        tensors = (inference.tensors[i] for i in (*operation.reads[:1], *operation.outputs))
         return max((tensor.expected_size for tensor in tensors), default=0)
     return sum(
         step.op.work(
-            Setup([x and x.operand for x in step.inputs], [y.operand for y in step.outputs])
+            PrepareContext(
+                [x and x.operand for x in step.inputs], [y.operand for y in step.outputs]
+            )
         )
-        for step in as_it_is(analysis, node).steps
+        for step in as_it_is(inference, node).steps
     )

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Iterable
 from typing import Self
 
-from delegate.core.device import Preference, Priority
-from delegate.core.errors import ConfigError
-from delegate.graph.custom import CustomOps
-from delegate.importers import ModelSource, load_model
-from delegate.lowering import Hybrid
+from delegate.device.protocol import Preference, Priority
+from delegate.errors import ConfigError
+from delegate.formats import ModelSource, load_model
+from delegate.host.custom import CustomOps
+from delegate.planner.lowerings import Hybrid
 from delegate.planner.options import OnError, Options
 from delegate.planner.plan import Plan
 from delegate.session import redirect

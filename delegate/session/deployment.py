@@ -5,14 +5,20 @@ import time
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from delegate.client.failures import LOST, TRANSIENT, DeadlineError, FatalError, StillLostError
-from delegate.client.health import pause
-from delegate.core.device import Reason
-from delegate.core.errors import DeviceError
-from delegate.graph.analysis import Analysis
-from delegate.graph.builder import Built
-from delegate.partition.cut import Cutter, cut
+from delegate.device.client.failures import (
+    LOST,
+    TRANSIENT,
+    DeadlineError,
+    FatalError,
+    StillLostError,
+)
+from delegate.device.client.health import pause
+from delegate.device.protocol import Reason
+from delegate.errors import DeviceError
+from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.demands import require_full
+from delegate.planner.linker import LoweredPartition
+from delegate.planner.partitioning import Cutter, cut
 from delegate.planner.placement import Schedule, candidates, place
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe
 from delegate.session.link import Link
@@ -29,8 +35,8 @@ _TIMEOUTS_OF_REST = 10
 class Draft:
     """One attempt at a schedule, and the failures that have shaped it."""
 
-    def __init__(self, analysis: Analysis, link: Link, failed: dict[int, Reason]) -> None:
-        self._analysis, self._target = analysis, link.target
+    def __init__(self, inference: ShapeInference, link: Link, failed: dict[int, Reason]) -> None:
+        self._inference, self._target = inference, link.target
         self.failed = failed.copy()
         """Why each node that a failure has moved is on the CPU."""
         self.lasting = failed.copy()
@@ -45,7 +51,7 @@ class Draft:
             self._rounds += 1
             target = self._target.with_cache(refresh=self.refresh)
             try:
-                schedule = place(self._analysis, target, self.failed, cutter)
+                schedule = place(self._inference, target, self.failed, cutter)
             except DeviceError as error:
                 self.absorb("supported_operations", error)
                 continue
@@ -63,11 +69,11 @@ class Draft:
             or (self.timed_out and isinstance(error, DeadlineError))  # not one for each partition
             or (call == "supported_operations" and not error.operations)
         )
-        event = describe(call, error, self._target, tuple(self._analysis.tensors))
+        event = describe(call, error, self._target, tuple(self._inference.tensors))
         if is_total:
             event = replace(event, nodes=tuple(sorted({*event.nodes, *others})))
         reason = Reason("device_failed", f"{call} failed on {self._target.info.name}: {error}")
-        nodes = candidates(self._analysis, self._target) if is_total else error.nodes
+        nodes = candidates(self._inference, self._target) if is_total else error.nodes
         moved = {node_id: reason for node_id in nodes if node_id not in self.failed}
         self.failed |= moved
         self.events.append(event)
@@ -86,10 +92,10 @@ class Deployment:
     the event, and now and then one plans again. The others go on meanwhile.
     """
 
-    def __init__(self, analysis: Analysis, link: Link | None, log: FallbackLog) -> None:
-        self._analysis, self._link, self._log = analysis, link, log
-        self._draft = Draft(analysis, link, {}) if link else None
-        self.schedule = self._draft.place() if self._draft else place(analysis, None)
+    def __init__(self, inference: ShapeInference, link: Link | None, log: FallbackLog) -> None:
+        self._inference, self._link, self._log = inference, link, log
+        self._draft = Draft(inference, link, {}) if link else None
+        self.schedule = self._draft.place() if self._draft else place(inference, None)
         self._partitions: dict[Hashable, Partition] = {}
         self._passing: Sequence[Fallback] = ()
         self._attempts = self._outages = self._users = 0
@@ -146,7 +152,7 @@ class Deployment:
             is_due = time.monotonic() >= self._due or link.health.outages != self._outages
             if not self._passing or link.health.lost or not is_due:
                 return self._passing
-            draft = Draft(self._analysis, link, self._draft.lasting)
+            draft = Draft(self._inference, link, self._draft.lasting)
             self._settle(link, draft, draft.place())
             return draft.events
         finally:
@@ -160,7 +166,7 @@ class Deployment:
             if self._prepare_all(link, draft, schedule):
                 break
             schedule = draft.place()
-        partitions = [self._partitions[_key(built)] for built in schedule.partitions]
+        partitions = [self._partitions[_key(lowered)] for lowered in schedule.partitions]
         self._pipeline = Pipeline(schedule, partitions)
         self.schedule, self._draft = schedule, draft
         rest = pause(self._attempts) if self._attempts else 0
@@ -177,10 +183,10 @@ class Deployment:
         if not self._passing:  # nothing runs yet, and the device may need the room
             self._sweep(schedule)
         succeeded = True
-        for built in schedule.partitions:
-            if (key := _key(built)) in self._partitions:
+        for lowered in schedule.partitions:
+            if (key := _key(lowered)) in self._partitions:
                 continue
-            partition = Partition(link, built, self._analysis.graph, self._log)
+            partition = Partition(link, lowered, self._inference.graph, self._log)
             try:
                 partition.prepare()
             except DeviceError as error:
@@ -206,8 +212,8 @@ def _may_be_a_refusal(error: DeviceError) -> bool:
     return not isinstance(error, FatalError) and error.code not in (*LOST, *TRANSIENT)
 
 
-def _key(built: Built) -> Hashable:
+def _key(lowered: LoweredPartition) -> Hashable:
     """Equal for the same nodes, lowered in the same way, between the same tensors."""
-    ops = tuple(operation.op for operation in built.model.operations)
-    types = tuple((operand.dtype, operand.shape) for operand in built.model.operands)
-    return built.op_map, built.inputs, built.outputs, ops, types
+    ops = tuple(operation.op for operation in lowered.model.operations)
+    types = tuple((operand.dtype, operand.shape) for operand in lowered.model.operands)
+    return lowered.op_map, lowered.inputs, lowered.outputs, ops, types

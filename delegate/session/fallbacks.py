@@ -6,8 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
-from delegate.core.errors import DeviceError, FallbackWarning, ResultCode
-from delegate.core.tensors import Operand
+from delegate.errors import DeviceError, FallbackWarning, ResultCode
+from delegate.ir.tensors import Operand
 from delegate.planner.target import Target
 
 Call = Literal["supported_operations", "prepare", "execute"]

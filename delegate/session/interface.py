@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from delegate.core.dims import Symbolic
-from delegate.core.errors import ConfigError, InputError, ModelError
-from delegate.core.tensors import Array, DType, Operand, Quantization, format_shape
-from delegate.core.text import counted, quoted, suggestion
-from delegate.graph.graph import Model, Signature
+from delegate.errors import ConfigError, InputError, ModelError
+from delegate.ir.dims import Symbolic
+from delegate.ir.graph import Model, Signature
+from delegate.ir.tensors import Array, DType, Operand, Quantization, format_shape
 from delegate.planner.report import shown
 from delegate.planner.shaping import Shapes
+from delegate.text import counted, quoted, suggestion
 
 ShapesByName = Mapping[str, Sequence[int]]
 
@@ -26,7 +26,7 @@ class TensorInfo:
     name: str
     dtype: DType
     shape: tuple[int | str, ...]
-    """A string is an extent that may change from run to run. Equal strings are proven equal."""
+    """A string is a dim that may change from run to run. Equal strings are proven equal."""
     quantization: Quantization | None
 
 
@@ -80,10 +80,10 @@ def shapes_by_tensor(
         )
     check_names(given, signature.inputs, f"{option}: ")
     shapes = {}
-    for name, extents in given.items():
+    for name, sizes in given.items():
         tensor = model.graphs[signature.graph].tensors[signature.inputs[name]]
         try:
-            shape = tuple(map(operator.index, extents))
+            shape = tuple(map(operator.index, sizes))
         except TypeError:
             shape = (-1,)
         # A file stores an input of unknown rank as it does a scalar.
@@ -92,7 +92,7 @@ def shapes_by_tensor(
             raise InputError(
                 f"{option}: {quoted(name)} is {tensor.type}, so it needs"
                 f" {counted(tensor.rank, 'whole number')}"
-                f" of 0 or more, but got {extents!r}"
+                f" of 0 or more, but got {sizes!r}"
             )
         if shape:
             shapes[signature.inputs[name]] = shape
@@ -115,12 +115,12 @@ def arrays_by_tensor(
         missing = (f"{quoted(n)} ({tensors[i].type})" for n, i in names.items() if n not in given)
         raise InputError(f"expected but not given: {', '.join(missing)}")
     arrays = {}
-    extents: dict[Symbolic, tuple[int, str, int]] = {}
+    sizes: dict[Symbolic, tuple[int, str, int]] = {}
     for name, index in names.items():
         tensor = tensors[index]
         arrays[index] = array = _as_array(name, given[name], tensor)
         if array.shape != tensor.shape:
-            _check_shape(name, array, tensor, extents)
+            _check_shape(name, array, tensor, sizes)
     return arrays
 
 
@@ -160,16 +160,16 @@ def _as_array(name: str, value: Any, tensor: Operand) -> Array:
 
 
 def _check_shape(
-    name: str, array: Array, tensor: Operand, extents: dict[Symbolic, tuple[int, str, int]]
+    name: str, array: Array, tensor: Operand, sizes: dict[Symbolic, tuple[int, str, int]]
 ) -> None:
     if array.ndim != tensor.rank:
         raise InputError(_mismatch(name, array, tensor))
-    for axis, (dim, extent) in enumerate(zip(tensor.shape, array.shape, strict=True)):
-        if isinstance(dim, int) and dim != extent:
+    for axis, (dim, length) in enumerate(zip(tensor.shape, array.shape, strict=True)):
+        if isinstance(dim, int) and dim != length:
             raise InputError(_mismatch(name, array, tensor))
         if isinstance(dim, Symbolic):
-            first, other, other_axis = extents.setdefault(dim, (extent, name, axis))
-            if first != extent:
+            first, other, other_axis = sizes.setdefault(dim, (length, name, axis))
+            if first != length:
                 raise InputError(
                     f"{_mismatch(name, array, tensor)}: the model needs axis {axis} to equal"
                     f" axis {other_axis} of {quoted(other)}, which is {first}"

@@ -7,23 +7,23 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from delegate.client import checked
-from delegate.client.checked import Prepared
-from delegate.client.connection import Connection, check_unchanged
-from delegate.client.credentials import Credentials
-from delegate.client.embedded import EmbeddedServer, server_for
-from delegate.client.failures import Deadline, StillLostError
-from delegate.client.health import Health
-from delegate.client.remote import RemoteDevice
-from delegate.client.supervised import Supervised
-from delegate.core.device import Device, Execution, is_device
-from delegate.core.errors import ConfigError, DelegateError, DeviceError, ResultCode
-from delegate.core.model import AcceleratorModel
-from delegate.core.tensors import Array
+from delegate.device.client import checked
+from delegate.device.client.checked import Prepared
+from delegate.device.client.connection import Connection, check_unchanged
+from delegate.device.client.credentials import Credentials
+from delegate.device.client.embedded import EmbeddedServer, server_for
+from delegate.device.client.failures import Deadline, StillLostError
+from delegate.device.client.health import Health
+from delegate.device.client.remote import RemoteDevice
+from delegate.device.client.supervised import Supervised
+from delegate.device.protocol import Device, Execution, is_device
+from delegate.device.wire.addresses import is_address
+from delegate.errors import ConfigError, DelegateError, DeviceError, ResultCode
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Array
 from delegate.planner.options import Options
 from delegate.planner.target import Target
 from delegate.session import redirect
-from delegate.wire.addresses import is_address
 
 DeviceSpec = str | os.PathLike[str] | Device
 

@@ -6,16 +6,16 @@ from functools import partial
 from itertools import groupby
 from typing import Protocol
 
-from delegate.core.errors import DelegateError, InputError, ModelError, OpError
-from delegate.core.executor import Program
-from delegate.core.executor.stage import check_extents
-from delegate.core.tensors import Array
-from delegate.graph.builder import Built
-from delegate.graph.graph import Node
-from delegate.graph.host import Context, HostOp
+from delegate.errors import DelegateError, InputError, ModelError, OpError
+from delegate.ir.graph import Node
+from delegate.ir.tensors import Array
+from delegate.passes.host_ops import HostContext, HostOp
 from delegate.planner.blame import name_nodes
 from delegate.planner.edges import Conversion, conversions
+from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
+from delegate.runtime import Program
+from delegate.runtime.stage import check_dims
 from delegate.session.progress import Progress
 from delegate.session.recovery import Partition
 
@@ -23,7 +23,7 @@ Values = dict[int, Array]
 """By the index of a graph's tensor."""
 
 
-class RunContext(Context, Protocol):
+class RunContext(HostContext, Protocol):
     progress: Progress
 
 
@@ -31,7 +31,7 @@ _Run = Callable[[RunContext, Sequence[Array]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Stage:
     inputs: Sequence[int]
     outputs: Sequence[int]
     run: _Run
@@ -43,10 +43,10 @@ class Pipeline:
     def __init__(self, schedule: Schedule, partitions: Sequence[Partition]) -> None:
         """`partitions` has one for each of the schedule's."""
         self._steps = list(_steps(schedule, partitions))
-        analysis = schedule.analysis
+        inference = schedule.inference
         last_readers = {index: step for step in self._steps for index in step.inputs}
-        outputs = set(analysis.graph.outputs)
-        wanted = {index: analysis.constant(index).data for index in {*outputs, *last_readers}}
+        outputs = set(inference.graph.outputs)
+        wanted = {index: inference.constant(index).data for index in {*outputs, *last_readers}}
         self._constants = {index: data for index, data in wanted.items() if data is not None}
         for index, step in last_readers.items():
             if index not in outputs:
@@ -63,12 +63,12 @@ class Pipeline:
         return values
 
 
-def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Step]:
+def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Stage]:
     on_device = zip(schedule.partitions, partitions, strict=True)
     for segment in schedule.segments:
         if segment.on_device:
-            built, partition = next(on_device)
-            yield _step(schedule, built, partial(_on_device, partition))
+            lowered, partition = next(on_device)
+            yield _step(schedule, lowered, partial(_on_device, partition))
             continue
         for on_host, group in groupby(segment.nodes, is_on_host):
             nodes = list(group)
@@ -78,24 +78,24 @@ def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Ste
                 yield _cpu_step(schedule, schedule.assembler.for_cpu(nodes))
 
 
-def _cpu_step(schedule: Schedule, built: Built) -> _Step:
+def _cpu_step(schedule: Schedule, lowered: LoweredPartition) -> _Stage:
     try:
-        return _step(schedule, built, partial(_on_cpu, Program(built.model)))
+        return _step(schedule, lowered, partial(_on_cpu, Program(lowered.model)))
     except OpError as error:
-        raise _blamed(schedule, built, error, ModelError) from None
+        raise _blamed(schedule, lowered, error, ModelError) from None
 
 
-def _step(schedule: Schedule, built: Built, execute: _Run) -> _Step:
-    if at_the_edge := conversions(built, schedule.analysis):
+def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run) -> _Stage:
+    if at_the_edge := conversions(lowered, schedule.inference):
         execute = partial(_converting, execute, at_the_edge)
 
     def run(context: RunContext, inputs: Sequence[Array]) -> Sequence[Array]:
         try:
             return execute(context, inputs)
         except OpError as error:
-            raise _blamed(schedule, built, error, InputError) from None
+            raise _blamed(schedule, lowered, error, InputError) from None
 
-    return _Step(built.inputs, built.outputs, run)
+    return _Stage(lowered.inputs, lowered.outputs, run)
 
 
 def is_on_host(node: Node) -> bool:
@@ -128,12 +128,12 @@ def _converting(
     return convert("output", execute(context, convert("input", inputs)))
 
 
-def host_step(schedule: Schedule, node: Node) -> _Step:
+def host_step(schedule: Schedule, node: Node) -> _Stage:
     operation, op = node.operation, node.operation.definition
     assert isinstance(op, HostOp)
-    declared = [schedule.analysis.tensors[index] for index in operation.outputs]
+    declared = [schedule.inference.tensors[index] for index in operation.outputs]
 
-    def run(context: Context, inputs: Sequence[Array]) -> Sequence[Array]:
+    def run(context: HostContext, inputs: Sequence[Array]) -> Sequence[Array]:
         given = iter(inputs)
         try:
             results = op.run(context, *[i if i is None else next(given) for i in operation.inputs])
@@ -141,17 +141,17 @@ def host_step(schedule: Schedule, node: Node) -> _Step:
                 if array.dtype != tensor.dtype:
                     raise OpError(f"a tensor declared as {tensor.type} holds {array.dtype}")
                 if array.shape != tensor.shape:
-                    check_extents(tensor, array.shape, {})
+                    check_dims(tensor, array.shape, {})
         except OpError as error:
             raise InputError(f"{node}: {error}") from error.__cause__
         return results
 
-    return _Step(operation.reads, operation.outputs, run)
+    return _Stage(operation.reads, operation.outputs, run)
 
 
 def _blamed(
-    schedule: Schedule, built: Built, error: OpError, kind: type[DelegateError]
+    schedule: Schedule, lowered: LoweredPartition, error: OpError, kind: type[DelegateError]
 ) -> DelegateError:
-    graph = schedule.analysis.graph
-    nodes = built.nodes if error.operation is None else built.nodes_of([error.operation])
+    graph = schedule.inference.graph
+    nodes = lowered.nodes if error.operation is None else lowered.nodes_of([error.operation])
     return kind(f"{name_nodes(graph, nodes)}: {error}")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from delegate.core.errors import ModelError
-from delegate.graph.analysis import Analysis
-from delegate.graph.graph import Model
-from delegate.planner.calls import analyse_all
+from delegate.errors import ModelError
+from delegate.ir.graph import Model
+from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.calls import infer_all
 from delegate.planner.demands import require_full, require_kernels
 from delegate.planner.placement import Schedule, place
 from delegate.planner.plan import Plan
@@ -16,7 +16,7 @@ from delegate.session.interface import ShapesByName, find_signature, shapes_by_t
 
 
 class Planning:
-    """A model whose graphs are analysed on symbolic extents, and the device it is meant for."""
+    """A model whose graphs are analysed on symbolic dims, and the device it is meant for."""
 
     def __init__(
         self,
@@ -33,27 +33,27 @@ class Planning:
             shapes_by_tensor("input_shapes", input_shapes, model, self.signature),
             shapes_by_tensor("max_shapes", max_shapes, model, self.signature),
         )
-        self.analyses = analyse_all(model, self.signature.graph, shaping)
+        self.inferences = infer_all(model, self.signature.graph, shaping)
         """By graph, for those that can run."""
         if target:
-            target.options.check_against(model, self.analyses.values())
+            target.options.check_against(model, self.inferences.values())
 
     def check_runnable(self) -> None:
         """A model can be planned without all its weights and kernels, but not run."""
         if self.model.lacking:
             raise ModelError(f"{self.model.name}: {self.model.lacking}")
-        require_kernels(self.model.name, self.analyses.values())
+        require_kernels(self.model.name, self.inferences.values())
 
-    def first_analyses(self) -> dict[int, Analysis]:
+    def first_inferences(self) -> dict[int, ShapeInference]:
         """What each graph is placed for: its stored shapes, if the device needs static ones."""
-        return {i: at_stored_shapes(a) if self.per_shape else a for i, a in self.analyses.items()}
+        return {i: at_stored_shapes(a) if self.per_shape else a for i, a in self.inferences.items()}
 
     def schedules(self) -> dict[int, Schedule]:
         """A schedule for each graph. A device's failure is raised, whatever `on_error` says.
 
         The cache is not used: nothing is prepared here, so nothing would notice a stale answer.
         """
-        schedules = {index: place(a, self._target) for index, a in self.first_analyses().items()}
+        schedules = {index: place(a, self._target) for index, a in self.first_inferences().items()}
         self.check_placement(schedules.values())
         return schedules
 
@@ -62,4 +62,4 @@ class Planning:
             require_full(schedules)
 
     def report(self, schedules: Mapping[int, Schedule]) -> Plan:
-        return report(self._target, self.model, schedules, self.analyses)
+        return report(self._target, self.model, schedules, self.inferences)

@@ -1,6 +1,6 @@
 """What the partitions of one run know of each other."""
 
-from delegate.client.failures import Deadline
+from delegate.device.client.failures import Deadline
 
 
 class Progress:

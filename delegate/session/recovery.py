@@ -7,16 +7,22 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from delegate.client.checked import Prepared
-from delegate.client.failures import LOST, DeadlineError, FatalError, ReplayError, StillLostError
-from delegate.client.health import pause
-from delegate.core.device import Execution
-from delegate.core.errors import DelegateError, DeviceError, ResultCode
-from delegate.core.executor import Program
-from delegate.core.tensors import Array
-from delegate.graph.builder import Built
-from delegate.graph.graph import Graph
+from delegate.device.client.checked import Prepared
+from delegate.device.client.failures import (
+    LOST,
+    DeadlineError,
+    FatalError,
+    ReplayError,
+    StillLostError,
+)
+from delegate.device.client.health import pause
+from delegate.device.protocol import Execution
+from delegate.errors import DelegateError, DeviceError, ResultCode
+from delegate.ir.graph import Graph
+from delegate.ir.tensors import Array
 from delegate.planner.blame import in_source_terms
+from delegate.planner.linker import LoweredPartition
+from delegate.runtime import Program
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe, differences
 from delegate.session.link import Link
 from delegate.session.progress import CannotTellError, Progress
@@ -39,8 +45,10 @@ class Partition:
     The device keeps no state and the inputs are never written, so a run can always be made again.
     """
 
-    def __init__(self, link: Link, built: Built, graph: Graph, log: FallbackLog) -> None:
-        self._link, self._built, self._graph, self._log = link, built, graph, log
+    def __init__(
+        self, link: Link, lowered: LoweredPartition, graph: Graph, log: FallbackLog
+    ) -> None:
+        self._link, self._built, self._graph, self._log = link, lowered, graph, log
         self._target = link.target
         self._held: list[Prepared] = []
         """The model on the device, if it is there."""

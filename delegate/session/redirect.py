@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from delegate.client.health import Health
+from delegate.device.client.health import Health
 
 Redirection = Callable[[Any, str | None], tuple[Any, str | None]]
 

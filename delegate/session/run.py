@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from delegate.core.errors import OpError
-from delegate.core.tensors import Array, Operand
-from delegate.graph.graph import Graph
+from delegate.errors import OpError
+from delegate.ir.graph import Graph
+from delegate.ir.tensors import Array, Operand
 from delegate.session.pipeline import RunContext, Values
 from delegate.session.progress import Progress
 

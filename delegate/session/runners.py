@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 
-from delegate.core.dims import is_static, static
-from delegate.core.errors import DelegateError
-from delegate.graph.analysis import Analysis
+from delegate.errors import DelegateError
+from delegate.ir.dims import is_static, static
+from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.placement import Schedule
 from delegate.planner.shaping import at_shapes
 from delegate.session.deployment import Deployment
@@ -26,7 +26,7 @@ class AnyShapeRunner:
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        graph, tensors = self.schedule.analysis.graph, self.schedule.analysis.tensors
+        graph, tensors = self.schedule.inference.graph, self.schedule.inference.tensors
         self._inputs = graph.inputs
         self._is_static = all(is_static(tensors[index].shape) for index in graph.inputs)
 
@@ -52,10 +52,10 @@ class AnyShapeRunner:
 class PerShapeRunner:
     """Asks and prepares for each new set of shapes, and releases the least recently used."""
 
-    def __init__(self, first: Deployment, deploy: Callable[[Analysis], Deployment]) -> None:
-        analysis = first.schedule.analysis
-        self._graph, self._deploy, self._latest = analysis.graph, deploy, first
-        key = tuple(static(analysis.tensors[index].shape) for index in self._graph.inputs)
+    def __init__(self, first: Deployment, deploy: Callable[[ShapeInference], Deployment]) -> None:
+        inference = first.schedule.inference
+        self._graph, self._deploy, self._latest = inference.graph, deploy, first
+        key = tuple(static(inference.tensors[index].shape) for index in self._graph.inputs)
         self._deployments: dict[_Key, Deployment] = {key: first}
         self._users: Counter[Deployment] = Counter()
         self._lock = threading.Lock()
@@ -88,8 +88,8 @@ class PerShapeRunner:
                 raise DelegateError("the Session is closed")
             deployment = self._deployments.pop(key, None)
             if deployment is None:
-                analysis = at_shapes(self._graph, dict(zip(self._graph.inputs, key, strict=True)))
-                deployment = self._deploy(analysis)
+                inference = at_shapes(self._graph, dict(zip(self._graph.inputs, key, strict=True)))
+                deployment = self._deploy(inference)
                 deployment.prepare()
             self._deployments[key] = deployment
             self._users[deployment] += 1

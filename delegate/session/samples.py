@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.core.tensors import Array
+from delegate.ir.tensors import Array
 from delegate.planner.shaping import at_stored_shapes
 from delegate.session.planning import Planning
 
@@ -10,7 +10,7 @@ from delegate.session.planning import Planning
 def random_inputs(planning: Planning, seed: int) -> dict[str, Array]:
     """Floats are normal, narrow integers uniform. Wide ones may be indices, so they are 0 or 1."""
     rng = np.random.default_rng(seed)
-    tensors = at_stored_shapes(planning.analyses[planning.signature.graph]).tensors
+    tensors = at_stored_shapes(planning.inferences[planning.signature.graph]).tensors
     arrays = {}
     for name, index in planning.signature.inputs.items():
         dtype, shape = tensors[index].dtype, tensors[index].expected_shape

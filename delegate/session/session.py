@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy.typing as npt
 
-from delegate.core.errors import ConfigError, DelegateError
-from delegate.core.tensors import Array
-from delegate.graph.custom import CustomOps
-from delegate.graph.host import is_stateful
-from delegate.importers import ModelSource, load_model
+from delegate.errors import ConfigError, DelegateError
+from delegate.formats import ModelSource, load_model
+from delegate.host.custom import CustomOps
+from delegate.ir.tensors import Array
+from delegate.passes.host_ops import is_stateful
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.session.delegate import Delegate
@@ -81,7 +81,7 @@ class Session:
         runners: dict[int, Runner] = {}
         self._log = FallbackLog()
         deploy = partial(Deployment, link=link, log=self._log)
-        deployments = {index: deploy(a) for index, a in planning.first_analyses().items()}
+        deployments = {index: deploy(a) for index, a in planning.first_inferences().items()}
         planning.check_placement(deployment.schedule for deployment in deployments.values())
         with ExitStack() as stack:
             for index, deployment in deployments.items():
@@ -100,11 +100,11 @@ class Session:
         self._looks_ahead = bool(link and link.address and not custom_ops)
         self._variables: dict[Hashable, Any] = {}
         self._most_iterations = max_loop_iterations
-        stateful = any(is_stateful(analysis.graph) for analysis in planning.analyses.values())
+        stateful = any(is_stateful(inference.graph) for inference in planning.inferences.values())
         self._turn = threading.RLock() if stateful else nullcontext()
         self._reported: tuple[dict[int, Schedule], Plan] | None = None
         self._reporting = threading.RLock()
-        tensors = planning.analyses[planning.signature.graph].tensors
+        tensors = planning.inferences[planning.signature.graph].tensors
         self._inputs = describe_tensors(planning.signature.inputs, tensors)
         self._outputs = describe_tensors(planning.signature.outputs, tensors)
 
@@ -146,7 +146,7 @@ class Session:
         entry = (
             planning.signature if signature is None else find_signature(planning.model, signature)
         )
-        arrays = arrays_by_tensor(inputs, entry, planning.analyses[entry.graph].tensors)
+        arrays = arrays_by_tensor(inputs, entry, planning.inferences[entry.graph].tensors)
         with self._turn:
             graph = planning.model.graphs[entry.graph]
             setting = runners, self._variables, self._most_iterations

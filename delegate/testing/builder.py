@@ -10,20 +10,20 @@ from typing import Any, final
 import numpy as np
 import numpy.typing as npt
 
-from delegate.core import dims
-from delegate.core.errors import ConfigError, OpError, UnsupportedError
-from delegate.core.facts import Facts
-from delegate.core.ops import Op
-from delegate.core.tensors import DType, Operand, Quantization, TensorType
-from delegate.core.text import counted, quoted, suggestion
-from delegate.importers.tflite.flatbuffer import pack
-from delegate.importers.tflite.operators import ROWS
-from delegate.importers.tflite.schema import OPERATORS, VERSION, Table, schema
-from delegate.importers.tflite.source import Source
+from delegate.errors import ConfigError, OpError, UnsupportedError
+from delegate.formats.tflite.flatbuffer import pack
+from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.schema import OPERATORS, VERSION, Table, schema
+from delegate.formats.tflite.source import Source
+from delegate.ir import dims
+from delegate.ir.shape_env import ShapeEnv
+from delegate.ir.tensors import DType, Operand, Quantization, TensorType
+from delegate.ops import Op
 from delegate.testing.options import options_table
+from delegate.text import counted, quoted, suggestion
 
-Extents = Sequence[int | None]
-"""A shape, with None for an extent that is not known until the model runs."""
+Dims = Sequence[int | None]
+"""A shape, with None for a dim that is not known until the model runs."""
 Scale = float | Sequence[float] | npt.NDArray[Any] | None
 ZeroPoint = int | Sequence[int] | npt.NDArray[Any]
 
@@ -59,7 +59,7 @@ class ModelBuilder:
     def input(
         self,
         name: str,
-        shape: Extents,
+        shape: Dims,
         dtype: npt.DTypeLike = "float32",
         *,
         scale: Scale = None,
@@ -94,7 +94,7 @@ class ModelBuilder:
 
     def tensor(
         self,
-        shape: Extents,
+        shape: Dims,
         dtype: npt.DTypeLike = "float32",
         *,
         name: str | None = None,
@@ -136,7 +136,7 @@ class ModelBuilder:
         *inputs: Tensor | npt.ArrayLike | None,
         name: str | None = None,
         dtype: npt.DTypeLike | None = None,
-        shape: Extents | None = None,
+        shape: Dims | None = None,
         scale: Scale = None,
         zero_point: ZeroPoint = 0,
         **options: Any,
@@ -232,10 +232,10 @@ class ModelBuilder:
         self._operands: list[Operand] = []
         self._unknowns = itertools.count()
 
-    def _shape(self, extents: Extents) -> dims.Shape:
+    def _shape(self, sizes: Dims) -> dims.Shape:
         return tuple(
             dims.symbol(f"d{next(self._unknowns)}") if e in (None, -1) else int(e or 0)
-            for e in extents
+            for e in sizes
         )
 
     def _add(self, operand: Operand, name: str | None, kind: str) -> Tensor:
@@ -269,9 +269,9 @@ class ModelBuilder:
         return options_table(op, given, implied)
 
     def _infer(
-        self, op: str, table: Table, inputs: list[int | None], count: int, shape: Extents | None
+        self, op: str, table: Table, inputs: list[int | None], count: int, shape: Dims | None
     ) -> list[Operand]:
-        """The outputs by the op's own type rule. An op that has none keeps its input's type."""
+        """The outputs by the op's own shape rule. An op that has none keeps its input's type."""
         source = Source(table, list(inputs), list(range(count)), self._operands)
         known = len(self._operands)
         first = source.input(0) or Operand(TensorType(np.dtype(np.float32), ()))
@@ -285,9 +285,9 @@ class ModelBuilder:
                 types = definition.output_types(*operands)
                 results = [Operand(kind) for kind in (types * count if len(types) == 1 else types)]
                 if shape is None:
-                    facts = Facts()
-                    facts.enter(known, results)
-                    results = definition.results(facts, operands, results)
+                    env = ShapeEnv()
+                    env.enter(known, results)
+                    results = definition.results(env, operands, results)
         except UnsupportedError:
             pass
         except OpError as error:
@@ -327,7 +327,7 @@ class ModelBuilder:
 
 def _check_arity(op: Op, inputs: Sequence[Operand | None]) -> None:
     try:
-        inspect.signature(op.infer).bind(Facts(), *inputs)
+        inspect.signature(op.infer).bind(ShapeEnv(), *inputs)
     except TypeError as error:
         raise OpError(f"it cannot take {counted(len(inputs), 'input')}: {error}") from None
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from delegate.core.errors import ConfigError
-from delegate.core.text import quoted, suggestion
-from delegate.importers.tflite.operators import ROWS
-from delegate.importers.tflite.schema import Table, schema, snake_case
+from delegate.errors import ConfigError
+from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.schema import Table, schema, snake_case
+from delegate.text import quoted, suggestion
 
 _PAIRS = {
     "stride": ("stride_h", "stride_w"),

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from delegate.core.op_names import answers_to
-from delegate.core.text import counted, quoted, suggestion
+from delegate.ops.names import answers_to
 from delegate.planner.plan import Plan, PlannedNode
+from delegate.text import counted, quoted, suggestion
 
 Selection = str | int | Iterable[str | int]
 """Op names, the file's or ours in any letter case, node names and node ids."""

@@ -1,13 +1,13 @@
-"""Collects the operations of an AcceleratorModel, with the shapes that their type rules give."""
+"""Collects the operations of an AcceleratorModel, with the shapes that their shape rules give."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from delegate.core.facts import Facts
-from delegate.core.model import AcceleratorModel, Operation
-from delegate.core.ops import OPS
-from delegate.core.tensors import Operand
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.shape_env import ShapeEnv
+from delegate.ir.tensors import Operand
+from delegate.ops import OPS
 from tests.conformance.vectors import CaseError
 
 
@@ -26,7 +26,7 @@ class Emitter:
         """The types of the outputs of the NNAPI operation that is being translated."""
         self._indices = {}
         self._operations = []
-        self._facts = Facts()
+        self._env = ShapeEnv()
 
     def __call__(self, name, *inputs, to=None, **attributes):
         """Adds an op, and gives its output or a list of several. `to` lists their types."""
@@ -35,9 +35,9 @@ class Emitter:
         declared = [Operand(type_) for type_ in to or op.output_types(*inputs)]
         if refusal := op.refusal(inputs, declared):
             raise CaseError(f"refused: {refusal}")
-        self._facts.enter(len(self._operations), declared)
-        # Values that a type rule traces are dropped, so that the device computes every one.
-        outputs = [replace(out, data=None) for out in op.results(self._facts, inputs, declared)]
+        self._env.enter(len(self._operations), declared)
+        # Values that a shape rule traces are dropped, so that the device computes every one.
+        outputs = [replace(out, data=None) for out in op.results(self._env, inputs, declared)]
         self._operations.append(Operation(op, self._numbered(inputs), self._numbered(outputs)))
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -8,8 +8,8 @@ import zlib
 from contextlib import closing
 
 from delegate import Delegate, DelegateError
-from delegate.client.remote import Connection, RemoteDevice
-from delegate.core.text import printable
+from delegate.device.client.remote import Connection, RemoteDevice
+from delegate.text import printable
 from tests.conformance.translation import translate
 from tests.conformance.vectors import CaseError, mismatch
 

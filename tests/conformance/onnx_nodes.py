@@ -65,7 +65,7 @@ def check(case, delegate):
 
 
 def check_as_exported(case, delegate):
-    """The case as exporters write it: input 0 has unknown extents, and the rest are constants."""
+    """The case as exporters write it: input 0 has unknown dims, and the rest are constants."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     inputs, expected = case.data_sets[0]
@@ -75,7 +75,7 @@ def check_as_exported(case, delegate):
         model.graph.initializer.append(onnx.numpy_helper.from_array(_array(value), info.name))
     for info in model.graph.input[:1]:
         for axis, dim in enumerate(info.type.tensor_type.shape.dim):
-            dim.dim_param = f"extent{axis}"
+            dim.dim_param = f"dim{axis}"
     with Session(model.SerializeToString(), delegate) as session:
         _compare_all(session, list(map(_array, inputs[:1])), expected, case)
 
@@ -84,12 +84,10 @@ def _compare_all(session, inputs, expected, case):
     outputs = list(session.run(inputs).values())
     for got, wanted in zip(outputs, map(_array, expected), strict=True):
         _compare(got, wanted, case)
-    extents = {}
+    sizes = {}
     for info, array in zip((*session.inputs, *session.outputs), inputs + outputs, strict=True):
-        for claim, extent in zip(info.shape, array.shape, strict=True):
-            assert extent == (
-                extents.setdefault(claim, extent) if isinstance(claim, str) else claim
-            )
+        for claim, dim in zip(info.shape, array.shape, strict=True):
+            assert dim == (sizes.setdefault(claim, dim) if isinstance(claim, str) else claim)
 
 
 def _array(value):

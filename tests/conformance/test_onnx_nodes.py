@@ -6,9 +6,9 @@ import pytest
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from delegate import UnsupportedError
-from delegate.core.ops import OPS
+from delegate.ops import OPS
 from tests.conformance.onnx_nodes import cases, check, check_as_exported, pinned
-from tests.importers.test_onnx_recurrent import GENERAL
+from tests.formats.test_onnx_recurrent import GENERAL
 from tests.ops.draw import CASES
 
 PINNED = pinned()
@@ -31,7 +31,7 @@ def test_a_case_passes_on_the_device(npu, name):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", passing("exported"))
-def test_a_case_passes_with_unknown_extents_and_constant_operands(name):
+def test_a_case_passes_with_unknown_dims_and_constant_operands(name):
     check_as_exported(case_named(name), None)
 
 

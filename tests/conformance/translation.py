@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from delegate.core.model import AcceleratorModel
-from delegate.core.tensors import Operand
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Operand
 from tests.conformance.emitter import Emitter
 from tests.conformance.rules import RULES
 from tests.conformance.vectors import CaseError, array_of, type_of

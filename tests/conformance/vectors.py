@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.core.tensors import Quantization, TensorType, format_shape
+from delegate.ir.tensors import Quantization, TensorType, format_shape
 
 _DTYPES = {
     "BOOL": "bool",

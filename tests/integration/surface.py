@@ -11,7 +11,7 @@ from typer.main import get_command
 
 from accelerator_server import cli as server
 from delegate.cli import commands
-from delegate.wire.generated import accelerator_pb2
+from delegate.device.wire.generated import accelerator_pb2
 
 MODULES = (
     "delegate",
@@ -86,7 +86,9 @@ def _is_result(cls):
     """Results are only read, so their attributes are public and their constructors are not."""
     if cls.__name__ == "SideBySide":
         return False
-    is_record = dataclasses.is_dataclass(cls) and not cls.__module__.startswith("delegate.core")
+    is_record = dataclasses.is_dataclass(cls) and not cls.__module__.startswith(
+        ("delegate.ir", "delegate.device")
+    )
     return is_record or cls.__name__ in ("Server", "Device")
 
 

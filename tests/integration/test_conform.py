@@ -14,17 +14,18 @@ from functools import partial
 import pytest
 import trustme
 
-from accelerator_server import SimulatedDevice, serve, tenant
-from accelerator_server.capacity import Job
-from accelerator_server.constants import ConstantStore
-from accelerator_server.conversation import Conversation
-from accelerator_server.profile import built_in_names
-from accelerator_server.tenant import Tenant
+from accelerator_server import SimulatedDevice, serve
+from accelerator_server.profiles.profile import built_in_names
+from accelerator_server.rpc import client_state
+from accelerator_server.rpc.capacity import Job
+from accelerator_server.rpc.client_state import ClientState
+from accelerator_server.rpc.constants import ConstantStore
+from accelerator_server.rpc.stream_handler import StreamHandler
 from delegate import AcceleratorModel, Cost, DeviceError, Reason, Timing, Verdict
-from delegate.client.connection import Connection
-from delegate.core.ops import OPS
+from delegate.device.client.connection import Connection
+from delegate.device.wire import models
+from delegate.ops import OPS
 from delegate.testing.contract.suite import CHECKS, Suite
-from delegate.wire import models
 
 
 @pytest.fixture
@@ -114,7 +115,7 @@ def sharing(attribute):
 
         return shared
 
-    return patched(Tenant, "__init__", wrap)
+    return patched(ClientState, "__init__", wrap)
 
 
 def without_attributes(decode):
@@ -166,10 +167,10 @@ def answering_cancels(admit):
 BROKEN = [
     ("options", "what is a priority", patched(SimulatedDevice, "prepare", without_priority)),
     ("bad_inputs", "an input too many", patched(SimulatedDevice, "execute", first_input_only)),
-    ("bad_requests", "must get BAD_DATA", patched(tenant, "_as_device_error", one_code)),
-    ("vast_models", "OP_FAILED", patched(tenant, "_as_device_error", one_code)),
+    ("bad_requests", "must get BAD_DATA", patched(client_state, "_as_device_error", one_code)),
+    ("vast_models", "OP_FAILED", patched(client_state, "_as_device_error", one_code)),
     ("threads", "wrong|BAD_STATE", answering("prepare", lambda *_: 1)),
-    ("cancelling", "no request awaits", patched(Conversation, "_admit", answering_cancels)),
+    ("cancelling", "no request awaits", patched(StreamHandler, "_admit", answering_cancels)),
     ("info", "range", answering("info", lambda i: replace(i, timing=Timing(clock_hz=0)))),
     ("verdicts", "1 verdict for 2", answering("supported_operations", lambda v, _: v[1:])),
     (
@@ -195,8 +196,8 @@ BROKEN = [
     ("dynamic_shapes", r"not float32\[1, 1, 3, 16\]", answering("execute", one_shape)),
     ("large_tensors", "not float32", answering("execute", one_shape)),
     ("handles", "wrong|BAD_STATE", answering("prepare", lambda *_: 1)),
-    ("released_handles", "a released handle", patched(Tenant, "_release", ignored)),
-    ("reply_ids", "no request awaits", patched(Tenant, "answer", with_short_ids)),
+    ("released_handles", "a released handle", patched(ClientState, "_release", ignored)),
+    ("reply_ids", "no request awaits", patched(ClientState, "answer", with_short_ids)),
     ("attributes", "no_such_attribute", patched(models, "_decode_op", without_attributes)),
     ("uploads", "after the upload", patched(ConstantStore, "upload", ignored)),
     ("hashes", "does not match", patched(ConstantStore, "_finish", unhashed)),
@@ -208,7 +209,9 @@ BROKEN = [
 
 @pytest.mark.parametrize(("check", "words", "build"), BROKEN, ids=[row[0] for row in BROKEN])
 def test_a_broken_device_fails_its_check(suite_for, monkeypatch, check, words, build):
-    monkeypatch.setattr(Tenant, "close", lambda self: None)  # a shared store must outlive streams
+    monkeypatch.setattr(
+        ClientState, "close", lambda self: None
+    )  # a shared store must outlive streams
     result = suite_for(build(monkeypatch)).check(check)
     assert result.status == "failed"
     assert re.search(words, result.message)

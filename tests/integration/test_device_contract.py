@@ -9,11 +9,11 @@ import pytest
 
 from accelerator_server import SimulatedDevice, serve
 from delegate import AcceleratorModel, Device, DeviceError, Operand, Operation
-from delegate.client.remote import Connection, RemoteDevice
-from delegate.core.ops import OPS
-from delegate.core.ops.base import UnknownOp
+from delegate.device.client.remote import Connection, RemoteDevice
+from delegate.ops import OPS
+from delegate.ops.base import UnknownOp
 from delegate.testing.contract.device_checks import DEVICE_CHECKS
-from delegate.testing.contract.subject import Subject
+from delegate.testing.contract.subject import DeviceUnderTest
 from tests.server.samples import X, add_then_relu, tensor, unary
 
 MODEL = add_then_relu()
@@ -42,7 +42,7 @@ def with_operand(index, operand):
 
 @pytest.mark.parametrize("check", DEVICE_CHECKS, ids=lambda check: check.__name__)
 def test_contract(device, check):
-    check(Subject(device))
+    check(DeviceUnderTest(device))
 
 
 def test_info(device):
@@ -102,7 +102,7 @@ def test_a_bad_run_fails_alone(device, inputs, capture):
 
 INVALID = {
     "negative index": replace(MODEL, outputs=(-1,)),
-    "negative extent": with_operand(0, tensor(-4)),
+    "negative dim": with_operand(0, tensor(-4)),
     "no broadcast": with_operand(0, tensor(3)),
     "short data": with_operand(1, Operand(tensor(4).type, X[:3])),
     "data of another type": with_operand(1, Operand(tensor(4).type, X.astype("int32"))),

@@ -5,8 +5,8 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session
-from delegate.core.op_names import all_op_names, ops_named
-from delegate.core.ops import OPS
+from delegate.ops import OPS
+from delegate.ops.names import all_op_names, ops_named
 from delegate.testing import assert_delegated
 from tests.planner.devices import chain, placements
 from tests.support.onnx_graphs import OnnxGraph

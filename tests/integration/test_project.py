@@ -31,7 +31,7 @@ def test_the_wheel_holds_the_source_and_its_data(tmp_path, monkeypatch):
         (scripts,) = (wheel.read(n).decode() for n in names if n.endswith("entry_points.txt"))
     assert names >= {
         "delegate/protos/accelerator.proto",
-        "delegate/wire/generated/accelerator_pb2.py",
+        "delegate/device/wire/generated/accelerator_pb2.py",
         "delegate/py.typed",
         "accelerator_server/py.typed",
         "accelerator_server/profiles/reference.toml",

@@ -11,7 +11,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from accelerator_server.faults.data import load_faults
-from accelerator_server.profile import load_profile
+from accelerator_server.profiles.profile import load_profile
 from delegate import __version__
 from delegate.reports import planfile
 from tests.integration.surface import listing

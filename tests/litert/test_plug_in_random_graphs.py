@@ -8,8 +8,8 @@ import pytest
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Device
 from delegate.litert import LiteRtDelegate
-from tests.graph.random_graphs import RUNS, RandomGraph
 from tests.litert.interpreters import Plugged
+from tests.passes.random_graphs import RUNS, RandomGraph
 from tests.support.litert import REFERENCE, XNNPACK, assert_close
 
 

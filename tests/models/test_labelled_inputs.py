@@ -15,7 +15,7 @@ def run(request, npu):
 
     def run(name, values):
         with Session(tflite_path(name), npu if request.param == "device" else None) as session:
-            shape = [1 if isinstance(extent, str) else extent for extent in session.inputs[0].shape]
+            shape = [1 if isinstance(dim, str) else dim for dim in session.inputs[0].shape]
             return list(session.run(values.reshape(shape)).values())
 
     return run

@@ -26,19 +26,19 @@ from google.protobuf.message import DecodeError
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from accelerator_server import SimulatedDevice
-from accelerator_server.profile import built_in_names
+from accelerator_server.profiles.profile import built_in_names
 from delegate import Delegate, DelegateError, Session
-from delegate.client.constants import digest
-from delegate.client.embedded import EmbeddedServer
-from delegate.core.ops import OPS
+from delegate.device.client.constants import digest
+from delegate.device.client.embedded import EmbeddedServer
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.models import decode_model, encode_model
+from delegate.device.wire.tensors import DTYPE_NUMBERS, encode_tensor
+from delegate.ops import OPS
 from delegate.session.samples import random_inputs
-from delegate.wire.generated import accelerator_pb2 as pb
-from delegate.wire.models import decode_model, encode_model
-from delegate.wire.tensors import DTYPE_NUMBERS, encode_tensor
 from tests.conformance.onnx_nodes import cases
 from tests.mutation import mutants
 from tests.ops.draw import CASES, Draw
-from tests.support.rewrites import edited, with_constants_as_inputs, with_unknown_extents
+from tests.support.rewrites import edited, with_constants_as_inputs, with_unknown_dims
 
 MEMORY_CAP = 4 * 2**30
 PATIENCE_SECONDS = 60
@@ -83,7 +83,7 @@ def drawn(rng):
     model = draw.builder.build(*(outputs if isinstance(outputs, list) else [outputs]))
     match rng.randrange(4):
         case 0:
-            return with_unknown_extents(model, draw.rng), draw.inputs
+            return with_unknown_dims(model, draw.rng), draw.inputs
         case 1:
             model, constants = with_constants_as_inputs(model)
             return model, draw.inputs | constants
@@ -253,17 +253,17 @@ def _fit_outputs(message, constants):
         model = decode_model(message, {key: data.tobytes() for key, data in constants.items()})
         fitted = model.at_shapes([model.operands[index].shape for index in model.inputs])
         for declared, operand in zip(message.operands, fitted, strict=True):
-            if all(isinstance(extent, int) for extent in operand.shape):
+            if all(isinstance(dim, int) for dim in operand.shape):
                 del declared.shape[:]
-                declared.shape.extend(pb.Extent(size=extent) for extent in operand.shape)
+                declared.shape.extend(pb.Extent(size=dim) for dim in operand.shape)
 
 
 def _fit_inputs(run, model):
     """Gives a run's inputs the types that a damaged model declares, so that it reaches a kernel."""
     for tensor, index in zip(run.inputs, model.inputs, strict=False):
         operand = model.operands[index]
-        if not any(extent.HasField("symbol") for extent in operand.shape):
-            tensor.shape[:] = [extent.size for extent in operand.shape]
+        if not any(dim.HasField("symbol") for dim in operand.shape):
+            tensor.shape[:] = [dim.size for dim in operand.shape]
         tensor.dtype = operand.dtype
         if (count := math.prod(tensor.shape)) <= MOST_INPUT_ELEMENTS:
             data = np.frombuffer(tensor.data, np.uint8)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from delegate.core.executor import Program
+from delegate.runtime import Program
 from tests.mutation import campaign
 from tests.support.data import ROOT
 

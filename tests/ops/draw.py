@@ -84,8 +84,8 @@ class Draw:
     def activation(self):
         return self.pick("NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 
-    def shape(self, ranks=(1, 4), extents=(1, 6)):
-        return [self.int(*extents) for _ in range(self.int(*ranks))]
+    def shape(self, ranks=(1, 4), sizes=(1, 6)):
+        return [self.int(*sizes) for _ in range(self.int(*ranks))]
 
     def axis(self, rank):
         return self.int(-rank, rank - 1)
@@ -96,10 +96,7 @@ class Draw:
         if self.flag():
             return [full] * count
         return [
-            [
-                self.pick(1, extent, extent)
-                for extent in full[self.pick(0, self.int(0, len(full))) :]
-            ]
+            [self.pick(1, dim, dim) for dim in full[self.pick(0, self.int(0, len(full))) :]]
             for _ in range(count)
         ]
 

@@ -12,13 +12,13 @@ import pytest
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, Session
-from delegate.importers.tflite.operators import ROWS
+from delegate.formats.tflite.operators import ROWS
 from tests.ops.draw import CASES, Draw
 from tests.support.litert import XNNPACK, LiteRt, assert_all_close
 from tests.support.rewrites import (
     with_constants_as_inputs,
     with_float_weights,
-    with_unknown_extents,
+    with_unknown_dims,
 )
 
 SEEDS = int(os.environ.get("DELEGATE_SEEDS", "2"))
@@ -82,7 +82,7 @@ def check(case, draw, npu, seed):
         compare(case, session, inputs, on_device)
 
     if seed % 2:
-        model = with_unknown_extents(model, draw.rng)
+        model = with_unknown_dims(model, draw.rng)
     else:
         model, constants = with_constants_as_inputs(model)
         inputs = inputs | constants
@@ -103,11 +103,11 @@ def compare(case, session, inputs, runs):
 
 
 def assert_claims_hold(infos, arrays):
-    extents = {}
+    sizes = {}
     for info in infos:
-        for claimed, extent in zip(info.shape, arrays[info.name].shape, strict=True):
-            wanted = extents.setdefault(claimed, extent) if isinstance(claimed, str) else claimed
-            assert extent == wanted, (info, arrays[info.name].shape)
+        for claimed, dim in zip(info.shape, arrays[info.name].shape, strict=True):
+            wanted = sizes.setdefault(claimed, dim) if isinstance(claimed, str) else claimed
+            assert dim == wanted, (info, arrays[info.name].shape)
 
 
 def test_every_importer_row_has_a_case():

@@ -5,11 +5,11 @@ import pytest
 from flatbuffers import flexbuffers
 
 from delegate import ModelError, Session
-from delegate.core.executor import evaluate
-from delegate.core.ops import OPS
-from delegate.core.tensors import Operand
-from delegate.importers.tflite.operators import ROWS
-from delegate.importers.tflite.source import Source
+from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.source import Source
+from delegate.ir.tensors import Operand
+from delegate.ops import OPS
+from delegate.runtime import evaluate
 from delegate.testing import ModelBuilder
 
 NAME = "TFLite_Detection_PostProcess"

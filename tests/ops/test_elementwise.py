@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from delegate import DelegateError, Session
-from delegate.core.executor.single import evaluate
-from delegate.core.ops import OPS
-from delegate.core.tensors import Operand, Quantization, TensorType
+from delegate.ir.tensors import Operand, Quantization, TensorType
+from delegate.ops import OPS
+from delegate.runtime.single import evaluate
 from delegate.testing import ModelBuilder
 from tests.support.litert import LiteRt
 
@@ -102,10 +102,10 @@ def test_shape_arithmetic_is_traced(op, number, npu):
     builder = ModelBuilder()
     x = builder.input("x", [None])
     size = builder.op("CAST", builder.op("SHAPE", x, out_type="int64"), dtype="int32")
-    extent = builder.op("SUB", [40], builder.op("NEG", builder.op(op, size, [number])))
-    model = builder.build(builder.op("FILL", extent, 1.0))
+    span = builder.op("SUB", [40], builder.op("NEG", builder.op(op, size, [number])))
+    model = builder.build(builder.op("FILL", span, 1.0))
     with Session(model, npu) as session:
-        assert not any("u" in str(dim) for dim in session.outputs[0].shape)  # no extent from data
+        assert not any("u" in str(dim) for dim in session.outputs[0].shape)  # no dim from data
         for length in (1, 7, 9):
             inputs = {"x": np.zeros(length, np.float32)}
             (result,) = session.run(inputs).values()

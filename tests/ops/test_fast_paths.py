@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from delegate import Session
-from delegate.core.kernels import panels, pointwise
+from delegate.kernels import packed_weights, pointwise
 from delegate.testing import ModelBuilder
 from tests.support.data import random_array
 from tests.support.litert import LiteRt, assert_all_close
@@ -39,7 +39,7 @@ def test_every_pair_is_exact_by_a_weighted_sum_and_by_a_table(op, dtype, mocker)
 def test_a_product_is_cut_into_panels_and_uneven_rows(
     channels, size, depth, groups, direct, mocker
 ):
-    mocker.patch.object(panels, "_small_products_are_direct", return_value=direct)
+    mocker.patch.object(packed_weights, "_small_products_are_direct", return_value=direct)
     rng, builder = np.random.default_rng(0), ModelBuilder()
     x = random_array(rng, (1, 23, 19, depth * groups), np.float32)
     weights = random_array(rng, (channels, size, size, depth), np.float32)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from delegate import ModelError, Session
-from delegate.core.errors import OpError
-from delegate.core.executor import evaluate
-from delegate.core.ops.convolutions import Conv3D, TransposeConv
-from delegate.core.ops.layers import FullyConnected
-from delegate.core.ops.matmul import BatchMatMul
-from delegate.core.ops.resize import ResizeBilinear, ResizeNearestNeighbor
-from delegate.core.tensors import Operand, Quantization
+from delegate.errors import OpError
+from delegate.ir.tensors import Operand, Quantization
+from delegate.ops.convolutions import Conv3D, TransposeConv
+from delegate.ops.layers import FullyConnected
+from delegate.ops.matmul import BatchMatMul
+from delegate.ops.resize import ResizeBilinear, ResizeNearestNeighbor
+from delegate.runtime import evaluate
 from delegate.testing import ModelBuilder
 from tests.support.litert import XNNPACK, LiteRt, assert_close
 
@@ -143,9 +143,9 @@ IMAGE, FILTER = ones(1, 2, 2, 1), ones(1, 3, 3, 1)
         (TransposeConv(), [IMAGE, FILTER, None, ints(1, 9, 4, 1)], "the input's height"),
         (TransposeConv(), [IMAGE, FILTER, None, ints(2, 4, 4, 1)], "batches"),
         (TransposeConv(), [IMAGE, FILTER, None, ints(1, 4, 4, 2)], "channels"),
-        (TransposeConv(), [IMAGE, FILTER, None, ints(4, 4)], "four extents"),
+        (TransposeConv(), [IMAGE, FILTER, None, ints(4, 4)], "four dims"),
         (TransposeConv(), [IMAGE, FILTER, ones(2)], "biases"),
-        (TransposeConv(padding=(3, 3, 0, 0)), [IMAGE, FILTER], "negative extent"),
+        (TransposeConv(padding=(3, 3, 0, 0)), [IMAGE, FILTER], "negative dim"),
         (TransposeConv(stride=(2**20, 2**20)), [IMAGE, FILTER], "above the limit"),
         (TransposeConv(dilation=(2**20, 2**20)), [IMAGE, FILTER], "above the limit"),
         (Conv3D(), [ones(1, 2, 2, 2, 3), ones(1, 1, 1, 2, 1)], "depths"),

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from delegate import DelegateError, Session
-from delegate.core.executor import evaluate
-from delegate.core.ops.shapes import Rank
-from delegate.core.tensors import Operand
+from delegate.ir.tensors import Operand
+from delegate.ops.shapes import Rank
+from delegate.runtime import evaluate
 from delegate.testing import ModelBuilder
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -66,7 +66,7 @@ def test_edge_of_the_domain(npu, op, inputs, wanted):
         ("TRANSPOSE", [X, [0, 1, 2]], [2], {}, "length of the permutation"),
         ("EXPAND_DIMS", [X, 3], [3], {}, "axis 3 does not exist"),
         ("EXPAND_DIMS", [X, [0, 1]], [3], {}, "must be one value"),
-        ("SQUEEZE", [X], [1], {"squeeze_dims": [0]}, "extent of axis 0"),
+        ("SQUEEZE", [X], [1], {"squeeze_dims": [0]}, "dim of axis 0"),
         ("PAD", [X, [[0, 0], [-1, 0]]], [2], {}, "must not be negative"),
         ("PAD", [X, [[0, 2**30], [0, 2**30]]], [2], {}, "above the limit"),
         ("MIRROR_PAD", [X, [[3, 0], [0, 0]]], [2], {}, "too short to mirror 3"),
@@ -78,21 +78,21 @@ def test_edge_of_the_domain(npu, op, inputs, wanted):
         ("SPLIT_V", [X, [1, 1], 0], [2, 2], {}, "sum of the sizes"),
         ("SPLIT_V", [X, [-1, -1], 0], [2, 2], {}, "must not be negative"),
         ("UNPACK", [X], [1, 1], {}, "number of outputs"),
-        ("GATHER", [X, [0, 3]], [2], {}, "index 3 is outside an extent of 3"),
+        ("GATHER", [X, [0, 3]], [2], {}, "index 3 is outside a dim of 3"),
         ("GATHER", [X, [-1]], [2], {}, "index -1 is outside"),
         ("GATHER", [X, [0, 1, 4]], [1], {"axis": 1, "batch_dims": 1}, "index 4 is outside"),
         ("GATHER", [X, [0]], [2], {"batch_dims": 1}, "batch_dims 1 does not suit"),
-        ("GATHER_ND", [X, [[0, 4]]], [1], {}, "index 4 is outside an extent of 4"),
+        ("GATHER_ND", [X, [[0, 4]]], [1], {}, "index 4 is outside a dim of 4"),
         ("EMBEDDING_LOOKUP", [[3], X], [2], {}, "index 3 is outside"),
         ("SCATTER_ND", [[[0], [1], [5]], X, [5, 4]], [2], {}, "index 5 is outside"),
         ("SCATTER_ND", [[[0], [1]], X, [5, 4]], [2], {}, "shape of the updates"),
         ("SPARSE_TO_DENSE", [[2], [2], ONE, ZERO], [1], {}, "index 2 is outside"),
-        ("ONE_HOT", [[0], -1, ONE, ZERO], [2], {}, "negative extent"),
+        ("ONE_HOT", [[0], -1, ONE, ZERO], [2], {}, "negative dim"),
         ("DEPTH_TO_SPACE", [IMAGE], [4], {"block_size": 2}, "multiple of 4"),
         ("SPACE_TO_DEPTH", [IMAGE], [4], {"block_size": 0}, "at least 1"),
         ("SPACE_TO_BATCH_ND", [IMAGE, [2], [[0, 0]]], [4], {}, "multiple of 2"),
         ("BATCH_TO_SPACE_ND", [IMAGE, [0], [[0, 0]]], [4], {}, "below 1"),
-        ("BATCH_TO_SPACE_ND", [IMAGE, [1], [[2, 2]]], [4], {}, "negative extent"),
+        ("BATCH_TO_SPACE_ND", [IMAGE, [1], [[2, 2]]], [4], {}, "negative dim"),
         ("TILE", [X, [2**20, 2**20]], [2], {}, "above the limit"),
         ("REVERSE_V2", [X, [2]], [2], {}, "axis 2 does not exist"),
         ("REVERSE_SEQUENCE", [X, [0, 5, 1]], [2], {"seq_dim": 1}, "from 0 to 4, but is 5"),

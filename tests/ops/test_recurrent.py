@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from delegate import DelegateError, Session
-from delegate.core.errors import OpError
-from delegate.core.executor import evaluate
-from delegate.core.ops.lstm import Lstm, SequenceLstm
-from delegate.core.ops.recurrent import Rnn, SequenceRnn, Svdf
-from delegate.core.tensors import Operand, Quantization
+from delegate.errors import OpError
+from delegate.ir.tensors import Operand, Quantization
+from delegate.ops.lstm import Lstm, SequenceLstm
+from delegate.ops.recurrent import Rnn, SequenceRnn, Svdf
+from delegate.runtime import evaluate
 from delegate.testing import ModelBuilder
 from tests.support.litert import LiteRt, assert_all_close, assert_close
 

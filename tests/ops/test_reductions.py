@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from delegate import Session
-from delegate.core import dims
-from delegate.core.errors import OpError
-from delegate.core.executor import evaluate
-from delegate.core.facts import Facts
-from delegate.core.ops import OPS
-from delegate.core.tensors import Operand, Quantization, TensorType
+from delegate.errors import OpError
+from delegate.ir import dims
+from delegate.ir.shape_env import ShapeEnv
+from delegate.ir.tensors import Operand, Quantization, TensorType
+from delegate.ops import OPS
+from delegate.runtime import evaluate
 from delegate.testing import ModelBuilder
 from tests.support.litert import LiteRt, assert_all_close
 
@@ -79,7 +79,7 @@ def test_an_exclusive_sum_is_not_lost_beside_a_large_term():
 def test_the_product_of_a_shape_stays_symbolic():
     batch = dims.symbol("batch")
     shape = Operand(TensorType(np.dtype(np.int32), (3,)), np.array([batch, 4, 5], object))
-    (size,) = OPS["REDUCE_PROD"](keep_dims=True).results(Facts(), [shape, operand(0)], [shape])
+    (size,) = OPS["REDUCE_PROD"](keep_dims=True).results(ShapeEnv(), [shape, operand(0)], [shape])
     assert size.value.tolist() == [20 * batch]
 
 

@@ -89,8 +89,8 @@ def check(npu, read, use, claim):
         names = dict(zip("nm", session.inputs[0].shape, strict=False))
         assert session.outputs[0].shape == tuple(names.get(d) or int(d) for d in claim.split())
         assert len(session.plan.partitions) == 1
-        for extents in [(2, 3), (5, 1), (2, 3), (3, 2)]:
-            values = rng.standard_normal((*extents, 4)).astype(np.float32)
+        for sizes in [(2, 3), (5, 1), (2, 3), (3, 2)]:
+            values = rng.standard_normal((*sizes, 4)).astype(np.float32)
             assert_all_close(session.run(values), litert.run([values]), 0)
 
 
@@ -98,12 +98,12 @@ def check(npu, read, use, claim):
     "read",
     [by_gather, by_scalar_gather, by_slice, by_strided_slice, by_unpack, by_split, by_reversal],
 )
-def test_each_way_of_reading_an_extent_is_followed(npu, read):
+def test_each_way_of_reading_a_dim_is_followed(npu, read):
     check(npu, read, *USES["reshape"])
 
 
 @pytest.mark.parametrize("use", USES)
-def test_each_use_of_an_extent_is_followed(npu, use):
+def test_each_use_of_a_dim_is_followed(npu, use):
     check(npu, by_gather, *USES[use])
 
 
@@ -121,7 +121,7 @@ def test_a_window_that_moves_keeps_static_shapes(npu):
 
 
 @pytest.mark.parametrize(("declared", "fed"), [([3], (1, 1, 3)), ([None, 3], (2, 1, 3))])
-def test_the_declared_rank_decides_whether_an_unknown_extent_is_squeezed(npu, declared, fed):
+def test_the_declared_rank_decides_whether_an_unknown_dim_is_squeezed(npu, declared, fed):
     b = ModelBuilder()
     model = b.build(b.op("SQUEEZE", b.input("x", [None, 1, 3]), shape=declared))
     values = np.random.default_rng(0).standard_normal(fed).astype(np.float32)

@@ -79,7 +79,7 @@ def test_a_plan_that_is_not_prepared_is_not_taken_from_the_cache(accelerator, ca
 
 def test_another_version_of_the_driver_is_asked_again(load, mocker):
     load()
-    mocker.patch("accelerator_server.simulated.VERSION", "9.9")
+    mocker.patch("accelerator_server.simulator.device.VERSION", "9.9")
     assert load()[0]
 
 

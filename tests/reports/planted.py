@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from accelerator_server import SimulatedDevice
-from delegate.core.device import Execution
+from delegate.device.protocol import Execution
 
 
 def nudged(values):

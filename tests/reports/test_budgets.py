@@ -71,7 +71,7 @@ def test_work_that_is_not_counted_is_named(priced, mocker):
     graph = OnnxGraph()
     y = graph.op("MatMul", graph.input("x", [1, 4]), np.ones((4, 4), np.float32))
     model = graph.build(graph.op("Tanh", y))
-    mocker.patch("delegate.core.ops.layers.FullyConnected.work", return_value=0)
+    mocker.patch("delegate.ops.layers.FullyConnected.work", return_value=0)
     assert estimate(model, priced(without=["TANH"])).notes == (
         "it leaves out 1 node on the CPU: 1 Tanh (node 1)",
         "the device counts no MACs for 1 MatMul (node 0)",

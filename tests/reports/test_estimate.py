@@ -100,7 +100,7 @@ def test_shapes_are_the_callers_or_else_said_to_be_assumed(device):
     assumed = estimate(split_model(None), npu)
     given = estimate(split_model(None), npu, input_shapes={"x": (10, 8)})
     assert [r.partitions[0].transfer_bytes for r in (assumed, given)] == [64, 640]
-    assert ["dynamic extents" in str(r) for r in (assumed, given)] == [True, False]
+    assert ["dynamic dims" in str(r) for r in (assumed, given)] == [True, False]
 
 
 def test_only_the_chosen_signature_counts_and_branches_count_once(device):

@@ -10,7 +10,7 @@ import pytest
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Reason
 from delegate.reports import SideBySide, blockers, explain
-from delegate.reports.causes import cause_of
+from delegate.reports.explain.causes import cause_of
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain, without
 from tests.support.data import model_file

@@ -12,9 +12,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate
-from delegate.core.text import printable
 from delegate.reports import compare, estimate, explain, write_html
 from delegate.testing import ModelBuilder
+from delegate.text import printable
 from tests.reports.planted import Planted
 from tests.support.data import lacking, model_file
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from delegate.reports.page import layout
-from delegate.reports.page.layout import lay_out
+from delegate.reports.html import layout
+from delegate.reports.html.layout import lay_out
 
 
 def check(boxes, edges):

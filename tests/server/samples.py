@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from delegate import AcceleratorModel, Operand, Operation, TensorType
-from delegate.core.ops import OPS
+from delegate.ops import OPS
 from delegate.testing import ModelBuilder
 
 X = np.array([-3, -1, 0.5, 2], np.float32)

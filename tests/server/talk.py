@@ -3,12 +3,12 @@
 import threading
 from queue import SimpleQueue
 
-from delegate.client.constants import digest
-from delegate.core.device import Execution
-from delegate.wire.generated import accelerator_pb2 as pb
-from delegate.wire.generated.accelerator_pb2_grpc import AcceleratorStub
-from delegate.wire.models import encode_model
-from delegate.wire.tensors import encode_tensor
+from delegate.device.client.constants import digest
+from delegate.device.protocol import Execution
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.generated.accelerator_pb2_grpc import AcceleratorStub
+from delegate.device.wire.models import encode_model
+from delegate.device.wire.tensors import encode_tensor
 from tests.server.samples import X, add_then_relu
 
 

@@ -10,8 +10,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from accelerator_server import serve
 from delegate import ConfigError
-from delegate.wire.generated import accelerator_pb2 as pb
-from delegate.wire.generated.accelerator_pb2_grpc import AcceleratorStub
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.generated.accelerator_pb2_grpc import AcceleratorStub
 from tests.server.talk import Talk, run_of
 
 
@@ -95,7 +95,7 @@ def test_bad_tls_files(start, keys, tmp_path):
 
 
 def test_beyond_loopback_needs_both(mocker, device, keys):
-    server = mocker.patch("accelerator_server.server.Server")  # so nothing is ever bound
+    server = mocker.patch("accelerator_server.rpc.server.Server")  # so nothing is ever bound
     for options in (
         {"listen": "0.0.0.0:0", "token_file": keys.token_file},
         {"listen": "0.0.0.0:0", "tls_cert": keys.cert, "tls_key": keys.key},

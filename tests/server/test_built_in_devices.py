@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from accelerator_server import SimulatedDevice
-from accelerator_server.profile import built_in_names, load_profile
+from accelerator_server.profiles.profile import built_in_names, load_profile
 from benchmarks import devices
 from benchmarks.agreement import left_on_the_cpu
 from benchmarks.vela import vela_figures

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
-from accelerator_server import SimulatedDevice, estimator
-from accelerator_server.cost import CostFigures
-from accelerator_server.profile import load_profile
+from accelerator_server import SimulatedDevice
+from accelerator_server.cost import estimator
+from accelerator_server.cost.figures import CostFigures
+from accelerator_server.profiles.profile import load_profile
 from delegate import ConfigError, Delegate
 from delegate.reports import estimate
 from delegate.testing import ModelBuilder
 from tests.ops.draw import CASES, Draw
 from tests.support.data import ROOT, manifest, tflite_path
-from tests.support.rewrites import with_constants_as_inputs, with_unknown_extents
+from tests.support.rewrites import with_constants_as_inputs, with_unknown_dims
 
 IDEAL = {"clock_hz": 1e6, "macs_per_cycle": 64}
 BLOCKS = {**IDEAL, "block_inputs": 8, "block_outputs": 8}
@@ -155,7 +156,7 @@ def test_every_op_has_a_cost(chip):
         draw = Draw(case.op, case.kind, rng)
         outputs = case.build(draw)
         model = draw.builder.build(*(outputs if isinstance(outputs, list) else [outputs]))
-        for form in (model, with_unknown_extents(model, rng), with_constants_as_inputs(model)[0]):
+        for form in (model, with_unknown_dims(model, rng), with_constants_as_inputs(model)[0]):
             assert estimate(form, npu).estimated_cycles is not None, case
 
 

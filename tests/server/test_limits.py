@@ -10,14 +10,14 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelerator_server import conversation
-from accelerator_server.limits import Limits, make_limits, parse_limits
-from accelerator_server.parsing import Unparsed, parse_request
+from accelerator_server.rpc import stream_handler
+from accelerator_server.rpc.limits import Limits, make_limits, parse_limits
+from accelerator_server.rpc.parsing import Unparsed, parse_request
 from delegate import AcceleratorModel, ConfigError, Operand, Operation
-from delegate.core.dims import symbol
-from delegate.core.executor import binding
-from delegate.core.ops import OPS
-from delegate.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.ir.dims import symbol
+from delegate.ops import OPS
+from delegate.runtime import binding
 from tests.server.samples import X, eventually, tensor, unary
 from tests.server.talk import about, describe, run_of
 from tests.support.data import ROOT
@@ -84,15 +84,15 @@ def test_shapes_that_need_too_much_are_refused_before_allocating(start, connect,
 
 @pytest.mark.parametrize("folded", [False, True])
 def test_a_shape_that_comes_from_data_is_limited_too(start, connect, allocate, folded):
-    extents = np.array([10**7], np.int32)
-    shape = Operand.constant(extents) if folded else tensor(1, dtype="int32")
+    sizes = np.array([10**7], np.int32)
+    shape = Operand.constant(sizes) if folded else tensor(1, dtype="int32")
     operands = (shape, Operand.constant(floats()), tensor(N))
     fill = Operation(OPS["FILL"](), (1, 0), (2,))
     model = AcceleratorModel(operands, (fill,), () if folded else (0,), (2,))
     talk = connect(start(limits={"tensor_bytes": 1000}))
     reply = talk.call(prepare=describe(model))
     if not folded:
-        reply = talk.call(execute=run_of(reply.prepared.handle, extents))
+        reply = talk.call(execute=run_of(reply.prepared.handle, sizes))
     assert_refused(reply, FOR_GOOD, "limit of 1,000")
     assert max(call.args[0] for call in allocate.call_args_list) <= 1000
 
@@ -241,7 +241,7 @@ def test_a_full_queue_refuses_at_once_but_lets_a_release_through(start, connect,
 
 
 def test_a_client_that_never_reads_is_bounded_and_then_dropped(start, connect, scrape, monkeypatch):
-    monkeypatch.setattr(conversation, "_MOST_UNSENT_REPLIES", 40)
+    monkeypatch.setattr(stream_handler, "_MOST_UNSENT_REPLIES", 40)
     server = start(limits={"unread_bytes": 2**21, "workers": 1, "requests": 8}, metrics=0)
     talk = connect(server, options=[("grpc.http2.bdp_probe", 0)])  # a window that does not grow
     handle, threads = talk.prepare(outer_sum()), threading.active_count()

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from accelerator_server import SimulatedDevice
-from accelerator_server.profile import built_in_names, load_profile
+from accelerator_server.profiles.profile import built_in_names, load_profile
 from accelerator_server.tomlfile import MAX_FILE_BYTES
 from delegate import ConfigError, Delegate, DeviceError
-from delegate.core import dims
-from delegate.core.ops import OPS
+from delegate.ir import dims
+from delegate.ops import OPS
 from delegate.testing import ModelBuilder
 from tests.server.samples import add_then_relu, tensor, unary
 

@@ -10,8 +10,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from accelerator_server import constants
-from delegate.wire.generated import accelerator_pb2 as pb
+from accelerator_server.rpc import constants
+from delegate.device.wire.generated import accelerator_pb2 as pb
 from tests.server.samples import eventually
 from tests.server.talk import about, run_of
 

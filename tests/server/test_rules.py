@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
-from accelerator_server import SimulatedDevice, quantities
-from accelerator_server.profile import load_profile
+from accelerator_server import SimulatedDevice
+from accelerator_server.profiles import quantities
+from accelerator_server.profiles.profile import load_profile
 from benchmarks.vela_limits import bias, constant, single, varying
 from delegate import ConfigError, Delegate, Device
-from delegate.core import dims
-from delegate.core.ops import OPS
+from delegate.ir import dims
+from delegate.ops import OPS
 from delegate.testing import ModelBuilder
 from tests.ops.draw import CASES, Draw
 from tests.server.samples import tensor, unary
-from tests.support.rewrites import with_unknown_extents
+from tests.support.rewrites import with_unknown_dims
 
 
 @pytest.fixture
@@ -163,11 +164,11 @@ def test_every_failure_is_a_reason_with_its_condition_and_hint(write):
         "unless.input.depth.min = 0\nrequire.input.rank = 2",
     ],
 )
-def test_an_unknown_extent_counts_against_an_operation(write, keys):
+def test_an_unknown_dim_counts_against_an_operation(write, keys):
     device = SimulatedDevice(write(f"[rules.r]\n{keys}"))
     verdicts = [
-        device.supported_operations(unary(OPS["RELU"](), tensor(extent)))[0].accepted
-        for extent in (4, dims.symbol("n"))
+        device.supported_operations(unary(OPS["RELU"](), tensor(dim)))[0].accepted
+        for dim in (4, dims.symbol("n"))
     ]
     assert verdicts == [True, False]
 
@@ -221,7 +222,7 @@ def test_a_built_in_device_is_adjusted_key_by_key(write):
 
 
 def test_every_quantity_can_be_measured_on_every_op(mocker):
-    """Each is put to a random model of each op, with known extents and with unknown ones."""
+    """Each is put to a random model of each op, with known dims and with unknown ones."""
     names = [*quantities._DERIVED, *quantities._attributes(frozenset(OPS))]
     names += [f"{pair}.{part}" for pair in quantities._PAIRS for part in quantities._PARTS]
     names += [f"{operand}.rank" for operand in quantities._OPERANDS]
@@ -231,7 +232,7 @@ def test_every_quantity_can_be_measured_on_every_op(mocker):
     for case in {case.op: case for case in reversed(CASES)}.values():
         outputs = case.build(draw := Draw(case.op, case.kind, np.random.default_rng(0)))
         model = draw.builder.build(*(outputs if isinstance(outputs, list) else [outputs]))
-        for each in (model, with_unknown_extents(model, np.random.default_rng(0))):
+        for each in (model, with_unknown_dims(model, np.random.default_rng(0))):
             Delegate(device).plan(each)
     for (model,), _ in device.supported_operations.call_args_list:
         for operation in model.operations:

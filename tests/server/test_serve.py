@@ -87,7 +87,9 @@ def test_a_stale_socket_is_replaced_but_a_file_is_not(folder):
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:0", "[::]:0", "192.0.2.1:0", "localhost.invalid:0"])
 def test_beyond_loopback_is_refused(mocker, listen):
-    server = mocker.patch("accelerator_server.server.Server")  # even a broken guard binds nothing
+    server = mocker.patch(
+        "accelerator_server.rpc.server.Server"
+    )  # even a broken guard binds nothing
     with pytest.raises(ConfigError, match="--insecure"):
         serve(SimulatedDevice(), listen=listen)
     server.assert_not_called()

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from accelerator_server import SimulatedDevice
-from accelerator_server.conversation import Conversation
 from accelerator_server.faults import DropConnection
+from accelerator_server.rpc.stream_handler import StreamHandler
 from delegate import DeviceError
-from delegate.core.executor import binding
-from delegate.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.runtime import binding
 from tests.server.samples import X, add_then_relu, eventually
 from tests.server.talk import about, run_of
 
@@ -54,7 +54,7 @@ def test_options_reach_the_device_only_if_set(start, connect, device):
 
 @pytest.mark.parametrize("how", ["cancel", "deadline", "lost stream"])
 def test_a_running_model_stops_between_operations(start, connect, device, monkeypatch, how):
-    ran, entered, record = [], threading.Event(), binding._Site.call
+    ran, entered, record = [], threading.Event(), binding._ArenaContext.call
 
     def until_abandoned(op):
         ran.append(op)
@@ -65,7 +65,7 @@ def test_a_running_model_stops_between_operations(start, connect, device, monkey
         record(site, *call, **keywords)
         record(site, until_abandoned, site._operation.op)
 
-    monkeypatch.setattr(binding._Site, "call", recording)
+    monkeypatch.setattr(binding._ArenaContext, "call", recording)
     talk = connect(start())
     talk.send(id=1, execute=run_of(talk.prepare()), timeout_seconds=1 if how == "deadline" else 0)
     assert entered.wait(60)
@@ -201,7 +201,7 @@ def test_a_stuck_run_of_a_client_that_takes_turns_does_not_block_its_stream(star
 
 def test_a_stream_that_gets_no_thread_costs_no_other(start, connect, mocker):
     server = start(limits={"clients": 1})
-    starved = mocker.patch.object(Conversation, "_start_thread", side_effect=RuntimeError)
+    starved = mocker.patch.object(StreamHandler, "_start_thread", side_effect=RuntimeError)
     assert connect(server).replies.code() == grpc.StatusCode.UNAVAILABLE
     mocker.stop(starved)
     connect(server).sync()
@@ -210,7 +210,7 @@ def test_a_stream_that_gets_no_thread_costs_no_other(start, connect, mocker):
 def test_a_stream_that_gets_no_further_thread_goes_on_and_is_freed(start, connect, device, mocker):
     talk = connect(start())
     talk.sync()
-    starved = mocker.patch.object(Conversation, "_start_thread", side_effect=RuntimeError)
+    starved = mocker.patch.object(StreamHandler, "_start_thread", side_effect=RuntimeError)
     assert talk.call(execute=run_of(talk.prepare())).HasField("executed")
     assert starved.called
     talk.close()

@@ -33,7 +33,7 @@ def test_a_body_is_partitioned_like_any_graph(address):
     np.testing.assert_allclose(result, np.full((8, 3), np.tanh(np.tanh(1))), rtol=1e-6)
 
 
-def test_extents_that_a_loop_keeps_stay_proven():
+def test_dims_that_a_loop_keeps_stay_proven():
     session = Session(loop(doubled, (None, None)))
     (rows, columns), (new_rows, new_columns) = session.inputs[0].shape, session.outputs[0].shape
     assert new_columns == columns

@@ -14,7 +14,7 @@ from delegate import (
     ResultCode,
     Session,
 )
-from delegate.client import supervised
+from delegate.device.client import supervised
 from delegate.session import deployment, fallbacks
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain
@@ -75,7 +75,7 @@ def test_a_call_that_fails(accelerator, kind, call, on_error):
 @pytest.mark.parametrize("kind", CODES)
 def test_a_device_that_gives_no_info_is_an_error(accelerator, monkeypatch, kind, on_error):
     if kind == "hang":
-        monkeypatch.setattr("delegate.client.connection.CONNECT_SECONDS", 0.5)
+        monkeypatch.setattr("delegate.device.client.connection.CONNECT_SECONDS", 0.5)
     getattr(accelerator, kind)("info")
     with pytest.raises(DeviceError, match="UNAVAILABLE_DEVICE"):
         Delegate(accelerator.address, on_error=on_error)

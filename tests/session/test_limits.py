@@ -10,7 +10,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DelegateError, Session
-from delegate.importers.onnx import nodes
+from delegate.formats.onnx import nodes
 from delegate.testing import ModelBuilder
 from tests.server.samples import eventually
 from tests.support.onnx_graphs import OnnxGraph

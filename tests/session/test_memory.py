@@ -103,7 +103,7 @@ def test_max_shapes_need_not_be_shapes_that_the_model_takes(counted):
         assert plans == 1
 
 
-def test_max_shapes_reach_extents_whose_expressions_are_too_long_to_keep(address):
+def test_max_shapes_reach_dims_whose_expressions_are_too_long_to_keep(address):
     b = ModelBuilder()
     parts = [b.input(f"x{i}", [None]) for i in range(80)]
     model = b.build(b.op("RELU", b.op("CONCATENATION", *parts)))

@@ -15,9 +15,9 @@ import pytest
 
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DelegateError, Device, DeviceError, FallbackWarning, Session
-from delegate.client import health
-from delegate.client.connection import Connection
-from delegate.client.stream import Stream
+from delegate.device.client import health
+from delegate.device.client.connection import Connection
+from delegate.device.client.stream import Stream
 from delegate.session.fallbacks import FallbackLog
 from delegate.session.recovery import Partition
 from delegate.testing import ModelBuilder
@@ -86,7 +86,7 @@ def test_an_embedded_server_is_restarted_on_its_address(mocker, monkeypatch, pro
         monkeypatch.chdir("/")
         first.send_signal(ending)
         if ending == signal.SIGSTOP:
-            monkeypatch.setattr("delegate.client.connection.CONNECT_SECONDS", 0.3)
+            monkeypatch.setattr("delegate.device.client.connection.CONNECT_SECONDS", 0.3)
             os.waitpid(first.pid, os.WUNTRACED)
         else:
             first.wait()
@@ -290,7 +290,7 @@ def test_capture_passes_through_on_either_path(accelerator):
     with Delegate(accelerator.address) as npu:
         schedule, log = Session(chain("NEG", "RELU"), npu)._open()[1][0].schedule, FallbackLog()
         (built,) = schedule.partitions
-        partition = Partition(npu._link, built, schedule.analysis.graph, log)
+        partition = Partition(npu._link, built, schedule.inference.graph, log)
         (inner,) = built.model.operations[0].outputs
         for events in (0, 1):
             captured = partition.execute([X[np.newaxis]], [inner]).captured

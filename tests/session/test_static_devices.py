@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from accelerator_server import SimulatedDevice, serve
-from accelerator_server.constants import ConstantStore
+from accelerator_server.rpc.constants import ConstantStore
 from delegate import Delegate, Device, InputError, Session
 from delegate.session.runners import SHAPES_PREPARED
 from delegate.testing import ModelBuilder

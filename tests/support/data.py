@@ -68,11 +68,11 @@ def random_array(rng, shape, dtype):
     return rng.integers(low, high, shape, dtype, endpoint=True)
 
 
-def random_inputs(session, rng, extent=1):
-    """An input for each of the session's, with `extent` for whatever is unknown."""
+def random_inputs(session, rng, dim=1):
+    """An input for each of the session's, with `dim` for whatever is unknown."""
     return {
         info.name: random_array(
-            rng, [extent if isinstance(d, str) else d for d in info.shape], info.dtype
+            rng, [dim if isinstance(d, str) else d for d in info.shape], info.dtype
         )
         for info in session.inputs
     }

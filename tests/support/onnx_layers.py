@@ -7,8 +7,8 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from delegate import Session
-from delegate.graph.analysis import Analysis
-from delegate.importers import load_model
+from delegate.formats import load_model
+from delegate.passes.shape_inference import ShapeInference
 from tests.support.onnx_models import runtime
 
 SEEDS = range(int(os.environ.get("DELEGATE_SEEDS", "8")))
@@ -54,7 +54,7 @@ class Layer:
 
     def emitted(self):
         """The vocabulary ops that the node expands to."""
-        (parts,) = Analysis(load_model(self.model()).graphs[0], {}).parts.values()
+        (parts,) = ShapeInference(load_model(self.model()).graphs[0], {}).parts.values()
         return [part.op for part in parts]
 
     def expected(self):

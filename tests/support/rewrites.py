@@ -53,8 +53,8 @@ def each_hybrid_node(model):
             )
 
 
-def with_unknown_extents(model, rng):
-    """About two in three of the inputs' extents are marked as unknown."""
+def with_unknown_dims(model, rng):
+    """About two in three of the inputs' dims are marked as unknown."""
 
     def forget(unpacked):
         graph = unpacked.subgraphs[0]

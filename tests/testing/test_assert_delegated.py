@@ -5,7 +5,7 @@ import pytest
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session
 from delegate.testing import ModelBuilder, assert_delegated
-from tests.faults.samples import tflite
+from tests.server.faults.samples import tflite
 
 
 @pytest.fixture

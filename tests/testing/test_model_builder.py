@@ -41,7 +41,7 @@ def test_litert_runs_what_was_asked_for(op, others, options, wanted):
     np.testing.assert_array_equal(LiteRt(b.build(y)).run([X])[0], wanted, strict=True)
 
 
-def test_quantization_names_and_unknown_extents_reach_the_file():
+def test_quantization_names_and_unknown_dims_reach_the_file():
     b = ModelBuilder()
     x = b.input("x", [None, 2], "int8", scale=0.5, zero_point=-1)
     weights = b.constant([[1, 2], [3, 4]], "int8", name="w", scale=[0.25, 0.5])

@@ -7,21 +7,21 @@ from typing import Any, get_args
 
 import numpy as np
 
-from delegate.client import checked
-from delegate.client.failures import DeadlineError
-from delegate.core import dims
-from delegate.core.device import Preference, Priority
-from delegate.core.errors import DeviceError, ResultCode
-from delegate.core.model import AcceleratorModel
-from delegate.core.ops.base import UnknownOp
-from delegate.core.tensors import Operand, Quantization, TensorType
+from delegate.device.client import checked
+from delegate.device.client.failures import DeadlineError
+from delegate.device.protocol import Preference, Priority
+from delegate.errors import DeviceError, ResultCode
+from delegate.ir import dims
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Operand, Quantization, TensorType
+from delegate.ops.base import UnknownOp
 from delegate.testing.contract.samples import Sample, samples
 from delegate.testing.contract.subject import (
     NO_ROOM,
     BreachError,
     Check,
+    DeviceUnderTest,
     InapplicableError,
-    Subject,
     compare,
     compare_outputs,
     failing,
@@ -32,14 +32,14 @@ _DEFAULT_MESSAGE_BYTES = 2**22  # gRPC's, which a server must raise
 _THREADS = 4
 
 
-def info(subject: Subject) -> None:
+def info(subject: DeviceUnderTest) -> None:
     answer = checked.info(subject.device)
     require(answer.name, "the device has no name")
     if timing := answer.timing:
         require(timing.clock_hz > 0 and _are_amounts(timing), f"{timing} is out of range")
 
 
-def verdicts(subject: Subject) -> None:
+def verdicts(subject: DeviceUnderTest) -> None:
     for sample in samples():
         try:
             answer = checked.verdicts(subject.device, sample.model)
@@ -56,7 +56,7 @@ def verdicts(subject: Subject) -> None:
         require(is_steady, f"two queries about {sample} got different verdicts")
 
 
-def accepted_models_run(subject: Subject) -> None:
+def accepted_models_run(subject: DeviceUnderTest) -> None:
     accepted = [sample for sample in samples() if subject.accepts(sample.model)]
     require(accepted, "the device accepts none of the sample models, so little can be checked")
     for sample in accepted:
@@ -70,7 +70,7 @@ def accepted_models_run(subject: Subject) -> None:
         subject.device.release(handle)
 
 
-def unknown_ops(subject: Subject) -> None:
+def unknown_ops(subject: DeviceUnderTest) -> None:
     model, unknown = subject.sample.model, UnknownOp(unknown_name="NO_SUCH_OP", problem="unknown")
     for position in (0, 1):
         operations = list(model.operations)
@@ -88,7 +88,7 @@ def unknown_ops(subject: Subject) -> None:
                 raise
 
 
-def invalid_models(subject: Subject) -> None:
+def invalid_models(subject: DeviceUnderTest) -> None:
     for what, model in _invalid(subject.sample).items():
         with failing(f"a query about a model with {what}", ResultCode.BAD_DATA):
             subject.device.supported_operations(model)
@@ -96,7 +96,7 @@ def invalid_models(subject: Subject) -> None:
             subject.device.prepare(model)
 
 
-def vast_models(subject: Subject) -> None:
+def vast_models(subject: DeviceUnderTest) -> None:
     """A tensor of 2**50 elements fits no device."""
     small = subject.sample.model
     tensor = small.operands[0].type
@@ -107,7 +107,7 @@ def vast_models(subject: Subject) -> None:
         subject.device.prepare(model)
 
 
-def options(subject: Subject) -> None:
+def options(subject: DeviceUnderTest) -> None:
     sample = subject.sample
     choices: list[dict[str, Any]] = [{"allow_fp16": True}, {"a_later_option": 1}]
     choices += [{"preference": value} for value in get_args(Preference)]
@@ -119,7 +119,7 @@ def options(subject: Subject) -> None:
         subject.device.release(handle)
 
 
-def statelessness(subject: Subject) -> None:
+def statelessness(subject: DeviceUnderTest) -> None:
     sample = subject.sample
     handle = subject.device.prepare(sample.model)
     first = subject.run(handle, sample)
@@ -128,7 +128,7 @@ def statelessness(subject: Subject) -> None:
         compare_outputs(sample, first.outputs, sample.run(0))
 
 
-def capture(subject: Subject) -> None:
+def capture(subject: DeviceUnderTest) -> None:
     sample = subject.sample
     handle, values = subject.device.prepare(sample.model), sample.run(0)
     for wanted in ([1], list(range(len(values))), []):
@@ -138,7 +138,7 @@ def capture(subject: Subject) -> None:
             compare(f"captured operand {index}", captured[index], values[index], sample.tolerance)
 
 
-def handles(subject: Subject) -> None:
+def handles(subject: DeviceUnderTest) -> None:
     device, one, other = subject.device, subject.sample, replace(subject.sample, seed=1)
     released, kept = device.prepare(one.model), device.prepare(other.model)
     subject.run(released, one)
@@ -150,7 +150,7 @@ def handles(subject: Subject) -> None:
     subject.run(kept, other)
 
 
-def bad_inputs(subject: Subject) -> None:
+def bad_inputs(subject: DeviceUnderTest) -> None:
     sample = subject.sample
     handle, x = subject.device.prepare(sample.model), sample.run(0)[0]
     for what, inputs in {
@@ -165,22 +165,22 @@ def bad_inputs(subject: Subject) -> None:
         subject.run(handle, sample)
 
 
-def dynamic_shapes(subject: Subject) -> None:
+def dynamic_shapes(subject: DeviceUnderTest) -> None:
     if not subject.device.info().dynamic_shapes:
         raise InapplicableError("the device takes only static shapes")
-    sample = subject.variant("a symbolic extent here", rows=dims.symbol("n"))
+    sample = subject.variant("a symbolic dim here", rows=dims.symbol("n"))
     handle = subject.device.prepare(sample.model)
     for rows in (3, 0, 1, 9):
         subject.run(handle, sample, rows=rows)
 
 
-def large_tensors(subject: Subject) -> None:
+def large_tensors(subject: DeviceUnderTest) -> None:
     side = math.isqrt(_DEFAULT_MESSAGE_BYTES // subject.sample.dtype.itemsize) + 16
     sample = subject.variant("tensors above 4 MiB", rows=side, channels=side)
     subject.run(subject.device.prepare(sample.model), sample)
 
 
-def threads(subject: Subject) -> None:
+def threads(subject: DeviceUnderTest) -> None:
     device, sample = subject.device, subject.sample
     shared = device.prepare(sample.model)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from delegate.core.dims import Dim
-from delegate.core.model import AcceleratorModel, Operation
-from delegate.core.ops import OPS
-from delegate.core.tensors import Array, Operand, Quantization, TensorType
+from delegate.ir.dims import Dim
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.tensors import Array, Operand, Quantization, TensorType
+from delegate.ops import OPS
 
 _KINDS = ("float32", "qint8", "quint8", "qint16", "int32", "float16")
 _BINARY: dict[str, Callable[[Array, Array], Array]] = {

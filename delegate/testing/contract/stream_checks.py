@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from delegate.core.errors import ResultCode
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.errors import ResultCode
 from delegate.testing.contract.subject import InapplicableError, require
 from delegate.testing.contract.talk import Talk, chunks, expect
-from delegate.wire.generated import accelerator_pb2 as pb
 
 _INSTANT = 1e-9  # seconds, which have passed before any work can start
 _LARGEST_ID = 2**64 - 1

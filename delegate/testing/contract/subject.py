@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from delegate.client import checked
-from delegate.client.failures import DeadlineError, FatalError
-from delegate.core.device import Device, Execution, Handle
-from delegate.core.errors import DeviceError, ResultCode
-from delegate.core.model import AcceleratorModel
-from delegate.core.tensors import Array, format_shape
+from delegate.device.client import checked
+from delegate.device.client.failures import DeadlineError, FatalError
+from delegate.device.protocol import Device, Execution, Handle
+from delegate.errors import DeviceError, ResultCode
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Array, format_shape
 from delegate.testing.contract.samples import Sample, samples
 
 NO_ROOM = (ResultCode.OUT_OF_MEMORY, ResultCode.RESOURCE_EXHAUSTED_PERSISTENT)
@@ -62,7 +62,7 @@ def compare_outputs(sample: Sample, outputs: Sequence[Array], values: Sequence[A
 
 
 @dataclass
-class Subject:
+class DeviceUnderTest:
     device: Device
     found: Sample | None = None
 
@@ -100,4 +100,4 @@ class Subject:
         return execution
 
 
-Check = Callable[[Subject], None]
+Check = Callable[[DeviceUnderTest], None]

@@ -5,14 +5,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-from delegate.client.connection import Connection
-from delegate.client.failures import DeadlineError
-from delegate.client.remote import RemoteDevice
-from delegate.core.errors import DelegateError, DeviceError
+from delegate.device.client.connection import Connection
+from delegate.device.client.failures import DeadlineError
+from delegate.device.client.remote import RemoteDevice
+from delegate.errors import DelegateError, DeviceError
 from delegate.testing.contract.device_checks import DEVICE_CHECKS
 from delegate.testing.contract.samples import Sample
 from delegate.testing.contract.stream_checks import STREAM_CHECKS
-from delegate.testing.contract.subject import BreachError, InapplicableError, Subject
+from delegate.testing.contract.subject import BreachError, DeviceUnderTest, InapplicableError
 from delegate.testing.contract.talk import Talk
 
 _ON_DEVICE = {check.__name__: check for check in DEVICE_CHECKS}
@@ -22,7 +22,7 @@ _MOST_TIMEOUTS = 2
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
     name: str
     status: Literal["passed", "failed", "skipped"]
     message: str = ""
@@ -41,7 +41,7 @@ class Suite:
         self._sample: Sample | None = None
         self._timeouts = 0
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[CheckResult]:
         last = None
         for name in CHECKS:
             try:
@@ -53,22 +53,22 @@ class Suite:
             last = name
             yield result
 
-    def check(self, name: str) -> Result:
+    def check(self, name: str) -> CheckResult:
         if self._timeouts >= _MOST_TIMEOUTS:
-            return Result(name, "skipped", f"{_MOST_TIMEOUTS} checks have run out of time")
+            return CheckResult(name, "skipped", f"{_MOST_TIMEOUTS} checks have run out of time")
         with closing(self._dial()) as connection:
             try:
                 self._run(name, connection)
             except InapplicableError as error:
-                return Result(name, "skipped", str(error))
+                return CheckResult(name, "skipped", str(error))
             except (BreachError, DelegateError) as error:
                 self._timeouts += isinstance(error, DeadlineError)
-                return Result(name, "failed", str(error))
-        return Result(name, "passed")
+                return CheckResult(name, "failed", str(error))
+        return CheckResult(name, "passed")
 
     def _run(self, name: str, connection: Connection) -> None:
         device = RemoteDevice(connection, self.device, self._timeout, self._timeout)
-        subject = Subject(device, self._sample)
+        subject = DeviceUnderTest(device, self._sample)
         try:
             if name in _ON_DEVICE:
                 _ON_DEVICE[name](subject)

@@ -8,16 +8,16 @@ from typing import Any
 
 import grpc
 
-from delegate.client.connection import Connection
-from delegate.client.constants import digest
-from delegate.client.failures import Deadline
-from delegate.core.errors import ResultCode
+from delegate.device.client.connection import Connection
+from delegate.device.client.constants import digest
+from delegate.device.client.failures import Deadline
+from delegate.device.wire.answers import decode_error, decode_execution
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.models import encode_model
+from delegate.device.wire.tensors import encode_tensor
+from delegate.errors import ResultCode
 from delegate.testing.contract.samples import Sample
 from delegate.testing.contract.subject import BreachError, compare_outputs, require
-from delegate.wire.answers import decode_error, decode_execution
-from delegate.wire.generated import accelerator_pb2 as pb
-from delegate.wire.models import encode_model
-from delegate.wire.tensors import encode_tensor
 
 
 class Talk:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.core.tensors import TensorType
+from delegate.ir.tensors import TensorType
 from tests.conformance.emitter import scalar
 
 _FLOAT32 = TensorType(np.dtype(np.float32), ())

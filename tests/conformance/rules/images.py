@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.core.tensors import Operand, TensorType
+from delegate.ir.tensors import Operand, TensorType
 from tests.conformance.emitter import scalar
 from tests.conformance.rules.tensors import ACTIVATIONS, direct
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.core.tensors import Operand, Quantization, TensorType
+from delegate.ir.tensors import Operand, Quantization, TensorType
 from tests.conformance.rules.tensors import ACTIVATIONS
 
 

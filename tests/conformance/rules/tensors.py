@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.core.tensors import TensorType
+from delegate.ir.tensors import TensorType
 from tests.conformance.emitter import scalar
 
 ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT", "SIGMOID")

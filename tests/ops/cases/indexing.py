@@ -8,8 +8,8 @@ from tests.ops.cases.shapes import ANY
 from tests.ops.draw import BOOL, FLOAT, INDEX, Q8, case
 
 
-def below(draw, shape, extents, kinds=INDEX):
-    return draw.either(shape, draw.pick(*kinds), draw.rng.integers(0, extents, shape))
+def below(draw, shape, sizes, kinds=INDEX):
+    return draw.either(shape, draw.pick(*kinds), draw.rng.integers(0, sizes, shape))
 
 
 @case("GATHER", ANY)

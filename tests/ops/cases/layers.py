@@ -54,12 +54,12 @@ def awkward_rows(draw, shape):
     return draw.input(shape, "float32", values)
 
 
-def window(draw, extents=(1, 12)):
+def window(draw, sizes=(1, 12)):
     """The shape of an image but for its channels, the window's size, and the op's options."""
     size, dilation = draw.pick((1, 1), (3, 3), draw.pair(1, 5)), draw.pick((1, 1), draw.pair(1, 3))
     padding = draw.pick("SAME", "VALID")
     spans = [(s - 1) * d * (padding == "VALID") for s, d in zip(size, dilation, strict=True)]
-    image = [draw.int(1, 3), *(span + draw.int(*extents) for span in spans)]
+    image = [draw.int(1, 3), *(span + draw.int(*sizes) for span in spans)]
     stride = draw.pick((1, 1), (2, 2), draw.pair(1, 4))
     options = {"stride": stride, "dilation": dilation, "padding": padding}
     return image, size, options | {"activation": draw.activation()}
@@ -74,8 +74,8 @@ def _filter_shape(draw, size, groups=1):
     return [groups * draw.int(1, 8), *size, depth], 0, groups * depth
 
 
-def _convolve(draw, extents):
-    image, size, options = window(draw, extents)
+def _convolve(draw, sizes):
+    image, size, options = window(draw, sizes)
     shape, axis, channels = _filter_shape(draw, size, draw.pick(1, 1, 2, 3))
     kind = draw.type()
     weights, bias, out = weights_and_bias(draw, shape, axis, kind)
@@ -127,8 +127,8 @@ def _transposed(draw):
     padding, (depth, channels) = draw.pick("SAME", "VALID"), draw.pair(1, 9)
     batch, image = draw.int(1, 3), draw.pair(1, 8)
     grown = [
-        (extent - 1) * step + (1 if padding == "SAME" else taps) + draw.int(0, step - 1)
-        for extent, taps, step in zip(image, size, stride, strict=True)
+        (dim - 1) * step + (1 if padding == "SAME" else taps) + draw.int(0, step - 1)
+        for dim, taps, step in zip(image, size, stride, strict=True)
     ]
     shapes = [batch, *image, depth], [channels, *size, depth], [batch, *grown, channels]
     return *shapes, {"stride": stride, "padding": padding}
@@ -156,8 +156,8 @@ def mediapipe(draw):
     size = [step + draw.int(0, 2) for step in stride]
     (depth, channels), image = draw.pair(1, 9), draw.pair(1, 8)
     grown = [
-        extent * step + (0 if same else taps - step)
-        for extent, taps, step in zip(image, size, stride, strict=True)
+        dim * step + (0 if same else taps - step)
+        for dim, taps, step in zip(image, size, stride, strict=True)
     ]
     x = draw.input([2, *image, depth])
     inputs = [x, draw.constant([channels, *size, depth]), draw.constant([channels])]

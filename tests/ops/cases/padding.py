@@ -30,5 +30,5 @@ def pad_with_a_value(draw):
 @case("MIRROR_PAD", FLOAT + INDEX + Q8 + Q16)
 def mirror(draw):
     shape, mode = draw.shape(), draw.pick("REFLECT", "SYMMETRIC")
-    most = [extent - (mode == "REFLECT") for extent in shape]
+    most = [dim - (mode == "REFLECT") for dim in shape]
     return draw.emit(draw.input(shape), paddings(draw, most), mode=mode)

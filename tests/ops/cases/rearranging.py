@@ -40,7 +40,7 @@ def tile(draw):
 @case("BROADCAST_TO", ANY)
 def broadcast_to(draw):
     target = draw.shape((1, 5))
-    shape = [draw.pick(1, extent) for extent in target[draw.int(0, len(target)) :]]
+    shape = [draw.pick(1, dim) for dim in target[draw.int(0, len(target)) :]]
     return draw.emit(draw.input(shape), draw.constant([len(target)], draw.pick(*INDEX), target))
 
 

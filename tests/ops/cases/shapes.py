@@ -45,7 +45,7 @@ def expand_dims(draw):
 @case("SQUEEZE", ANY)
 def squeeze(draw):
     shape = draw.shape((1, 5), (1, 2))
-    ones = [axis - draw.pick(0, len(shape)) for axis, extent in enumerate(shape) if extent == 1]
+    ones = [axis - draw.pick(0, len(shape)) for axis, dim in enumerate(shape) if dim == 1]
     return draw.emit(draw.input(shape), squeeze_dims=ones[: draw.int(0, len(ones))])
 
 

@@ -10,7 +10,7 @@ def strided_slice(draw):
     count = draw.int(1, len(shape))
     shrink = draw.pick(0, draw.int(0, 2**count - 1))
     strides = [1 if shrink >> i & 1 else draw.pick(1, 1, 2, 3, -1, -2) for i in range(count)]
-    begin = [draw.int(-extent, extent - 1) for extent in shape[:count]]
+    begin = [draw.int(-dim, dim - 1) for dim in shape[:count]]
     end = [draw.pick(9 * step, draw.int(-7, 7)) for step in strides]
     masks = {key: draw.int(0, 2**count - 1) & ~shrink for key in ("begin_mask", "end_mask")}
     return draw.emit(draw.input(shape), begin, end, strides, shrink_axis_mask=shrink, **masks)
@@ -33,7 +33,7 @@ def end_as_an_offset(draw):
 @case("SLICE", ANY)
 def slice_of(draw):
     shape, index = draw.shape((1, 5)), draw.pick(*INDEX)
-    begin = [draw.int(0, extent - 1) for extent in shape]
+    begin = [draw.int(0, dim - 1) for dim in shape]
     size = [draw.pick(-1, draw.int(1, n - start)) for n, start in zip(shape, begin, strict=True)]
     x, rank = draw.input(shape), [len(shape)]
     return draw.emit(x, draw.either(rank, index, begin), draw.constant(rank, index, size))
@@ -44,7 +44,7 @@ def update_a_slice(draw):
     shape, kind = draw.shape(), draw.type()
     x = draw.input(shape, kind)
     update = draw.input(draw.pick(shape, *[[draw.int(1, n) for n in shape]] * 3), kind)
-    start = [draw.int(-1, extent) for extent in shape]
+    start = [draw.int(-1, dim) for dim in shape]
     return draw.emit(x, update, draw.either([len(shape)], draw.pick(*INDEX), start))
 
 

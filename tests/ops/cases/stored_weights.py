@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.importers.tflite.schema import schema
+from delegate.formats.tflite.schema import schema
 from tests.ops.draw import FLOAT, case
 
 
@@ -17,7 +17,7 @@ def sparse_constant(builder, dense, block):
     tensor = builder.constant(dense)
     blocks = dense.reshape(*dense.shape[:-1], -1, block)
     kept = blocks.any(-1)
-    levels = [schema.DimensionMetadataT(denseSize=extent) for extent in blocks.shape]
+    levels = [schema.DimensionMetadataT(denseSize=dim) for dim in blocks.shape]
     levels[-2] = schema.DimensionMetadataT(
         format=schema.DimensionType.SPARSE_CSR,
         arraySegmentsType=schema.SparseIndexVector.Uint16Vector,

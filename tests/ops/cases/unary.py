@@ -81,7 +81,7 @@ def with_an_option(draw):
 @case("PRELU", FLOAT + Q8 + Q16)
 def prelu(draw):
     shape = draw.shape((1, 4), (1, 12))
-    slopes = [draw.pick(1, extent) for extent in shape[draw.int(0, len(shape)) :]]
+    slopes = [draw.pick(1, dim) for dim in shape[draw.int(0, len(shape)) :]]
     kind = draw.type("qint8" if draw.kind == "qint16" else None, reach=1)
     return draw.emit(draw.input(shape), draw.either(slopes, kind), **draw.type())
 

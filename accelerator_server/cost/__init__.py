@@ -1,0 +1,1 @@
+"""A chip's cost model."""

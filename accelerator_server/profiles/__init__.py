@@ -1,0 +1,1 @@
+"""The profile format and its rules, beside the built-in profiles."""

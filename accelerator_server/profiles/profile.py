@@ -1,0 +1,186 @@
+"""Device profiles: TOML files that say what a simulated device can do."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+import msgspec
+
+from accelerator_server.cost.figures import CostFigures
+from accelerator_server.profiles.rule_tables import parse_rule
+from accelerator_server.spelling import spelled, spelled_ops
+from accelerator_server.tomlfile import naming, read_toml
+from delegate.device.protocol import LOWERINGS, FloatPrecision, Rounding, Signedness
+from delegate.errors import ConfigError
+from delegate.ir.tensors import DTYPES
+from delegate.ops import OPS
+from delegate.text import printable, quoted, suggestion
+
+FORMAT_VERSION = 1
+MAX_EXTENDS = 16
+
+_FOLDER = Path(__file__).parent
+_BUILT_IN = {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+_NAMES: dict[str, tuple[str, Collection[str]]] = {
+    "dtypes": ("type", DTYPES),
+    "lowerings": ("lowering", LOWERINGS),
+}
+_CHOICES = {"signedness": Signedness, "float_precision": FloatPrecision, "rounding": Rounding}
+_Table = TypeVar("_Table", bound=msgspec.Struct)
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    """A profile's keys. Once loaded, it has absorbed what it extends, and `only` is all its ops."""
+
+    format_version: int = FORMAT_VERSION
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    description: str = ""
+    extends: str | None = None
+    only: frozenset[str] = frozenset(OPS)
+    also: frozenset[str] = frozenset()
+    without: frozenset[str] = frozenset()
+    dtypes: frozenset[str] = frozenset(DTYPES)
+    signedness: Signedness | None = None
+    min_rank: _Count = 0
+    max_rank: _Count | None = None
+    equal_ranks: bool = False
+    dynamic_shapes: bool = True
+    broadcast: bool = True
+    max_working_bytes: _Count | None = None
+    max_constant_bytes: _Count | None = None
+    max_partitions: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
+    prefix_only: bool = False
+    lowerings: frozenset[str] | None = None
+    float_precision: FloatPrecision = "float32"
+    rounding: Rounding = "reference"
+    rules: dict[str, Any] = {}
+    """Each is a Rule, once loaded."""
+    cost: CostFigures | None = None
+
+    @property
+    def signedness_trait(self) -> Signedness:
+        """The key if it is given, or else what `dtypes` implies."""
+        if self.signedness:
+            return self.signedness
+        if ("int8" in self.dtypes) == ("uint8" in self.dtypes):
+            return "any"
+        return "signed" if "int8" in self.dtypes else "unsigned"
+
+
+def built_in_names() -> list[str]:
+    return list(_BUILT_IN)
+
+
+def load_profile(spec: str | os.PathLike[str]) -> Profile:
+    """The built-in profile of that name, or the one in that file."""
+    return _load(_locate(os.fspath(spec)), 0)
+
+
+def _locate(spec: str) -> Path:
+    if spec.lower() in _BUILT_IN:
+        return _BUILT_IN[spec.lower()]
+    if spec.lower().endswith(".toml"):
+        return Path(spec)
+    raise ConfigError(
+        f"there is no device {quoted(spec)}; give a built-in one"
+        f" ({', '.join(_BUILT_IN)}), a profile's path"
+        f" ending in .toml, or a server's address as grpc://HOST:PORT{suggestion(spec, _BUILT_IN)}"
+    )
+
+
+def _load(path: Path, depth: int) -> Profile:
+    with naming(path):
+        if not (given := read_toml(path)):
+            raise ConfigError('it has no keys; begin with extends = "reference"')
+        keys = {"name": printable(path.stem), "description": "", **_spelled(given)}
+        if path.parent == _FOLDER and (figures := _FOLDER / "costs" / path.name).is_file():
+            keys["cost"] = read_toml(figures)["cost"]
+        cost = keys.pop("cost", {})
+        own = _convert(keys, Profile)
+        if depth == MAX_EXTENDS:
+            raise ConfigError(f"extends goes more than {MAX_EXTENDS} deep, or in a circle")
+        parent = None if own.extends is None else _parent(own.extends, path.parent)
+    base = Profile(name=own.name) if parent is None else _load(parent, depth + 1)
+    merged = msgspec.structs.replace(base, **{key: getattr(own, key) for key in keys})
+    with naming(path):
+        if merged.max_rank is not None and merged.min_rank > merged.max_rank:
+            raise ConfigError(f"min_rank {merged.min_rank} is above max_rank {merged.max_rank}")
+        return msgspec.structs.replace(
+            merged,
+            only=(merged.only | own.also) - own.without,
+            also=frozenset(),
+            without=frozenset(),
+            rules=_merged_rules(base.rules, own.rules),
+            cost=_merged_cost(base.cost, cost),
+        )
+
+
+def _merged_rules(inherited: dict[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
+    """A rule replaces the inherited one of its name, and `false` drops that."""
+    rules = dict(inherited)
+    for name, table in _lower_cased("rules", tables).items():
+        if table is False:
+            del rules[spelled("rules", "inherited rule", name, inherited)]
+        else:
+            rules[name] = parse_rule(name, table)
+    return rules
+
+
+def _merged_cost(inherited: CostFigures | None, table: Any) -> CostFigures | None:
+    if not isinstance(table, dict):
+        raise ConfigError("cost: expected a table")
+    if not table:
+        return inherited
+    figures = msgspec.structs.asdict(inherited) if inherited else {}
+    for key, value in _lower_cased("cost", table).items():
+        figures[spelled("cost", "key", key, CostFigures.__struct_fields__)] = value
+    return _convert(figures, CostFigures, "cost: ")
+
+
+def _parent(spec: str, folder: Path) -> Path:
+    path = _BUILT_IN.get(spec.lower(), folder / spec)
+    if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        raise ConfigError(
+            f"extends: {quoted(spec)} is neither a built-in profile ({', '.join(_BUILT_IN)}) nor a"
+            f" file, counting from this one's folder{suggestion(spec, _BUILT_IN)}"
+        )
+    return path
+
+
+def _lower_cased(where: str, table: dict[str, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in table.items():
+        if key.lower() in lowered:
+            raise ConfigError(f"{where}: {quoted(key)} is given twice, in two letter cases")
+        lowered[key.lower()] = value
+    return lowered
+
+
+def _spelled(given: dict[str, Any]) -> dict[str, Any]:
+    """The keys and the names in them as we spell them. `_convert` reports wrong types."""
+    version = _lower_cased("keys", given).get("format_version", FORMAT_VERSION)
+    if isinstance(version, int) and version != FORMAT_VERSION:
+        raise ConfigError(f"format_version is {version}, and this release reads {FORMAT_VERSION}")
+    for key in given:
+        if key.lower() in CostFigures.__struct_fields__:
+            raise ConfigError(f"the key {quoted(key)} belongs in the [cost] table")
+    keys = {spelled("", "key", key, Profile.__struct_fields__): given[key] for key in given}
+    for key in ("only", "also", "without"):
+        if isinstance(keys.get(key), list):
+            keys[key] = spelled_ops(key, keys[key])
+    for key, (noun, known) in _NAMES.items():
+        if isinstance(names := keys.get(key), list):
+            keys[key] = [spelled(key, noun, n, known) if isinstance(n, str) else n for n in names]
+    for key, choices in _CHOICES.items():
+        if isinstance(keys.get(key), str):
+            keys[key] = spelled(key, "value", keys[key], get_args(choices))
+    return keys
+
+
+def _convert(keys: dict[str, Any], kind: type[_Table], where: str = "") -> _Table:
+    try:
+        return msgspec.convert(keys, kind)
+    except msgspec.ValidationError as error:
+        raise ConfigError(where + str(error).replace("$.", "")) from None

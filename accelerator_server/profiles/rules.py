@@ -1,0 +1,162 @@
+"""A profile's rules: how they are applied to an operation, and put in words."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accelerator_server.profiles.quantities import KINDS, Quantity, Use
+from delegate.device.protocol import Reason
+from delegate.ops import OPS
+from delegate.text import listed
+
+_WORDS = {
+    "in": "",
+    "not": "not ",
+    "min": "at least ",
+    "max": "at most ",
+    "multiple_of": "a multiple of ",
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One test of one quantity, which each of its values must pass."""
+
+    quantity: Quantity
+    test: str
+    limit: Any
+
+    def failure(self, use: Use, device: str) -> str | None:
+        """What was found and what is allowed, if a value fails or is not known."""
+        words, values = self.quantity.words, list(self.quantity.measure(use))
+        wanted = self._wanted(use) if values else []
+        if None in values or None in wanted:
+            return f"{words} is not known in advance, and {device} needs {self}"
+        for value in values:
+            if self._passes(value, wanted):
+                continue
+            if self.quantity.domain == "flag" and self.test == "in":
+                return f"{_state(words, value)}, and {device} needs {self}"
+            found = f"{words} {_shown(value)}"
+            if self.test in ("min", "max"):
+                side = "below" if self.test == "min" else "above"
+                return f"{found} is {side} {device}'s limit of {_shown(self.limit)}"
+            if self.test in ("same_as", "all_equal"):
+                other = next(other for other in wanted if other != value)
+                name = self.limit.words if self.test == "same_as" else words
+                return f"{found} differs from {name} {_shown(other)}, and {device} needs them equal"
+            if self.test == "not":
+                return f"{device} does not take {found}"
+            return f"{device} does not take {found}, only {self._allowed()}"
+        return None
+
+    def holds(self, use: Use) -> bool | None:
+        """As a condition: false if the op has no such quantity, and None if it is not known."""
+        if not (values := list(self.quantity.measure(use))):
+            return False
+        if None in values or None in (wanted := self._wanted(use)):
+            return None
+        return all(self._passes(value, wanted) for value in values)
+
+    def _wanted(self, use: Use) -> list[Any]:
+        if self.test == "same_as":
+            return list(set(self.limit.measure(use)))
+        if self.test == "all_equal":
+            return list(self.quantity.measure(use))[:1]
+        return self.limit if isinstance(self.limit, list) else [self.limit]
+
+    def _passes(self, value: Any, wanted: Sequence[Any]) -> bool:
+        match self.test:
+            case "min":
+                return bool(value >= self.limit)
+            case "max":
+                return bool(value <= self.limit)
+            case "multiple_of":
+                return bool(value % self.limit == 0)
+            case "same_as" | "all_equal":
+                return all(value == other for other in wanted)
+        names = [value]
+        if self.quantity.domain == KINDS:  # "int8" also stands for its quantized kinds
+            names.append(value.removeprefix("q").removesuffix("/channel"))
+        return any(name in wanted for name in names) == (self.test == "in")
+
+    def _allowed(self) -> str:
+        limits = self.limit if isinstance(self.limit, list) else [self.limit]
+        return _WORDS[self.test] + listed(map(_shown, limits), "or")
+
+    def __str__(self) -> str:
+        words = self.quantity.words
+        if self.test == "same_as":
+            return f"{words} equal to {self.limit.words}"
+        if self.test == "all_equal":
+            return f"every {words} equal"
+        if self.quantity.domain == "flag":
+            return _state(words, self.limit[0])
+        return f"{words} {self._allowed()}"
+
+
+Condition = tuple[Limit, ...]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """It binds its ops where some `when` holds, or there is none, and no `unless` does."""
+
+    ops: frozenset[str]
+    when: tuple[Condition, ...]
+    unless: tuple[Condition, ...]
+    require: Condition
+    hint: str
+    lowering: str = ""
+    """If set, the rule says only when a refused operation may be lowered in this way."""
+
+    def reasons(self, use: Use, device: str) -> Iterator[Reason]:
+        # What is not known counts against the operation: a false yes is the costly mistake.
+        if use.op.name not in self.ops:
+            return
+        met = [each for each in self.when if all(c.holds(use) is not False for c in each)]
+        if self.when and not met:
+            return
+        if any(all(check.holds(use) for check in each) for each in self.unless):
+            return
+        for check in self.require:
+            if failure := check.failure(use, device):
+                hint = self.hint and f"; {self.hint}"
+                code = f"no_{self.lowering}" if self.lowering else check.quantity.code
+                yield Reason(code, f"{failure}{self._conditions(met[:1])}{hint}")
+
+    def in_words(self, available: frozenset[str]) -> str:
+        """Names only the ops that the device has."""
+        if self.lowering:
+            available = frozenset(OPS)
+        bound, spared = sorted(self.ops & available), sorted(available - self.ops)
+        ops = ", ".join(bound)
+        if len(spared) < len(bound):
+            ops = f"all ops but {', '.join(spared)}" if spared else "all ops"
+        if self.lowering:
+            ops = f"the lowering {self.lowering} of {ops}"
+        return f"{ops}: {'; '.join(map(str, self.require))}{self._conditions(self.when)}"
+
+    def _conditions(self, when: Sequence[Condition]) -> str:
+        return "".join(
+            f", {lead} " + ", or ".join(" and ".join(map(str, each)) for each in conditions)
+            for lead, conditions in (("given", when), ("except with", self.unless))
+            if conditions
+        )
+
+
+def _state(words: str, value: bool) -> str:
+    """A flag in words, such as: weights not constant."""
+    subject, _, last = words.rpartition(" ")
+    if last in ("constant", "present", "quantized", "padded"):
+        return words if value else f"{subject} not {last}"
+    return f"{words} {'on' if value else 'off'}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{int(value):,}" if math.isfinite(value) and value % 1 == 0 else f"{value:.6g}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return value if isinstance(value, str) else f"({value})"

@@ -1,0 +1,188 @@
+"""One client's stream: its constants, its prepared models, and the answer to each request."""
+
+import itertools
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from accelerator_server.faults import DropConnection
+from accelerator_server.rpc.capacity import Capacity, Job, Quota
+from accelerator_server.rpc.constants import ConstantStore
+from accelerator_server.rpc.logs import event
+from accelerator_server.simulator.device import device_error
+from delegate.device.protocol import Device, Handle
+from delegate.device.wire import answers
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.models import decode_model, named_sizes
+from delegate.device.wire.tensors import decode_tensor
+from delegate.errors import DeviceError, ModelError, OpError, ResultCode
+from delegate.ir.model import AcceleratorModel
+from delegate.text import quoted
+
+_MOST_NAME_CHARACTERS = 200
+_MOST_FRAMING_BYTES = 192  # for a tensor's type, shape and place in a reply
+
+
+@dataclass(frozen=True)
+class _ClientModel:
+    device: Device
+    handle: Handle
+    constants: list[bytes]
+    priority: str
+
+    def release(self) -> None:
+        self.device.release(self.handle)
+
+
+class ClientState:
+    """Handles are numbered per tenant, so no client can name another's models."""
+
+    def __init__(self, devices: Mapping[str, Device], capacity: Capacity) -> None:
+        self._devices, self._capacity, self._limits = devices, capacity, capacity.limits
+        self._constants = ConstantStore(capacity)
+        self._models = Quota(capacity.limits, "models", "prepared models for one client")
+        self._prepared: dict[int, _ClientModel] = {}
+        self._numbers = itertools.count(1)
+
+    def priority(self, request: pb.Request) -> str | None:
+        """None for a request that needs no worker, and goes ahead even if nobody waits for it."""
+        match request.WhichOneof("call"):
+            case "execute":
+                prepared = self._prepared.get(request.execute.handle)
+                return prepared.priority if prepared else ""
+            case "query":
+                return request.query.options.priority
+            case "prepare":
+                return request.prepare.options.priority
+        return None
+
+    def answer(self, job: Job) -> pb.Reply | DeviceError:
+        """Never raises."""
+        request = job.request
+        reply = pb.Reply(id=request.id)
+        try:
+            match request.WhichOneof("call"):
+                case "execute":
+                    self._execute(request.execute, job, reply)
+                case "query":
+                    self._compile(request.query, job, reply)
+                case "prepare":
+                    self._compile(request.prepare, job, reply)
+                case "upload":
+                    self._constants.upload(request.upload)
+                    reply.done.SetInParent()
+                case "release":
+                    self._release(request.release.handle)
+                    reply.done.SetInParent()
+                case _:
+                    raise DeviceError(
+                        ResultCode.BAD_DATA, "the request holds no call that this server knows"
+                    )
+        except DropConnection as error:
+            return DropConnection(error.message)
+        except Exception as error:
+            failure = _as_device_error(error)
+            if job.abandoned() and self.priority(request) is not None:
+                return job.why_abandoned()
+            # A copy, since a traceback would keep the device's memory alive.
+            return DeviceError(failure.code, failure.message, operations=failure.operations)
+        return reply
+
+    def close(self) -> None:
+        for number in list(self._prepared):
+            try:
+                self._forget(number).release()
+            except Exception as error:
+                event("release_failed", message=_as_device_error(error).message)
+        self._constants.close()
+
+    def _compile(self, call: pb.Query | pb.Prepare, job: Job, reply: pb.Reply) -> None:
+        if (device := self._devices.get(call.device)) is None:
+            name = quoted(call.device[:_MOST_NAME_CHARACTERS])
+            raise DeviceError(ResultCode.UNAVAILABLE_DEVICE, f"there is no device {name}")
+        options = {**answers.decode_options(call.options), "abandoned": job.abandoned}
+        self._limits.check_counts(call.model)
+        named = named_sizes(call.model)
+        self._limits.check("tensor_bytes", max(named.values(), default=0), "bytes in one tensor")
+        self._limits.check("constant_bytes", sum(named.values()), "bytes of constants")
+        constants = self._constants.take(list(named))
+        held = list(constants)
+        try:
+            if len(constants) < len(named):
+                reply.missing.sha256.extend(key for key in named if key not in constants)
+                return
+            model = decode_model(call.model, constants)
+            model.validate()
+            self._limits.check_sizes(model)
+            if isinstance(call, pb.Query):
+                answers.encode_verdicts(
+                    device.supported_operations(model, **options), reply.verdicts
+                )
+            else:
+                handle = self._prepare(device, model, options)
+                reply.prepared.handle = number = next(self._numbers)
+                self._prepared[number] = _ClientModel(device, handle, held, call.options.priority)
+                held = []
+        finally:
+            self._constants.give_back(held)
+
+    def _prepare(self, device: Device, model: AcceleratorModel, options: dict[str, Any]) -> Handle:
+        with ExitStack() as undo:
+            for quota in (self._models, self._capacity.models):
+                quota.take()
+                undo.callback(quota.give_back)
+            handle = device.prepare(model, budget=self._capacity.budget, **options)
+            undo.pop_all()
+        return handle
+
+    def _execute(self, call: pb.Execute, job: Job, reply: pb.Reply) -> None:
+        if (prepared := self._prepared.get(call.handle)) is None:
+            raise _no_such_model(call.handle)
+        limits, inputs = self._limits, []
+        limits.check("operands", len(call.inputs), "inputs")
+        for tensor in call.inputs:
+            inputs.append(array := decode_tensor(tensor))
+            limits.check("tensor_bytes", array.nbytes, "bytes in one tensor")
+        options: dict[str, Any] = {}
+        if call.capture:
+            limits.check("operands", len(call.capture), "operands to capture")
+            options["capture"] = list(call.capture)
+        execution = prepared.device.execute(
+            prepared.handle, inputs, abandoned=job.abandoned, **options
+        )
+        results = [*execution.outputs, *execution.captured.values()]
+        size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in results])
+        limits.check("message_bytes", size, "bytes of results")
+        reply.executed.SetInParent()
+        answers.encode_execution(execution, reply.executed)
+
+    def _release(self, number: int) -> None:
+        prepared = self._forget(number)
+        self._constants.release(prepared.constants, is_last=not self._prepared)
+        prepared.release()
+
+    def _forget(self, number: int) -> _ClientModel:
+        if (prepared := self._prepared.pop(number, None)) is None:
+            raise _no_such_model(number)
+        self._models.give_back()
+        self._capacity.models.give_back()
+        return prepared
+
+
+def _no_such_model(number: int) -> DeviceError:
+    return DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {number} on this stream")
+
+
+def _as_device_error(error: Exception) -> DeviceError:
+    if isinstance(error, DeviceError):
+        return error
+    if isinstance(error, OpError):
+        return device_error(error)
+    if isinstance(error, ModelError):
+        return DeviceError(ResultCode.BAD_DATA, str(error))
+    if isinstance(error, MemoryError):
+        return DeviceError(ResultCode.OUT_OF_MEMORY, "the server is out of memory")
+    event("device_raised", logging.ERROR, error)
+    return DeviceError(ResultCode.OP_FAILED, f"the device raised {type(error).__name__}: {error}")

@@ -1,0 +1,1 @@
+"""A Device that follows a profile."""

@@ -1,0 +1,147 @@
+"""A Device that follows a profile, and computes with NumPy."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+from accelerator_server.cost import estimator
+from accelerator_server.profiles.profile import Profile, load_profile
+from accelerator_server.simulator import constraints
+from delegate.device.protocol import DeviceInfo, Execution, Verdict
+from delegate.errors import DeviceError, OpError, ResultCode, TooLargeError
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Array
+from delegate.runtime import Program
+from delegate.runtime.budget import DEFAULT_BUDGET
+from delegate.runtime.stage import Shapes
+from delegate.version import VERSION
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    program: Program
+    check_memory: Callable[[Shapes], None] | None
+
+
+class SimulatedDevice:
+    """The device that a built-in profile's name, or the path of a profile, describes."""
+
+    def __init__(self, profile: str | os.PathLike[str] = "reference") -> None:
+        self._profile = load_profile(profile)
+        self._prepared: dict[int, _Compiled] = {}
+        self._handles = itertools.count(1)
+
+    def info(self) -> DeviceInfo:
+        profile = self._profile
+        return DeviceInfo(
+            profile.name,
+            description=profile.description,
+            version=VERSION,
+            dynamic_shapes=profile.dynamic_shapes,
+            limits=constraints.in_words(profile),
+            signedness=profile.signedness_trait,
+            max_partitions=profile.max_partitions,
+            prefix_only=profile.prefix_only,
+            lowerings=None if profile.lowerings is None else tuple(sorted(profile.lowerings)),
+            float_precision=profile.float_precision,
+            rounding=profile.rounding,
+            timing=profile.cost.timing if profile.cost else None,
+        )
+
+    def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        verdicts = self._verdicts(model)
+        if (chip := self._profile.cost) is None:
+            return verdicts
+        costs = estimator.costs(chip, model, [verdict.accepted for verdict in verdicts])
+        return [replace(verdict, cost=cost) for verdict, cost in zip(verdicts, costs, strict=True)]
+
+    def prepare(self, model: AcceleratorModel, **options: Any) -> int:
+        for position, verdict in enumerate(self._verdicts(model)):
+            if not verdict.accepted:
+                raise DeviceError(
+                    ResultCode.BAD_DATA, verdict.reasons[0].message, operations=[position]
+                )
+        check = None
+        if self._profile.max_working_bytes is not None:
+            check = lru_cache(256)(partial(_check_memory_at, self._profile, model))
+        half = self._profile.float_precision == "float16" or options.get("allow_fp16", False)
+        try:
+            program = Program(
+                model,
+                rounding=self._profile.rounding,
+                half=half,
+                budget=options.get("budget", DEFAULT_BUDGET),
+                abandoned=options.get("abandoned"),
+            )
+        except OpError as error:
+            raise device_error(error) from None
+        handle = next(self._handles)
+        self._prepared[handle] = _Compiled(program, check)
+        return handle
+
+    def execute(
+        self, handle: int, inputs: Sequence[Array], *, capture: Sequence[int] = (), **options: Any
+    ) -> Execution:
+        if (prepared := self._prepared.get(handle)) is None:
+            raise DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {handle}")
+        try:
+            if prepared.check_memory:
+                prepared.program.check(inputs)
+                prepared.check_memory(tuple(array.shape for array in inputs))
+            outputs, captured = prepared.program.run(inputs, set(capture), options.get("abandoned"))
+        except OpError as error:
+            raise device_error(error) from None
+        return Execution(outputs, captured=captured, memory_plans=prepared.program.memory_plans)
+
+    def release(self, handle: int) -> None:
+        if self._prepared.pop(handle, None) is None:
+            raise DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {handle}")
+
+    def _verdicts(self, model: AcceleratorModel) -> list[Verdict]:
+        try:
+            model.validate()
+        except OpError as error:
+            raise device_error(error) from None
+        verdicts = [
+            Verdict(list(constraints.reasons_against(self._profile, model, op)), permanent=True)
+            for op in model.operations
+        ]
+        if all(verdict.accepted for verdict in verdicts):
+            _check_memory(self._profile, model)
+        return verdicts
+
+
+def device_error(error: OpError) -> DeviceError:
+    code = (
+        ResultCode.RESOURCE_EXHAUSTED_PERSISTENT
+        if isinstance(error, TooLargeError)
+        else ResultCode.BAD_DATA
+    )
+    return DeviceError(
+        code, str(error), operations=[] if error.operation is None else [error.operation]
+    )
+
+
+def _check_memory(profile: Profile, model: AcceleratorModel) -> None:
+    if excess := constraints.memory_excess(profile, model):
+        raise DeviceError(ResultCode.OUT_OF_MEMORY, excess)
+
+
+def _check_memory_at(profile: Profile, model: AcceleratorModel, shapes: Shapes) -> None:
+    """Checks a run that may be larger than the planned shapes, which are known to fit."""
+    inputs = [model.operands[index] for index in model.inputs]
+    if all(
+        a <= b
+        for o, shape in zip(inputs, shapes, strict=True)
+        for a, b in zip(shape, o.expected_shape, strict=True)
+    ):
+        return
+    sized = model.at_shapes(shapes)
+    operands = (
+        replace(o, planned_shape=s.expected_shape)
+        for o, s in zip(model.operands, sized, strict=True)
+    )
+    _check_memory(profile, replace(model, operands=tuple(operands)))

@@ -1,0 +1,1 @@
+"""The one way to make operations, which records the source nodes that they came from."""

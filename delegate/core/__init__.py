@@ -1,1 +1,0 @@
-"""Types, ops, kernels and the executor, shared by client and server."""

@@ -1,0 +1,1 @@
+"""The Device protocol, its wire form, and the gRPC client."""

@@ -1,0 +1,107 @@
+"""Checks every answer of a device, whoever wrote it, before anything relies on it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, get_args
+
+from delegate.device.client.failures import FatalError
+from delegate.device.protocol import (
+    Device,
+    DeviceInfo,
+    Execution,
+    FloatPrecision,
+    Reason,
+    Rounding,
+    Signedness,
+    Verdict,
+)
+from delegate.errors import DeviceError, OpError, ResultCode
+from delegate.ir.dims import Symbolic
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Array, format_shape
+from delegate.runtime.stage import check_dims
+from delegate.text import counted, quoted
+
+_TRAITS = {"signedness": Signedness, "float_precision": FloatPrecision, "rounding": Rounding}
+
+
+def malformed(what: str) -> DeviceError:
+    return FatalError(ResultCode.BAD_DATA, f"the device's answer is malformed: {what}")
+
+
+def info(device: Device) -> DeviceInfo:
+    answer: object = device.info()
+    if not isinstance(answer, DeviceInfo):
+        raise malformed(f"info gave a {type(answer).__name__}, not a DeviceInfo")
+    for trait, known in _TRAITS.items():
+        if getattr(answer, trait) not in get_args(known):
+            raise malformed(f"{quoted(getattr(answer, trait))} is not a kind of {trait}")
+    return answer
+
+
+def verdicts(device: Device, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+    answer: object = device.supported_operations(model, **options)
+    if not isinstance(answer, Sequence) or not all(map(_is_verdict, answer)):
+        raise malformed("supported_operations did not give a list of Verdicts, each with Reasons")
+    if len(answer) != len(model.operations):
+        raise malformed(
+            f"{counted(len(answer), 'verdict')} for {counted(len(model.operations), 'operation')}"
+        )
+    return answer
+
+
+class Prepared:
+    """A model that is prepared on a device."""
+
+    def __init__(self, device: Device, model: AcceleratorModel, **options: Any) -> None:
+        self._device, self._model = device, model
+        self.handle = device.prepare(model, **options)
+        self._checked: object = None
+
+    def execute(
+        self, inputs: Sequence[Array], capture: Sequence[int] = (), **options: Any
+    ) -> Execution:
+        if capture:
+            options["capture"] = capture
+        answer: object = self._device.execute(self.handle, inputs, **options)
+        if not isinstance(answer, Execution):
+            raise malformed(f"execute gave a {type(answer).__name__}, not an Execution")
+        try:
+            types = [(array.dtype, array.shape) for array in (*inputs, *answer.outputs)]
+        except (AttributeError, TypeError):
+            raise malformed("the outputs are not a list of arrays") from None
+        if types != self._checked:
+            self._check(inputs, answer.outputs)
+            self._checked = types
+        if capture:
+            self._check_captured(capture, answer.captured)
+        return answer
+
+    def _check_captured(self, capture: Sequence[int], captured: object) -> None:
+        for index in capture:
+            array = captured.get(index) if isinstance(captured, Mapping) else None
+            if array is None or getattr(array, "dtype", "") != self._model.operands[index].dtype:
+                raise malformed(f"operand {index} was not captured in its declared type")
+
+    def _check(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        model = self._model
+        if len(outputs) != len(model.outputs):
+            raise malformed(
+                f"{counted(len(outputs), 'output')} from a model with {len(model.outputs)}"
+            )
+        sizes: dict[Symbolic, int] = {}
+        for index, array in zip(model.inputs + model.outputs, (*inputs, *outputs), strict=True):
+            declared = model.operands[index]
+            with suppress(OpError):
+                check_dims(declared, array.shape, sizes)
+                if array.dtype == declared.dtype:
+                    continue
+            raise malformed(
+                f"a tensor declared as {declared.type} is {array.dtype}{format_shape(array.shape)}"
+            )
+
+
+def _is_verdict(verdict: object) -> bool:
+    return isinstance(verdict, Verdict) and all(
+        isinstance(reason, Reason) for reason in verdict.reasons
+    )

@@ -1,0 +1,223 @@
+"""A Device on the other side of a gRPC connection."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from delegate.device.client.checked import malformed
+from delegate.device.client.connection import Connection as Connection
+from delegate.device.client.constants import digest, upload
+from delegate.device.client.failures import LOST, Deadline, InterruptedStreamError, ReplayError
+from delegate.device.client.stream import Stream
+from delegate.device.protocol import DeviceInfo, Execution, Verdict
+from delegate.device.wire import answers
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.models import encode_model
+from delegate.device.wire.tensors import encode_tensor, fits_a_message
+from delegate.errors import DeviceError, ModelError, ResultCode
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import MAX_TENSOR_BYTES, Array
+
+RELEASE_SECONDS = 4
+
+_Answer = TypeVar("_Answer")
+
+_UPLOAD_ROUNDS = 5  # more than one is needed only if the server drops constants in between
+_MORE_STREAMS = 2
+
+
+@dataclass
+class _RemoteModel:
+    """A model, and its handle on the stream where it was last prepared."""
+
+    model: AcceleratorModel
+    options: Mapping[str, Any]
+    where: tuple[Stream, int]
+    released: bool = False
+    dead: tuple[Stream, int] | None = None
+    """Where the device has said that it no longer has the model."""
+    replay: Future[None] | None = None
+
+    @property
+    def is_gone(self) -> bool:
+        return self.where is self.dead or not self.where[0].is_open
+
+
+class RemoteDevice:
+    """Each call also takes a `deadline`, in place of its timeout."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        name: str | None = None,
+        prepare_timeout: float = 300,
+        execute_timeout: float = 60,
+    ) -> None:
+        self._connection = connection
+        self._info = connection.use(name)
+        self._prepare_timeout, self._execute_timeout = prepare_timeout, execute_timeout
+        self._lock = threading.Lock()
+
+    def info(self) -> DeviceInfo:
+        return self._info
+
+    def supported_operations(
+        self, model: AcceleratorModel, *, deadline: Deadline | None = None, **options: Any
+    ) -> Sequence[Verdict]:
+        deadline = deadline or Deadline("supported_operations", self._prepare_timeout)
+        _, reply = _resent(self._send_model, "query", model, options, deadline)
+        return answers.decode_verdicts(_expect(reply, "verdicts").verdicts)
+
+    def prepare(
+        self, model: AcceleratorModel, *, deadline: Deadline | None = None, **options: Any
+    ) -> _RemoteModel:
+        deadline = deadline or Deadline("prepare", self._prepare_timeout)
+        return _RemoteModel(model, options, _resent(self._prepare, model, options, deadline))
+
+    def execute(
+        self,
+        handle: _RemoteModel,
+        inputs: Sequence[Array],
+        *,
+        capture: Sequence[int] = (),
+        deadline: Deadline | None = None,
+        **options: Any,
+    ) -> Execution:
+        deadline = deadline or Deadline("execute", self._execute_timeout)
+        _check_handle(handle)
+        if not fits_a_message(inputs):
+            message = f"the inputs are above the limit of {MAX_TENSOR_BYTES:,} bytes for one run"
+            raise DeviceError(ResultCode.RESOURCE_EXHAUSTED_PERSISTENT, message)
+        if capture and not all(0 <= index < len(handle.model.operands) for index in capture):
+            raise DeviceError(ResultCode.BAD_DATA, "an operand to capture does not exist")
+        reply = _resent(self._execute, handle, inputs, capture, deadline)
+        try:
+            return answers.decode_execution(_expect(reply, "executed").executed)
+        except ModelError as error:
+            raise malformed(str(error)) from None
+
+    def release(self, handle: _RemoteModel, *, deadline: Deadline | None = None) -> None:
+        _check_handle(handle)
+        handle.released = True
+        _free(handle.where, deadline or Deadline("release", RELEASE_SECONDS))
+
+    def _execute(
+        self,
+        handle: _RemoteModel,
+        inputs: Sequence[Array],
+        capture: Sequence[int],
+        deadline: Deadline,
+    ) -> pb.Reply:
+        if handle.is_gone:
+            self._await_replay(handle, deadline)
+        request = pb.Request()
+        stream, request.execute.handle = where = handle.where
+        request.execute.capture.extend(capture)
+        try:
+            for array in inputs:
+                encode_tensor(array, request.execute.inputs.add())
+        except ModelError as error:
+            raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
+        try:
+            return stream.call(request, deadline)
+        except DeviceError as error:
+            if error.code in (*LOST, ResultCode.BAD_STATE) and where is handle.where:
+                handle.dead = where
+            raise
+
+    def _await_replay(self, handle: _RemoteModel, deadline: Deadline) -> None:
+        """The replay outlives a run that cannot wait for it, or a slow one would never end."""
+        self._connection.stream(deadline)
+        with self._lock:
+            if not handle.is_gone:
+                return
+            if handle.replay is None or handle.replay.done():
+                handle.replay = Future()
+                threading.Thread(
+                    target=self._replay,
+                    args=(handle, handle.replay),
+                    name="delegate-replay",
+                    daemon=True,
+                ).start()
+            replay = handle.replay
+        try:
+            replay.result(deadline.left())
+        except TimeoutError:
+            raise deadline.missed(self._connection.address) from None
+        except DeviceError as error:
+            kind = ReplayError if type(error) is DeviceError else type(error)
+            raise kind(error.code, error.message, operations=error.operations) from None
+
+    def _replay(self, handle: _RemoteModel, done: Future[None]) -> None:
+        deadline = Deadline("prepare", self._prepare_timeout)
+        try:
+            with suppress(DeviceError):
+                _free(handle.where, deadline)
+            handle.where = self._prepare(handle.model, handle.options, deadline)
+            if handle.released:  # meanwhile, by another thread
+                _free(handle.where, deadline)
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    def _prepare(
+        self, model: AcceleratorModel, options: Mapping[str, Any], deadline: Deadline
+    ) -> tuple[Stream, int]:
+        stream, reply = self._send_model("prepare", model, options, deadline)
+        return stream, _expect(reply, "prepared").prepared.handle
+
+    def _send_model(
+        self, call: str, model: AcceleratorModel, options: Mapping[str, Any], deadline: Deadline
+    ) -> tuple[Stream, pb.Reply]:
+        stream = self._connection.stream(deadline)
+        request = pb.Request()
+        body = getattr(request, call)
+        body.device = self._info.name
+        answers.encode_options(options, body.options)
+        try:
+            constants = encode_model(model, digest, body.model)
+        except ModelError as error:
+            raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
+        for _ in range(_UPLOAD_ROUNDS):
+            reply = stream.call(request, deadline)
+            if not reply.HasField("missing"):
+                return stream, reply
+            if not constants.keys() >= set(reply.missing.sha256):
+                raise malformed("it asks for constants that the model does not name")
+            upload(stream, {sha256: constants[sha256] for sha256 in reply.missing.sha256}, deadline)
+        raise malformed("it keeps asking for constants that were sent")
+
+
+def _resent(call: Callable[..., _Answer], *arguments: Any) -> _Answer:
+    """Makes a call again if its stream ends under it, as one does that was idle for too long.
+
+    That is safe because a device keeps no state. If the server is gone, the next stream says so.
+    """
+    for _ in range(_MORE_STREAMS):
+        try:
+            return call(*arguments)
+        except InterruptedStreamError:
+            continue
+    return call(*arguments)
+
+
+def _free(where: tuple[Stream, int], deadline: Deadline) -> None:
+    stream, number = where
+    with suppress(InterruptedStreamError):  # a stream's models end with it
+        if stream.is_open:
+            stream.call(pb.Request(release=pb.Release(handle=number)), deadline)
+
+
+def _check_handle(handle: object) -> None:
+    if not isinstance(handle, _RemoteModel) or handle.released:
+        raise DeviceError(ResultCode.BAD_STATE, "no model is prepared under that handle")
+
+
+def _expect(reply: pb.Reply, result: str) -> pb.Reply:
+    if not reply.HasField(result):
+        raise malformed(f"it is {reply.WhichOneof('result') or 'empty'}, not {result}")
+    return reply

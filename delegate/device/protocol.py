@@ -1,0 +1,157 @@
+"""The Device protocol, and the values that cross it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias, TypeGuard, runtime_checkable
+
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.numerics import Rounding as Rounding
+from delegate.ir.tensors import Array
+
+Handle: TypeAlias = Any
+"""Whatever a device uses to name a prepared model. The delegate only hands it back."""
+
+
+Signedness = Literal["any", "signed", "unsigned"]
+FloatPrecision = Literal["float32", "float16"]
+Preference = Literal["low_power", "fast_single_answer", "sustained_speed"]
+Priority = Literal["low", "medium", "high"]
+
+LOWERINGS = (
+    *("dequantize", "qd8", "softmax", "lookup_table", "hard_swish", "pack", "unpack", "split_v"),
+    *("squared_difference", "cos", "keep_dims", "requantize", "leaky_relu", "zero_bias"),
+    *("ranks", "signedness"),
+)
+"""What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit."""
+BARS = {f"no_{name}": name for name in LOWERINGS}
+"""The reason codes by which a device that refuses an operation rules out one lowering of it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """What turns cycles into time, and what a partition costs beyond its operations."""
+
+    clock_hz: float
+    launch_cycles: float = 0
+    transfer_cycles_per_byte: float = 0
+    """For a partition's inputs and outputs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """An estimate for one run of an operation, at the planned shapes."""
+
+    compute_cycles: float
+    memory_cycles: float = 0
+    macs: int = 0
+    memory_bytes: int = 0
+    """The bytes that it reads and writes."""
+
+    @property
+    def cycles(self) -> float:
+        return max(self.compute_cycles, self.memory_cycles)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device's name, and the traits that no verdict on a single operation can tell."""
+
+    name: str
+    _: KW_ONLY
+    description: str = ""
+    version: str = field(default="", compare=False)
+    """The driver's. Cached answers are not used for another."""
+    dynamic_shapes: bool = True
+    """False if the device must be asked and prepared anew for each shape."""
+    limits: tuple[str, ...] = ()
+    """The device's limits in words, for people. The planner never reads them."""
+    signedness: Signedness = "any"
+    """What 8-bit tensors with one scale must be. The host converts at a partition's edge."""
+    max_partitions: int | None = None
+    prefix_only: bool = False
+    """True if the first node that is refused, and all after it, stay off the device."""
+    lowerings: tuple[str, ...] | None = None
+    """The lowerings that the chip's own toolchain would apply. None allows them all."""
+    float_precision: FloatPrecision = "float32"
+    rounding: Rounding = "reference"
+    """How integer results are rescaled. "reference" is LiteRT's rule for each op."""
+    timing: Timing | None = None
+    """None if the device gives no estimates."""
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why something is not on the device: a short stable `code`, and a `message` for people."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A device's answer for one operation. It accepts the operation if it gives no reasons."""
+
+    reasons: Sequence[Reason] = ()
+    _: KW_ONLY
+    cost: Cost | None = None
+    permanent: bool = False
+    """Whether a device with this info always answers so. Only then is a refusal cached."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reasons", tuple(self.reasons))
+
+    @property
+    def accepted(self) -> bool:
+        return not self.reasons
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The result of one run of a prepared model."""
+
+    outputs: Sequence[Array]
+    _: KW_ONLY
+    captured: Mapping[int, Array] = field(default_factory=dict)
+    """The operands that the caller asked to capture, by index, in their declared types."""
+    memory_plans: int = 0
+    """How many times the prepared model's working memory has been laid out so far."""
+
+
+@runtime_checkable
+class Device(Protocol):
+    """An accelerator. Calls may come from several threads, and fail with DeviceError.
+
+    Options are passed only where the user has set them: `allow_fp16`, `preference` and `priority`
+    to `supported_operations` and `prepare`. A server also passes `abandoned` to those and to
+    `execute`: a callable that turns true when nobody waits for the answer any more, so that the
+    device can give up. To `prepare` it passes `budget`, its limits on working memory, in the form
+    that the executor takes. Later releases may pass more, so implementations take `**options`.
+    """
+
+    def info(self) -> DeviceInfo:
+        """The device's name and traits."""
+
+    def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        """One verdict per operation, in order. Raises OUT_OF_MEMORY if the model does not fit."""
+
+    def prepare(self, model: AcceleratorModel, **options: Any) -> Handle:
+        """Compiles a model whose operations were all accepted."""
+
+    def execute(
+        self,
+        handle: Handle,
+        inputs: Sequence[Array],
+        *,
+        capture: Sequence[int] = (),
+        **options: Any,
+    ) -> Execution:
+        """Runs a prepared model, and also returns the operands listed in `capture`."""
+
+    def release(self, handle: Handle) -> None:
+        """Frees a prepared model."""
+
+
+def is_device(candidate: object) -> TypeGuard[Device]:
+    """From Python 3.12, `isinstance` would turn down a plain Mock."""
+    methods = ("info", "supported_operations", "prepare", "execute", "release")
+    return all(hasattr(candidate, name) for name in methods)

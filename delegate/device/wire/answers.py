@@ -1,0 +1,140 @@
+"""A device's answers and errors, to and from their wire form."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar, cast, get_args
+
+import grpc
+
+from delegate.device.protocol import (
+    Cost,
+    DeviceInfo,
+    Execution,
+    FloatPrecision,
+    Preference,
+    Priority,
+    Reason,
+    Rounding,
+    Signedness,
+    Timing,
+    Verdict,
+)
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.tensors import decode_tensor, encode_tensor
+from delegate.errors import DeviceError, ResultCode
+from delegate.text import printable, quoted
+
+_Record = TypeVar("_Record", Timing, Cost)
+
+_CODES: dict[int, ResultCode] = {getattr(pb, code): code for code in ResultCode}
+_CHOICES = {"preference": get_args(Preference), "priority": get_args(Priority)}
+_STATUS_CODES = {
+    grpc.StatusCode.DEADLINE_EXCEEDED: ResultCode.MISSED_DEADLINE_TRANSIENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ResultCode.RESOURCE_EXHAUSTED_TRANSIENT,
+    grpc.StatusCode.UNIMPLEMENTED: ResultCode.UNAVAILABLE_DEVICE,
+}
+
+
+def encode_info(info: DeviceInfo) -> pb.DeviceInfo:
+    return pb.DeviceInfo(
+        name=info.name,
+        description=info.description,
+        version=info.version,
+        dynamic_shapes=info.dynamic_shapes,
+        limits=info.limits,
+        signedness=info.signedness.removeprefix("any"),
+        max_partitions=info.max_partitions,
+        prefix_only=info.prefix_only,
+        lowerings=None if info.lowerings is None else pb.Names(names=info.lowerings),
+        float_precision=info.float_precision.removeprefix("float32"),
+        rounding=info.rounding.removeprefix("reference"),
+        timing=pb.Timing(**vars(info.timing)) if info.timing else None,
+    )
+
+
+def decode_info(message: pb.DeviceInfo) -> DeviceInfo:
+    return DeviceInfo(
+        message.name,
+        description=message.description,
+        version=message.version,
+        dynamic_shapes=message.dynamic_shapes,
+        limits=tuple(message.limits),
+        signedness=cast(Signedness, message.signedness or "any"),
+        max_partitions=message.max_partitions if message.HasField("max_partitions") else None,
+        prefix_only=message.prefix_only,
+        lowerings=tuple(message.lowerings.names) if message.HasField("lowerings") else None,
+        float_precision=cast(FloatPrecision, message.float_precision or "float32"),
+        rounding=cast(Rounding, message.rounding or "reference"),
+        timing=_record(Timing, message.timing) if message.HasField("timing") else None,
+    )
+
+
+def encode_verdicts(verdicts: Sequence[Verdict], message: pb.Verdicts) -> None:
+    message.SetInParent()
+    for verdict in verdicts:
+        message.verdicts.add(
+            reasons=[pb.Reason(code=r.code, message=r.message) for r in verdict.reasons],
+            cost=pb.Cost(**vars(verdict.cost)) if verdict.cost else None,
+            permanent=verdict.permanent,
+        )
+
+
+def decode_verdicts(message: pb.Verdicts) -> list[Verdict]:
+    return [
+        Verdict(
+            [Reason(r.code, r.message) for r in verdict.reasons],
+            cost=_record(Cost, verdict.cost) if verdict.HasField("cost") else None,
+            permanent=verdict.permanent,
+        )
+        for verdict in message.verdicts
+    ]
+
+
+def encode_options(options: Mapping[str, Any], message: pb.CompileOptions) -> None:
+    for name in options.keys() & message.DESCRIPTOR.fields_by_name.keys():
+        setattr(message, name, options[name])
+
+
+def decode_options(message: pb.CompileOptions) -> dict[str, Any]:
+    """Those that are set, as a Device's keyword arguments."""
+    options = {field.name: value for field, value in message.ListFields()}
+    for name, choices in _CHOICES.items():
+        if name in options and options[name] not in choices:
+            problem = f"{name} is {quoted(options[name][:80])}, not one of {', '.join(choices)}"
+            raise DeviceError(ResultCode.BAD_DATA, problem)
+    return options
+
+
+def _record(kind: type[_Record], message: pb.Timing | pb.Cost) -> _Record:
+    return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})
+
+
+def encode_execution(execution: Execution, message: pb.Executed) -> None:
+    message.memory_plans = execution.memory_plans
+    for array in execution.outputs:
+        encode_tensor(array, message.outputs.add())
+    for index, array in execution.captured.items():
+        encode_tensor(array, message.captured[index])
+
+
+def decode_execution(message: pb.Executed) -> Execution:
+    return Execution(
+        [decode_tensor(tensor) for tensor in message.outputs],
+        captured={index: decode_tensor(message.captured[index]) for index in message.captured},
+        memory_plans=message.memory_plans,
+    )
+
+
+def encode_error(error: DeviceError) -> pb.Error:
+    operations = [index for index in error.operations if 0 <= index < 2**32]
+    return pb.Error(code=error.code.value, message=printable(error.message), operations=operations)
+
+
+def decode_error(message: pb.Error) -> DeviceError:
+    code = _CODES.get(message.code, ResultCode.OP_FAILED)
+    return DeviceError(code, printable(message.message), operations=message.operations)
+
+
+def code_of_status(status: grpc.StatusCode) -> ResultCode:
+    """The result code for a stream that ended with `status`."""
+    return _STATUS_CODES.get(status, ResultCode.DEAD_OBJECT)

@@ -1,0 +1,55 @@
+"""Arrays to and from their wire form."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.errors import ModelError
+from delegate.ir.tensors import DTYPES, MAX_TENSOR_BYTES, Array, DType, check_shape, format_shape
+
+MAX_MESSAGE_BYTES = MAX_TENSOR_BYTES + 2**26
+CHANNEL_OPTIONS = (
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+)
+
+DTYPE_NUMBERS: dict[DType, pb.DataType] = {
+    d: getattr(pb, name.upper()) for name, d in DTYPES.items()
+}
+_DTYPES = {int(number): dtype for dtype, number in DTYPE_NUMBERS.items()}
+
+
+def decode_dtype(number: int) -> DType:
+    if number not in _DTYPES:
+        raise ModelError(f"{number} is not a data type")
+    return _DTYPES[number]
+
+
+def encode_tensor(array: Array, message: pb.Tensor) -> None:
+    """Fills `message` in place, which saves protobuf a copy of the data."""
+    if (number := DTYPE_NUMBERS.get(array.dtype)) is None:
+        raise ModelError(f"{array.dtype} is not a tensor type")
+    message.dtype = number
+    message.shape.extend(array.shape)
+    message.data = array.tobytes()
+
+
+def decode_tensor(message: pb.Tensor) -> Array:
+    """A read-only array."""
+    return decode_array(message.data, decode_dtype(message.dtype), message.shape)
+
+
+def decode_array(data: bytes | bytearray, dtype: DType, sizes: Sequence[int]) -> Array:
+    shape = tuple(sizes)
+    check_shape(shape, dtype)
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise ModelError(f"{len(data):,} bytes are not a {dtype}{format_shape(shape)}")
+    array = np.ndarray(shape, dtype, data)
+    array.flags.writeable = False
+    return array
+
+
+def fits_a_message(arrays: Sequence[Array]) -> bool:
+    return sum([array.nbytes for array in arrays]) <= MAX_TENSOR_BYTES

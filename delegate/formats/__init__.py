@@ -1,0 +1,72 @@
+"""Reads model files into graphs."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from delegate.errors import ConfigError, ModelError, UnsupportedError
+from delegate.extras import needs_extra
+from delegate.formats.tflite.model import import_tflite
+from delegate.host.custom import CustomOps
+from delegate.ir.graph import Model
+from delegate.text import printable
+
+ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
+"""A model's path, or its bytes."""
+
+MAX_FILE_BYTES = 2**32
+
+_NNEF = re.compile(rb"\x1f\x8b|.{257}ustar|(\xef\xbb\xbf)?(\s|#[^\r\n]*+)*+version\s+\d", re.DOTALL)
+"""The start of a gzip file, of a tar, or of a graph's text."""
+
+
+def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Model:
+    """Raises ModelError, naming the file, for anything but a well-formed model."""
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise ModelError(f"a model is a path or the bytes of a file, not {type(source).__name__}")
+    functions = {} if custom_ops is None else custom_ops
+    if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
+        raise ConfigError("custom_ops must map the names of ops to functions")
+    name = printable(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
+    try:
+        if not isinstance(source, str | os.PathLike):
+            return _import(bytes(source), None, name, functions)
+        if os.path.isdir(source):  # noqa: PTH112 (never raises)
+            return _import_nnef(None, Path(source), name, functions)
+        return _import(_read(Path(source)), Path(source), name, functions)
+    except ModelError as error:
+        raise ModelError(f"{name}: {error}") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name}: {error}") from None
+    except MemoryError:
+        raise ModelError(f"{name}: there is not enough memory to read it") from None
+
+
+def _import(content: bytes, path: Path | None, name: str, custom_ops: CustomOps) -> Model:
+    """The content tells the format. An ONNX file has no mark, but opens with its IR version."""
+    if content[4:8] != b"TFL3" and content[:1] == b"\x08":
+        with needs_extra("onnx", "reading ONNX"):
+            from delegate.formats.onnx.model import import_onnx
+        return import_onnx(content, path and path.parent, name, custom_ops)
+    if content[4:8] != b"TFL3" and (_NNEF.match(content) or (path and path.suffix == ".nnef")):
+        return _import_nnef(content, path, name, custom_ops)
+    return import_tflite(content, name, custom_ops)
+
+
+def _import_nnef(content: bytes | None, path: Path | None, name: str, ops: CustomOps) -> Model:
+    with needs_extra("nnef", "reading NNEF"):
+        from delegate.formats.nnef.model import import_nnef
+    return import_nnef(content, path, name, ops)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise ModelError("it is not a file")
+        if size > MAX_FILE_BYTES:
+            raise ModelError(f"its {size:,} bytes are above the limit of {MAX_FILE_BYTES:,}")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read it: {getattr(error, 'strerror', error)}") from None

@@ -1,0 +1,125 @@
+"""Gathers operations into source nodes, and gives each node its decomposition."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from delegate.builder.builder import Emit, Tensor
+from delegate.errors import OpError, TooLargeError
+from delegate.formats.nnef.integers import in_integers, real
+from delegate.formats.nnef.operations import OPERATIONS
+from delegate.formats.nnef.parsing import Document, Invocation
+from delegate.formats.nnef.quantization import QuantizationParameters
+from delegate.formats.nnef.tensors import ELEMENTS
+from delegate.ir.tensors import Array
+
+DECLARATIONS = ("external", "variable")
+_LITERALS = {float: "scalar", int: "integer", bool: "logical"}
+
+
+@dataclass(frozen=True)
+class Statement:
+    """One node: an operation, or all those that a call of the file's own fragment stands for."""
+
+    op: str
+    calls: Sequence[Invocation]
+    writes: Sequence[str]
+
+    @property
+    def reads(self) -> list[str]:
+        own = {name for call in self.calls for name in call.writes}
+        return list(dict.fromkeys(n for call in self.calls for n in call.reads if n not in own))
+
+
+def groups(document: Document, known: Collection[str]) -> Iterator[Statement]:
+    """In execution order. A statement's operations come in a run, as the parser evaluates it.
+
+    Only `known` operations, which have decompositions, share a node.
+    """
+    calls = [call for call in document.calls if call.op not in DECLARATIONS]
+    position = {name: i for i, call in enumerate(calls) for name in call.writes}
+    last_read = {name: i for i, call in enumerate(calls) for name in call.reads}
+    done = 0
+    for names, fragment in document.statements:
+        end = max((position.get(name, -1) + 1 for name in names), default=0)
+        run = calls[done:end]
+        done = max(done, end)
+        # Operations that follow a fragment's last result lead nowhere, but may read its insides.
+        writes = [n for call in run for n in call.writes if last_read.get(n, -1) >= end]
+        if (
+            fragment
+            and run
+            and all(name in position for name in names)
+            and all(call.op in known for call in run)
+        ):
+            yield Statement(fragment, run, list(dict.fromkeys([*names, *writes])))
+        else:
+            yield from (Statement(call.op, [call], call.writes) for call in run)
+    yield from (Statement(call.op, [call], call.writes) for call in calls[done:])
+
+
+def literal(value: float) -> Array:
+    return np.array(value, ELEMENTS[_LITERALS[type(value)]])
+
+
+@dataclass(frozen=True)
+class Decomposer:
+    """Between nodes, a tensor that graph.quant puts on an 8-bit grid is held as integers."""
+
+    types: Mapping[str, str]
+    quantizations: Mapping[str, QuantizationParameters]
+    unrounded: Collection[str]
+    """Tensors that no decomposition writes, so that their readers must round them."""
+    floats: Collection[str]
+    """Tensors that a caller or the host reads."""
+
+    def run(self, group: Statement, emit: Emit, *inputs: Tensor) -> list[Tensor]:
+        values = {
+            name: self._taken(emit, name, x) for name, x in zip(group.reads, inputs, strict=True)
+        }
+        for call in group.calls:
+            try:
+                values.update(zip(call.writes, self._results(emit, call, values), strict=True))
+            except OverflowError:
+                raise TooLargeError("its attributes give a dim that is past 32 bits") from None
+            except OpError as error:
+                raise error if call.op == group.op else type(error)(f"{call.op}: {error}") from None
+        return [real(emit, values[n]) if n in self.floats else values[n] for n in group.writes]
+
+    def _taken(self, emit: Emit, name: str, x: Tensor) -> Tensor:
+        parameters = self.quantizations.get(name)
+        if (
+            parameters
+            and not x.type.quantization
+            and (name in self.unrounded or parameters.working_type())
+        ):
+            return parameters.rounded(emit, x)
+        return x
+
+    def _results(self, emit: Emit, call: Invocation, values: Mapping[str, Tensor]) -> list[Tensor]:
+        def bound(argument: Any, as_real: bool) -> Any:
+            if isinstance(argument, list):
+                return [bound(item, as_real) for item in argument]
+            x = values[argument] if isinstance(argument, str) else emit.constant(literal(argument))
+            return real(emit, x) if as_real else x
+
+        attributes = dict(call.attributes)
+        if call.op in ("cast", "constant"):
+            attributes["dtype"] = ELEMENTS[self.types[call.writes[0]]]
+        elif call.op == "unstack":
+            attributes["count"] = len(call.writes)
+        quantizations = [self.quantizations.get(name) for name in call.writes]
+        out = (
+            quantizations[0].working_type()
+            if len(quantizations) == 1 and quantizations[0]
+            else None
+        )
+        if out and (y := in_integers(emit, call.op, bound(call.arguments, False), attributes, out)):
+            return [y]
+        returned = OPERATIONS[call.op](emit, *bound(call.arguments, True), **attributes)
+        results = [returned] if isinstance(returned, Tensor) else returned
+        if len(results) != len(quantizations):
+            raise OpError(f"it gives {len(results)} results, but {len(quantizations)} are named")
+        return [g.rounded(emit, y) if g else y for g, y in zip(quantizations, results, strict=True)]

@@ -1,0 +1,118 @@
+"""Convolutions and matrix products."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from delegate.builder.builder import Emit, Tensor
+from delegate.errors import OpError, UnsupportedError
+from delegate.formats.channels_first import convolve, convolve_transposed
+from delegate.formats.nnef.operations.elementwise import literal
+from delegate.formats.nnef.operations.registry import operation
+from delegate.formats.nnef.operations.windows import NnefWindow
+from delegate.ir import dims
+from delegate.ir.dims import Dim
+from delegate.ir.shape_env import need_rank
+from delegate.ir.tensors import TensorType
+from delegate.ops.layers import FullyConnected
+from delegate.ops.matmul import BatchMatMul
+
+
+@operation("conv")
+def conv(
+    emit: Emit,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    *,
+    groups: int,
+    like: TensorType | None = None,
+    **window: Any,
+) -> Tensor:
+    _check_filter(x, weights)
+    x, slides = NnefWindow(**window).forward(
+        emit, x, weights.shape[2:], natural=("constant", "ignore")
+    )
+    bias = _per_channel(emit, bias, weights.shape[0])
+    return convolve(emit, x, weights, bias, slides, groups or _depthwise(x.shape[1]), like)
+
+
+@operation("deconv")
+def deconv(
+    emit: Emit,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    *,
+    groups: int,
+    output_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Tensor:
+    _check_filter(x, weights)
+    window = NnefWindow(**attributes)
+    x, slides = window.extended(emit, x, window.backward(emit, x, weights.shape[2:], output_shape))
+    groups = groups or _depthwise(output_shape[1] if output_shape else x.shape[1])
+    channels = weights.shape[1] * groups
+    if output_shape:
+        emit.env.same_shape(
+            tuple(output_shape[:2]),
+            (x.shape[0], channels),
+            "the batch and channels of output_shape and of the result",
+        )
+    return convolve_transposed(emit, x, weights, _per_channel(emit, bias, channels), slides, groups)
+
+
+@operation("separable_conv")
+def separable_conv(
+    emit: Emit, x: Tensor, plane: Tensor, point: Tensor, bias: Tensor, *, groups: int, **window: Any
+) -> Tensor:
+    return conv(emit, conv(emit, x, plane, None, groups=0, **window), point, bias, groups=groups)
+
+
+@operation("separable_deconv")
+def separable_deconv(
+    emit: Emit, x: Tensor, plane: Tensor, point: Tensor, bias: Tensor, *, groups: int, **window: Any
+) -> Tensor:
+    mixed = deconv(emit, x, point, None, groups=groups)
+    return deconv(emit, mixed, plane, bias, groups=0, **window)
+
+
+@operation("linear")
+def linear(
+    emit: Emit, x: Tensor, weights: Tensor, bias: Tensor | None, *, like: TensorType | None = None
+) -> Tensor:
+    need_rank(x.known, "the input", 2)
+    need_rank(weights.known, "the filter", 2)
+    emit.env.same(x.shape[1], weights.shape[1], "the channels of the input and of the filter")
+    return emit(FullyConnected(), x, weights, _per_channel(emit, bias, weights.shape[0]), like=like)
+
+
+@operation("matmul")
+def matmul(emit: Emit, a: Tensor, b: Tensor, *, transposeA: bool, transposeB: bool) -> Tensor:
+    if a.rank != b.rank or a.rank < 2:
+        raise OpError(f"{a.type} and {b.type} must have one rank, of at least 2")
+    if b.rank == 2 and b.is_constant and not transposeA:
+        return linear(emit, a, b if transposeB else emit.transpose(b, (1, 0)), None)
+    return emit(BatchMatMul(transpose_a=transposeA, transpose_b=transposeB), a, b)
+
+
+def _check_filter(x: Tensor, weights: Tensor) -> None:
+    if x.rank != weights.rank or x.rank < 2:
+        raise OpError(f"the filter {weights.type} does not fit the input {x.type}")
+
+
+def _depthwise(channels: Dim) -> int:
+    if not isinstance(channels, int):
+        raise UnsupportedError(f"with groups = 0 the channels must be known, but are {channels}")
+    return channels
+
+
+def _per_channel(emit: Emit, bias: Tensor | None, channels: Dim) -> Tensor | None:
+    """Khronos's executor takes a vector for [1, channels] too."""
+    if bias is None or literal(bias) == 0:
+        return None
+    if bias.shape == (channels,):
+        return bias
+    if (count := dims.product(bias.shape)) != 1 and bias.shape[:2] != (1, count):
+        raise OpError(f"the bias must be one value or [1, {channels}], but is {bias.type}")
+    flat = emit.reshape(bias, (count,))
+    return emit.broadcast(flat, (channels,)) if count == 1 else flat

@@ -1,0 +1,46 @@
+"""Operations that round real values to a grid, and give real values."""
+
+from delegate.builder.builder import Emit, Tensor
+from delegate.errors import OpError
+from delegate.formats.nnef.operations.elementwise import aligned, clamp, log2, rounded
+from delegate.formats.nnef.operations.registry import operation
+from delegate.ops import unary
+from delegate.ops.elementwise import Pow
+
+
+def code_range(bits: int, signed: bool = False, symmetric: bool = False) -> tuple[int, int]:
+    """The lowest and the highest stored value."""
+    if not 1 + (signed and symmetric) <= bits <= 64:
+        raise OpError(f"a quantizer cannot have {bits} bits")
+    return (-(2 ** (bits - 1)) + symmetric, 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1)
+
+
+@operation("linear_quantize")
+@operation("min_max_linear_quantize")
+def min_max_linear_quantize(
+    emit: Emit, *operands: Tensor, bits: int, signed: bool = False, symmetric: bool = False
+) -> Tensor:
+    x, low, high = aligned(emit, *operands)
+    first, last = code_range(bits, signed, symmetric)
+    steps = float(last - first)
+    codes = rounded(emit, (clamp(emit, x, low, high) - low) / (high - low) * steps)
+    return codes / steps * (high - low) + low
+
+
+@operation("zero_point_linear_quantize")
+def zero_point_linear_quantize(
+    emit: Emit, *operands: Tensor, bits: int, signed: bool, symmetric: bool
+) -> Tensor:
+    x, zero_point, scale = aligned(emit, *operands)
+    zero = emit.cast(zero_point, x.dtype)
+    first, last = (x.like(float(code)) for code in code_range(bits, signed, symmetric))
+    return (clamp(emit, rounded(emit, x / scale) + zero, first, last) - zero) * scale
+
+
+@operation("logarithmic_quantize")
+def logarithmic_quantize(emit: Emit, x: Tensor, most: Tensor, *, bits: int) -> Tensor:
+    top = emit(unary.Ceil(), log2(emit, most))
+    power = clamp(emit, log2(emit, emit(unary.Abs(), x)), top - float(code_range(bits)[1]), top)
+    size = emit(Pow(), x.like(2), rounded(emit, power))
+    sign, size = aligned(emit, emit(unary.Sign(), x), size)
+    return sign * size

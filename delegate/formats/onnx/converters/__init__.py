@@ -1,0 +1,7 @@
+"""A decomposition for each ONNX op, a module per family. Importing this package registers them."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,60 @@
+"""Comparisons. Those of traced dims are constants where the result is proven."""
+
+import math
+
+import numpy as np
+
+from delegate.builder.builder import Emit, Tensor
+from delegate.builder.decomposition import Decompose
+from delegate.formats.onnx.registry import converts
+from delegate.ir.dims import Dim, never_negative
+from delegate.ops import logic, unary
+
+_TRUE_FOR: dict[str, tuple[logic.Relation, set[int]]] = {
+    "Equal": (logic.Equal(), {0}),
+    "Less": (logic.Less(), {-1}),
+    "LessOrEqual": (logic.LessEqual(), {-1, 0}),
+    "Greater": (logic.Greater(), {1}),
+    "GreaterOrEqual": (logic.GreaterEqual(), {0, 1}),
+}
+"""Each op, and the signs of a - b for which it holds."""
+
+
+def _possible_signs(gap: Dim) -> set[int]:
+    ruled_out = {
+        -1: never_negative(gap),
+        0: never_negative(gap - 1) or never_negative(-gap - 1),
+        1: never_negative(-gap),
+    }
+    return {sign for sign, impossible in ruled_out.items() if not impossible}
+
+
+def _comparing(op: logic.Relation, true_for: set[int]) -> Decompose:
+    def decompose(emit: Emit, a: Tensor, b: Tensor) -> Tensor:
+        result = emit(op, a, b)
+        if result.is_constant or a.known.data is None or b.known.data is None:
+            return result
+        gaps = np.asarray(a.known.data.astype(object) - b.known.data.astype(object), object)
+        signs = list(map(_possible_signs, gaps.ravel().tolist()))
+        if any(s & true_for and s - true_for for s in signs):
+            return result
+        return emit.constant(np.reshape([s <= true_for for s in signs], gaps.shape), bool)
+
+    return decompose
+
+
+for _name, _row in _TRUE_FOR.items():
+    converts(_name)(_comparing(*_row))
+
+
+@converts("IsNaN")
+def is_nan(emit: Emit, x: Tensor) -> Tensor:
+    return emit(logic.NotEqual(), x, x)
+
+
+@converts("IsInf")
+def is_inf(emit: Emit, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if detect_negative and detect_positive:
+        x = emit(unary.Abs(), x)
+    sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan
+    return emit(logic.Equal(), x, x.like(sought))

@@ -1,0 +1,96 @@
+"""Constants, ranges, and tensors made from ranges."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from delegate.builder.builder import Emit, Tensor
+from delegate.errors import OpError
+from delegate.formats.onnx.registry import converts
+from delegate.formats.onnx.tensors import element_type
+from delegate.ir import dims
+from delegate.ir.dims import Dim
+from delegate.ir.shape_env import need_rank
+from delegate.ir.tensors import MAX_RANK, Array
+from delegate.ops import creation, elementwise, indexing, logic
+
+
+@converts("Constant")
+def constant(
+    emit: Emit,
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Tensor:
+    forms = {
+        None: (value, sparse_value),
+        "float32": (value_float, value_floats),
+        "int64": (value_int, value_ints),
+    }
+    given = [(data, dtype) for dtype, pair in forms.items() for data in pair if data is not None]
+    if len(given) != 1:
+        raise OpError(f"it must have one value, but has {len(given)}")
+    return emit.constant(*given[0])
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(emit: Emit, shape: Tensor, *, value: Array | None = None) -> Tensor:
+    fill = np.float32(0) if value is None else value.reshape(())
+    return emit(creation.Fill(), emit.constant(fill), shape)
+
+
+@converts("Range")
+def count(emit: Emit, start: Tensor, limit: Tensor, step: Tensor, *, stash_type: int = 1) -> Tensor:
+    """A step that leads away from the limit gives nothing, where RANGE would fail."""
+    dtype = start.dtype
+    wide = {"int16": np.dtype(np.int32), "float16": element_type(stash_type)}.get(dtype.name, dtype)
+    start, limit, step = (emit.cast(emit.reshape(x, ()), wide) for x in (start, limit, step))
+    up, down = (emit(op, start, limit) for op in (elementwise.Maximum(), elementwise.Minimum()))
+    if (known := step.data) is None:
+        limit = emit(logic.SelectV2(), emit(logic.Greater(), step, step.like(0)), up, down)
+    elif (bounded := up if known > 0 else down).values is None or bounded.values != limit.values:
+        limit = bounded
+    return emit.cast(emit(creation.Range(), start, limit, step), dtype)
+
+
+def positions(emit: Emit, length: Dim) -> Tensor:
+    """0, 1, ... up to a dim, as int64."""
+    return emit(creation.Range(), *(emit.ints(dim, np.int64) for dim in (0, length, 1)))
+
+
+def _diagonals(emit: Emit, x: Tensor) -> Tensor:
+    """For each element of the last two axes, how far above the main diagonal it is."""
+    rows, columns = (positions(emit, dim) for dim in x.shape[-2:])
+    return columns - emit.unsqueeze(rows, [1])
+
+
+@converts("EyeLike")
+def eye_like(emit: Emit, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    need_rank(x.known, "the input", 2)
+    ones = emit(logic.Equal(), _diagonals(emit, x), emit.constant(k, np.int64))
+    return emit.cast(ones, x.dtype if dtype is None else element_type(dtype))
+
+
+@converts("Trilu")
+def trilu(emit: Emit, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    need_rank(x.known, "the input", 2, MAX_RANK)
+    edge = emit.reshape(k, ()) if k else emit.constant(0, np.int64)
+    kept = emit(logic.GreaterEqual() if upper else logic.LessEqual(), _diagonals(emit, x), edge)
+    return emit(logic.SelectV2(), kept, x, x.like(0))
+
+
+@converts("OneHot")
+def one_hot(
+    emit: Emit, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, opset: int
+) -> Tensor:
+    indices, depth = emit.cast(indices, np.int64), emit.cast(emit.reshape(depth, ()), np.int64)
+    if opset >= 11:
+        is_negative = emit(logic.Less(), indices, indices.like(0))
+        indices = emit(logic.SelectV2(), is_negative, indices + depth, indices)
+    emit.env.same(dims.product(values.shape), 2, "the number of values and 2")
+    off, on = (emit(indexing.Gather(), values, position) for position in (0, 1))
+    return emit(indexing.OneHot(axis=axis), indices, depth, on, off)

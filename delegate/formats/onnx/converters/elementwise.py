@@ -1,0 +1,211 @@
+"""Arithmetic, activations and casts."""
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from delegate.builder.builder import Emit, Tensor
+from delegate.builder.decomposition import Decompose
+from delegate.errors import OpError, UnsupportedError
+from delegate.formats.onnx.registry import converts, one_of
+from delegate.formats.onnx.tensors import element_type
+from delegate.ops import Op, activations, elementwise, logic, unary
+from delegate.ops.indexing import Gather
+from delegate.ops.quantization import Bitcast
+
+_SAME = {
+    elementwise: "Add Sub Mul Div BitwiseAnd BitwiseOr BitwiseXor",
+    activations: "Tanh HardSwish",
+    unary: "Neg Sqrt Exp Expm1 Log Log1p Floor Ceil Round Erf Softplus"
+    " Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh",
+}
+"""The ops whose classes have ONNX's own names."""
+_RENAMED: dict[str, Op] = {
+    "Sigmoid": activations.Logistic(),
+    "And": logic.LogicalAnd(),
+    "Or": logic.LogicalOr(),
+    "Xor": logic.NotEqual(),
+    "Not": logic.LogicalNot(),
+    "Where": logic.SelectV2(),
+}
+_ROWS = {name: getattr(m, name)() for m, names in _SAME.items() for name in names.split()}
+_RECTIFIERS = {op.limits: op() for op in activations.Rectifier.__subclasses__()}
+
+
+def _as_it_is(op: Op) -> Decompose:
+    return lambda emit, *inputs: emit(op, *inputs)
+
+
+def _in_turn(op: Op) -> Decompose:
+    return lambda emit, *inputs: reduce(lambda a, b: emit(op, a, b), inputs)
+
+
+for _name, _op in (_ROWS | _RENAMED).items():
+    converts(_name)(_as_it_is(_op))
+converts("Sum")(_in_turn(elementwise.Add()))
+converts("Max")(_in_turn(elementwise.Maximum()))
+converts("Min")(_in_turn(elementwise.Minimum()))
+
+
+@converts("Mean")
+def mean(emit: Emit, *inputs: Tensor) -> Tensor:
+    return reduce(Tensor.__add__, inputs) / len(inputs)
+
+
+@converts("Abs")
+def absolute(emit: Emit, x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "u" else emit(unary.Abs(), x)
+
+
+@converts("Sign")
+def sign(emit: Emit, x: Tensor) -> Tensor:
+    return clip(emit, x, None, x.like(1)) if x.dtype.kind == "u" else emit(unary.Sign(), x)
+
+
+@converts("Reciprocal")
+def reciprocal(emit: Emit, x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@converts("Pow")
+def power(emit: Emit, x: Tensor, y: Tensor) -> Tensor:
+    if y.rank <= x.rank and y.shape in ((), (1,)) and y.values == [2]:
+        return x * x
+    common = np.dtype(np.float64) if x.dtype.kind != "f" and y.dtype.kind == "f" else x.dtype
+    return emit.cast(emit(elementwise.Pow(), emit.cast(x, common), emit.cast(y, common)), x.dtype)
+
+
+@converts("Mod")
+def mod(emit: Emit, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return emit(elementwise.TruncateMod() if fmod else elementwise.FloorMod(), a, b)
+
+
+@converts("BitwiseNot")
+def bitwise_not(emit: Emit, x: Tensor) -> Tensor:
+    return emit(elementwise.BitwiseXor(), x, emit.constant(np.array(-1).astype(x.dtype)))
+
+
+@converts("BitShift")
+def bit_shift(emit: Emit, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    """A count that is negative, or not below the width, shifts every bit out."""
+    width = 8 * x.dtype.itemsize
+    inside = emit(logic.Equal(), count := clip(emit, y, y.like(0), y.like(width - 1)), y)
+    if one_of("direction", direction, "LEFT", "RIGHT") == "LEFT":
+        powers = emit.constant((np.uint64(1) << np.arange(width, dtype=np.uint64)).astype(x.dtype))
+        shifted, emptied = x * emit(Gather(), powers, emit.cast(count, np.int32)), x.like(0)
+    else:
+        shifted = emit(elementwise.RightShift(), x, count)
+        emptied = x.like(0) if x.dtype.kind == "u" else clip(emit, x, x.like(-1), x.like(0))
+    return emit(logic.SelectV2(), inside, shifted, emptied)
+
+
+def clip(emit: Emit, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    low, high = (bound and emit.reshape(bound, ()) for bound in (low, high))
+    limits = _number(low, -math.inf), _number(high, math.inf)
+    if x.dtype in (np.float32, np.float16) and limits in _RECTIFIERS:
+        return emit(_RECTIFIERS[limits], x)
+    x = emit(elementwise.Maximum(), x, low) if low else x
+    return emit(elementwise.Minimum(), x, high) if high else x
+
+
+def _number(bound: Tensor | None, default: float) -> float:
+    """NaN, which equals no limit, if the bound is not a constant."""
+    return default if bound is None else math.nan if bound.data is None else bound.data.item()
+
+
+@converts("Clip", since=11)
+def clip_by_inputs(
+    emit: Emit, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor:
+    """A bound that is left out is the type's finite limit, which an infinity is clipped to."""
+    if x.dtype.kind != "f":
+        return clip(emit, x, low, high)
+    most = float(np.finfo(x.dtype).max)
+    y = clip(emit, x, low or x.like(-most), high)
+    return y if high else clip(emit, y, None, x.like(most))
+
+
+@converts("Clip")
+def clip_by_attributes(
+    emit: Emit, x: Tensor, *, min: float | None = None, max: float | None = None
+) -> Tensor:
+    bounds = (None if bound is None else x.like(bound) for bound in (min, max))
+    return clip_by_inputs(emit, x, *bounds)
+
+
+@converts("Relu")
+def relu(emit: Emit, x: Tensor) -> Tensor:
+    return clip(emit, x, x.like(0))
+
+
+@converts("LeakyRelu")
+def leaky_relu(emit: Emit, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return emit(activations.LeakyRelu(alpha=alpha), x)
+
+
+@converts("PRelu")
+def prelu(emit: Emit, x: Tensor, slope: Tensor) -> Tensor:
+    return emit(activations.Prelu(), x, slope)
+
+
+@converts("Elu")
+def elu(emit: Emit, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return emit(activations.Elu(alpha=alpha), x)
+
+
+@converts("Selu")
+def selu(emit: Emit, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
+    return elu(emit, x, alpha=alpha) * gamma
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(emit: Emit, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return clip(emit, x * alpha + beta, x.like(0), x.like(1))
+
+
+@converts("Gelu")
+def gelu(emit: Emit, x: Tensor, *, approximate: str = "none") -> Tensor:
+    approximate = one_of("approximate", approximate, "none", "tanh")
+    return emit(activations.Gelu(approximate=approximate == "tanh"), x)
+
+
+@converts("Cast")
+def cast(emit: Emit, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The last two attributes concern only the 8-bit floats, which we lack."""
+    return emit.cast(x, element_type(to))
+
+
+@converts("CastLike")
+def cast_like(
+    emit: Emit, x: Tensor, other: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return emit.cast(x, other.dtype)
+
+
+@converts("BitCast")
+def bit_cast(emit: Emit, x: Tensor, *, to: int) -> Tensor:
+    if (dtype := element_type(to)).itemsize != x.dtype.itemsize:
+        raise OpError(f"{x.dtype} and {dtype} differ in width")
+    return emit(Bitcast(width=dtype.itemsize), x, like=dtype)
+
+
+@converts("Identity")
+def identity(emit: Emit, x: Tensor) -> Tensor:
+    return x
+
+
+@converts("Dropout")
+def dropout(
+    emit: Emit,
+    x: Tensor,
+    rate: Tensor | None = None,
+    training: Tensor | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+    opset: int,
+) -> list[Tensor]:
+    if training and training.values != [False] and not (rate and rate.values == [0]):
+        raise UnsupportedError("training mode draws random numbers")
+    return [x, emit.broadcast(emit.constant(1, bool if opset >= 10 else x.dtype), x.shape)]

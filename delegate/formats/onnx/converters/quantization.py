@@ -1,0 +1,287 @@
+"""Quantization, and the products of integers.
+
+ONNX's tensors have no scales: each node that reads integers says what they mean. Where it says so
+with constants, a decomposition uses QUANTIZE and DEQUANTIZE, which graph/fusion.py can join to the op
+between them. Otherwise it spells out the arithmetic.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from delegate.builder.builder import Emit, Tensor
+from delegate.errors import OpError, UnsupportedError
+from delegate.formats.onnx.converters.products import mat_mul
+from delegate.formats.onnx.converters.sliding import conv
+from delegate.formats.onnx.registry import converts
+from delegate.formats.onnx.tensors import element_type
+from delegate.ir import dims
+from delegate.ir.shape_env import resolve_axis
+from delegate.ir.tensors import DType, Quantization, TensorType
+from delegate.ops import elementwise, indexing, logic, reduction, unary
+from delegate.ops.quantization import Dequantize, Quantize
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+@converts("QuantizeLinear")
+def quantize(
+    emit: Emit,
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """`saturate` concerns only 8-bit floats."""
+    named = element_type(output_dtype) if output_dtype else None
+    dtype = zero_point.dtype if zero_point else named or np.dtype(np.uint8)
+    if output_dtype and named != dtype:
+        raise OpError(f"output_dtype is {named}, but the zero point is {dtype}")
+    if dtype.kind not in "iu" or dtype.itemsize > 2:
+        raise UnsupportedError(f"quantizing to {dtype} is not supported")
+    real = element_type(precision) if precision else scale.dtype
+    if real.kind != "f":
+        raise UnsupportedError(f"a division by the scale in {real} is not supported")
+    x, scale = emit.cast(x, real), emit.cast(scale, real)
+    fixed = None if block_size else _quantization(x, scale, zero_point, axis)
+    if fixed and fixed.axis is None:
+        y = emit(Quantize(round_even=True), x, like=TensorType(dtype, (), fixed))
+        return emit.relabel(y, None)
+    steps = x / _spread(emit, scale, x, axis, block_size)
+    if real == np.float16:  # kernels compute in float32, so the quotient is rounded by a cast
+        steps = emit.cast(emit.cast(steps, np.float32), np.float16)
+    offset = zero_point and _spread(emit, zero_point, x, axis, block_size)
+    return _saturated(emit, steps, offset, dtype)
+
+
+@converts("DequantizeLinear")
+def dequantize(
+    emit: Emit,
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    real = element_type(output_dtype) if output_dtype else scale.dtype
+    if x.dtype.kind not in "iu" or x.dtype.itemsize > 4 or real.kind != "f":
+        raise UnsupportedError(f"dequantizing {x.dtype} to {real} is not supported")
+    _check_zero_point(x, zero_point)
+    fixed = None if block_size else _quantization(x, scale, zero_point, axis)
+    is_activation = fixed and fixed.axis is None and x.dtype.itemsize <= 2
+    if fixed and (is_activation or x.is_constant):
+        return emit.cast(emit(Dequantize(), emit.relabel(x, fixed)), real)
+    centred = _centred(emit, x, zero_point and _spread(emit, zero_point, x, axis, block_size))
+    factor = emit.cast(_spread(emit, scale, x, axis, block_size), np.float32)
+    return emit.cast(emit.cast(centred, np.float32) * factor, real)
+
+
+@converts("DynamicQuantizeLinear")
+def quantize_dynamically(emit: Emit, x: Tensor) -> list[Tensor]:
+    """For an input of zeros the specification divides 0 by 0. ONNX Runtime's scale of 1 is used."""
+    axes, zero = list(range(x.rank)), x.like(0)
+    low = emit(elementwise.Minimum(), emit(reduction.ReduceMin(), x, emit.ints(axes)), zero)
+    high = emit(elementwise.Maximum(), emit(reduction.ReduceMax(), x, emit.ints(axes)), zero)
+    is_flat = emit(logic.Equal(), low, high, like=bool)
+    scale = emit(logic.SelectV2(), is_flat, x.like(1), (high - low) / 255)
+    byte = np.dtype(np.uint8)
+    zero_point = _saturated(emit, -low / scale, None, byte)
+    return [_saturated(emit, x / scale, zero_point, byte), scale, zero_point]
+
+
+@converts("MatMulInteger")
+def integer_product(
+    emit: Emit, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    _check_bytes(a, b)
+    left = _centred(emit, a, a_zero and _by_row(emit, a_zero, a))
+    return mat_mul(emit, left, _centred(emit, b, b_zero and _by_column(emit, b_zero)))
+
+
+@converts("ConvInteger")
+def integer_convolution(
+    emit: Emit,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    """Float32 convolutions, of weights cut into digits small enough for each sum to be exact."""
+    _check_bytes(x, w)
+    image = emit.cast(_centred(emit, x, x_zero and _scalar(emit, x_zero)), np.float32)
+    weights = _centred(emit, w, w_zero and _spread(emit, w_zero, w, 0))
+    terms = max(math.prod(dims.static(w.shape[1:])), 1)
+    base = _EXACT_IN_FLOAT32 // (255 * terms)
+    if base < 2:
+        raise UnsupportedError(f"a filter of {terms:,} values for each output is too large")
+
+    def product(digits: Tensor, largest: int) -> Tensor:
+        if largest <= base:
+            return emit.cast(
+                conv(emit, image, emit.cast(digits, np.float32), **attributes), np.int32
+            )
+        upper = emit(elementwise.FloorDiv(), digits, digits.like(base))
+        return product(upper, -(-largest // base)) * base + product(digits - upper * base, base)
+
+    return product(weights, 255)
+
+
+@converts("QLinearMatMul")
+def quantized_product(
+    emit: Emit,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    _check_bytes(a, b)
+    if _is_fixed(a_scale, a_zero, y_scale, y_zero) and _is_fixed(b_scale, b_zero, listed=True):
+        real = dequantize(emit, a, a_scale, a_zero), dequantize(emit, b, b_scale, b_zero, axis=-1)
+        return quantize(emit, mat_mul(emit, *real), y_scale, y_zero)
+    sums = integer_product(emit, a, b, a_zero, b_zero)
+    scales = _by_row(emit, a_scale, a), _by_column(emit, b_scale), _by_row(emit, y_scale, sums)
+    return _rescaled(emit, sums, *scales, _by_row(emit, y_zero, sums))
+
+
+@converts("QLinearConv")
+def quantized_convolution(
+    emit: Emit,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    _check_bytes(x, w)
+    if (
+        _is_fixed(x_scale, x_zero, y_scale, y_zero)
+        and _is_fixed(w_scale, w_zero, listed=True)
+        and w.is_constant
+        and (bias is None or bias.is_constant)
+    ):
+        y = conv(
+            emit,
+            dequantize(emit, x, x_scale, x_zero),
+            dequantize(emit, w, w_scale, w_zero, axis=0),
+            bias and dequantize(emit, bias, w_scale * _scalar(emit, x_scale), axis=0),
+            **attributes,
+        )
+        return quantize(emit, y, y_scale, y_zero)
+    sums = integer_convolution(emit, x, w, x_zero, w_zero, **attributes)
+    if bias:
+        sums += _spread(emit, bias, sums, 1)
+    scales = _scalar(emit, x_scale), _spread(emit, w_scale, sums, 1), _scalar(emit, y_scale)
+    return _rescaled(emit, sums, *scales, _scalar(emit, y_zero))
+
+
+def _is_one(parameter: Tensor) -> bool:
+    return parameter.shape in ((), (1,))
+
+
+def _is_fixed(*parameters: Tensor, listed: bool = False) -> bool:
+    """Whether they are constants, each of one value or, if `listed`, of one for each channel."""
+    fits: Callable[[Tensor], bool] = (lambda p: p.rank <= 1) if listed else _is_one
+    return all(p.is_constant and fits(p) and p.dtype != np.float16 for p in parameters)
+
+
+def _quantization(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int
+) -> Quantization | None:
+    """The parameters as a tensor's type can hold them, if it can."""
+    scales = scale.data
+    points = np.zeros(1, int) if zero_point is None else zero_point.data
+    if scales is None or points is None or scale.dtype != np.float32 or scale.rank > 1:
+        return None
+    if not scales.size or points.size not in (1, scales.size):
+        return None
+    if not (np.isfinite(scales) & (scales > 0)).all():
+        return None
+    along = None if scales.size == 1 else resolve_axis(axis, x.rank)
+    if along is not None and x.shape[along] != scales.size:
+        return None
+    points = np.broadcast_to(points.ravel(), scales.size)
+    return Quantization(tuple(scales.ravel().tolist()), tuple(points.tolist()), along)
+
+
+def _scalar(emit: Emit, parameter: Tensor) -> Tensor:
+    if not _is_one(parameter):
+        raise OpError(f"a scale or zero point must be one value here, but is {parameter.type}")
+    return emit.reshape(parameter, ())
+
+
+def _spread(emit: Emit, parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Scales or zero points, shaped to broadcast against `x`."""
+    if _is_one(parameter):
+        return _scalar(emit, parameter)
+    axis, what = resolve_axis(axis, x.rank), "the shapes of the parameters and of those needed"
+    if block_size < 0:
+        raise OpError(f"block_size must not be negative, but is {block_size}")
+    if not block_size:
+        emit.env.same_shape(parameter.shape, (x.shape[axis],), what)
+        return emit.unsqueeze(parameter, range(1, x.rank - axis))
+    blocks = (x.shape[axis] + block_size - 1) // block_size
+    emit.env.same_shape(parameter.shape, (*x.shape[:axis], blocks, *x.shape[axis + 1 :]), what)
+    size = emit.ints(min(block_size, 2**31 - 1))
+    owners = emit(elementwise.FloorDiv(), emit.counting(x.shape[axis]), size)
+    return emit(indexing.Gather(axis=axis), parameter, owners)
+
+
+def _by_row(emit: Emit, parameter: Tensor, matrix: Tensor) -> Tensor:
+    return _spread(emit, parameter, matrix, -2) if parameter.rank <= 1 else parameter
+
+
+def _by_column(emit: Emit, parameter: Tensor) -> Tensor:
+    return _scalar(emit, parameter) if _is_one(parameter) else parameter
+
+
+def _check_bytes(*operands: Tensor) -> None:
+    for x in operands:
+        if x.dtype not in (np.int8, np.uint8):
+            raise UnsupportedError(f"it takes int8 and uint8, not {x.dtype}")
+
+
+def _check_zero_point(x: Tensor, zero_point: Tensor | None) -> None:
+    if zero_point and zero_point.dtype != x.dtype:
+        raise OpError(f"the zero point is {zero_point.dtype}, but its tensor is {x.dtype}")
+
+
+def _centred(emit: Emit, x: Tensor, zero_point: Tensor | None) -> Tensor:
+    _check_zero_point(x, zero_point)
+    wide = emit.cast(x, np.int32)
+    return wide - emit.cast(zero_point, np.int32) if zero_point else wide
+
+
+def _saturated(emit: Emit, steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+    """Rounds with ties to even, and then adds the zero point."""
+    steps, limits = emit(unary.Round(), emit.cast(steps, np.float32)), np.iinfo(dtype)
+    if zero_point:
+        steps += emit.cast(zero_point, np.float32)
+    steps = emit(elementwise.Maximum(), steps, steps.like(limits.min))
+    return emit.cast(emit(elementwise.Minimum(), steps, steps.like(limits.max)), dtype)
+
+
+def _rescaled(
+    emit: Emit, sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero_point: Tensor
+) -> Tensor:
+    _check_bytes(zero_point)
+    sums, left, right, scale = (emit.cast(x, np.float32) for x in (sums, left, right, scale))
+    return _saturated(emit, sums * (left * right / scale), zero_point, zero_point.dtype)

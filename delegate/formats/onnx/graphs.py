@@ -1,0 +1,233 @@
+"""Turns an ONNX graph, and the graphs nested in its nodes, into Graphs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from delegate.builder.decomposition import Decomposition
+from delegate.errors import ModelError, UnsupportedError
+from delegate.formats.onnx.control import CONTROL_FLOW
+from delegate.formats.onnx.nodes import (
+    MAX_NESTING,
+    Library,
+    attribute_value,
+    checked_schema,
+    decomposition_for,
+    domain_of,
+)
+from delegate.formats.onnx.tensors import declared_type, text
+from delegate.host.control_flow import Body
+from delegate.host.custom import Custom, CustomOps, with_options
+from delegate.ir.graph import Graph, Node, describe
+from delegate.ir.model import Operation
+from delegate.ir.tensors import Array, Operand, TensorType
+from delegate.ops.base import Op, UnknownOp
+from delegate.text import printable, quoted
+
+_PLACEHOLDER = TensorType(np.dtype(np.float32), ())
+
+
+@dataclass
+class _OnnxFile:
+    library: Library
+    custom_ops: CustomOps
+    graphs: list[Graph] = field(default_factory=list)
+    graph_count: int = 0
+    node_count: int = 0
+    unnamed: Iterator[str] = field(default_factory=lambda: (f"d{n}" for n in count()))
+    """Names for the dims that have none."""
+
+
+def import_graphs(proto: GraphProto, library: Library, custom_ops: CustomOps) -> tuple[Graph, ...]:
+    """The main graph first."""
+    file = _OnnxFile(library, custom_ops)
+    _Scope(proto, file, None).graph()
+    return tuple(sorted(file.graphs, key=lambda graph: graph.index))
+
+
+class _Scope:
+    """One graph, while it is read."""
+
+    def __init__(self, proto: GraphProto, file: _OnnxFile, outer: "_Scope | None") -> None:
+        self._proto, self._file, self._outer = proto, file, outer
+        self._depth: int = outer._depth + 1 if outer else 0
+        if self._depth > MAX_NESTING:
+            raise ModelError(f"graphs are nested more than {MAX_NESTING} deep")
+        self._index, self._first_id = file.graph_count, file.node_count
+        file.graph_count, file.node_count = self._index + 1, self._first_id + len(proto.node)
+        self._declared = {v.name: v.type for v in (*proto.value_info, *proto.output, *proto.input)}
+        self._tensors: list[Operand] = []
+        self._names: dict[str, int] = {}
+        self._inputs: list[int] = []
+        self._undeclared: set[int] = set()
+        self._problems: dict[int, str] = {}
+        """Why a tensor cannot be used."""
+        self.captured: list[int] = []
+        """The outer graph's tensors that are this one's last inputs."""
+
+    def graph(self) -> Graph:
+        proto, reader = self._proto, self._file.library.reader
+        arguments = {info.name for info in proto.input} if self._outer else set()
+        for dense in (t for t in proto.initializer if t.name not in arguments):
+            self._constant(dense.name, partial(reader.read, dense))
+        for sparse in proto.sparse_initializer:
+            self._constant(sparse.values.name, partial(reader.read_sparse, sparse))
+        constants = set(self._names)
+        self._inputs += [self._variable(i.name) for i in proto.input if i.name not in constants]
+        numbered = enumerate(_in_running_order(proto), self._first_id)
+        nodes = [self._node(node_id, node) for node_id, node in numbered]
+        outputs = [self._find(info.name) for info in proto.output]
+        used = {i for node in nodes for i in (*node.operation.reads, *node.operation.outputs)}
+        for index in (*self._inputs, *outputs):  # there is no node to mark as unsupported for these
+            if index in self._problems and index not in used and not self._outer:
+                raise UnsupportedError(self._problems[index])
+        graph = Graph(
+            self._index,
+            tuple(self._tensors),
+            tuple(nodes),
+            tuple(self._inputs),
+            tuple(outputs),
+            undeclared=frozenset(self._undeclared.union(self._inputs if self._outer else ())),
+        )
+        self._file.graphs.append(graph)
+        return graph
+
+    def _add(self, name: str, tensor: TensorType, data: Array | None = None) -> int:
+        if name in self._names:
+            raise ModelError(f"the tensor {quoted(name)} is defined twice")
+        if name:
+            self._names[name] = len(self._tensors)
+        self._tensors.append(Operand(tensor, data, text(name)))
+        return len(self._tensors) - 1
+
+    def _unusable(self, name: str, error: UnsupportedError) -> int:
+        index = self._add(name, _PLACEHOLDER)
+        self._problems[index] = f"tensor {quoted(name)}: {error}"
+        return index
+
+    def _constant(self, name: str, read: partial[Array]) -> None:
+        try:
+            data = read()
+        except UnsupportedError as error:
+            self._unusable(name, error)
+        except ModelError as error:
+            raise ModelError(f"tensor {quoted(name)}: {error}") from None
+        else:
+            self._add(name, TensorType(data.dtype, data.shape), data)
+
+    def _variable(self, name: str, *, is_written: bool = False) -> int:
+        """An input or a node's output, with whatever type the file declares for it."""
+        declared = self._declared.get(name)
+        try:
+            tensor, ranked = declared_type(declared, self._file.unnamed)
+        except UnsupportedError as error:
+            return self._unusable(name, error)
+        if tensor is None and not is_written and not self._outer:
+            raise ModelError(f"the input {quoted(name)} has no type")
+        index = self._add(name, tensor or _PLACEHOLDER)
+        if is_written and not ranked:
+            self._undeclared.add(index)
+        return index
+
+    def _find(self, name: str) -> int:
+        """The tensor of that name, which is captured if it belongs to an outer graph."""
+        if name in self._names:
+            return self._names[name]
+        if self._outer is None:
+            raise ModelError(f"the tensor {quoted(name)} is read, but nothing writes it first")
+        source = self._outer._find(name)
+        operand = self._outer._tensors[source]
+        index = self._add(name, operand.type, operand.data)
+        if source in self._outer._problems:
+            self._problems[index] = self._outer._problems[source]
+        if operand.data is None:
+            self._inputs.append(index)
+            self.captured.append(source)
+        return index
+
+    def _node(self, node_id: int, node: NodeProto) -> Node:
+        op_name, name = text(node.op_type), text(node.name or next(filter(None, node.output), ""))
+        is_control = not domain_of(node.domain) and op_name in CONTROL_FLOW
+        try:
+            reads = [self._find(tensor) if tensor else None for tensor in node.input]
+            if is_control and op_name == "Loop":
+                reads += [None] * (2 - len(reads))
+            bodies = {a.name: self._body(a.g, reads) for a in node.attribute if a.HasField("g")}
+            written = [tensor for tensor in node.output if tensor or is_control]
+            writes = [self._variable(tensor, is_written=True) for tensor in written]
+            try:
+                for index in (*reads, *writes):
+                    if index in self._problems:
+                        raise UnsupportedError(self._problems[index])
+                if is_control:
+                    checked_schema(node, self._file.library)
+                    op = CONTROL_FLOW[op_name](node, bodies, self._file.library)
+                else:
+                    op = self._op(node, reads, writes)
+            except UnsupportedError as error:
+                op = UnknownOp(unknown_name=op_name, problem=str(error))
+                self._undeclared.update(self._problems.keys() & writes)
+        except ModelError as error:
+            raise ModelError(f"{describe(node_id, name, op_name)}: {error}") from None
+        return Node(node_id, op_name, name, Operation(op, tuple(reads), tuple(writes)))
+
+    def _body(self, proto: GraphProto, reads: list[int | None]) -> Body:
+        """Appends what the graph captures to its caller's inputs."""
+        scope = _Scope(proto, self._file, self)
+        graph, first = scope.graph(), len(reads)
+        reads += scope.captured
+        return Body(graph, tuple(range(first, len(reads))))
+
+    def _op(self, node: NodeProto, reads: Sequence[int | None], writes: Sequence[int]) -> Op:
+        op, library = text(node.op_type), self._file.library
+        if (function := self._file.custom_ops.get(op)) is None:
+            return Decomposition(source_name=op, decompose=decomposition_for(node, library))
+        for tensor in (self._tensors[index].name for index in writes):
+            if declared_type(self._declared.get(tensor), self._file.unnamed)[0] is None:
+                raise UnsupportedError(
+                    f"the file must declare the type of {quoted(tensor)},"
+                    f" which the custom op {printable(op)} writes"
+                )
+        attributes = {text(a.name): attribute_value(a, library.reader) for a in node.attribute}
+        return Custom(
+            function=with_options(function, attributes),
+            given=tuple(i if i is None else self._tensors[i] for i in reads),
+            declared=tuple(self._tensors[index].type for index in writes),
+            unranked=tuple(index in self._undeclared for index in writes),
+        )
+
+
+def _in_running_order(graph: GraphProto) -> list[NodeProto]:
+    """The file's order, but for nodes that come too early, as some tools leave them."""
+    nodes = list(graph.node)
+    writers = {name: n for n, node in enumerate(nodes) for name in node.output if name}
+    waiting = [{writers[name] for name in _reads(node) if name in writers} for node in nodes]
+    readers: list[list[int]] = [[] for _ in nodes]
+    for number, needed in enumerate(waiting):
+        for writer in needed:
+            readers[writer].append(number)
+    ready, order = [number for number, needed in enumerate(waiting) if not needed], []
+    while ready:
+        order.append(number := heappop(ready))
+        for reader in readers[number]:
+            waiting[reader].remove(number)
+            if not waiting[reader]:
+                heappush(ready, reader)
+    if stuck := next((node for node, needed in zip(nodes, waiting, strict=True) if needed), None):
+        raise ModelError(f"a {printable(text(stuck.op_type))} depends on a cycle of nodes")
+    return [nodes[number] for number in order]
+
+
+def _reads(node: NodeProto) -> set[str]:
+    """The node's inputs, and the names that its graphs take from outside."""
+    names = set(node.input)
+    for graph in (a.g for a in node.attribute if a.type == AttributeProto.GRAPH):
+        own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        names |= {info.name for info in graph.output}.union(*map(_reads, graph.node)) - own
+    return names

@@ -1,0 +1,71 @@
+"""Turns a TFLite file into a Model: its subgraphs and its signatures."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from delegate.errors import ModelError
+from delegate.formats.tflite.flatbuffer import unpack
+from delegate.formats.tflite.schema import OPERATORS, Table
+from delegate.formats.tflite.subgraph import Code, TfliteFile, import_subgraph
+from delegate.formats.tflite.tensors import TensorReader, text
+from delegate.host.custom import CustomOps
+from delegate.ir.graph import Graph, Model, Signature
+from delegate.text import quoted
+
+MAX_NESTING = 16
+
+
+def import_tflite(content: bytes, name: str, custom_ops: CustomOps) -> Model:
+    model = unpack(content)
+    if not model.subgraphs:
+        raise ModelError("it holds no graph")
+    subgraphs = _Subgraphs(model, content, custom_ops)
+    graphs = tuple(map(subgraphs.get, range(len(model.subgraphs))))
+    subgraphs.close()
+    signatures = {text(s.signatureKey): _signature(s, graphs) for s in model.signatureDefs or []}
+    return Model(name, graphs, signatures, frozenset(OPERATORS.values()))
+
+
+class _Subgraphs:
+    """Imports each subgraph once, when it is first asked for."""
+
+    def __init__(self, model: Table, content: bytes, custom_ops: CustomOps) -> None:
+        self._tables = model.subgraphs
+        self._first_ids = [0, *accumulate(len(table.operators or []) for table in self._tables)]
+        codes = [Code(code) for code in model.operatorCodes or []]
+        entries = frozenset({0, *(s.subgraphIndex for s in model.signatureDefs or [])})
+        reader = TensorReader(model, content)
+        self._file = TfliteFile(content, codes, reader, self.get, custom_ops, entries)
+        self._graphs: dict[int, Graph] = {}
+        self._depths: dict[int, int] = {}  # how many levels of calls lie below each graph
+        self._callers: list[int] = []
+
+    def get(self, index: int) -> Graph:
+        if not 0 <= index < len(self._tables):
+            raise ModelError(f"subgraph {index} does not exist")
+        if index in self._callers:
+            raise ModelError(f"subgraph {index} calls itself, which is not supported")
+        if len(self._callers) + self._depths.setdefault(index, 0) > MAX_NESTING:
+            raise ModelError(f"subgraphs are nested more than {MAX_NESTING} deep")
+        if index not in self._graphs:
+            self._callers.append(index)
+            table, first_id = self._tables[index], self._first_ids[index]
+            self._graphs[index] = import_subgraph(table, index, first_id, self._file)
+            self._callers.pop()
+        for caller in self._callers[-1:]:
+            self._depths[caller] = max(self._depths[caller], self._depths[index] + 1)
+        return self._graphs[index]
+
+    def close(self) -> None:
+        """The file refers back to this, and that cycle would keep its bytes for the collector."""
+        del self._file
+
+
+def _signature(definition: Table, graphs: Sequence[Graph]) -> Signature:
+    inputs, outputs = (
+        {text(entry.name): entry.tensorIndex for entry in entries or []}
+        for entries in (definition.inputs, definition.outputs)
+    )
+    if (index := definition.subgraphIndex) >= len(graphs):
+        raise ModelError(f"the signature {quoted(text(definition.signatureKey))} has no graph")
+    return Signature(index, inputs, outputs)

@@ -1,0 +1,106 @@
+"""What an importer row sees of a TFLite operator, and the table of rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+import numpy.typing as npt
+
+from delegate.errors import ModelError, UnsupportedError
+from delegate.formats.tflite.schema import Table, names, schema
+from delegate.host.resources import Variable
+from delegate.ir.graph import Graph
+from delegate.ir.tensors import Operand
+from delegate.kernels.clamp import ACTIVATIONS, Activation
+from delegate.kernels.windows import Padding
+from delegate.ops import Op
+
+_ACTIVATIONS = names(schema.ActivationFunctionType)
+_PADDINGS = names(schema.Padding)
+
+
+def _no_graph(index: int) -> Graph:
+    raise UnsupportedError(f"subgraph {index} is not at hand")
+
+
+@dataclass
+class Source:
+    """One operator. A row may change its lists of inputs and outputs to suit the op."""
+
+    options: Table
+    inputs: list[int | None]
+    outputs: list[int]
+    tensors: list[Operand]
+    intermediates: Sequence[Operand] = ()
+    """Tensors that hold no values, only the quantization of steps inside the operator."""
+    graph: Callable[[int], Graph] = _no_graph
+    """Imports another subgraph of the model."""
+    resources: dict[tuple[bytes, bytes], Variable] = field(default_factory=dict)
+    """The model's resource variables so far, by container and name."""
+    handles: dict[int | None, Variable] = field(default_factory=dict)
+    """The variable behind each tensor that a VAR_HANDLE of this graph has written."""
+    updated: dict[int, int] = field(default_factory=dict)
+    """For each input tensor that the operator writes to, the output that is its new value."""
+
+    def input(self, position: int) -> Operand | None:
+        index = self.inputs[position] if position < len(self.inputs) else None
+        return None if index is None else self.tensors[index]
+
+    def output(self, position: int = 0) -> Operand:
+        if position >= len(self.outputs):
+            raise ModelError(f"it lacks output {position}")
+        return self.tensors[self.outputs[position]]
+
+    def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike = np.int32) -> int:
+        """Adds a constant to the graph, and returns its index."""
+        self.tensors.append(Operand.constant(np.array(values, dtype)))
+        return len(self.tensors) - 1
+
+    def update(self, position: int) -> None:
+        """Appends an output that is the new value of the variable at that input."""
+        if position >= len(self.inputs) or (index := self.inputs[position]) is None:
+            raise ModelError(f"it lacks its state, input {position}")
+        self.tensors.append(Operand(self.tensors[index].type, None, self.tensors[index].name))
+        self.updated[index] = len(self.tensors) - 1
+        self.outputs.append(self.updated[index])
+
+    @property
+    def activation(self) -> Activation:
+        code = self.options.fusedActivationFunction
+        if (name := _ACTIVATIONS.get(code, code)) not in ACTIVATIONS:
+            raise UnsupportedError(f"the fused activation {name} is not supported")
+        return cast(Activation, name)
+
+    @property
+    def padding(self) -> Padding:
+        if self.options.padding not in _PADDINGS:
+            raise ModelError(f"{self.options.padding} is not a kind of padding")
+        return cast(Padding, _PADDINGS[self.options.padding])
+
+    @property
+    def stride(self) -> tuple[int, int]:
+        return self.options.strideH, self.options.strideW
+
+    @property
+    def dilation(self) -> tuple[int, int]:
+        return self.options.dilationHFactor, self.options.dilationWFactor
+
+
+Convert = Callable[[Source], Op]
+"""Raises UnsupportedError for options that the op cannot express."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """How an operator is imported: its options table, if any, and its conversion."""
+
+    options: str | None
+    convert: Convert
+    custom: bool = False
+    """Whether this is a custom operator. Its options are then the bytes that the file holds."""
+
+
+def plain(op: Callable[[], Op], options: str | None = None) -> Row:
+    """A row for an op that has no attributes."""
+    return Row(options, lambda source: op())

@@ -1,0 +1,139 @@
+"""Reads a TFLite tensor: its type, its quantization and its constant data."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from delegate.errors import ModelError, UnsupportedError
+from delegate.formats.tflite.compression import densified, unpacked
+from delegate.formats.tflite.schema import NEWER_FIELDS, TENSOR_TYPES, Table
+from delegate.ir import dims
+from delegate.ir.allowance import Allowance
+from delegate.ir.dims import Dim
+from delegate.ir.tensors import DTYPES, MAX_RANK, Array, DType, Operand, Quantization, TensorType
+
+_PACKED = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2)}
+"""Constants of these types are held as that 8-bit type, and have so many bits in the file."""
+
+
+def text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="backslashreplace")
+
+
+def ints(vector: Array | None) -> list[int]:
+    return [] if vector is None else list(np.asarray(vector).tolist())
+
+
+class TensorReader:
+    """Reads the tensors of one file, and names their unknown dims apart."""
+
+    def __init__(self, model: Table, content: bytes) -> None:
+        self._buffers = model.buffers or []
+        self._content = content
+        self._allowance = Allowance(len(content))
+        self._counts = {"d": 0, "t": 0}
+
+    def read(self, tensor: Table, *, is_input: bool, is_written: bool) -> Operand:
+        """Raises UnsupportedError for a valid tensor that has no representation here."""
+        type_name = TENSOR_TYPES.get(tensor.type, f"type {tensor.type}").lower()
+        name, varies = text(tensor.name), is_input or is_written or tensor.isVariable
+        if type_name == "resource":
+            return Operand(TensorType(DTYPES["int32"], ()), None, name)
+        bits, source_type = 0, type_name
+        if type_name in _PACKED and not varies:
+            type_name, bits = _PACKED[type_name]
+        if type_name not in DTYPES:
+            raise UnsupportedError(f"is of type {type_name}")
+        if tensor.sparsity is not None and varies:
+            raise UnsupportedError("is sparse, and not a constant")
+        if tensor.externalBuffer:
+            raise UnsupportedError("has its data in another file")
+        if any(table and table.has_newer_fields for table in self._tables(tensor)):
+            raise UnsupportedError(NEWER_FIELDS)
+        dtype, stored = DTYPES[type_name], self._stored_shape(tensor)
+        quantization = _quantization(tensor.quantization, dtype, stored)
+        if quantization and bits:
+            quantization = replace(quantization, source_type=source_type)
+        kind = TensorType(dtype, stored, quantization)
+        kind.validate()
+        if not varies:
+            return Operand(kind, self._data(tensor, kind, bits), name)
+        if tensor.isVariable and not is_input:
+            return Operand(kind, None, name)
+        shape = tuple(self._dim_sizes(tensor, kind, "d" if is_input else "t"))
+        return Operand(kind.with_shape(shape), None, name, None if shape == stored else stored)
+
+    def placeholder(self, tensor: Table) -> Operand:
+        """Stands for a tensor that only unsupported nodes can touch."""
+        return Operand(
+            TensorType(DTYPES["uint8"], self._stored_shape(tensor)), None, text(tensor.name)
+        )
+
+    def _tables(self, tensor: Table) -> Iterator[Table]:
+        yield from (tensor, tensor.quantization, *self._buffers[tensor.buffer : tensor.buffer + 1])
+        if tensor.sparsity:
+            yield from (tensor.sparsity, *(tensor.sparsity.dimMetadata or []))
+
+    @staticmethod
+    def _stored_shape(tensor: Table) -> tuple[int, ...]:
+        if tensor.shape is not None and len(tensor.shape) > MAX_RANK:
+            raise ModelError(f"rank {len(tensor.shape)} is above the limit of {MAX_RANK}")
+        return tuple(1 if dim == -1 else dim for dim in ints(tensor.shape))
+
+    def _dim_sizes(self, tensor: Table, stored: TensorType, prefix: str) -> Iterator[Dim]:
+        marks, channels = tensor.shapeSignature, stored.quantization and stored.quantization.axis
+        if marks is None or len(marks) != len(stored.shape):
+            marks = tensor.shape
+        for axis, (dim, mark) in enumerate(zip(stored.shape, ints(marks), strict=True)):
+            if mark == -1 and axis != channels:  # there are only so many scales
+                self._counts[prefix] += 1
+                yield dims.symbol(f"{prefix}{self._counts[prefix] - 1}")
+            else:
+                yield dim
+
+    def _data(self, tensor: Table, kind: TensorType, bits: int) -> Array | None:
+        """`bits` is the width of a value, if several are packed into a byte."""
+        raw = self._bytes(tensor.buffer)
+        shape = dims.static(kind.shape)
+        size = math.prod(shape) * kind.dtype.itemsize
+        if raw.size or tensor.sparsity is not None:  # it may be copied, and buffers may be shared
+            self._allowance.spend(max(size, raw.size * 8 // bits if bits else 0))
+        if bits:
+            raw = unpacked(raw, bits, kind.dtype).view(np.uint8)
+        if tensor.sparsity is not None:
+            stored = raw[: raw.size - raw.size % kind.dtype.itemsize].view(kind.dtype)
+            raw = densified(stored, shape, tensor.sparsity).view(np.uint8)
+        if size and not raw.size:
+            return None
+        if raw.size < size:
+            raise ModelError(f"its buffer has {raw.size:,} bytes, and {kind} needs {size:,}")
+        values = raw[:size] != 0 if kind.dtype == bool else raw[:size].view(kind.dtype)
+        data = np.require(values.reshape(shape), requirements="A")
+        data.flags.writeable = False
+        return data
+
+    def _bytes(self, index: int) -> Array:
+        if index >= max(len(self._buffers), 1):
+            raise ModelError(f"its buffer {index} does not exist")
+        buffer = self._buffers[index] if self._buffers else None
+        if buffer and buffer.offset > 1:  # stored after the flatbuffer
+            if buffer.offset + buffer.size > len(self._content):
+                raise ModelError("its data lies past the end: the file is cut short")
+            return np.frombuffer(self._content, np.uint8, buffer.size, buffer.offset)
+        return np.zeros(0, np.uint8) if buffer is None or buffer.data is None else buffer.data
+
+
+def _quantization(given: Table, dtype: DType, shape: tuple[int, ...]) -> Quantization | None:
+    if given is not None and given.detailsType:
+        raise UnsupportedError("has blockwise or custom quantization")
+    if given is None or given.scale is None or not len(given.scale) or dtype.kind not in "iu":
+        return None
+    scales, zero_points = tuple(given.scale.tolist()), tuple(ints(given.zeroPoint)) or (0,)
+    if len(zero_points) == 1:
+        zero_points *= len(scales)
+    if len(scales) == 1:
+        return Quantization(scales, zero_points) if scales[0] else None
+    # Old converters gave a bias the axis of its filter.
+    return Quantization(scales, zero_points, 0 if len(shape) == 1 else given.quantizedDimension)

@@ -1,0 +1,1 @@
+"""Ops that the session runs itself: control flow, variables and the user's own functions."""

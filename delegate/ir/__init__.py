@@ -1,0 +1,1 @@
+"""Dims, tensor types, operations and graphs: what every other package speaks."""

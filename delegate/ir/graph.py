@@ -1,0 +1,88 @@
+"""A source model in the one op vocabulary, whatever format it came in."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from delegate.ir.model import Operation
+from delegate.ir.tensors import Array, Operand
+from delegate.text import printable, quoted
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One operator of the file. Its operation indexes the tensors of its graph."""
+
+    id: int
+    """The position among all the model's nodes, the main graph's first."""
+    op: str
+    """The file's own name for the op."""
+    name: str
+    operation: Operation
+
+    def __str__(self) -> str:
+        return describe(self.id, self.name, self.op)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in execution order. Only the shapes of inputs and constants are to be trusted.
+
+    An input's `planned_shape` is the shape that the file stores beside its symbolic one.
+    """
+
+    index: int
+    tensors: tuple[Operand, ...]
+    nodes: tuple[Node, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    variables: int = 0
+    """So many of the last inputs are variable tensors, and of the last outputs their new values."""
+    summaries: dict[object, Any] = field(default_factory=dict, repr=False)
+    """What has been worked out about the graph for the nodes that call it."""
+    folded: dict[int, list[Array]] = field(default_factory=dict, repr=False)
+    """The outputs of nodes that depend on the file's constants alone, by node id, once computed."""
+    derived: dict[int, dict[Hashable, Array]] = field(default_factory=dict, repr=False)
+    """By node id, the constants that a composite's latest expansion made and still needs."""
+    undeclared: frozenset[int] = frozenset()
+    """The tensors whose types here are placeholders, which only the analysis can replace."""
+    handed_down: dict[int, Operand] = field(default_factory=dict, repr=False)
+    """What the caller of a nested graph has told it of its inputs, in place of `tensors`."""
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        """The inputs that a caller gives."""
+        return self.inputs[: len(self.inputs) - self.variables]
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        """The outputs that a caller gets."""
+        return self.outputs[: len(self.outputs) - self.variables]
+
+    def node(self, node_id: int) -> Node:
+        return self.nodes[node_id - self.nodes[0].id]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An entry point: a graph, and names for its inputs and outputs."""
+
+    graph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    """What messages call the model: its path, if it has one."""
+    graphs: tuple[Graph, ...]
+    signatures: Mapping[str, Signature]
+    op_names: frozenset[str]
+    """Every op name of the model's format, used here or not."""
+    lacking: str | None = None
+    """Why it can be planned but not run, if some of its constants are only stand-ins."""
+
+
+def describe(node_id: int, name: str, op: str) -> str:
+    return f"node {node_id} {quoted(name)} ({printable(op)})"

@@ -1,0 +1,65 @@
+"""Constant weights, laid out and cut into the products that BLAS computes fastest."""
+
+from functools import cache, cached_property
+
+import numpy as np
+from threadpoolctl import threadpool_info
+
+from delegate.ir.tensors import Array
+from delegate.kernels.context import BindContext
+from delegate.kernels.epilogue import evenly
+
+# Up to this many multiply-adds, OpenBLAS's AVX-512 kernels work straight on their operands. A
+# larger product is first copied into blocks, which takes a layer 10 to 50% longer.
+_DIRECT = 10**6
+_DIRECT_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
+_FEWEST_ROWS = 16
+_WIDTHS = (64, 32)
+_MOST_COPIED = 2**19
+
+
+@cache
+def _small_products_are_direct() -> bool:
+    """Other kernels copy the weights for every product, so cutting one up would cost a tenth."""
+    return any(blas.get("architecture") in _DIRECT_KERNELS for blas in threadpool_info())
+
+
+class PackedWeights:
+    """`weights` are [outputs, depth]. Small ones are held transposed; large ones are not copied.
+
+    With `narrow`, for layers with many rows, the outputs are cut into panels that stay in cache.
+    """
+
+    def __init__(self, weights: Array, *, narrow: bool = False) -> None:
+        self.channels, self.depth = weights.shape
+        self.dtype = weights.dtype
+        self._packed, self._rows = weights.T[np.newaxis], 0
+        if 0 < weights.size <= _MOST_COPIED:
+            direct = _DIRECT * _small_products_are_direct()
+            widths = [
+                width
+                for width in _WIDTHS
+                if narrow and not self.channels % width and width * self.depth <= direct // 32
+            ]
+            width = max(widths, default=self.channels)
+            self._packed = np.ascontiguousarray(weights.reshape(-1, width, self.depth).mT)
+            self._rows = direct // (width * self.depth)
+
+    @cached_property
+    def matrix(self) -> Array:
+        """[depth, outputs]"""
+        return self._packed.swapaxes(0, 1).reshape(self.depth, self.channels)
+
+    def multiply(self, ctx: BindContext, x: Array, out: Array) -> None:
+        """Records `out = x @ matrix`, for contiguous arrays of [rows, depth or outputs]."""
+        count, _, width = self._packed.shape
+        rows = evenly(len(x), self._rows) if self._rows >= _FEWEST_ROWS else len(x)
+        if rows == len(x) and count == 1:
+            ctx.call(np.matmul, x, self._packed[0], out)
+            return
+        whole = len(x) // rows * rows
+        for part, height in ((slice(whole), rows), (slice(whole, None), len(x) - whole)):
+            if height:
+                left = x[part].reshape(-1, 1, height, self.depth)
+                result = out[part].reshape(-1, height, count, width, copy=False).swapaxes(1, 2)
+                ctx.call(np.matmul, left, self._packed, result)

@@ -1,0 +1,51 @@
+"""Working types: how tensors are held between kernels.
+
+An 8-bit or 16-bit tensor with one scale is held *centred*: as float32 values of q - zero point.
+Those are exact, BLAS takes them as they are, and their padding is 0. Float16 is held as float32.
+Everything else is held in its declared type.
+"""
+
+import numpy as np
+
+from delegate.ir.tensors import Array, DType, TensorType
+
+FLOAT = np.dtype(np.float32)
+
+
+def centre(tensor: TensorType) -> int | None:
+    """The zero point, if the tensor is held centred."""
+    quantization = tensor.quantization
+    if quantization is None or quantization.axis is not None or tensor.dtype.itemsize > 2:
+        return None
+    return quantization.zero_point
+
+
+def working_dtype(tensor: TensorType) -> DType:
+    return FLOAT if centre(tensor) is not None or tensor.dtype == np.float16 else tensor.dtype
+
+
+def centred_range(tensor: TensorType) -> tuple[int, int]:
+    limits, zero_point = np.iinfo(tensor.dtype), centre(tensor) or 0
+    return limits.min - zero_point, limits.max - zero_point
+
+
+def store(tensor: TensorType, declared: Array, working: Array) -> None:
+    """Writes values of the declared type into a working buffer."""
+    working[...] = declared
+    if zero_point := centre(tensor):
+        working -= zero_point
+
+
+def to_working(tensor: TensorType, declared: Array) -> Array:
+    """Values of the declared type in the working type; the same array if it can be."""
+    if working_dtype(tensor) == tensor.dtype:
+        return np.asarray(declared, order="C")
+    working = np.empty(declared.shape, FLOAT)
+    store(tensor, declared, working)
+    return working
+
+
+def to_declared(tensor: TensorType, working: Array) -> Array:
+    """A new array of the declared type, with the values of a working buffer."""
+    zero_point = centre(tensor)
+    return np.array(working + zero_point if zero_point else working, tensor.dtype, order="C")

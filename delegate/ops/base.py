@@ -1,0 +1,222 @@
+"""What defines an op: its attributes, the types it takes, its shape rule and its kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, dataclass_transform
+
+import numpy as np
+
+from delegate.errors import OpError
+from delegate.ir import dims
+from delegate.ir.dims import Shape
+from delegate.ir.shape_env import ShapeEnv, resolve_axis
+from delegate.ir.tensors import Array, Operand, TensorType, check_shape
+from delegate.kernels import plain, through_float
+from delegate.kernels.context import Kernel, PrepareContext
+from delegate.ops.signatures import Signatures
+
+OPS: dict[str, type[Op]] = {}
+"""The vocabulary, by name."""
+
+MOST_TRACED = 64
+"""Integer tensors of at most this many elements are followed symbolically, as possible shapes."""
+
+Inputs = Sequence[Operand | None]
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Op:
+    """An op with its attributes. A subclass is a frozen dataclass, whose fields are the attributes.
+
+    Giving the class a `name` enters it in the vocabulary. It writes `infer`, and either `compute`
+    or, if it is tuned or needs its operands' quantization, `prepare`. Each of those takes one
+    argument per input, with None for an omitted one.
+    """
+
+    name: ClassVar[str]
+    signatures: ClassVar[Signatures]
+    shape_inputs: ClassVar[tuple[int, ...]] = ()
+    """The inputs whose values decide the outputs' shapes."""
+    parameters: ClassVar[tuple[int, ...]] = ()
+    """The inputs whose values `prepare` reads. If one varies, the op is prepared as it runs."""
+    scale_inputs: ClassVar[tuple[int, ...]] = ()
+    scale_outputs: ClassVar[tuple[int, ...]] = ()
+    """Operands that hold another's scales and zero points, and so are never cut to float16."""
+    weight_inputs: ClassVar[tuple[int, ...]] = ()
+    """The inputs that make the op *hybrid* if they are quantized while input 0 is float."""
+    multiplies: ClassVar[bool] = False
+    """Whether its `work` is multiply-adds, and not visits of elements."""
+    traces: ClassVar[bool] = False
+    """Whether `compute` also works on arrays of symbolic dims."""
+    storage: ClassVar[Literal["own", "in_place", "view"]] = "own"
+    """Whether the output may overwrite an input of its type and shape, or is input 0 reshaped."""
+    rounds_itself: ClassVar[bool] = False
+    """Whether `prepare` honours `round_even`. If not, its float kernel serves for that."""
+    keeps_scale: ClassVar[bool] = False
+    """Whether `prepare` needs its quantized operands to be quantized alike. Where they are not,
+    its float kernel serves."""
+    has_multiplier: ClassVar[bool] = False
+    """Whether a device's own rounding, if it has one, comes before `round_even`."""
+
+    round_even: bool = dataclasses.field(default=False, repr=False)
+    """Whether a quantized result is the real one rounded once, with ties to even, as in ONNX."""
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        # Generating methods is most of the time that importing takes, so they are inherited if
+        # they would be the same.
+        if cls.__annotations__ or len(cls.__bases__) > 1 or "__post_init__" in vars(cls):
+            dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        if name:
+            cls.name = name
+            OPS[name] = cls
+
+    def infer(self, env: ShapeEnv, *inputs: Any, **named: Any) -> Shape | list[Shape]:
+        """The shape rule: the output's shape, or a list of them. Bad operands raise OpError."""
+        raise NotImplementedError
+
+    def compute(self, *inputs: Any, **named: Any) -> Any:
+        """The output, or a list of outputs, from arrays in their declared types."""
+        raise NotImplementedError
+
+    def prepare(self, prep: PrepareContext, *inputs: Any, **named: Any) -> Kernel:
+        """Does all the work that depends on constants alone."""
+        return plain.on_declared(prep, self.compute)
+
+    def kernel_for(self, prep: PrepareContext) -> Kernel:
+        """`prepare`, by way of real values if `round_even` or a change of scale needs that."""
+        rescales = self.keeps_scale and through_float.changes_scale(prep)
+        if not rescales and (self.rounds_itself or not self.rounds_even(prep)):
+            return self.prepare(prep, *prep.inputs)
+        if self.is_proportional:
+            prep = through_float.in_input_steps(prep)
+        real = through_float.in_float(prep)
+        return through_float.rounded(prep, self.prepare(real, *real.inputs))
+
+    @property
+    def is_proportional(self) -> bool:
+        """Whether scaling input 0 scales the result alike, so it can be left in whole steps."""
+        return False
+
+    def rounds_even(self, prep: PrepareContext) -> bool:
+        overridden = self.has_multiplier and prep.rounding != "reference"
+        return self.round_even and prep.out.is_quantized and not overridden
+
+    def limitation(self, prep: PrepareContext) -> str | None:
+        """Why there is no kernel for operands that the signatures accept, if there is none."""
+        return None
+
+    def output_types(self, *inputs: Any, **named: Any) -> list[TensorType]:
+        """The outputs' types, but for their shapes, where whoever emits the op gives none."""
+        return [inputs[0].type]
+
+    def work(self, prep: PrepareContext) -> int:
+        """Roughly how many multiply-adds or element visits a run takes, at the planned shapes."""
+        return max(
+            operand.expected_size for operand in (*prep.inputs[:1], *prep.outputs) if operand
+        )
+
+    def trace(self, *inputs: Operand | None) -> list[Array] | None:
+        """The outputs' values, if they are small integer tensors that follow from what is known."""
+        if not self.traces:
+            return None
+        values: list[Array | None] = []
+        for operand in inputs:
+            if operand and (operand.data is None or operand.data.size > MOST_TRACED):
+                return None
+            values.append(operand and operand.value.astype(object))
+        return plain.as_arrays(self.compute(*values))
+
+    @property
+    def op_name(self) -> str:
+        return self.name
+
+    def attributes(self) -> dict[str, Any]:
+        """`round_even` is left out unless it is set, so a device need not know it otherwise."""
+        return {name: value for name, value in vars(self).items() if name != "round_even" or value}
+
+    def refusal(self, inputs: Inputs, outputs: Sequence[Operand]) -> str | None:
+        """Why there is no kernel for these operands, or None if there is one."""
+        given = tuple(operand and operand.type.kind for operand in inputs)
+        wanted = tuple(operand.type.kind for operand in outputs)
+        if self.round_even and not self.rounds_itself:
+            if self.storage == "view":
+                return f"{self.name} computes nothing, so it has nothing to round"
+            if len(outputs) != 1 or any("/channel" in str(kind) for kind in (*given, *wanted)):
+                return "round_even needs one output, and one scale for each tensor"
+            real = through_float.in_float(PrepareContext(inputs, outputs))
+            unrounded = dataclasses.replace(self, round_even=False)
+            if problem := unrounded.refusal(real.inputs, real.outputs):
+                return problem
+        if self.signatures.accept(given, wanted):
+            return self.limitation(PrepareContext(inputs, outputs))
+        listed = ", ".join(kind or "none" for kind in given[:24])
+        return f"there is no {self.name} from ({listed}) to ({', '.join(wanted[:24])})"
+
+    def results(self, env: ShapeEnv, inputs: Inputs, declared: Sequence[Operand]) -> list[Operand]:
+        """The `declared` outputs, with the shapes and any values that follow from `inputs`."""
+        inferred = self.infer(env, *inputs)
+        shapes = inferred if isinstance(inferred, list) else [inferred]
+        if len(shapes) != len(declared):
+            raise OpError(f"it gives {len(shapes)} outputs, but {len(declared)} are declared")
+        shapes = [_fitted(env, *pair) for pair in zip(declared, shapes, strict=True)]
+        values = self.trace(*inputs) if all(map(_could_be_a_shape, declared, shapes)) else None
+        return [
+            Operand(
+                operand.type.with_shape(shape),
+                _settled(values[i], operand) if values else None,
+                operand.name,
+            )
+            for i, (operand, shape) in enumerate(zip(declared, shapes, strict=True))
+        ]
+
+
+class Movement(Op):
+    """An op whose `compute` only rearranges the elements of its inputs."""
+
+    traces = keeps_scale = True
+
+    def prepare(self, prep: PrepareContext, *inputs: Any, **named: Any) -> Kernel:
+        return plain.on_working(prep, self.compute)
+
+
+class UnknownOp(Op):
+    """An op or an attribute that a peer knows and we do not. It is always refused."""
+
+    unknown_name: str
+    problem: str
+
+    @property
+    def op_name(self) -> str:
+        return self.unknown_name
+
+    def refusal(self, inputs: Inputs, outputs: Sequence[Operand]) -> str:
+        return self.problem
+
+
+def _fitted(env: ShapeEnv, declared: Operand, shape: Shape) -> Shape:
+    """An output's shape, checked against the limits and against its number of scales."""
+    check_shape(shape, declared.dtype)
+    quantization = declared.type.quantization
+    if quantization is None or (axis := quantization.axis) is None:
+        return shape
+    need = len(quantization.scales)
+    env.same(shape[resolve_axis(axis, len(shape))], need, "the numbers of channels and scales")
+    return (*shape[:axis], need, *shape[axis + 1 :])
+
+
+def _could_be_a_shape(operand: Operand, shape: Shape) -> bool:
+    size = dims.product(shape)
+    is_index = operand.type.kind in ("int32", "int64") and operand.type.quantization is None
+    return is_index and dims.is_static(shape) and isinstance(size, int) and size <= MOST_TRACED
+
+
+def _settled(values: Array, operand: Operand) -> Array | None:
+    """Traced values in the operand's own type, once none is symbolic. None if they overflow it."""
+    flat = values.ravel().tolist()
+    limits = np.iinfo(operand.dtype)
+    if any(isinstance(value, int) and not limits.min <= value <= limits.max for value in flat):
+        return None
+    return values.astype(operand.dtype) if dims.is_static(flat) else values

@@ -1,0 +1,1 @@
+"""Shape inference, constant folding, fusion and layout propagation."""

@@ -1,0 +1,168 @@
+"""Finds the groups of nodes, from DEQUANTIZEs to a QUANTIZE, that can run as integer operations.
+
+The graph is left as it is. A group is only another way to run its nodes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from delegate.builder.fragment import Fragment, Step, Value, as_it_is
+from delegate.ir.graph import Node
+from delegate.ops.quantization import Dequantize, Quantize
+from delegate.passes.qdq_fusion import in_parts, keeping_scale, on_integers
+from delegate.passes.shape_inference import ShapeInference
+from delegate.text import quoted
+
+_QUANTIZE = Quantize(round_even=True)
+_MOST_OWN_NODES = 6
+_MOST_FOLDED_NODES = 4
+"""How far above a constant input its DEQUANTIZE is looked for."""
+
+
+@dataclass(frozen=True, eq=False)
+class FusedGroup:
+    node: Node
+    """Stands for the group, with the id of its first own node and the integers as operands."""
+    own: tuple[Node, ...]
+    """The nodes that it replaces. It runs in the place of the last one listed."""
+    sources: tuple[Node, ...]
+    """The nodes that dequantize its inputs, which others may read too."""
+    fragment: Fragment
+
+    @property
+    def members(self) -> tuple[Node, ...]:
+        return (*self.sources, *self.own)
+
+
+def find_groups(
+    inference: ShapeInference, live: Sequence[Node]
+) -> tuple[list[FusedGroup], dict[int, str]]:
+    """The groups, and by node id what keeps the nodes that are almost one from being fused."""
+    if not any(parts and parts[-1].op == _QUANTIZE for parts in inference.parts.values()):
+        return [], {}
+    finder = _Finder(inference, live)
+    return list(finder.groups()), finder.obstacles
+
+
+class _Finder:
+    def __init__(self, inference: ShapeInference, live: Sequence[Node]) -> None:
+        self._inference, self._live = inference, live
+        self.obstacles: dict[int, str] = {}
+        self._producers = {
+            i: node for node in inference.graph.nodes for i in node.operation.outputs
+        }
+        self._readers: dict[int, set[Node | None]] = {i: {None} for i in inference.graph.outputs}
+        for node in live:
+            for index in node.operation.reads:
+                self._readers.setdefault(index, set()).add(node)
+
+    def groups(self) -> Iterator[FusedGroup]:
+        quantized: dict[object, Value] = {}
+        for node in self._live:
+            if not (steps := self._steps(node)):
+                continue
+            if len(node.operation.outputs) > 1:
+                group = self._splitting(node, steps)
+            elif steps[-1].op == _QUANTIZE:
+                group = self._ending_in(node)
+            else:
+                x = quantized.get(steps[0].inputs[0] and steps[0].inputs[0].key)
+                group = _group(x and keeping_scale(steps, x), [node])
+            if group:
+                yield group
+            written = (
+                x for step in (group.fragment.steps if group else steps) for x in step.outputs
+            )
+            quantized.update((x.key, x) for x in written if x.operand.is_quantized)
+
+    def _steps(self, node: Node | None) -> tuple[Step, ...]:
+        """Those of a composite that runs."""
+        is_expanded = node and self._inference.parts.get(node.id)
+        return as_it_is(self._inference, node).steps if node and is_expanded else ()
+
+    def _ops(self, node: Node | None) -> list[object]:
+        return [part.op for part in self._inference.parts.get(node.id, ())] if node else []
+
+    def _only_reader(self, index: int) -> Node | None:
+        readers = self._readers.get(index, set())
+        return next(iter(readers)) if len(readers) == 1 else None
+
+    def _ending_in(self, end: Node) -> FusedGroup | None:
+        own: list[Node] = [end]
+        sources: dict[Node, None] = {}
+        for node in own:
+            for index in dict.fromkeys(node.operation.reads):
+                tensor, producer = self._inference.tensors[index], self._producers.get(index)
+                if tensor.dtype.kind != "f":
+                    continue
+                if tensor.data is not None:
+                    sources.update(dict.fromkeys(self._dequantizers(index)))
+                elif producer and self._ops(producer) == [Dequantize()]:
+                    sources[producer] = None
+                elif producer and self._serves_one(producer) and len(own) < _MOST_OWN_NODES:
+                    own.append(producer)
+                else:
+                    if not self._only_reader(index):
+                        self._blame_readers(index)
+                    return None
+        own.sort(key=lambda node: node.id)
+        members = (*sources, *own)
+        steps = [step for node in members for step in self._steps(node)]
+        stored = [t for node in members for t in self._inference.dequantized.get(node.id, ())]
+        if isinstance(fused := on_integers(steps, stored), str):
+            if sources:
+                self.obstacles.update((n.id, fused) for n in own if self._ops(n) != [_QUANTIZE])
+            return None
+        return _group(fused, own, tuple(sources))
+
+    def _blame_readers(self, result: int) -> None:
+        """Blames the nodes from a DEQUANTIZE to this tensor. With none, they are meant as float."""
+        chain, index = list[int](), result
+        while (node := self._producers.get(index)) and self._ops(node) != [Dequantize()]:
+            if not node.operation.reads or len(chain) == _MOST_OWN_NODES:
+                return
+            chain.append(node.id)
+            index = node.operation.reads[0]
+        if node:
+            name = quoted(self._inference.tensors[result].name)
+            why = f"the float result {name} is an output or has several readers"
+            self.obstacles.update(dict.fromkeys(chain, why))
+
+    def _serves_one(self, node: Node) -> bool:
+        first, *others = node.operation.outputs
+        return bool(self._ops(node) and not others and self._only_reader(first))
+
+    def _dequantizers(self, index: int) -> Iterator[Node]:
+        """The folded node that dequantized a constant, if there is one."""
+        for _ in range(_MOST_FOLDED_NODES):
+            if (node := self._producers.get(index)) is None or not node.operation.reads:
+                return
+            if self._inference.dequantized.get(node.id):
+                yield node
+                return
+            index = node.operation.reads[0]
+
+    def _splitting(self, node: Node, steps: Sequence[Step]) -> FusedGroup | None:
+        source = self._producers.get(node.operation.reads[0])
+        ends = [end for index in node.operation.outputs if (end := self._only_reader(index))]
+        if not source or self._ops(source) != [Dequantize()] or len(steps) > 1:
+            return None
+        if [self._ops(end) for end in ends] != [[_QUANTIZE]] * len(steps[0].outputs):
+            return None
+        fused = in_parts(self._steps(source)[0], steps[0], [self._steps(end)[0] for end in ends])
+        return _group(fused, [*ends, node], (source,))
+
+
+def _group(
+    steps: tuple[Step, ...] | None, own: Sequence[Node], sources: tuple[Node, ...] = ()
+) -> FusedGroup | None:
+    if not steps:
+        return None
+    first = min(own, key=lambda node: node.id)
+    reads = tuple(x.key for step in steps for x in step.inputs if x and isinstance(x.key, int))
+    writes = tuple(x.key for step in steps for x in step.outputs if isinstance(x.key, int))
+    operation = replace(
+        first.operation, inputs=tuple(i for i in reads if i not in writes), outputs=writes
+    )
+    fragment = Fragment(frozenset(node.id for node in (*sources, *own)), steps)
+    return FusedGroup(replace(first, operation=operation), tuple(own), sources, fragment)

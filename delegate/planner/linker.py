@@ -1,0 +1,174 @@
+"""Joins fragments into an AcceleratorModel, with the map from its operations to source nodes."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from delegate.builder.fragment import Fragment, Padded, Reordered, Step, Value, relabelled, spelled
+from delegate.ir.layout import NEW, Layout, Residence, arranged_values, own_order
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.tensors import Operand
+from delegate.ops.quantization import Bitcast
+from delegate.ops.shapes import Reshape
+from delegate.passes.shape_inference import ShapeInference
+
+BRIDGE = "an operand of another rank"
+"""Why a RESHAPE is inserted between two fragments that hold a tensor at different ranks."""
+RELABEL = "integers that are read with other scales than they were written with"
+"""Why a BITCAST is inserted. Only ONNX leaves it to each node to say what its integers mean."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The source nodes of one operation, and why it was inserted if it was."""
+
+    nodes: tuple[int, ...]
+    inserted: str | None
+
+
+@dataclass(frozen=True)
+class LoweredPartition:
+    model: AcceleratorModel
+    op_map: tuple[Origin, ...]
+    """One entry for each of the model's operations."""
+    inputs: tuple[int, ...]
+    """The graph's tensors that are the model's inputs."""
+    outputs: tuple[int, ...]
+    keys: tuple[Hashable, ...] = ()
+    """For each operation, the key of its first output, by which its step is known."""
+    layouts: tuple[Layout, ...] = ()
+    """That of each input. A tensor that is read in several is several inputs."""
+    held: Mapping[int, Residence] = field(default_factory=dict)
+    """For each of the graph's tensors that the model writes, its operand, and the way back from
+    that to the graph's layout and type. The float tensors inside a fused group are not there."""
+
+    @property
+    def nodes(self) -> list[int]:
+        return self.nodes_of(range(len(self.op_map)))
+
+    def nodes_of(self, operations: Iterable[int]) -> list[int]:
+        """The source nodes of those operations. An index that the model lacks has none."""
+        known = (index for index in operations if 0 <= index < len(self.op_map))
+        return sorted({node for index in known for node in self.op_map[index].nodes})
+
+
+def build(
+    fragments: Iterable[Fragment],
+    inference: ShapeInference,
+    is_output: Callable[[int], bool],
+    homes: Mapping[int, tuple[Hashable, Layout]],
+) -> LoweredPartition:
+    """`homes` has the key and the layout of each tensor that is not written just as it is."""
+    operands: list[Operand] = []
+    indices: dict[Hashable, int] = {}
+    inputs: list[tuple[int, int, Layout]] = []
+    operations: list[Operation] = []
+    written: dict[Hashable, Value] = {}
+    writers: dict[Hashable, int] = {}
+    owners: list[tuple[set[int], str | None]] = []
+
+    def add(value: Value, operand: Operand) -> int:
+        indices[_identity(value)] = len(operands)
+        operands.append(operand)
+        return len(operands) - 1
+
+    def read(value: Value) -> int:
+        if (identity := _identity(value)) in indices:
+            return indices[identity]
+        key = _tensor(value)
+        if not isinstance(tensor := key.key if isinstance(key, Reordered) else key, int):
+            return add(value, value.operand)
+        source = inference.constant(tensor)
+        layout = key.layout if isinstance(key, Reordered) else own_order(source.rank)
+        layout = _padded(layout, value)
+        if source.data is None:
+            inputs.append((tensor, len(operands), layout))
+            return add(value, value.operand)
+        data = source.data if value.key == tensor else arranged_values(source.data, layout)
+        return add(value, replace(value.operand, data=data))
+
+    for fragment in fragments:
+        for step in _bridged(fragment.steps, written):
+            key = step.outputs[0].key
+            if key not in writers:
+                writers[key] = len(operations)
+                reads = tuple(value and read(value) for value in step.inputs)
+                writes = tuple(add(value, value.operand) for value in step.outputs)
+                operations.append(Operation(step.op, reads, writes))
+                owners.append((set(), step.inserted))
+                for value in step.outputs:
+                    written.setdefault(_tensor(value), value)
+            owners[writers[key]][0].update(fragment.nodes)
+
+    declared = inference.tensors
+    places = {t: (t, own_order(declared[t].rank)) for t in written if isinstance(t, int)}
+    held = {
+        t: Residence(
+            indices[_identity(written[key])], _padded(layout, written[key]), declared[t].type
+        )
+        for t, (key, layout) in {**places, **homes}.items()
+    }
+    outputs = tuple(filter(is_output, held))
+    model = AcceleratorModel(
+        tuple(operands),
+        tuple(operations),
+        tuple(index for _, index, _ in inputs),
+        tuple(held[tensor].operand for tensor in outputs),
+    )
+    op_map = tuple(Origin(tuple(sorted(nodes)), why) for nodes, why in owners)
+    tensors = tuple(tensor for tensor, _, _ in inputs)
+    layouts = tuple(layout for _, _, layout in inputs)
+    return LoweredPartition(model, op_map, tensors, outputs, tuple(writers), layouts, held)
+
+
+def _identity(value: Value) -> Hashable:
+    """What values must share to be one operand."""
+    return value.key, value.type.quantization
+
+
+def _padded(layout: Layout, value: Value) -> Layout:
+    return (NEW,) * (value.operand.rank - len(layout)) + layout
+
+
+def _tensor(value: Value) -> Hashable:
+    """The key that all forms of a value have in common."""
+    return value.key.key if isinstance(value.key, Padded) else value.key
+
+
+def _bridged(steps: Iterable[Step], written: Mapping[Hashable, Value]) -> Iterator[Step]:
+    """The steps, each after a RESHAPE of any input that has been written at another rank, and a
+    BITCAST of any that has been written with another quantization."""
+    for step in steps:
+        inputs = list(step.inputs)
+        for position, value in enumerate(step.inputs):
+            if value is None:
+                continue
+            source = written.get(_tensor(value), value)
+            as_written = Value(value.key, relabelled(value.operand, source.type.quantization))
+            if source.key != value.key:
+                yield Step(Reshape(), (source, spelled(value.type.shape)), (as_written,), BRIDGE)
+            if as_written.operand is not value.operand:
+                inputs[position] = recast = Value((RELABEL, _identity(value)), value.operand)
+                op = Bitcast(width=value.type.dtype.itemsize)
+                yield Step(op, (as_written,), (recast,), RELABEL)
+        yield replace(step, inputs=tuple(inputs))
+
+
+def side_by_side(models: Sequence[AcceleratorModel]) -> AcceleratorModel:
+    """One model that holds all of these, sharing nothing, so that one query covers them."""
+    if len(models) == 1:
+        return models[0]
+    operands: list[Operand] = []
+    operations: list[Operation] = []
+    inputs: list[int] = []
+    outputs: list[int] = []
+    for model in models:
+        base = len(operands)
+        operands += model.operands
+        inputs += (base + index for index in model.inputs)
+        outputs += (base + index for index in model.outputs)
+        for operation in model.operations:
+            reads = tuple(None if index is None else base + index for index in operation.inputs)
+            operations.append(
+                Operation(operation.definition, reads, tuple(base + i for i in operation.outputs))
+            )
+    return AcceleratorModel(tuple(operands), tuple(operations), tuple(inputs), tuple(outputs))

@@ -1,0 +1,95 @@
+"""Puts 8-bit tensors that have one scale into the only signedness that a device has.
+
+Adding 128 to the stored values and to the zero point keeps every real value, so no operation is
+needed. What remains is to know the ops whose results depend on the stored values.
+"""
+
+from dataclasses import replace
+
+from delegate.builder.fragment import Step
+from delegate.device.protocol import Signedness
+from delegate.ir.layout import OTHER_SIGNEDNESS, flipped
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Operand, Quantization, TensorType
+from delegate.kernels.linear import is_signed_in_disguise
+from delegate.kernels.resize import Sampling
+from delegate.ops.creation import Where
+from delegate.ops.indexing import EmbeddingLookup
+from delegate.ops.joining import Concatenation
+from delegate.ops.normalization import L2Normalization
+from delegate.ops.pooling import AveragePool2D
+from delegate.ops.quantization import Bitcast
+from delegate.ops.resize import ResizeBilinear
+from delegate.ops.unary import Cast
+
+_LACKING = {"signed": "quint8", "unsigned": "qint8"}
+_ON_STORED_VALUES = (Bitcast, Cast, Where)
+_LONGEST_COMPARED = 2**16
+
+
+def converted(model: AcceleratorModel, signedness: Signedness) -> AcceleratorModel:
+    return replace(model, operands=tuple(_converted(o, signedness) for o in model.operands))
+
+
+def is_affected(step: Step, signedness: Signedness) -> bool:
+    return any(x and x.type.kind == _LACKING.get(signedness) for x in (*step.inputs, *step.outputs))
+
+
+def obstacle(step: Step, signedness: Signedness) -> str | None:
+    """Why an affected step cannot be done in the other type, if it cannot."""
+    if isinstance(step.op, _ON_STORED_VALUES):
+        return f"{step.op.op_name} works on stored values, which a conversion would change"
+    if isinstance(step.op, ResizeBilinear) and not _has_the_same_samples(step.op, step):
+        return "at these sizes, RESIZE_BILINEAR samples int8 and uint8 images in different places"
+    inputs = [x and _converted(x.operand, signedness) for x in step.inputs]
+    if isinstance(step.op, EmbeddingLookup) and not step.outputs[0].operand.is_quantized:
+        tables = (x.type for x in (step.inputs[0], inputs[0]) if x)
+        if any(map(is_signed_in_disguise, tables)):
+            return "a uint8 table with a zero point of 0 is read as int8, so it cannot be converted"
+    return step.op.refusal(inputs, [_converted(x.operand, signedness) for x in step.outputs])
+
+
+def difference(step: Step) -> str | None:
+    """How an affected step's results differ in the other type, if they do."""
+    op, out = step.op, step.outputs[0].type
+    if op.round_even:
+        return None
+    if isinstance(op, AveragePool2D):
+        differs = op.padding != "VALID" or op.size[0] * op.size[1] % 2 == 0  # else there is no tie
+    elif isinstance(op, Concatenation):
+        differs = any(x and x.type.quantization != out.quantization for x in step.inputs)
+    else:
+        differs = isinstance(op, L2Normalization | ResizeBilinear)
+    return f"int8 and uint8 {op.op_name} round differently, by up to 1 step" if differs else None
+
+
+def _has_the_same_samples(op: ResizeBilinear, step: Step) -> bool:
+    """int8 samples are placed in fixed point, and drift across the image unless that is exact."""
+    if op.round_even:
+        return True
+    image, grid = step.inputs[0], Sampling(op.align_corners, op.half_pixel_centers)
+    assert image
+    for old, new in zip(image.type.shape[1:3], step.outputs[0].type.shape[1:3], strict=True):
+        if not (isinstance(old, int) and isinstance(new, int) and 0 < new <= _LONGEST_COMPARED):
+            return False
+        signed, unsigned = (
+            low.position * low.weight + high.position * high.weight
+            for low, high in (grid.fixed_point(old, new), grid.linear(old, new))
+        )
+        if (signed != unsigned).any():
+            return False
+    return True
+
+
+def _converted(operand: Operand, signedness: Signedness) -> Operand:
+    if operand.type.kind != _LACKING.get(signedness):
+        return operand
+    old, shift = operand.quantization, 128 if signedness == "unsigned" else -128
+    quantization = Quantization(
+        old.scales, (old.zero_point + shift,), source_type=old.source_type or operand.dtype.name
+    )
+    return replace(
+        operand,
+        type=TensorType(OTHER_SIGNEDNESS[operand.dtype.name], operand.shape, quantization),
+        data=None if operand.data is None else flipped(operand.data),
+    )

@@ -1,0 +1,1 @@
+"""Whether placement got worse, or a budget is passed."""

@@ -1,0 +1,1 @@
+"""Where a device's numbers first differ."""

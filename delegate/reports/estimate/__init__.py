@@ -1,0 +1,1 @@
+"""Cycles, time and memory by node."""

@@ -1,0 +1,176 @@
+"""An estimate's figures, as a table, as JSON and as a trace."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from delegate.errors import ConfigError
+from delegate.files import TRACE
+from delegate.text import counted, printable, shortened, table
+
+FORMAT_VERSION = 1
+_LONGEST_NAME = 40
+
+Bound = Literal["compute", "memory"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimatedNode:
+    """A source node's share of one partition. An operation is split evenly among its owners."""
+
+    id: int
+    op: str
+    name: str
+    partition: int
+    estimated_cycles: int
+    estimated_seconds: float
+    macs: int
+    memory_bytes: int
+    """The bytes that it reads and writes."""
+    bound: Bound | None
+    """What most of its cycles wait for. None if it takes none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimatedPartition:
+    id: int
+    """Its position in the plan."""
+    subgraph: int
+    estimated_cycles: int
+    """Its nodes, its launch and both transfers."""
+    launch_cycles: int
+    input_cycles: int
+    output_cycles: int
+    transfer_bytes: int
+    working_bytes: int
+    constant_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """What one run would cost the device. Where there is no estimate, the figures are None.
+
+    `str(estimate)` is a table for people, and `to_dict()` is what `--json` prints.
+    """
+
+    device: str
+    estimated_cycles: int | None = None
+    estimated_seconds: float | None = None
+    clock_hz: float | None = None
+    macs: int | None = None
+    memory_bytes: int | None = None
+    nodes: tuple[EstimatedNode, ...] = ()
+    partitions: tuple[EstimatedPartition, ...] = ()
+    uncounted_nodes: tuple[int, ...] = ()
+    """The ids of the nodes that a run needs and the device does not take."""
+    notes: tuple[str, ...] = ()
+    """What the figures leave out, or why there are none."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **msgspec.json.decode(msgspec.json.encode(self))}
+
+    def summary(self) -> str:
+        """One line: the totals, or why there are none."""
+        device = printable(self.device)
+        if self.estimated_seconds is None or self.clock_hz is None:
+            return f"{device} has no estimate: {'; '.join(self.notes)}"
+        return (
+            f"Estimate for {device}: {self.estimated_cycles:,} cycles,"
+            f" {_duration(self.estimated_seconds)} at {self.clock_hz / 1e6:,g} MHz,"
+            f" {self.macs:,} MACs, {self.memory_bytes:,} bytes moved"
+        )
+
+    def __str__(self) -> str:
+        if self.estimated_cycles is None:
+            return self.summary()
+        lines = [self.summary(), "These are a cost model's estimates, not measurements."]
+        lines += [f"Note: {note}." for note in self.notes]
+        lines += ["", *table(_node_rows(self.nodes, self.estimated_cycles))]
+        return "\n".join([*lines, "", *table(_partition_rows(self.partitions))])
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a timeline in Chrome's trace format, which Perfetto opens."""
+        if self.clock_hz is None:
+            raise ConfigError(f"there is no trace to write, as {self.summary()}")
+        trace = {
+            "traceEvents": list(self._events(self.clock_hz)),
+            "displayTimeUnit": "ns",
+            "otherData": {"summary": self.summary(), "notes": "; ".join(self.notes)},
+        }
+        with TRACE.replacing(path) as draft:
+            draft.write_text(json.dumps(trace), "ascii")
+
+    def _events(self, clock_hz: float) -> Iterator[dict[str, Any]]:
+        def span(name: str, kind: str, track: int, start: int, cycles: int, **args: Any) -> Any:
+            # Viewers keep whole nanoseconds. Rounding the ends keeps neighbours from overlapping.
+            begin, end = (round(at * 1e9 / clock_hz) for at in (start, start + cycles))
+            where = {"pid": 1, "tid": track, "ts": begin / 1e3, "dur": (end - begin) / 1e3}
+            args["estimated_cycles"] = cycles
+            return {"name": name, "cat": kind, "ph": "X", **where, "args": args}
+
+        for kind, track, name in (
+            ("process_name", 1, f"{self.device} (estimated)"),
+            ("thread_name", 1, "partitions"),
+            ("thread_name", 2, "nodes"),
+        ):
+            yield {"name": kind, "ph": "M", "pid": 1, "tid": track, "args": {"name": name}}
+        steps: dict[int, list[tuple[str, str, int, dict[str, Any]]]] = {}
+        for node in self.nodes:
+            details = {
+                key: getattr(node, key) for key in ("id", "op", "macs", "memory_bytes", "bound")
+            }
+            step = (f"{node.op} {node.name}", "node", node.estimated_cycles, details)
+            steps.setdefault(node.partition, []).append(step)
+        now = 0
+        for part in self.partitions:
+            yield span(f"partition {part.id}", "partition", 1, now, part.estimated_cycles)
+            for name, kind, cycles, details in (
+                ("launch", "launch", part.launch_cycles, {}),
+                ("inputs", "transfer", part.input_cycles, {}),
+                *steps[part.id],
+                ("outputs", "transfer", part.output_cycles, {}),
+            ):
+                if cycles or kind == "node":
+                    yield span(name, kind, 2, now, cycles, **details)
+                now += cycles
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
+
+
+def _node_rows(nodes: Sequence[EstimatedNode], total: int) -> Iterator[Sequence[str]]:
+    yield "Node", "Op", "Name", "Partition", "Cycles", "Share", "Time", "MACs", "Bytes", "Bound"
+    for node in nodes:
+        yield (
+            str(node.id),
+            node.op,
+            shortened(node.name, _LONGEST_NAME),
+            str(node.partition),
+            f"{node.estimated_cycles:,}",
+            f"{node.estimated_cycles / max(total, 1):.1%}",
+            _duration(node.estimated_seconds),
+            f"{node.macs:,}",
+            f"{node.memory_bytes:,}",
+            node.bound or "",
+        )
+
+
+def _partition_rows(partitions: Sequence[EstimatedPartition]) -> Iterator[Sequence[str]]:
+    yield "Partition", "Cycles", "Launch", "Transfer", "Working bytes", "Constant bytes"
+    for part in partitions:
+        transfer = part.input_cycles + part.output_cycles
+        yield (
+            str(part.id),
+            f"{part.estimated_cycles:,}",
+            f"{part.launch_cycles:,}",
+            f"{transfer:,} for {counted(part.transfer_bytes, 'byte')}",
+            f"{part.working_bytes:,}",
+            f"{part.constant_bytes:,}",
+        )

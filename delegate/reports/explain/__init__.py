@@ -1,0 +1,1 @@
+"""Why nodes are on the CPU, and what to fix first."""

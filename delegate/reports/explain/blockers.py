@@ -1,0 +1,216 @@
+"""Ranks what keeps nodes off the device by what removing it would gain.
+
+Each candidate is first tried on the partitioner alone, which costs one pass over the graph. The
+best are then planned again in full, with the device's objections waived, which also takes in its
+memory, fusions and inserted operations.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from delegate.device.protocol import Reason, Verdict
+from delegate.ir.model import AcceleratorModel
+from delegate.planner.assembly import Assembler
+from delegate.planner.limits import past_the_cut
+from delegate.planner.partitioning import cut
+from delegate.planner.placement import Schedule, place
+from delegate.planner.target import Target
+from delegate.reports.explain.causes import Cause, cause_of, without_context
+from delegate.reports.explain.findings import Blocker
+from delegate.reports.workload import OFF_DEVICE, delegated, total
+
+_MOST_BLOCKERS = 5
+_SHORTLIST = 8
+_MOST_CAUSES = 16
+_LEAST_CANDIDATES = 16
+_NODES_TO_CUT = 300_000
+_NODES_TO_REPLAN = 6_000
+"""These two are shared among the candidates, so that a large model takes little extra time."""
+
+_LIMITS = frozenset({"prefix_only", "max_partitions", "min_partition_nodes"})
+"""The codes of nodes that the device accepts, and that fall to a limit on partitions."""
+_NOT_A_VERDICT = frozenset(
+    {"unsupported", "unknown_shape", "custom", "no_lowering", "signedness", "memory", "no_kernel"}
+)
+"""The codes that cannot be waived in the device's answers."""
+
+Fix = frozenset[Cause]
+"""Causes that are removed together."""
+
+
+class _Gain(NamedTuple):
+    work: int = 0
+    nodes: int = 0
+    partitions: int = 0
+    """How many more there are, so below zero where some join."""
+
+
+@dataclass(frozen=True)
+class _Waiving(Target):
+    """The device, were it rid of some limits."""
+
+    waived: Fix = frozenset()
+
+    def verdicts(self, model: AcceleratorModel) -> Sequence[Verdict]:
+        return [
+            Verdict([reason for reason in verdict.reasons if cause_of(reason) not in self.waived])
+            for verdict in super().verdicts(model)
+        ]
+
+
+class _BlockedGraph:
+    """One graph's schedule, and what would change it."""
+
+    def __init__(self, schedule: Schedule, target: Target, work: Mapping[int, int]) -> None:
+        self._schedule, self._target, self._work = schedule, target, work
+        assembler = schedule.assembler
+        self._members = {i: assembler.native(g.node).nodes for i, g in assembler.groups.items()}
+        self._accepted: set[int] = set()
+        self.ways: dict[Fix, set[int]] = {}
+        """The nodes that each fix gives a lowering that the device accepts."""
+        self.examples: dict[Cause, Reason] = {}
+        easiest: dict[int, Fix] = {}
+        for node_id, reasons, freed in self._refusals():
+            fix = frozenset(map(cause_of, reasons))
+            easiest[node_id] = min(easiest.get(node_id, fix), fix, key=len)
+            self.ways.setdefault(fix, set()).update((node_id, *freed))
+            for reason in reasons:
+                self.examples.setdefault(cause_of(reason), reason)
+        self.prefixes = list(_ever_longer(easiest.values())) if target.info.prefix_only else []
+        """The fixes that move the end of a prefix past one more refused node each."""
+        self._before = self._partitioned(set()) if self.ways else _Gain()
+
+    def freed(self, fix: Fix) -> set[int]:
+        return {node_id for way, nodes in self.ways.items() if way <= fix for node_id in nodes}
+
+    def cut_again(self, fix: Fix) -> _Gain:
+        if not (freed := self.freed(fix)):
+            return _Gain()
+        return _Gain(*(a - b for a, b in zip(self._partitioned(freed), self._before, strict=True)))
+
+    def plan_again(self, fix: Fix) -> _Gain:
+        if not self.freed(fix):
+            return _Gain()
+        info, options, before = self._target.info, self._target.options, self._schedule
+        codes = {code for code, _ in fix}
+        if "excluded" in codes:
+            options = replace(options, exclude=frozenset())
+        if "dynamic_shape" in codes:
+            info = replace(info, dynamic_shapes=True)
+        after = place(before.inference, _Waiving(self._target.device, info, options, waived=fix))
+        old, new = delegated(before), delegated(after)
+        return _Gain(
+            total(self._work, new) - total(self._work, old),
+            len(new) - len(old),
+            len(after.partitions) - len(before.partitions),
+        )
+
+    def _refusals(self) -> Iterator[tuple[int, Sequence[Reason], Collection[int]]]:
+        """For each refused way to run a node: its reasons, and the others that it would run."""
+        schedule, groups = self._schedule, None
+        for node in schedule.assembler.nodes:
+            placement, reasons = schedule.placements[node.id]
+            if placement == "device" or (reasons and reasons[-1].code in _LIMITS):
+                self._accepted.add(node.id)
+            if placement not in OFF_DEVICE:
+                continue
+            attempts = () if node.id in self._accepted else schedule.attempts.get(node.id, ())
+            if reasons and not attempts and node.id not in self._accepted:
+                yield node.id, reasons, ()
+            for attempt in attempts:
+                members: Collection[int] = ()
+                if "fusion" in (attempt.lowering or ()):
+                    groups = groups or Assembler(schedule.inference).groups
+                    members = groups[node.id].fragment.nodes
+                yield node.id, attempt.reasons, members
+
+    def _partitioned(self, freed: set[int]) -> _Gain:
+        """What would be on the device. This follows `limits.dropped`, with no model to build."""
+        nodes, info, options = (
+            self._schedule.assembler.nodes,
+            self._target.info,
+            self._target.options,
+        )
+        accepted = self._accepted | freed
+        if info.prefix_only:
+            accepted -= past_the_cut(nodes, accepted, self._schedule.inference.graph, info).keys()
+        parts = [
+            {member for node in segment.nodes for member in self._members.get(node.id, (node.id,))}
+            for segment in cut(nodes, accepted)
+            if segment.on_device
+        ]
+        parts = [part for part in parts if len(part) >= options.min_partition_nodes]
+        parts.sort(key=lambda part: -total(self._work, part))
+        parts = parts[: options.max_partitions][: info.max_partitions]
+        kept = set[int]().union(*parts)
+        return _Gain(total(self._work, kept), len(kept), len(parts))
+
+
+def rank(
+    schedules: Collection[Schedule], target: Target, work: Mapping[int, int]
+) -> tuple[Blocker, ...]:
+    graphs = [graph for s in schedules if (graph := _BlockedGraph(s, target, work)).ways]
+    size = sum(len(schedule.placements) for schedule in schedules) or 1
+    gains = {
+        fix: _sum([graph.cut_again(fix) for graph in graphs])
+        for fix in _candidates(graphs, work, max(_LEAST_CANDIDATES, _NODES_TO_CUT // size))
+    }
+    gains = {fix: gains[fix] for fix in _best(gains, _SHORTLIST)}
+    waivable = [fix for fix in gains if _NOT_A_VERDICT.isdisjoint(code for code, _ in fix)]
+    replanned = waivable[: _NODES_TO_REPLAN // size]
+    gains.update({fix: _sum([graph.plan_again(fix) for graph in graphs]) for fix in replanned})
+    examples = {cause: r for graph in reversed(graphs) for cause, r in graph.examples.items()}
+    return tuple(
+        Blocker(
+            reasons=tuple(Reason(c[0], without_context(examples[c])) for c in sorted(fix)),
+            nodes=tuple(sorted(node_id for graph in graphs for node_id in graph.freed(fix))),
+            gained_work=gains[fix].work,
+            gained_nodes=gains[fix].nodes,
+            partitions_after=sum(len(s.partitions) for s in schedules) + gains[fix].partitions,
+            replanned=fix in replanned,
+        )
+        for fix in _best(gains, _MOST_BLOCKERS)
+    )
+
+
+def _candidates(graphs: Sequence[_BlockedGraph], work: Mapping[int, int], most: int) -> list[Fix]:
+    """Those that hold back the most work of their own, and those that may end a prefix."""
+    held: dict[Fix, int] = {}
+    for graph in graphs:
+        for fix, nodes in graph.ways.items():
+            held[fix] = held.get(fix, 0) + total(work, nodes)
+    heaviest = sorted(held, key=lambda fix: -held[fix] / len(fix))
+    prefixes = [fix for graph in graphs for fix in graph.prefixes]
+    return list(dict.fromkeys(prefixes[:most] + heaviest[:most]))
+
+
+def _ever_longer(fixes: Iterable[Fix]) -> Iterator[Fix]:
+    together: Fix = frozenset()
+    for fix in fixes:
+        if not fix <= together:
+            together |= fix
+            if len(together) > _MOST_CAUSES:
+                return
+            yield together
+
+
+def _best(gains: Mapping[Fix, _Gain], most: int) -> list[Fix]:
+    """By work gained for each cause removed, and then by the fewest partitions."""
+
+    def merit(fix: Fix) -> tuple[float, int, int, list[Cause]]:
+        gain = gains[fix]
+        return -gain.work / len(fix), gain.partitions, -gain.nodes, sorted(fix)
+
+    best: list[Fix] = []
+    for fix in sorted(gains, key=merit):
+        gain = gains[fix]
+        helps = gain.work > 0 or (gain.work == 0 and (gain.nodes > 0 or gain.partitions < 0))
+        is_needless = any(other < fix and gains[other] == gain for other in best)
+        if helps and not is_needless and len(best) < most:
+            best.append(fix)
+    return best
+
+
+def _sum(gains: Sequence[_Gain]) -> _Gain:
+    return _Gain(*map(sum, zip(*gains, strict=True)))

@@ -1,0 +1,42 @@
+"""Tells which reasons have one cause, though their tensor names and found values differ."""
+
+import functools
+import re
+
+from delegate.device.protocol import Reason
+
+Cause = tuple[str, str]
+"""A reason's code, and its message without the particulars."""
+
+_CONTEXT = re.compile(r"\Aas an integer op: | \(in the \w+ inserted for .*\Z")
+_PARTICULARS = re.compile(
+    r"""
+      (?P<limit> (?:limit\ of|at\ most|at\ least|,\ only) \ (?:a\ multiple\ of\ )? -?[\d.,]+ )
+    | ".*?"(?![^\s,.:;)])                                   # a name
+    | (?<![\w/]) [\w/]+ \[ [^\[\]]* \] (?:\ ?\([^()]*\))?   # a tensor's type
+    | (?<=\ ) (?<!\ no\ ) (?!tensors,) [^\s,]+ (?=,\ only\ )  # what was found, before what is taken
+    | (?<=\ type\ ) [\w/]+
+    | (?<=dims\ ) .{1,200}? (?=\ on\ axis)
+    | (?<![\w.-]) -? \d+ (?:[.,]\d+)* (?:e[-+]?\d+)? (?![\w-])
+    """,
+    re.VERBOSE,
+)
+_MOST_CHARACTERS = 2000
+_BY_CODE = ("prefix_only", "max_partitions", "min_partition_nodes", "dynamic_shape", "memory")
+"""One cause each, whichever node or partition the message points at."""
+
+
+def without_context(reason: Reason) -> str:
+    """The device's own words, without the planner's on where the operation came from."""
+    return _CONTEXT.sub("", reason.message)
+
+
+@functools.lru_cache(maxsize=1024)
+def cause_of(reason: Reason) -> Cause:
+    """Limits stay in, since two limits on one quantity are two things to fix."""
+    message = without_context(reason)[:_MOST_CHARACTERS]
+    if reason.code in _BY_CODE:
+        return reason.code, ""
+    if reason.code == "unsupported":  # what it quotes is the name of an op or an attribute
+        return reason.code, message
+    return reason.code, _PARTICULARS.sub(lambda match: match["limit"] or "_", message)

@@ -1,0 +1,59 @@
+"""Plans a model, and works out why nodes are off the device and what to fix first."""
+
+from collections.abc import Mapping
+
+from delegate.formats import ModelSource
+from delegate.host.custom import CustomOps
+from delegate.planner.plan import Plan
+from delegate.reports import workload
+from delegate.reports.explain.blockers import rank
+from delegate.reports.explain.causes import Cause, cause_of
+from delegate.reports.explain.findings import Explanation, ReasonGroup
+from delegate.reports.source import load_uncompiled, target_of
+from delegate.reports.wiring import wiring
+from delegate.session.delegate import Delegate
+from delegate.session.interface import ShapesByName
+from delegate.session.planning import Planning
+
+
+def explain(
+    model: ModelSource,
+    delegate: Delegate | None,
+    *,
+    signature: str | None = None,
+    input_shapes: ShapesByName | None = None,
+    custom_ops: CustomOps | None = None,
+) -> Explanation:
+    """Where each node would run and why. Nothing is prepared or run. None stands for the CPU."""
+    target = target_of(delegate)
+    planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
+    schedules = planning.schedules()
+    plan, work = planning.report(schedules), workload.node_work(schedules.values())
+    return Explanation(
+        plan=plan,
+        node_work=tuple(work.get(node.id, 0) for node in plan.nodes),
+        crossing_bytes=workload.crossing_bytes(schedules.values()),
+        reason_groups=_grouped(plan, work),
+        blockers=rank(schedules.values(), target, work) if target else (),
+        _wiring=wiring(planning),
+    )
+
+
+def _grouped(plan: Plan, work: Mapping[int, int]) -> tuple[ReasonGroup, ...]:
+    """What stands against a node's later lowerings is left to its trail."""
+    messages: dict[Cause, dict[int, str]] = {}
+    for node in plan.nodes:
+        for reason in node.reasons if node.placement != "folded" else ():
+            if not reason.message.removeprefix("as an integer op: ").startswith("lowered by "):
+                messages.setdefault(cause_of(reason), {}).setdefault(node.id, reason.message)
+    groups = (
+        ReasonGroup(
+            code=code,
+            message=next(iter(by_node.values())),
+            varies=len(set(by_node.values())) > 1,
+            nodes=tuple(by_node),
+            work=workload.total(work, by_node),
+        )
+        for (code, _), by_node in messages.items()
+    )
+    return tuple(sorted(groups, key=lambda group: (-group.work, -len(group.nodes))))

@@ -1,0 +1,151 @@
+"""Binds prepared kernels to one set of shapes in one arena, and runs the recorded calls."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from delegate.errors import OpError, TooLargeError, blaming
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.numerics import Numerics
+from delegate.ir.tensors import Array, DType, Operand
+from delegate.kernels.context import Kernel
+from delegate.kernels.working import store, to_declared, working_dtype
+from delegate.runtime.budget import Abandoned, Budget, expected_bytes, given_up
+from delegate.runtime.half import is_rounded_result, round_in_place
+from delegate.runtime.memory import MemoryPlan
+from delegate.runtime.storage import Storage
+
+ALIGNMENT = 64
+
+
+def allocate(size: int) -> Array:
+    try:
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise TooLargeError(f"there is not enough memory for {size:,} bytes") from None
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size]
+
+
+class Arena:
+    """Memory for the blocks of a layout: first the operands', then each operation's scratch."""
+
+    def __init__(self, layout: MemoryPlan, budget: Budget) -> None:
+        self.layout, self.budget = layout, budget
+        budget.charge(self, layout.size)
+        self._memory = allocate(layout.size)
+
+    def take(self, block: int, start: int, size: int) -> Array | None:
+        """Some bytes of a block, or None if it has no room for them."""
+        if start + size > self.layout.rooms[block]:
+            return None
+        start += self.layout.offsets[block]
+        return self._memory[start : start + size]
+
+
+class Binding:
+    """The calls of one run. It can be run only if `needs`, the bytes per block, `fit` the arena.
+
+    What does not fit gets memory outside the arena that is never touched, so that one pass over the
+    kernels finds every size that the next memory plan must provide for.
+    """
+
+    def __init__(
+        self,
+        model: AcceleratorModel,
+        operands: Sequence[Operand],
+        kernels: Sequence[Kernel],
+        constant: Callable[[int], Array],
+        storage: Storage,
+        arena: Arena,
+        numerics: Numerics,
+    ) -> None:
+        self._model, self._operands, self._constant, self._arena = model, operands, constant, arena
+        self.needs = [0] * len(arena.layout.rooms)
+        self.fits = True
+        self._buffers = {
+            index: self.take(
+                block, 0, operands[index].expected_shape, working_dtype(operands[index].type)
+            )
+            for index, block in storage.block_of.items()
+        }
+        self._steps: list[list[Callable[[], object]]] = []
+        for position, (operation, kernel) in enumerate(zip(model.operations, kernels, strict=True)):
+            ctx = _ArenaContext(self, operation, len(storage.lifetimes) + position)
+            if any(self._buffers[index].size for index in operation.outputs):
+                with blaming(position):
+                    kernel(ctx)
+            for place, index in enumerate(operation.outputs):
+                if operands[index].dtype == np.float16 or (
+                    numerics.half
+                    and is_rounded_result(operation.definition, place, operands[index])
+                ):
+                    ctx.call(round_in_place, self._buffers[index])
+            self._steps.append(ctx.steps)
+
+    def take(self, block: int, start: int, shape: Sequence[int], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        self.needs[block] = max(self.needs[block], start + size)
+        memory = self._arena.take(block, start, size)
+        if memory is None:
+            self._arena.budget.check_arena(size)
+            self.fits, memory = False, allocate(size)
+        return memory.view(dtype).reshape(shape)
+
+    def buffer(self, index: int) -> Array:
+        return self._buffers[index] if index in self._buffers else self._constant(index)
+
+    def run(
+        self, inputs: Sequence[Array], capture: Collection[int], abandoned: Abandoned
+    ) -> tuple[list[Array], dict[int, Array]]:
+        if capture:  # copies, which do not share memory as they do in the arena
+            self._arena.budget.check_arena(expected_bytes(self._operands[i] for i in capture))
+        for index, values in zip(self._model.inputs, inputs, strict=True):
+            store(self._operands[index].type, values, self._buffers[index])
+        captured = {}
+        position = 0
+        try:
+            for position, steps in enumerate(self._steps):
+                if abandoned and abandoned():
+                    raise given_up()
+                for step in steps:
+                    step()
+                if capture:
+                    written = self._model.operations[position].outputs
+                    captured.update({i: self._read(i) for i in written if i in capture})
+            return [self._read(index) for index in self._model.outputs], captured
+        except (OpError, MemoryError):
+            with blaming(position):
+                raise
+
+    def _read(self, index: int) -> Array:
+        return to_declared(self._operands[index].type, self.buffer(index))
+
+
+class _ArenaContext:
+    def __init__(self, binding: Binding, operation: Operation, scratch_block: int) -> None:
+        self._binding, self._operation, self._block = binding, operation, scratch_block
+        self._used = 0
+        self.steps: list[Callable[[], object]] = []
+
+    def input(self, position: int = 0) -> Array:
+        index = self._operation.inputs[position]
+        if index is None:
+            raise OpError(f"input {position} is omitted")
+        return self._binding.buffer(index)
+
+    def output(self, position: int = 0) -> Array:
+        return self._binding.buffer(self._operation.outputs[position])
+
+    def scratch(self, shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Array:
+        shape = [shape] if isinstance(shape, int) else shape
+        buffer = self._binding.take(self._block, self._used, shape, np.dtype(dtype))
+        self._used += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+        return buffer
+
+    def call(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+        self.steps.append(partial(function, *arguments, **keywords))

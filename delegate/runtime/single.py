@@ -1,0 +1,132 @@
+"""Runs one op whose constants or output shapes are known only once its inputs are at hand."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from delegate.errors import blaming
+from delegate.ir.dims import Symbolic, is_static
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.numerics import REFERENCE, Numerics
+from delegate.ir.shape_env import ShapeEnv
+from delegate.ir.tensors import Array, Operand
+from delegate.kernels.plain import as_arrays
+from delegate.ops.base import Inputs, Op
+from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, given_up
+from delegate.runtime.half import is_rounded_result, round_in_place
+from delegate.runtime.stage import Stage, check_dims
+
+
+def evaluate(
+    op: Op,
+    inputs: Inputs,
+    declared: Sequence[Operand],
+    numerics: Numerics = REFERENCE,
+    budget: Budget = DEFAULT_BUDGET,
+) -> list[Array]:
+    """The outputs of `op` on inputs that are all constants."""
+    with np.errstate(all="ignore"):
+        return _Specialized(op, inputs, declared, range(len(inputs)), numerics, budget).run(
+            [o and o.value for o in inputs]
+        )
+
+
+class LateStage:
+    """A model of one operation, prepared again whenever the values that it depends on change."""
+
+    memory_plans = 0
+    arena_bytes = 0
+
+    def __init__(self, model: AcceleratorModel, numerics: Numerics, budget: Budget) -> None:
+        self._model, self._numerics, self._budget = model, numerics, budget
+        (self._operation,) = model.operations
+        op = self._operation.definition
+        self._fixed = [
+            position
+            for position in (*op.shape_inputs, *op.parameters)
+            if position < len(self._operation.inputs)
+            and self._operation.inputs[position] in model.inputs
+        ]
+        self._latest: tuple[object, _Specialized] | None = None
+
+    def run(
+        self, inputs: Sequence[Array], capture: Collection[int] = (), abandoned: Abandoned = None
+    ) -> tuple[list[Array], dict[int, Array]]:
+        if abandoned and abandoned():
+            raise given_up()
+        model, operation = self._model, self._operation
+        operands = list(model.operands)
+        for index, values in zip(model.inputs, inputs, strict=True):
+            operands[index] = Operand.constant(values, operands[index].type.quantization)
+        given, declared = operation.operands(operands)
+        arrays = [operand and operand.value for operand in given]
+        key = ([x.shape for x in inputs], [np.asarray(arrays[i]).tobytes() for i in self._fixed])
+        with blaming(0):
+            latest = self._latest
+            if latest is None or latest[0] != key:
+                # The caller may change its arrays later, so those that a kernel keeps are copied.
+                for i in self._fixed:
+                    given[i] = (o := given[i]) and Operand.constant(
+                        o.value.copy(), o.type.quantization
+                    )
+                constants = [
+                    i for i, index in enumerate(operation.inputs) if index not in model.inputs
+                ]
+                op = _Specialized(
+                    operation.definition,
+                    given,
+                    declared,
+                    constants + self._fixed,
+                    self._numerics,
+                    self._budget,
+                )
+                self._latest = latest = (key, op)
+            results = dict(zip(operation.outputs, latest[1].run(arrays), strict=True))
+            sizes: dict[Symbolic, int] = {}
+            for index, values in (*zip(model.inputs, inputs, strict=True), *results.items()):
+                check_dims(model.operands[index], values.shape, sizes)
+        return [results[i] for i in model.outputs], {
+            i: results[i].copy() for i in results if i in capture
+        }
+
+
+class _Specialized:
+    """An op, prepared for its inputs' shapes and for the values of those that are `fixed`."""
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: Inputs,
+        declared: Sequence[Operand],
+        fixed: Collection[int],
+        numerics: Numerics,
+        budget: Budget,
+    ) -> None:
+        self._op, self._declared, self._half, self._budget = op, declared, numerics.half, budget
+        inputs = [o and (o if i in fixed else Operand(o.type)) for i, o in enumerate(inputs)]
+        env = ShapeEnv()
+        env.enter(0, declared)
+        outputs = [Operand(result.type) for result in op.results(env, inputs, declared)]
+        self._fed = tuple(i for i, operand in enumerate(inputs) if operand and i not in fixed)
+        self._stage = None
+        if all(is_static(operand.shape) for operand in outputs):
+            written = tuple(range(len(inputs), len(inputs) + len(outputs)))
+            operation = Operation(op, tuple(o and i for i, o in enumerate(inputs)), written)
+            unused = Operand.constant(np.zeros(0))
+            operands = (*(operand or unused for operand in inputs), *outputs)
+            self._stage = Stage(
+                AcceleratorModel(operands, (operation,), self._fed, written), numerics, budget
+            )
+
+    def run(self, arrays: Sequence[Array | None]) -> list[Array]:
+        if self._stage:
+            return self._stage.run([np.asarray(arrays[i]) for i in self._fed])[0]
+        results = as_arrays(self._op.compute(*arrays))  # only computing it tells its shapes
+        results = [
+            np.array(r, o.dtype, order="C") for r, o in zip(results, self._declared, strict=True)
+        ]
+        for position, operand in enumerate(self._declared):
+            self._budget.check_tensor(Operand.constant(results[position]))
+            if self._half and is_rounded_result(self._op, position, operand):
+                round_in_place(results[position])
+        return results

@@ -1,0 +1,182 @@
+"""A Program's buffers over changing shapes: kept apart, within their room, and seldom replanned."""
+
+import gc
+import itertools
+import operator
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.lib.array_utils import byte_bounds
+
+from delegate import Session
+from delegate.errors import OpError
+from delegate.formats import load_model
+from delegate.ir import dims
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.tensors import Operand, TensorType
+from delegate.ops.elementwise import Add
+from delegate.ops.quantization import DynamicQuantize
+from delegate.planner.assembly import Assembler
+from delegate.planner.shaping import Shaping, infer_shapes
+from delegate.runtime import Program, binding
+from delegate.testing import ModelBuilder
+from tests.passes.random_graphs import RUNS, RandomGraph
+from tests.support.litert import assert_close
+
+
+def operand(dtype, *shape):
+    return Operand(TensorType(np.dtype(dtype), shape))
+
+
+def compiled(graph):
+    """A function from a run's number to its outputs by name, and the Program behind it."""
+    inference = infer_shapes(load_model(graph.model).graphs[0], Shaping(), "random")
+    assembler = Assembler(inference)
+    built = assembler.for_cpu(assembler.nodes)
+    program, tensors = Program(built.model), {tensor.name: tensor for tensor in graph.values}
+    inputs, outputs = (
+        [tensors[inference.tensors[index].name] for index in indices]
+        for indices in (built.inputs, built.outputs)
+    )
+
+    def check(run):
+        results, _ = program.run(graph.arrays(inputs, run))
+        for got, wanted in zip(results, graph.arrays(outputs, run), strict=True):
+            assert_close(got, wanted)
+        return [dim for array in graph.arrays(inputs, run) for dim in array.shape]
+
+    return check, program
+
+
+def assert_sound(bound, scratch):
+    """Works lifetimes out from the operations, so as not to trust the planner's."""
+    model, arena = bound._model, bound._arena
+    first, last = dict.fromkeys(model.inputs, -1), {}
+    same_as, overwrites = {}, set()
+    for step, operation in enumerate(model.operations):
+        last |= dict.fromkeys([*operation.reads, *operation.outputs], step)
+        first |= dict.fromkeys(operation.outputs, step)
+        if operation.definition.storage == "view":
+            same_as[operation.outputs[0]] = same_as.get(operation.reads[0], operation.reads[0])
+        elif operation.definition.storage == "in_place":
+            overwrites.add(step)
+    last |= dict.fromkeys(model.outputs, len(model.operations))
+    buffers = [(first[i], last[i], same_as.get(i, i), bound.buffer(i)) for i in first]
+    buffers += [(step, step, None, array) for step, array in scratch]
+    spans = sorted(
+        ((*life, byte_bounds(array)) for *life, array in buffers if array.size),
+        key=operator.itemgetter(0),
+    )
+    low, high = byte_bounds(arena._memory)
+    assert all(low <= start < stop <= high for *_, (start, stop) in spans)
+    for (_, end, a, early), (begin, _, b, late) in itertools.combinations(spans, 2):
+        if begin <= end and max(early[0], late[0]) < min(early[1], late[1]):
+            assert None not in (a, b), "scratch is never shared"
+            assert early == late
+            assert a == b or (begin == end and begin in overwrites)
+
+
+@pytest.fixture
+def audited(monkeypatch):
+    """Checks the buffers of each run, and spoils the arena first. Lists the bindings that ran."""
+    scratch, ran = {}, []
+    take, run = binding._ArenaContext.scratch, binding.Binding.run
+
+    def recording(site, *arguments, **keywords):
+        array = take(site, *arguments, **keywords)
+        scratch.setdefault(site._binding, []).append((len(site._binding._steps), array))
+        return array
+
+    def checking(bound, inputs, capture, abandoned):
+        assert_sound(bound, scratch.get(bound, []))
+        bound._arena._memory.fill(0xFF)  # NaN
+        ran.append(bound)
+        return run(bound, inputs, capture, abandoned)
+
+    monkeypatch.setattr(binding._ArenaContext, "scratch", recording)
+    monkeypatch.setattr(binding.Binding, "run", checking)
+    return ran
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_buffers_are_sound_over_a_random_sequence_of_shapes(seed, audited):
+    check, program = compiled(RandomGraph(seed))
+    seen = []
+    for run in [*range(RUNS), *reversed(range(RUNS))]:
+        plans = program.memory_plans
+        sizes = check(run)
+        if any(all(map(operator.le, sizes, earlier)) for earlier in seen):
+            assert program.memory_plans == plans
+        seen.append(sizes)
+    assert len(audited) >= 2 * RUNS
+
+
+def test_concurrent_runs_at_different_shapes_keep_apart():
+    check, program = compiled(RandomGraph(1, nodes=20))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, list(range(RUNS)) * 10))
+    assert 0 < program.memory_plans <= RUNS + 1
+
+
+def test_arenas_are_freed_without_the_garbage_collector(monkeypatch):
+    arenas, allocate = [], binding.allocate
+
+    def recording(size):
+        arenas.append(weakref.ref((memory := allocate(size)).base))
+        return memory
+
+    monkeypatch.setattr(binding, "allocate", recording)
+    gc.disable()
+    try:
+        for seed in range(10):
+            compiled(RandomGraph(seed))[0](0)
+        assert arenas
+        assert not any(arena() is not None for arena in arenas)
+    finally:
+        gc.enable()
+
+
+def test_row_parameters_are_planned_again_when_rows_grow_and_the_data_shrinks(audited):
+    rows, depth = dims.symbol("rows"), dims.symbol("depth")
+    operands = [operand(dtype, rows, depth) for dtype in ("float32", "int8")]
+    operands.append(operand("float32", rows + 15, 2))
+    quantize = Operation(DynamicQuantize(), (0,), (1, 2))
+    program = Program(AcceleratorModel(tuple(operands), (quantize,), (0,), (1, 2)))
+    for shape, plans in [((2, 64), 1), ((16, 4), 2), ((2, 64), 2), ((9, 7), 2)]:
+        x = np.random.default_rng(0).standard_normal(shape, np.float32)
+        (values, parameters), _ = program.run([x])
+        scales, zero_points = parameters[: len(x), :1], parameters[: len(x), 1:]
+        assert np.all(np.abs((values - zero_points) * scales - x) <= scales)
+        np.testing.assert_array_equal(parameters[len(x) :], [parameters[len(x) - 1]] * 15)
+        assert program.memory_plans == plans
+
+
+def test_a_false_claim_of_equal_dims_is_an_error_and_no_overrun():
+    a, b = dims.symbol("a"), dims.symbol("b")
+    operands = (operand("float32", a), operand("float32", b), operand("float32", a))
+    program = Program(AcceleratorModel(operands, (Operation(Add(), (0, 1), (2,)),), (0, 1), (2,)))
+    with pytest.raises(OpError, match=r"declared as float32\[a\] has the shape \[99\]"):
+        program.run([np.ones(1, np.float32), np.ones(99, np.float32)])
+    assert program.run([np.ones(2, np.float32)] * 2)[0][0].tolist() == [2, 2]
+
+
+def test_a_long_sum_loses_no_more_than_numpy_does_by_default():
+    x = np.random.default_rng(0).uniform(0.1, 0.1001, (4, 2**19)).astype(np.float32)
+    builder = ModelBuilder()
+    y = builder.op("SUM", builder.input("x", x.shape, x.dtype), np.int32([1]))
+    (sums,) = Session(builder.build(y)).run(x).values()
+    np.testing.assert_array_equal(sums, x.sum(1))
+
+
+def test_the_callers_buffer_size_outlasts_a_run_and_a_failed_one():
+    a, b = dims.symbol("a"), dims.symbol("b")
+    operands = (operand("float32", a), operand("float32", b), operand("float32", a))
+    program = Program(AcceleratorModel(operands, (Operation(Add(), (0, 1), (2,)),), (0, 1), (2,)))
+    with np.errstate():
+        np.setbufsize(4096)
+        program.run([np.ones(2, np.float32)] * 2)
+        with pytest.raises(OpError):
+            program.run([np.ones(2, np.float32), np.ones(3, np.float32)])
+        assert np.getbufsize() == 4096
