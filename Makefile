@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-all test-oldest test-install lint bench studies docs stubs
+.PHONY: demo data test test-all test-oldest test-extension test-install lint bench studies docs stubs
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -26,6 +26,12 @@ test-all: $(VENV)/.test
 
 test-oldest: $(VENV)-oldest/.test
 	$(VENV)-oldest/bin/pytest -q -n auto --dist worksteal -m "not thorough" $(TESTS)
+
+# In an environment of its own, since an extension changes what every device takes.
+test-extension:
+	$(PYTHON) -m venv $(VENV)-extension
+	$(VENV)-extension/bin/pip install --quiet pytest . examples/extension
+	cd examples/extension && $(abspath $(VENV)-extension)/bin/pytest -q -p no:cacheprovider -c /dev/null
 
 test-install: $(BIN)/pip
 	tools/test_install.sh $(BIN)/python

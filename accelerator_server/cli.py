@@ -13,11 +13,11 @@ from typing import Annotated
 import typer
 from threadpoolctl import threadpool_limits
 
+from accelerator_server.devices import open_device
 from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc.limits import make_limits, parse_limits
 from accelerator_server.rpc.logs import JsonLines, event
 from accelerator_server.rpc.server import serve
-from accelerator_server.simulator.device import SimulatedDevice
 from delegate.device.wire.addresses import socket_path
 from delegate.errors import DelegateError
 
@@ -97,7 +97,7 @@ def run(
     try:
         limits = {**(_EMBEDDED_LIMITS if parent else {}), **parse_limits(limit or [])}
         server = serve(
-            *map(SimulatedDevice, profiles),
+            *map(open_device, profiles),
             listen=listen,
             tls_cert=tls_cert,
             tls_key=tls_key,

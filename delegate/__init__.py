@@ -1,8 +1,8 @@
 """Runs models on a simulated accelerator, and explains where each node went and why.
 
 The public names are those in the `__all__` of this module, `delegate.reports`, `delegate.testing`,
-`delegate.litert` and `accelerator_server`. This module's are imported on first use, so that the
-server and test plugins do not pay for the importers.
+`delegate.litert`, `delegate.extend` and `accelerator_server`. This module's are imported on first
+use, so that the server and test plugins do not pay for the importers.
 """
 
 import importlib
@@ -89,7 +89,7 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("reports", "testing", "litert"):
+    if name in ("reports", "testing", "litert", "extend"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

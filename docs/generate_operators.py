@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from pathlib import Path
 
-from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.schema import OPERATORS
 from delegate.ops import OPS
 from delegate.ops.signatures import GROUPS
@@ -162,9 +162,9 @@ def _by_role(name):
 
 
 def _tflite():
-    other = sorted(name for name, row in ROWS.items() if name not in OPS and not row.custom)
-    custom = sorted(name for name, row in ROWS.items() if row.custom)
-    lacking = set(OPERATORS.values()) - ROWS.keys() - {"CUSTOM", "DELEGATE"}
+    other = sorted(name for name, row in CONVERTERS.items() if name not in OPS and not row.custom)
+    custom = sorted(name for name, row in CONVERTERS.items() if row.custom)
+    lacking = set(OPERATORS.values()) - CONVERTERS.keys() - {"CUSTOM", "DELEGATE"}
     listed = sorted(name for name in lacking if not name.startswith(("STABLEHLO", "PLACEHOLDER")))
     return [
         "## TFLite",

@@ -85,7 +85,7 @@ class _Estimator:
                 self._varying.update(writes)
         self._entropies: dict[Operand, float] = {}
 
-    def cost(self, operation: Operation) -> Cost:
+    def cost(self, operation: Operation[int]) -> Cost:
         prep = PrepareContext(*operation.operands(self._operands))
         reads = [operand for operand in prep.inputs if operand]
         if self._varying.isdisjoint(reads) or not any(o.expected_size for o in prep.outputs):

@@ -11,6 +11,7 @@ from accelerator_server.cost.figures import CostFigures
 from accelerator_server.profiles.rule_tables import parse_rule
 from accelerator_server.spelling import spelled, spelled_ops
 from accelerator_server.tomlfile import naming, read_toml
+from delegate import extensions
 from delegate.device.protocol import LOWERINGS, FloatPrecision, Rounding, Signedness
 from delegate.errors import ConfigError
 from delegate.ir.tensors import DTYPES
@@ -38,7 +39,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     name: Annotated[str, msgspec.Meta(min_length=1)]
     description: str = ""
     extends: str | None = None
-    only: frozenset[str] = frozenset(OPS)
+    only: frozenset[str] = msgspec.field(default_factory=lambda: frozenset(OPS))
     also: frozenset[str] = frozenset()
     without: frozenset[str] = frozenset()
     dtypes: frozenset[str] = frozenset(DTYPES)
@@ -70,7 +71,14 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def built_in_names() -> list[str]:
-    return list(_BUILT_IN)
+    return list(_named())
+
+
+def _named() -> dict[str, Path]:
+    extensions.load()
+    for name in _BUILT_IN.keys() & {*extensions.PROFILES, *extensions.DEVICES}:
+        raise ConfigError(f"an extension adds a device called {name}, which is a built-in one")
+    return _BUILT_IN | extensions.PROFILES
 
 
 def load_profile(spec: str | os.PathLike[str]) -> Profile:
@@ -79,14 +87,14 @@ def load_profile(spec: str | os.PathLike[str]) -> Profile:
 
 
 def _locate(spec: str) -> Path:
-    if spec.lower() in _BUILT_IN:
-        return _BUILT_IN[spec.lower()]
+    if spec.lower() in (named := _named()):
+        return named[spec.lower()]
     if spec.lower().endswith(".toml"):
         return Path(spec)
     raise ConfigError(
         f"there is no device {quoted(spec)}; give a built-in one"
-        f" ({', '.join(_BUILT_IN)}), a profile's path"
-        f" ending in .toml, or a server's address as grpc://HOST:PORT{suggestion(spec, _BUILT_IN)}"
+        f" ({', '.join([*named, *extensions.DEVICES])}), a profile's path"
+        f" ending in .toml, or a server's address as grpc://HOST:PORT{suggestion(spec, named)}"
     )
 
 
@@ -107,12 +115,19 @@ def _load(path: Path, depth: int) -> Profile:
     with naming(path):
         if merged.max_rank is not None and merged.min_rank > merged.max_rank:
             raise ConfigError(f"min_rank {merged.min_rank} is above max_rank {merged.max_rank}")
+        rules = _merged_rules(base.rules, own.rules)
+        asked = own.also | (own.only if "only" in keys else frozenset())
+        limited = own.without.union(
+            *(rule.ops for name, rule in rules.items() if rule is not base.rules.get(name))
+        )
+        # Or a limit on BATCH_MATMUL would not hold for the products inside an ATTENTION.
+        bypasses = {name for name, op in OPS.items() if limited.intersection(op.parts)} - asked
         return msgspec.structs.replace(
             merged,
-            only=(merged.only | own.also) - own.without,
+            only=(merged.only | own.also) - own.without - bypasses,
             also=frozenset(),
             without=frozenset(),
-            rules=_merged_rules(base.rules, own.rules),
+            rules=rules,
             cost=_merged_cost(base.cost, cost),
         )
 
@@ -140,7 +155,7 @@ def _merged_cost(inherited: CostFigures | None, table: Any) -> CostFigures | Non
 
 
 def _parent(spec: str, folder: Path) -> Path:
-    path = _BUILT_IN.get(spec.lower(), folder / spec)
+    path = _named().get(spec.lower(), folder / spec)
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise ConfigError(
             f"extends: {quoted(spec)} is neither a built-in profile ({', '.join(_BUILT_IN)}) nor a"

@@ -19,6 +19,7 @@ from delegate.ops import OPS, Op
 from delegate.ops.activations import LeakyRelu
 from delegate.ops.elementwise import Elementwise
 from delegate.ops.layers import Convolution, Weighted
+from delegate.ops.padding import MirrorPad, Pad
 from delegate.ops.pooling import Pool
 from delegate.ops.reduction import Reduction
 from delegate.ops.resize import Resize
@@ -34,7 +35,6 @@ _QUANTIZED = ("qint8", "quint8", "qint16", "quint16")
 KINDS = (*DTYPES, *_QUANTIZED, *(f"{kind}/channel" for kind in _QUANTIZED))
 # Inputs that configure an op as its shape inputs do, although no shape depends on them.
 _SETTINGS = {"SLICE": (1,), "REVERSE_V2": (1,), "CUMSUM": (1,), "PADV2": (2,), "TABLE": (1,)}
-_AXIS_INPUTS = {"ARG_MAX": 1, "ARG_MIN": 1, "CUMSUM": 1, "REVERSE_V2": 1, "SPLIT": 1, "SPLIT_V": 2}
 
 
 @dataclass(frozen=True)
@@ -301,9 +301,9 @@ def _along(use: Use) -> list[int | None]:
     """The axes that the op reduces, joins, splits, pads, normalizes or steps over, from 0."""
     op, rank = use.op, use.outputs[0].rank if use.op.name == "PACK" else use.given(0).rank
     listed: list[int] | None
-    if isinstance(op, Reduction) or op.name in _AXIS_INPUTS:
-        listed = known_ints(use.given(_AXIS_INPUTS.get(op.name, 1)))
-    elif op.name in ("PAD", "PADV2", "MIRROR_PAD"):
+    if op.axis_input is not None:
+        listed = known_ints(use.given(op.axis_input))
+    elif isinstance(op, Pad | MirrorPad):
         margins = use.given(1).data
         listed = None if margins is None else np.flatnonzero(margins.any(-1)).tolist()
     elif isinstance(op, StridedSlice):

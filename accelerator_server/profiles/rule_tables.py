@@ -13,7 +13,7 @@ from delegate.ops import OPS
 from delegate.text import printable, quoted
 
 _KEYS = ("ops", "except", "when", "unless", "require", "hint", "lowering")
-_AFTER_A_REFUSAL = tuple(n for n in LOWERINGS if n not in ("dequantize", "qd8", "signedness"))
+_NOT_AFTER_A_REFUSAL = ("dequantize", "qd8", "signedness")
 
 
 def parse_rule(name: str, table: Any) -> Rule:
@@ -33,7 +33,8 @@ def parse_rule(name: str, table: Any) -> Rule:
     )
     require, lowering = _condition(f"{where}.require", keys["require"], ops), ""
     if "lowering" in keys:
-        lowering = _value(f"{where}.lowering", keys["lowering"], _AFTER_A_REFUSAL, "lowering")
+        known = tuple(name for name in LOWERINGS if name not in _NOT_AFTER_A_REFUSAL)
+        lowering = _value(f"{where}.lowering", keys["lowering"], known, "lowering")
     return Rule(ops, when, unless, require, hint, lowering)
 
 

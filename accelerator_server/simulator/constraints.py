@@ -18,7 +18,7 @@ _WRONG_SIGN: dict[str | None, str] = {"signed": "quint8", "unsigned": "qint8"}
 
 
 def reasons_against(
-    profile: Profile, model: AcceleratorModel, operation: Operation
+    profile: Profile, model: AcceleratorModel, operation: Operation[int]
 ) -> Iterator[Reason]:
     """Every limit that the operation breaks."""
     name, op = profile.name, operation.definition
@@ -39,7 +39,7 @@ def reasons_against(
 
 
 def _dequantized_from(
-    model: AcceleratorModel, operation: Operation, position: int
+    model: AcceleratorModel, operation: Operation[int], position: int
 ) -> Operand | None:
     index = operation.inputs[position]
     writers = (o for o in model.operations if o.op == "DEQUANTIZE" and index in o.outputs)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from accelerator_server.devices import open_device
 from accelerator_server.faults import Fault, FaultyDevice, load_faults, parse_fault, suspended
 from accelerator_server.faults.data import CALLS, spelled
 from accelerator_server.faults.script import RecordedCall, Script
 from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc.server import serve
-from accelerator_server.simulator.device import SimulatedDevice
 from accelerator_server.testing.relay import Relay
 from accelerator_server.tomlfile import naming
 from delegate.device.protocol import Device, is_device
@@ -195,7 +195,7 @@ class Accelerator:
 
     def _host(self, spec: DeviceSpec) -> _Endpoint:
         if isinstance(spec, str | os.PathLike):
-            device: Device = SimulatedDevice(spec)
+            device: Device = open_device(spec)
             # The info tells apart the profiles that were written to one path in turn.
             identity: object = (os.fspath(spec).lower(), device.info())
         elif is_device(spec):

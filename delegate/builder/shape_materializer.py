@@ -16,7 +16,8 @@ from delegate.ops import elementwise
 from delegate.ops.shapes import BroadcastArgs, ShapeOf
 
 if TYPE_CHECKING:
-    from delegate.builder.builder import Emit, Tensor
+    from delegate.builder.builder import Builder
+    from delegate.builder.value import Value
 
 _OPS: dict[Callable[..., Dim], type[elementwise.Pointwise]] = {
     operator.floordiv: elementwise.FloorDiv,
@@ -26,14 +27,14 @@ _OPS: dict[Callable[..., Dim], type[elementwise.Pointwise]] = {
 
 
 class ShapeMaterializer:
-    def __init__(self, emit: Emit) -> None:
+    def __init__(self, emit: Builder) -> None:
         self._emit = emit
-        self.sources: list[Tensor] = []
+        self.sources: list[Value] = []
         """The node's inputs, and then what has been emitted for it."""
-        self._made: dict[Dim, Tensor] = {}
-        self._shapes: dict[Tensor, Tensor] = {}
+        self._made: dict[Dim, Value] = {}
+        self._shapes: dict[Value, Value] = {}
 
-    def list_of(self, dim: Dim) -> Tensor:
+    def list_of(self, dim: Dim) -> Value:
         """An int32 list that holds this one dim."""
         if isinstance(dim, int):
             return self._emit.ints([dim])
@@ -41,13 +42,13 @@ class ShapeMaterializer:
             self._made[dim] = self._found(dim) or self._computed(dim)
         return self._made[dim]
 
-    def _places(self) -> Iterator[tuple[Dim, Tensor, int, bool]]:
+    def _places(self) -> Iterator[tuple[Dim, Value, int, bool]]:
         for x in self.sources:
             yield from ((dim, x, axis, True) for axis, dim in enumerate(x.shape))
             if not x.is_constant:
                 yield from ((dim, x, i, False) for i, dim in enumerate(x.values or ()))
 
-    def _found(self, dim: Dim) -> Tensor | None:
+    def _found(self, dim: Dim) -> Value | None:
         """The dim, if one at hand is a whole multiple of it plus a constant."""
         options = [(fit, place) for own, *place in self._places() if (fit := dims.affine(own, dim))]
         if not options:
@@ -57,21 +58,21 @@ class ShapeMaterializer:
         found = found - offset if offset else found
         return found if slope == 1 else self._emit(elementwise.FloorDiv(), found, [slope])
 
-    def _read(self, x: Tensor, position: int, of_shape: bool) -> Tensor:
+    def _read(self, x: Value, position: int, of_shape: bool) -> Value:
         emit = self._emit
         if of_shape and x not in self._shapes:
             self._shapes[x] = emit(ShapeOf(), x)
         listed = self._shapes[x] if of_shape else emit.cast(emit.reshape(x, [-1]), np.int32)
         return emit.slice(listed, 0, position, position + 1)
 
-    def _computed(self, dim: Symbolic) -> Tensor:
+    def _computed(self, dim: Symbolic) -> Value:
         terms = dims.expanded(dim)
         if len(terms) > 1 or terms[0][0] != 1 or len(terms[0][1]) > 1:
             products = (
                 reduce(operator.mul, map(self.list_of, [*factors, c] if c != 1 else factors or [1]))
                 for c, factors in terms
             )
-            total: Tensor = reduce(operator.add, products)
+            total: Value = reduce(operator.add, products)
             return total
         function, arguments = dims.applied(dim)
         if function is None:
@@ -81,5 +82,5 @@ class ShapeMaterializer:
             return self._emit(_OPS[function](), *parts)
         return reduce(self._broadcast, parts)
 
-    def _broadcast(self, a: Tensor, b: Tensor) -> Tensor:
+    def _broadcast(self, a: Value, b: Value) -> Value:
         return self._emit(BroadcastArgs(), a, b)

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
+from itertools import chain
 from typing import Annotated
 
 import typer
@@ -35,7 +36,9 @@ def conform(
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Check that a server and its device keep the contract of accelerator.proto."""
-    from delegate.testing.contract.suite import CHECKS, Suite  # it would slow every command
+    # These would slow every command.
+    from delegate.testing.contract.lowering_checks import check_lowerings
+    from delegate.testing.contract.suite import CHECKS, Suite
 
     if not 0 < timeout <= _MOST_SECONDS:
         raise ConfigError(f"--timeout is {timeout:g}, not above 0 and at most {_MOST_SECONDS:,}")
@@ -45,7 +48,7 @@ def conform(
     with ExitStack() as stack:
         first = connect(device, stack, ca_file=ca_file)
         suite = Suite(first.another, device_name, timeout)
-        for result in suite.results():
+        for result in chain(suite.results(), check_lowerings()):
             results.append(result)
             if not as_json:
                 line = f"{result.status:7}  {result.name:{width}}  {printable(result.message)}"

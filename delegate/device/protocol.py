@@ -17,14 +17,16 @@ FloatPrecision = Literal["float32", "float16"]
 Preference = Literal["low_power", "fast_single_answer", "sustained_speed"]
 Priority = Literal["low", "medium", "high"]
 
-LOWERINGS = (
-    *("dequantize", "qd8", "softmax", "lookup_table", "hard_swish", "pack", "unpack", "split_v"),
+LOWERINGS = [
+    *("dequantize", "qd8", "decompose", "gelu"),
+    *("softmax", "lookup_table", "hard_swish", "pack", "unpack", "split_v"),
     *("squared_difference", "cos", "keep_dims", "requantize", "leaky_relu", "zero_bias"),
     *("ranks", "signedness"),
-)
-"""What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit."""
-BARS = {f"no_{name}": name for name in LOWERINGS}
-"""The reason codes by which a device that refuses an operation rules out one lowering of it."""
+]
+"""What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit. An extension's
+come after "decompose"."""
+BAR = "no_"
+"""A device that refuses an operation rules out a lowering of it by this and its name, as a code."""
 
 
 @dataclass(frozen=True, kw_only=True)

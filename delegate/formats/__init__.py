@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from delegate import extensions
 from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.extras import needs_extra
 from delegate.formats.tflite.model import import_tflite
@@ -25,6 +26,7 @@ def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Mode
     """Raises ModelError, naming the file, for anything but a well-formed model."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise ModelError(f"a model is a path or the bytes of a file, not {type(source).__name__}")
+    extensions.load()
     functions = {} if custom_ops is None else custom_ops
     if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
         raise ConfigError("custom_ops must map the names of ops to functions")

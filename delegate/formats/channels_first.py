@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Like, Tensor
+from delegate.builder.builder import Builder, Like
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.slides import Margins, Slide, pad, windows
 from delegate.ir import dims
@@ -20,14 +21,14 @@ _MOST_3D_GROUPS = 1024
 
 
 def convolve(
-    emit: Emit,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
+    emit: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
     slides: Sequence[Slide],
     groups: int = 1,
     like: Like | None = None,
-) -> Tensor:
+) -> Value:
     """The weights are [outputs, channels / groups, ...], with one to three more axes."""
     _check(x, weights, slides, groups)
     channels = emit.env.same(
@@ -55,14 +56,14 @@ def convolve(
 
 
 def convolve_transposed(
-    emit: Emit,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
+    emit: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
     slides: Sequence[Slide],
     groups: int = 1,
     like: Like | None = None,
-) -> Tensor:
+) -> Value:
     """The weights are [channels, outputs / groups, ...]. The padding is cut from the output, and
     one that is negative adds cells to it."""
     _check(x, weights, slides, groups)
@@ -89,12 +90,12 @@ def convolve_transposed(
 
 
 def pool(
-    emit: Emit,
+    emit: Builder,
     kind: Literal["max", "average"],
-    x: Tensor,
+    x: Value,
     slides: Sequence[Slide],
     like: Like | None = None,
-) -> Tensor:
+) -> Value:
     """Over any number of axes. The padding is ignored: to count it, call `pad` first."""
     if x.rank != len(slides) + 2:
         raise OpError(f"a window of {len(slides)} axes does not fit the input {x.type}")
@@ -106,7 +107,7 @@ def pool(
     return emit.move_axis(x, -1, 1)
 
 
-def _check(x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int) -> None:
+def _check(x: Value, weights: Value, slides: Sequence[Slide], groups: int) -> None:
     if not x.rank == weights.rank == len(slides) + 2:
         raise OpError(f"the filter {weights.type} does not fit the input {x.type}")
     if not 1 <= len(slides) <= 3:
@@ -121,7 +122,7 @@ def _pair(slides: Sequence[Slide], what: str) -> Pair:
     return getattr(slides[0], what), getattr(slides[1], what)
 
 
-def _permuted(emit: Emit, weights: Tensor, order: Sequence[int]) -> Tensor:
+def _permuted(emit: Builder, weights: Value, order: Sequence[int]) -> Value:
     """A transpose that takes per-channel scales along."""
     scales = weights.type.quantization
     if scales is None or scales.axis is None:
@@ -151,7 +152,7 @@ def _explicit(slides: Sequence[Slide]) -> Padding | None:
     return (top, bottom, left, right) if dims.is_static(amounts) else None
 
 
-def _bordered(emit: Emit, x: Tensor, slides: Sequence[Slide]) -> tuple[Tensor, Padding]:
+def _bordered(emit: Builder, x: Value, slides: Sequence[Slide]) -> tuple[Value, Padding]:
     """A 2-D op's input and padding. A padding that depends on the shape is an op of its own."""
     if border := _named(x.shape[1:3], slides) or _explicit(slides):
         return x, border
@@ -159,13 +160,13 @@ def _bordered(emit: Emit, x: Tensor, slides: Sequence[Slide]) -> tuple[Tensor, P
 
 
 def _convolve_3d(
-    emit: Emit,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
+    emit: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
     slides: Sequence[Slide],
     groups: int,
-) -> Tensor:
+) -> Value:
     if (border := _named(x.shape[1:4], slides)) is None:
         x, border = pad(emit, x, 1, [slide.margins for slide in slides]), "VALID"
     op = convolutions.Conv3D(
@@ -184,13 +185,13 @@ def _convolve_3d(
 
 
 def _transposed_2d(
-    emit: Emit,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
+    emit: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
     slides: Sequence[Slide],
     like: Like | None,
-) -> Tensor:
+) -> Value:
     weights = _permuted(emit, weights, (0, 2, 3, 1))
     op = convolutions.TransposeConv(
         stride=_pair(slides, "stride"), dilation=_pair(slides, "dilation")
@@ -212,13 +213,13 @@ def _transposed_2d(
 
 
 def _transposed_3d(
-    emit: Emit,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
+    emit: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
     slides: Sequence[Slide],
     groups: int,
-) -> Tensor:
+) -> Value:
     """An ordinary convolution, by the mirrored filter, of the input with zeros put between."""
     for axis, slide in enumerate(slides, 1):
         shape = list(x.shape)
@@ -230,7 +231,7 @@ def _transposed_3d(
     return _convolve_3d(emit, x, emit(Reverse(), weights, [2, 3, 4]), bias, plain, groups)
 
 
-def _cut(emit: Emit, x: Tensor, margins: Sequence[Margins]) -> Tensor:
+def _cut(emit: Builder, x: Value, margins: Sequence[Margins]) -> Value:
     """Takes cells off the axes from 1 on, or adds zeros for a negative amount."""
     sizes = [n - a - b for n, (a, b) in zip(x.shape[1:], margins, strict=False)]
     if any(isinstance(dim, int) and dim < 0 for dim in sizes):
@@ -250,16 +251,16 @@ def _pool_border(sizes: Shape, slides: Sequence[Slide]) -> Padding | None:
 
 
 def _pool_2d(
-    emit: Emit, kind: str, x: Tensor, slides: Sequence[Slide], border: Padding, like: Like | None
-) -> Tensor:
+    emit: Builder, kind: str, x: Value, slides: Sequence[Slide], border: Padding, like: Like | None
+) -> Value:
     op = pooling.MaxPool2D if kind == "max" else pooling.AveragePool2D
     size, stride = _pair(slides, "size"), _pair(slides, "stride")
     return emit(op(size=size, stride=stride, padding=border), x, like=like)
 
 
 def _pool_axis(
-    emit: Emit, kind: str, x: Tensor, axis: int, slide: Slide, like: Like | None
-) -> Tensor:
+    emit: Builder, kind: str, x: Value, axis: int, slide: Slide, like: Like | None
+) -> Value:
     before, dim, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if border := _pool_border((dim, 1), [slide, Slide()]):
         image = emit.reshape(x, (dims.product(before), dim, dims.product(after[:-1]), after[-1]))

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.ir import dims
 from delegate.ir.dims import Dim
@@ -64,8 +65,8 @@ class Slide:
 
 
 def pad(
-    emit: Emit, x: Tensor, first_axis: int, margins: Sequence[Margins], value: float = 0
-) -> Tensor:
+    emit: Builder, x: Value, first_axis: int, margins: Sequence[Margins], value: float = 0
+) -> Value:
     """Pads the axes from `first_axis` on, for as many as there are margins."""
     amounts = [0] * 2 * first_axis + [amount for pair in margins for amount in pair]
     if all(amount == 0 for amount in amounts):
@@ -77,7 +78,7 @@ def pad(
     return emit(padding.PadV2(), x, table, x.like(value))
 
 
-def windows(emit: Emit, x: Tensor, axis: int, slide: Slide, fill: float = 0) -> Tensor:
+def windows(emit: Builder, x: Value, axis: int, slide: Slide, fill: float = 0) -> Value:
     """Replaces an axis with two: the windows along it, and the cells of each."""
     starts = emit.counting(slide.count(x.shape[axis])) * slide.stride
     cells = emit.unsqueeze(starts, [1]) + emit.counting(slide.size) * slide.dilation

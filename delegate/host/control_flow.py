@@ -1,7 +1,7 @@
-"""Control flow whose graphs are written inside their one caller, and read its tensors.
+"""Control flow: the ops that call other graphs.
 
-Such a graph takes its own arguments first, and then the tensors that it captures. Their types need
-not be in the file: the caller hands them down when it is first analysed.
+A called graph takes its own arguments first, and then the tensors that it captures from its caller.
+ONNX need not give their types, so the caller says them when its shapes are first inferred.
 """
 
 import math
@@ -12,17 +12,9 @@ from itertools import count
 
 import numpy as np
 
+from delegate.device.protocol import Reason
 from delegate.errors import OpError, TooLargeError, UnsupportedError
-from delegate.host.calls import (
-    CallResult,
-    ControlFlow,
-    Partial,
-    RankVariesError,
-    common,
-    is_true,
-    named,
-    results_of,
-)
+from delegate.host.calls import CallResult, Partial, results_of
 from delegate.host.growth import Growth
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
@@ -37,7 +29,8 @@ from delegate.ir.tensors import (
     format_shape,
 )
 from delegate.ops.base import Inputs
-from delegate.passes.host_ops import HostContext, RankInDoubtError
+from delegate.passes.host_ops import HostContext, HostOp, RankInDoubtError, is_stateful
+from delegate.passes.memo import memo
 
 _INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
 
@@ -45,7 +38,7 @@ _INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
 @dataclass(frozen=True, eq=False)
 class Body:
     graph: Graph
-    captures: tuple[int, ...]
+    captures: tuple[int, ...] = ()
     """The positions, among the caller's inputs, of the tensors that it captures."""
 
     def introduce(self, own: Sequence[TensorType], inputs: Inputs, pure: Collection[int]) -> None:
@@ -56,9 +49,10 @@ class Body:
             for position in self.captures
             if (x := inputs[position])
         ]
-        for index, given in zip(graph.inputs, [*map(Operand, own), *captured], strict=True):
-            if index not in graph.handed_down:
-                graph.handed_down[index] = replace(given, name=graph.tensors[index].name)
+        for index, given in zip(graph.arguments, [*map(Operand, own), *captured], strict=True):
+            if index in graph.undeclared:
+                name = graph.tensors[index].name
+                memo(graph).arguments.setdefault(index, replace(given, name=name))
 
     def shapes(self, own: Sequence[Shape], inputs: Sequence[Operand | Array | None]) -> list[Shape]:
         return [*own, *(x.shape for i in self.captures if (x := inputs[i]) is not None)]
@@ -77,12 +71,46 @@ class Body:
         return context.call(self.graph, [*own, *(inputs[i] for i in self.captures)])
 
 
-class _Nesting(ControlFlow):
-    def refusal(self, inputs: Inputs, outputs: Sequence[Operand]) -> str | None:
-        return None
+class RankVariesError(OpError):
+    """A valid model, but every tensor here has one rank."""
 
 
-class Branch(_Nesting):
+class ControlFlow(HostOp):
+    reason = Reason("control_flow", "control flow runs on the host; its graphs are placed apart")
+
+    @property
+    def has_effects(self) -> bool:
+        return any(map(is_stateful, self.callees))
+
+
+class Call(ControlFlow):
+    body: Body
+
+    @property
+    def callees(self) -> Sequence[Graph]:
+        return (self.body.graph,)
+
+    def calls(self, inputs: Inputs) -> Sequence[tuple[Graph, Sequence[Shape]]]:
+        return [(self.body.graph, self.body.shapes((), inputs))]
+
+    def results(self, env: ShapeEnv, inputs: Inputs, declared: Sequence[Operand]) -> list[Operand]:
+        return _operands(env, self.body.results((), inputs), declared)
+
+    def run(self, context: HostContext, *inputs: Array) -> list[Array]:
+        return self.body.call(context, (), inputs)
+
+
+class CallOnce(Call):
+    """Runs its graph the first time that it is reached, and again after a reset."""
+
+    def run(self, context: HostContext, *inputs: Array) -> list[Array]:
+        if (key := ("called", self.body.graph.index)) not in context.variables:
+            context.variables[key] = True
+            super().run(context)
+        return []
+
+
+class If(ControlFlow):
     """Input 0 picks a graph. One that cannot take the shapes at hand fails only if it is picked."""
 
     then: Body
@@ -137,7 +165,7 @@ class Branch(_Nesting):
         return [self.then, self.otherwise]
 
 
-class _Repeating(_Nesting):
+class _Repeating(ControlFlow):
     """Its graph gives the values that it carries on, and then those that are stacked."""
 
     repeats = True
@@ -173,7 +201,7 @@ class _Repeating(_Nesting):
         known = [CallResult(tensor.dtype, tensor.shape) for tensor in types[carried]]
         own = f"loop{self.body.graph.index}"
         while True:
-            shapes[carried] = [named(r.shape, f"{own}_{i}") for i, r in enumerate(known)]
+            shapes[carried] = [_named(r.shape, f"{own}_{i}") for i, r in enumerate(known)]
             after = self.step(shapes, inputs)
             try:
                 kept = [_either(*pair, "iteration") for pair in zip(known, after, strict=False)]
@@ -209,6 +237,37 @@ class _Repeating(_Nesting):
                 f"the tensors that it stacks are above the limit of {MAX_TENSOR_BYTES:,} bytes"
                 " for all together"
             )
+
+
+class While(_Repeating):
+    """All its inputs are carried. A graph of its own decides before each iteration."""
+
+    condition: Body
+
+    @property
+    def callees(self) -> Sequence[Graph]:
+        return self.condition.graph, self.body.graph
+
+    def arguments(self, inputs: Inputs) -> tuple[list[TensorType], slice]:
+        return [x.type for x in inputs if x], slice(None)
+
+    def calls(self, inputs: Inputs) -> Sequence[tuple[Graph, Sequence[Shape]]]:
+        ((_, shapes),) = super().calls(inputs)
+        return [(graph, shapes) for graph in self.callees]
+
+    def results(self, env: ShapeEnv, inputs: Inputs, declared: Sequence[Operand]) -> list[Operand]:
+        shapes, results = self._settled(inputs)
+        self.condition.results(shapes, inputs)
+        return _operands(env, results, declared)
+
+    def run(self, context: HostContext, *inputs: Array) -> Sequence[Array]:
+        values: Sequence[Array] = inputs
+        growth = Growth(values)
+        while is_true(self.condition.call(context, values, ())[0]):
+            context.count_iteration()
+            growth.check(values)
+            values = self.body.call(context, values, ())
+        return values
 
 
 class Loop(_Repeating):
@@ -314,7 +373,22 @@ class Scan(_Repeating):
 def _either(a: CallResult, b: CallResult, what: str) -> CallResult:
     if a.dtype != b.dtype:
         raise OpError(f"a tensor is {a.dtype} in one {what} and {b.dtype} in another")
-    return CallResult(a.dtype, common(a.shape, b.shape, what))
+    if len(a.shape) != len(b.shape):
+        raise RankVariesError(
+            f"a tensor has rank {len(a.shape)} in one {what} and rank {len(b.shape)} in another"
+        )
+    shape = (x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
+    return CallResult(a.dtype, tuple(shape))
+
+
+def _named(shape: Partial, prefix: str) -> Shape:
+    return tuple(dims.symbol(f"{prefix}_{i}") if d is None else d for i, d in enumerate(shape))
+
+
+def is_true(condition: Array) -> bool:
+    if condition.size != 1:
+        raise OpError(f"the condition has {condition.size} elements, not 1")
+    return bool(condition.item())
 
 
 def _without(prefix: str, shape: Partial) -> Partial:
@@ -330,7 +404,11 @@ def _operands(
 ) -> list[Operand]:
     return [
         Operand(
-            TensorType(r.dtype, tuple(env.unknown() if d is None else d for d in r.shape)),
+            TensorType(
+                r.dtype,
+                tuple(env.unknown() if d is None else d for d in r.shape),
+                operand.type.quantization,
+            ),
             r.data if certain else None,
             operand.name,
         )

@@ -1,11 +1,10 @@
 """A source model in the one op vocabulary, whatever format it came in."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from delegate.ir.model import Operation
-from delegate.ir.tensors import Array, Operand
+from delegate.ir.tensors import Operand
 from delegate.text import printable, quoted
 
 
@@ -18,7 +17,7 @@ class Node:
     op: str
     """The file's own name for the op."""
     name: str
-    operation: Operation
+    operation: Operation[int]
 
     def __str__(self) -> str:
         return describe(self.id, self.name, self.op)
@@ -37,17 +36,10 @@ class Graph:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     variables: int = 0
-    """So many of the last inputs are variable tensors, and of the last outputs their new values."""
-    summaries: dict[object, Any] = field(default_factory=dict, repr=False)
-    """What has been worked out about the graph for the nodes that call it."""
-    folded: dict[int, list[Array]] = field(default_factory=dict, repr=False)
-    """The outputs of nodes that depend on the file's constants alone, by node id, once computed."""
-    derived: dict[int, dict[Hashable, Array]] = field(default_factory=dict, repr=False)
-    """By node id, the constants that a composite's latest expansion made and still needs."""
+    """The number of variable tensors. They are the last inputs, and their new values the last
+    outputs."""
     undeclared: frozenset[int] = frozenset()
-    """The tensors whose types here are placeholders, which only the analysis can replace."""
-    handed_down: dict[int, Operand] = field(default_factory=dict, repr=False)
-    """What the caller of a nested graph has told it of its inputs, in place of `tensors`."""
+    """The tensors whose types here are placeholders, which only shape inference can replace."""
 
     @property
     def arguments(self) -> tuple[int, ...]:

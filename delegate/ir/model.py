@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from delegate.errors import OpError, blaming
 from delegate.ir.dims import Shape, is_static
@@ -14,14 +14,22 @@ from delegate.ir.tensors import Operand, check_shape, format_shape
 if TYPE_CHECKING:
     from delegate.ops.base import Op
 
+_Tensor = TypeVar("_Tensor")
+
 
 @dataclass(frozen=True, slots=True)
-class Operation:
-    """One use of an op. `inputs` and `outputs` index the model's operands; None omits an input."""
+class Operation(Generic[_Tensor]):
+    """One use of an op. None omits an input.
+
+    In a model or a graph, inputs and outputs are indices of operands. In the builder they are its
+    Values.
+    """
 
     definition: Op
-    inputs: tuple[int | None, ...]
-    outputs: tuple[int, ...]
+    inputs: tuple[_Tensor | None, ...]
+    outputs: tuple[_Tensor, ...]
+    inserted: str | None = None
+    """Why the operation was added, if it is not a source node's own work."""
 
     @property
     def op(self) -> str:
@@ -33,11 +41,13 @@ class Operation:
         return self.definition.attributes()
 
     @property
-    def reads(self) -> list[int]:
+    def reads(self) -> list[_Tensor]:
         """The inputs that are not omitted."""
         return [index for index in self.inputs if index is not None]
 
-    def operands(self, table: Sequence[Operand]) -> tuple[list[Operand | None], list[Operand]]:
+    def operands(
+        self: Operation[int], table: Sequence[Operand]
+    ) -> tuple[list[Operand | None], list[Operand]]:
         """The inputs and the outputs, looked up in `table`."""
         inputs = [None if index is None else table[index] for index in self.inputs]
         return inputs, [table[index] for index in self.outputs]
@@ -48,7 +58,7 @@ class AcceleratorModel:
     """Operations in execution order. Each operand is a constant, an input, or written once."""
 
     operands: tuple[Operand, ...]
-    operations: tuple[Operation, ...]
+    operations: tuple[Operation[int], ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
@@ -106,7 +116,7 @@ class AcceleratorModel:
                 raise OpError(f"operand {index} is written twice")
             written.add(index)
 
-    def _check_shapes(self, position: int, operation: Operation, env: ShapeEnv) -> None:
+    def _check_shapes(self, position: int, operation: Operation[int], env: ShapeEnv) -> None:
         inputs, outputs = operation.operands(self.operands)
         if operation.definition.refusal(inputs, outputs):
             return

@@ -86,7 +86,8 @@ class _Misses(NamedTuple):
 
 
 class FixedPoint:
-    """The epilogue that equals `Multiplier.apply` on sum + bias, for sums within a channel's `reach`.
+    """The epilogue that equals `Multiplier.apply` on sum + bias, for sums within a channel's
+    `reach`.
 
     With m = M / 2**(31 + s), the rule is t = floor(x*M / 2**31 + 1/2), then t / 2**s with halves
     away from zero. Where negative results are clamped away, the two floors merge into one. Single

@@ -14,6 +14,7 @@ from delegate.ir.dims import Symbolic, is_static, static
 from delegate.ir.graph import Graph, Node
 from delegate.ir.tensors import Array, DType, Operand
 from delegate.litert.native import Dims, Subgraph, Subset
+from delegate.passes.memo import memo
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.demands import require_kernels
 from delegate.planner.shaping import at_shapes
@@ -94,9 +95,9 @@ class NodeSubset:
             tuple(nodes),
             tuple(sorted(read - written)),
             (*(index for index in outputs if index in wanted), *self._state),
-            folded=graph.folded,
             whole=graph,
         )
+        self._folded = memo(graph).folded
         self.latest: Deployment | None = None
         self._planned: Deployment | None = None
         self._settings: dict[_Key, Setting] = {}
@@ -134,14 +135,9 @@ class NodeSubset:
             else:
                 value = np.ndarray(shape, tensor.dtype, data)
                 tensors[index] = Operand.constant(value, tensor.type.quantization, tensor.name)
+        graph = replace(self._graph, tensors=tuple(tensors), inputs=tuple(shapes))
         # What is folded from LiteRT's values must not pass for the file's own constants.
-        graph = replace(
-            self._graph,
-            tensors=tuple(tensors),
-            inputs=tuple(shapes),
-            folded=self._graph.folded.copy(),
-            summaries={},
-        )
+        memo(graph).folded = self._folded.copy()
         actual = at_shapes(graph, shapes)
         require_kernels("at these shapes, the model", [actual])
         # Of a tensor that only folded nodes read, the shape is enough, if they can still be folded.

@@ -111,6 +111,21 @@ class HardSwish(Unary, name="HARD_SWISH"):
         )
 
 
+class Mish(Unary, name="MISH"):
+    """x * tanh(softplus(x))"""
+
+    parts = ("SOFTPLUS", "TANH", "MUL")
+
+    def record(self, ctx: BindContext, out: Array, x: Array) -> None:
+        gate = ctx.scratch(x.shape)
+        ctx.call(np.logaddexp, x, np.float32(0), gate)
+        ctx.call(np.tanh, gate, gate)
+        ctx.call(np.multiply, x, gate, out)
+
+    def integer_rule(self, x: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
+        return pointwise.tabulated(lambda v: v * np.tanh(np.logaddexp(v, 0)), x, out)
+
+
 class Logistic(Precise, name="LOGISTIC"):
     def record(self, ctx: BindContext, out: Array, x: Array) -> None:
         curves.logistic(ctx, out, x)

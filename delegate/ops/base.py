@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 import numpy as np
 
-from delegate.errors import OpError
+from delegate import extensions
+from delegate.errors import ConfigError, OpError
 from delegate.ir import dims
 from delegate.ir.dims import Shape
 from delegate.ir.shape_env import ShapeEnv, resolve_axis
@@ -60,6 +62,21 @@ class Op:
     its float kernel serves."""
     has_multiplier: ClassVar[bool] = False
     """Whether a device's own rounding, if it has one, comes before `round_even`."""
+    moves_data: ClassVar[bool] = False
+    """Whether it only picks elements of input 0, or zeros. Such an op keeps the input's
+    quantization, and gives the same before rounding as after."""
+    reads_stored_values: ClassVar[bool] = False
+    """Whether its result depends on a quantized input's stored integers, not on their meaning."""
+    fuses_activation: ClassVar[bool] = False
+    """Whether its attribute `activation` clamps its result."""
+    axis_input: ClassVar[int | None] = None
+    """The input that lists the axes that it works along."""
+    per_axis_inputs: ClassVar[tuple[int, ...]] = ()
+    """The inputs that have an entry for each axis of input 0."""
+    all_inputs_are_data: ClassVar[bool] = False
+    """Whether all inputs take the layout that it works in, and not input 0 alone."""
+    parts: ClassVar[tuple[str, ...]] = ()
+    """The ops that it decomposes into on a device that lacks it."""
 
     round_even: bool = dataclasses.field(default=False, repr=False)
     """Whether a quantized result is the real one rounded once, with ties to even, as in ONNX."""
@@ -69,7 +86,11 @@ class Op:
         # they would be the same.
         if cls.__annotations__ or len(cls.__bases__) > 1 or "__post_init__" in vars(cls):
             dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        if name in OPS:
+            raise extensions.taken(f"the op {name}", cls, OPS[name])
         if name:
+            if not re.fullmatch("[A-Z][A-Z0-9_]*", name):
+                raise ConfigError(f"an op's name is like CONV_2D, in capitals, and not {name!r}")
             cls.name = name
             OPS[name] = cls
 
@@ -99,6 +120,13 @@ class Op:
     def is_proportional(self) -> bool:
         """Whether scaling input 0 scales the result alike, so it can be left in whole steps."""
         return False
+
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        """The op for data whose axes are in that order, if it commutes with a transpose.
+
+        The caller rewrites `axis_input` and `per_axis_inputs`.
+        """
+        return self if self.axis_input is not None or self.per_axis_inputs else None
 
     def rounds_even(self, prep: PrepareContext) -> bool:
         overridden = self.has_multiplier and prep.rounding != "reference"
@@ -171,6 +199,15 @@ class Op:
             )
             for i, (operand, shape) in enumerate(zip(declared, shapes, strict=True))
         ]
+
+
+class OnAxis(Op):
+    """An op that works along the one axis that its attribute names."""
+
+    axis: int = -1
+
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        return dataclasses.replace(self, axis=order.index(self.axis % len(order)))
 
 
 class Movement(Op):

@@ -19,6 +19,7 @@ _MOST_BLOCK_AXES = 3
 
 
 class _Depth(Copying):
+    moves_data = True
     signatures = Signatures("T -> T", T="any")
 
     block_size: int = 1

@@ -57,6 +57,7 @@ class Range(Op, name="RANGE"):
 class Where(Op, name="WHERE"):
     """The coordinates of the elements that are not zero, a row for each."""
 
+    reads_stored_values = True
     signatures = Signatures("any -> int64")
 
     zero_point: int = 0

@@ -1,7 +1,7 @@
 """What ops that work element by element share, and arithmetic on two tensors or more."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -26,10 +26,14 @@ INTEGERS = "int8|uint8|int16|uint16|uint32|uint64|index"
 class Elementwise(Op):
     """An op whose inputs broadcast against one another."""
 
+    all_inputs_are_data = True
     storage: ClassVar[Literal["own", "in_place", "view"]] = "in_place"
 
     def infer(self, env: ShapeEnv, *inputs: Any, **named: Any) -> Shape:
         return broadcast_shapes(*(operand.shape for operand in inputs))
+
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        return self if all(inputs) else None
 
 
 class Pointwise(Elementwise):
@@ -80,6 +84,7 @@ class Pointwise(Elementwise):
 class Arithmetic(Pointwise):
     """A function of two tensors, with a fused activation."""
 
+    fuses_activation = True
     signatures = Signatures("T T -> T", T=f"float|float64|{INTEGERS}|q8|qint16")
 
     has_multiplier = True

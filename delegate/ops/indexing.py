@@ -1,6 +1,8 @@
 """Ops that read or write the elements that a tensor of indices names."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ class _Reading(Movement):
 class Gather(_Reading, name="GATHER"):
     """Takes indices along an axis. The first `batch_dims` axes of both inputs go together."""
 
+    moves_data = True
     signatures = Signatures("T index|int16 -> T", T="any")
 
     axis: int = 0
@@ -79,6 +82,11 @@ class Gather(_Reading, name="GATHER"):
                 f" and indices of rank {index_rank}"
             )
         return axis, shared
+
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        if self.batch_dims or not inputs[1] or inputs[1].rank > 1:
+            return None
+        return replace(self, axis=order.index(self.axis % len(order)))
 
 
 class EmbeddingLookup(_Reading, name="EMBEDDING_LOOKUP"):
@@ -131,6 +139,7 @@ class EmbeddingLookup(_Reading, name="EMBEDDING_LOOKUP"):
 class GatherNd(_Reading, name="GATHER_ND"):
     """The last axis of the indices holds coordinates on the first axes of input 0."""
 
+    moves_data = True
     signatures = Signatures("T index|int16 -> T", T="any")
 
     from_end: bool = False

@@ -11,14 +11,15 @@ from delegate.ir.tensors import Array, Operand
 from delegate.kernels import plain
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.fixed_point import round_half_away
-from delegate.ops.base import Movement
+from delegate.ops.base import Movement, OnAxis
 from delegate.ops.copying import Copies, Copying
 from delegate.ops.signatures import Signatures
 
 
-class Concatenation(Movement, name="CONCATENATION"):
+class Concatenation(Movement, OnAxis, name="CONCATENATION"):
     """Inputs whose quantization differs from the output's are rescaled to it."""
 
+    all_inputs_are_data = True
     signatures = Signatures("T* -> T", T="any")
     keeps_scale = False
 

@@ -39,6 +39,7 @@ class Weighted(Op):
     """Takes an input, weights and a bias. An int8 input without a scale comes from
     DYNAMIC_QUANTIZE, and its row parameters are a fourth input."""
 
+    fuses_activation = True
     multiplies = True
     parameters = (1, 2)
     rounds_itself = has_multiplier = True

@@ -1,5 +1,7 @@
 """Comparisons, logic, and choices between two tensors."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from delegate.ir import dims
@@ -11,6 +13,7 @@ from delegate.kernels import integer_rules, pointwise
 from delegate.kernels.clamp import UNBOUNDED, working_bounds
 from delegate.kernels.context import Kernel, PrepareContext
 from delegate.kernels.pointwise import IntegerRule
+from delegate.ops.base import Op
 from delegate.ops.elementwise import INTEGERS, Elementwise, Pointwise
 from delegate.ops.signatures import Signatures
 
@@ -104,3 +107,6 @@ class Select(SelectV2, name="SELECT"):
     def choose(self, condition: Array, a: Array, b: Array) -> Array:
         rows = (condition.size, -1)
         return np.where(condition.reshape(-1, 1), a.reshape(rows), b.reshape(rows)).reshape(a.shape)
+
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        return None  # its condition may be aligned on the first axis

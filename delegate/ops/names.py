@@ -44,6 +44,8 @@ _SYNONYMS = {
     "LeakyRelu": "LEAKY_RELU",
     "HardSwish": "HARD_SWISH",
     "LogSoftmax": "LOG_SOFTMAX",
+    "LayerNormalization": "LAYER_NORM",
+    "RMSNormalization": "RMS_NORM",
     "LRN": "LOCAL_RESPONSE_NORMALIZATION",
     "Max": "MAXIMUM",
     "Min": "MINIMUM",

@@ -11,13 +11,11 @@ from delegate.ir.shape_env import ShapeEnv, resolve_axis
 from delegate.ir.tensors import Array, Operand, Quantization, TensorType
 from delegate.kernels import norms, plain, softmax
 from delegate.kernels.context import Kernel, PrepareContext
-from delegate.ops.base import Op
+from delegate.ops.base import OnAxis
 from delegate.ops.signatures import Signatures
 
 
-class AlongAxis(Op):
-    axis: int = -1
-
+class AlongAxis(OnAxis):
     def infer(self, env: ShapeEnv, x: Operand) -> Shape:
         resolve_axis(self.axis, x.rank)
         return x.shape

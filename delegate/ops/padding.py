@@ -28,6 +28,8 @@ def margins(env: ShapeEnv, operand: Operand, what: str, axes: int) -> list[tuple
 class Pad(Copying, name="PAD"):
     """Pads with zeros, which for a quantized tensor is the zero point."""
 
+    per_axis_inputs = (1,)
+    moves_data = True
     signatures = Signatures("T index -> T", T="any")
     shape_inputs = selectors = (1,)
 
@@ -62,6 +64,8 @@ class PadV2(Pad, name="PADV2"):
 class MirrorPad(Copying, name="MIRROR_PAD"):
     """Pads with a mirror image, in which SYMMETRIC repeats the edge and REFLECT does not."""
 
+    per_axis_inputs = (1,)
+    moves_data = True
     signatures = Signatures("T index -> T", T="any")
     shape_inputs = selectors = (1,)
 

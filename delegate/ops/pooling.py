@@ -15,6 +15,7 @@ from delegate.ops.signatures import Signatures
 
 
 class Pool(Op):
+    fuses_activation = True
     signatures = Signatures("T -> T", T="float|q8|qint16")
     keeps_scale = True
     kernel: ClassVar[Callable[[Window, Operand, Operand, Bounds], Kernel]]
@@ -57,4 +58,5 @@ class L2Pool2D(Pool, name="L2_POOL_2D"):
 
 
 class MaxPool2D(Pool, name="MAX_POOL_2D"):
+    moves_data = True
     kernel = pooling.max_pool

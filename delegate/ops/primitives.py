@@ -1,5 +1,6 @@
 """Integer primitives that accelerators have and model formats do not. Only lowerings emit them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from delegate.kernels import fixed_point as fixed
 from delegate.kernels import plain
 from delegate.kernels.context import Kernel, PrepareContext
 from delegate.kernels.working import centred_range
-from delegate.ops.base import Op
+from delegate.ops.base import OnAxis, Op
 from delegate.ops.elementwise import Elementwise, Pointwise
 from delegate.ops.signatures import Signatures
 
@@ -51,6 +52,9 @@ class Table(Op, name="TABLE"):
     def interpolate(base: Array, slope: Array, offset: Array) -> Array:
         """The result `offset` inputs into a word's 128. It wraps, as LiteRT's does."""
         return np.asarray(base + ((slope * offset + 64) >> 7)).astype(np.int16)
+
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        return self
 
 
 class Rescale(Elementwise, name="RESCALE"):
@@ -102,7 +106,7 @@ class CountLeadingZeros(Pointwise, name="COUNT_LEADING_ZEROS"):
         return 32 - np.frexp(x.astype(np.uint32))[1]
 
 
-class SaturatingSum(Op, name="SATURATING_SUM"):
+class SaturatingSum(OnAxis, name="SATURATING_SUM"):
     """Sums along one axis, which is kept, in a wide accumulator. The result saturates."""
 
     signatures = Signatures("int32 -> int32")

@@ -91,6 +91,7 @@ class Quantize(Elementwise, name="QUANTIZE"):
 class Bitcast(Op, name="BITCAST"):
     """The same bytes as another type. A narrower one adds a last axis, and a wider one takes it."""
 
+    reads_stored_values = True
     signatures = Signatures("any -> any", "quint8/channel -> qint8/channel")
 
     width: int = 1

@@ -22,6 +22,7 @@ from delegate.ops.signatures import Signatures
 
 
 class Transpose(Copying, name="TRANSPOSE"):
+    moves_data = True
     signatures = Signatures("T index -> T", T="any")
     shape_inputs = selectors = (1,)
 
@@ -36,6 +37,8 @@ class Transpose(Copying, name="TRANSPOSE"):
 
 
 class Reverse(Copying, name="REVERSE_V2"):
+    axis_input = 1
+    moves_data = True
     signatures = Signatures("T index -> T", T="any")
     selectors = (1,)
 
@@ -77,6 +80,8 @@ class ReverseSequence(Movement, name="REVERSE_SEQUENCE"):
 
 
 class Tile(Copying, name="TILE"):
+    per_axis_inputs = (1,)
+    moves_data = True
     signatures = Signatures("T index -> T", T="any")
     shape_inputs = selectors = (1,)
 
@@ -93,6 +98,7 @@ class Tile(Copying, name="TILE"):
 
 
 class BroadcastTo(Copying, name="BROADCAST_TO"):
+    moves_data = True
     signatures = Signatures("T index -> T", T="any")
     shape_inputs = (1,)
 

@@ -25,6 +25,7 @@ _PLAIN = "float|float64|index|uint32|uint64|int8|uint8|int16|bool"
 class Reduction(Op):
     """Folds `function` over the axes. `symbolic` does the same for two dims."""
 
+    axis_input = 1
     function: ClassVar[np.ufunc]
     symbolic: ClassVar[Callable[..., Dim] | None] = None
     shape_inputs = (1,)
@@ -102,6 +103,7 @@ class ReduceProd(Reduction, name="REDUCE_PROD"):
 class ReduceExtreme(Reduction):
     """Picks an element, passing over NaNs. Of no elements, it gives the type's opposite limit."""
 
+    moves_data = True
     signatures = Signatures("T int32 -> T", T=f"{_PLAIN}|q8|qint16")
 
     ieee: bool = False
@@ -145,6 +147,7 @@ class ReduceAll(Reduction, name="REDUCE_ALL"):
 
 
 class Cumulative(Op):
+    axis_input = 1
     signatures = Signatures("T int32 -> T", T="float|float64|index")
     function: ClassVar[np.ufunc]
 

@@ -56,6 +56,7 @@ class ResizeBilinear(Resize, name="RESIZE_BILINEAR"):
 
 
 class ResizeNearestNeighbor(Resize, name="RESIZE_NEAREST_NEIGHBOR"):
+    moves_data = True
     signatures = Signatures("T int32 -> T", T="any")
 
     def prepare(self, prep: PrepareContext, x: Operand, size: Operand) -> Kernel:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Literal
 
@@ -136,6 +138,9 @@ class Resample(Op, name="RESAMPLE"):
         if self.exclude_outside:
             weights *= (positions >= 0) & (positions < stretch.old)
         return resample.blend(x, axis, positions, weights)
+
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        return replace(self, axes=tuple(order.index(axis % len(order)) for axis in self.axes))
 
 
 def _scaled(dim: Dim, scale: float) -> Dim | None:

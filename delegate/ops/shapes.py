@@ -70,6 +70,7 @@ class BroadcastArgs(Op, name="BROADCAST_ARGS"):
 class View(Op):
     """An op whose output is its first input, element for element, in another shape."""
 
+    moves_data = True
     storage = "view"
     traces = keeps_scale = True
 

@@ -1,7 +1,7 @@
 """Ops that take or replace a part of a tensor."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from delegate.ir.dims import Dim, Shape
 from delegate.ir.shape_env import ShapeEnv, known_dims, need_rank
 from delegate.ir.tensors import Array, Operand
 from delegate.kernels.context import PrepareContext
+from delegate.ops.base import Op
 from delegate.ops.copying import Copies, Copying, listed, need_counts, part
 from delegate.ops.signatures import Signatures
 
@@ -30,6 +31,8 @@ class _Cut:
 class StridedSlice(Copying, name="STRIDED_SLICE"):
     """Python's slicing. Bit i of each mask applies to entry i of begin, end and strides."""
 
+    per_axis_inputs = (1, 2, 3)
+    moves_data = True
     signatures = Signatures("T index index index -> T", T="any")
     shape_inputs = selectors = (1, 2, 3)
 
@@ -138,10 +141,21 @@ class StridedSlice(Copying, name="STRIDED_SLICE"):
         span = dims.maximum(last - first if step > 0 else first - last, 0)
         return (span + abs(step) - 1) // abs(step)
 
+    def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
+        if self.ellipsis_mask or self.new_axis_mask or self.shrink_axis_mask:
+            return None
+        begin, end = (
+            sum((mask >> axis & 1) << i for i, axis in enumerate(order))
+            for mask in (self.begin_mask, self.end_mask)
+        )
+        return replace(self, begin_mask=begin, end_mask=end)
+
 
 class Slice(Copying, name="SLICE"):
     """Takes `size` elements from `begin` on each axis. A size of -1 takes all that remain."""
 
+    per_axis_inputs = (1, 2)
+    moves_data = True
     signatures = Signatures("T index index -> T", T="any")
     shape_inputs = (2,)  # `begin` matters only to a size of -1, which is then an unknown dim
     selectors = (1,)

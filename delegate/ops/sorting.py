@@ -24,6 +24,7 @@ _ORDERED = "float|float64|index|int8|uint8|int16|uint16|uint32|uint64|q8|qint16"
 class ArgExtreme(Op):
     """Gives the index of an element along the axis that its second input names."""
 
+    axis_input = 1
     find: ClassVar[Callable[..., Any]]
     signatures = Signatures(f"{_ORDERED}|bool index -> index")
     shape_inputs = (1,)

@@ -31,6 +31,7 @@ class _Parts(Copying):
 class Split(_Parts, name="SPLIT"):
     """Cuts input 0 into equal parts, along the axis that input 1 gives."""
 
+    axis_input = 1
     signatures = Signatures("T index -> T*", T="any")
     shape_inputs = selectors = (1,)
 
@@ -48,6 +49,7 @@ class Split(_Parts, name="SPLIT"):
 class SplitV(_Parts, name="SPLIT_V"):
     """Cuts a tensor into parts of given sizes. One may be -1, for whatever remains."""
 
+    axis_input = 2
     signatures = Signatures("T index index -> T*", T="any")
     shape_inputs = selectors = (1, 2)
 

@@ -219,6 +219,7 @@ class Imag(ComplexPart, name="IMAG"):
 class Cast(Elementwise, name="CAST"):
     """Converts stored values, ignoring scales. Floats are truncated and saturate; integers wrap."""
 
+    reads_stored_values = True
     signatures = Signatures("any -> any")
     traces = True
 

@@ -11,6 +11,7 @@ from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import Array, Operand
 from delegate.kernels.context import PrepareContext
 from delegate.ops.base import Inputs, Op
+from delegate.passes.memo import memo
 
 
 class HostContext(Protocol):
@@ -54,13 +55,9 @@ class HostOp(Op):
     def callees(self) -> Sequence[Graph]:
         return ()
 
-    def argument_shapes(self, inputs: Inputs) -> Sequence[Shape]:
-        """Shapes that cover every call that it makes of its callees."""
-        return ()
-
     def calls(self, inputs: Inputs) -> Sequence[tuple[Graph, Sequence[Shape]]]:
         """The graphs that it may call with these inputs, each with shapes that cover the calls."""
-        return [(callee, self.argument_shapes(inputs)) for callee in self.callees]
+        return ()
 
     def introduce(self, inputs: Inputs, pure: Collection[int]) -> None:
         """Tells its callees what the file does not. The inputs at `pure` never change."""
@@ -81,9 +78,9 @@ def has_effects(node: Node) -> bool:
 
 def is_stateful(graph: Graph) -> bool:
     """Whether runs of the graph must take turns."""
-    if "stateful" not in graph.summaries:
-        graph.summaries["stateful"] = bool(graph.variables) or any(map(has_effects, graph.nodes))
-    return bool(graph.summaries["stateful"])
+    if (known := memo(graph)).stateful is None:
+        known.stateful = bool(graph.variables) or any(map(has_effects, graph.nodes))
+    return known.stateful
 
 
 def callees_of(node: Node) -> Sequence[Graph]:

@@ -1,9 +1,9 @@
 """Chooses the order in which a model holds each tensor's axes, so that few TRANSPOSEs are left.
 
-A decomposition wraps a channels-last op in TRANSPOSEs. Here those only rename axes, the ops between them
-work in whatever layout comes, and data is reordered where an op cannot take it as it lies.
-Constants and the model's inputs and outputs can have any layout, since the host arranges them.
-It takes three sweeps: what producers give, what readers wish for, and the choice.
+A decomposition wraps a channels-last op in TRANSPOSEs. Here those only rename axes, the ops between
+them work in whatever layout comes, and data is reordered where an op cannot take it as it lies.
+Constants and the model's inputs and outputs can have any layout, since the host arranges them. It
+takes three sweeps: what producers give, what readers wish for, and the choice.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,8 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from delegate.builder.fragment import Fragment, Padded, Reordered, Step, Value, constant, spelled
+from delegate.builder.fragment import Fragment
+from delegate.builder.value import Padded, Reordered, Value, constant, spelled
 from delegate.ir.layout import NEW, Layout, arranged, data_order, inverse, is_own_order, own_order
+from delegate.ir.model import Operation
 from delegate.ir.tensors import Operand
 from delegate.ops import Op
 from delegate.ops.indexing import Gather
@@ -40,9 +42,9 @@ class Layouts:
         self._wishes = self._wished(steps, self._given(steps))
         self._written: set[Hashable] = set()
         self._held: dict[Hashable, tuple[Value, Layout]] = {}
-        self._steps: list[Step] = []
+        self._steps: list[Operation[Value]] = []
         self.fragments: list[Fragment] = []
-        done: dict[Hashable, list[Step]] = {}
+        done: dict[Hashable, list[Operation[Value]]] = {}
         for fragment in fragments:
             for step in fragment.steps:
                 if (key := step.outputs[0].key) not in done:
@@ -57,7 +59,7 @@ class Layouts:
         held = self._held.items()
         return {key: (x.key, layout) for key, (x, layout) in held if isinstance(key, int)}
 
-    def _given(self, steps: Sequence[Step]) -> dict[Hashable, Layout]:
+    def _given(self, steps: Sequence[Operation[Value]]) -> dict[Hashable, Layout]:
         """By first output, the layouts that steps would work in by following fixed ops alone."""
         known: dict[Hashable, Layout] = {}
         working = {}
@@ -78,7 +80,7 @@ class Layouts:
         return working
 
     def _wished(
-        self, steps: Sequence[Step], given: dict[Hashable, Layout]
+        self, steps: Sequence[Operation[Value]], given: dict[Hashable, Layout]
     ) -> dict[Hashable, Layout]:
         """The layout that each value's readers would like. One that is not its own counts first."""
         wishes: dict[Hashable, Layout] = {}
@@ -94,7 +96,7 @@ class Layouts:
                 if wish and key in self._renaming:
                     wish_for(data_inputs(step)[0], tuple(order[axis] for axis in wish))
                 continue
-            if isinstance(step.op, ShapeOf):
+            if isinstance(step.definition, ShapeOf):
                 continue
             options = [wish and layout_for(step, wish), given.get(key)]
             layout = max((o for o in options if o and moved(step, o)), key=own.__ne__, default=None)
@@ -106,20 +108,20 @@ class Layouts:
                     wish_for(x, own_order(x.operand.rank))
         return wishes
 
-    def _rewrite(self, step: Step) -> None:
+    def _rewrite(self, step: Operation[Value]) -> None:
         if order := _permutation(step):
             self._transpose(step, order)
-        elif isinstance(step.op, ShapeOf):
+        elif isinstance(step.definition, ShapeOf):
             self._measure(step)
         elif choice := self._choice(step):
             layout, move = choice
             data = [self._read(x, layout_of_input(x, layout)) for x in data_inputs(step)]
             inputs = (*data, *(x and self._read(x) for x in move.parameters))
-            self._write(replace(step, op=move.op, inputs=inputs), move.layout)
+            self._write(replace(step, definition=move.op, inputs=inputs), move.layout)
         else:
             self._write(replace(step, inputs=tuple(x and self._read(x) for x in step.inputs)))
 
-    def _choice(self, step: Step) -> tuple[Layout, Moved] | None:
+    def _choice(self, step: Operation[Value]) -> tuple[Layout, Moved] | None:
         """The way to run a step that reorders least, unless that is the step as it is."""
         out, own = step.outputs[0], own_order(working_rank(step))
         wish = self._wishes.get(out.key)
@@ -139,7 +141,7 @@ class Layouts:
         best = min(choices, key=cost, default=None)
         return None if best is None or (best[0] == own and is_own_order(best[1].layout)) else best
 
-    def _transpose(self, step: Step, order: Layout) -> None:
+    def _transpose(self, step: Operation[Value], order: Layout) -> None:
         (x,), (out,) = data_inputs(step), step.outputs
         home, held = self._home(x)
         renamed = tuple(map(order.index, held))
@@ -153,9 +155,9 @@ class Layouts:
             self._write(replace(step, inputs=(source, *step.inputs[1:])))
         else:
             op, inputs = _reordering(source, tuple(map(renamed.index, layout)))
-            self._write(replace(step, op=op, inputs=inputs), layout)
+            self._write(replace(step, definition=op, inputs=inputs), layout)
 
-    def _measure(self, step: Step) -> None:
+    def _measure(self, step: Operation[Value]) -> None:
         """Takes the shape of a tensor as it lies, and reorders the dims instead of the data."""
         (x,), (out,) = data_inputs(step), step.outputs
         layout = self._layout(x) or self._wishes.get(x.key, own_order(x.operand.rank))
@@ -165,7 +167,7 @@ class Layouts:
             return
         sizes = Value((out.key, "as held"), Operand(out.type))
         self._write(replace(measured, outputs=(sizes,)))
-        self._write(Step(Gather(), (sizes, constant(inverse(layout), np.int32)), (out,)))
+        self._write(Operation(Gather(), (sizes, constant(inverse(layout), np.int32)), (out,)))
 
     def _home(self, x: Value) -> tuple[Value, Layout]:
         return self._held.get(x.key) or (x, own_order(x.operand.rank))
@@ -175,7 +177,7 @@ class Layouts:
         home, layout = self._home(x)
         return layout if home.key in self._written else None
 
-    def _write(self, step: Step, layout: Layout | None = None) -> None:
+    def _write(self, step: Operation[Value], layout: Layout | None = None) -> None:
         outputs = []
         for x in step.outputs:
             order = own_order(x.operand.rank) if layout is None else layout
@@ -207,7 +209,7 @@ class Layouts:
             axis = order.index(NEW)
             rest = self._reordered(x, order[:axis] + order[axis + 1 :])
             op, inputs = ExpandDims(), (rest, constant(axis, np.int32))
-        self._steps.append(Step(op, inputs, (result,), REORDER))
+        self._steps.append(Operation(op, inputs, (result,), REORDER))
         return result
 
 
@@ -225,8 +227,8 @@ def _reordering(x: Value, order: Layout) -> tuple[Op, tuple[Value, ...]]:
     return Transpose(), (x, constant(order, np.int32))
 
 
-def _permutation(step: Step) -> Layout | None:
-    order = step.inputs[1] if isinstance(step.op, Transpose) else None
+def _permutation(step: Operation[Value]) -> Layout | None:
+    order = step.inputs[1] if isinstance(step.definition, Transpose) else None
     if order is None or (axes := order.operand.data) is None:
         return None
     return tuple(axis % len(axes) for axis in axes.tolist())

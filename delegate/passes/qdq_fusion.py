@@ -9,28 +9,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from delegate.builder.fragment import Step, Value, constant, relabelled
+from delegate.builder.value import Value, constant, relabelled
+from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand, Quantization, TensorType
 from delegate.kernels.clamp import ACTIVATIONS, Bounds, working_bounds
 from delegate.kernels.working import FLOAT, centred_range
-from delegate.ops import blocks, indexing, padding, rearranging, reduction, shapes, slicing
+from delegate.ops import padding, rearranging, shapes
 from delegate.ops.activations import Rectifier
-from delegate.ops.elementwise import Arithmetic, Extreme
+from delegate.ops.elementwise import Extreme
 from delegate.ops.joining import Concatenation
 from delegate.ops.layers import Weighted
 from delegate.ops.matmul import BatchMatMul
-from delegate.ops.pooling import MaxPool2D, Pool
 from delegate.ops.quantization import Dequantize, Quantize
-from delegate.ops.resize import ResizeNearestNeighbor
 from delegate.ops.splitting import Split, SplitV, Unpack
 from delegate.ops.unary import Cast
 
-_MOVING = (
-    *(shapes.View, rearranging.Transpose, rearranging.Reverse, rearranging.Tile),
-    *(rearranging.BroadcastTo, slicing.Slice, slicing.StridedSlice, padding.Pad, padding.MirrorPad),
-    *(blocks.DepthToSpace, blocks.SpaceToDepth, indexing.Gather, indexing.GatherNd),
-    *(ResizeNearestNeighbor, MaxPool2D, reduction.ReduceExtreme),
-)
 _ONE_SCALE = ("qint8", "quint8", "qint16", "quint16")
 _NOT_DEQUANTIZED = "it has a float input that is not dequantized from a varying tensor"
 _BIAS_ERROR = 2.0**-21
@@ -41,7 +34,9 @@ class _NotIntegerError(Exception):
     """Its message says what stands in the way."""
 
 
-def on_integers(steps: Sequence[Step], stored: Sequence[TensorType]) -> tuple[Step, ...] | str:
+def on_integers(
+    steps: Sequence[Operation[Value]], stored: Sequence[TensorType]
+) -> tuple[Operation[Value], ...] | str:
     """The new steps, or why none keep the meaning. Constants came from the `stored` types."""
     try:
         with np.errstate(all="ignore"):
@@ -51,10 +46,12 @@ def on_integers(steps: Sequence[Step], stored: Sequence[TensorType]) -> tuple[St
     return _refusal(rewritten) or tuple(rewritten)
 
 
-def in_parts(dequantize: Step, split: Step, quantizes: Sequence[Step]) -> tuple[Step, ...] | None:
+def in_parts(
+    dequantize: Operation[Value], split: Operation[Value], quantizes: Sequence[Operation[Value]]
+) -> tuple[Operation[Value], ...] | None:
     """A split of the integers. `quantizes` has the step that reads each of its outputs."""
     (x,) = filter(None, dequantize.inputs)
-    if not isinstance(split.op, Split | SplitV | Unpack) or x.type.kind not in _ONE_SCALE:
+    if not isinstance(split.definition, Split | SplitV | Unpack) or x.type.kind not in _ONE_SCALE:
         return None
     parts, rescaling = [], []
     for real, step in zip(split.outputs, quantizes, strict=True):
@@ -64,7 +61,9 @@ def in_parts(dequantize: Step, split: Step, quantizes: Sequence[Step]) -> tuple[
     return replace(split, inputs=(x, *split.inputs[1:]), outputs=tuple(parts)), *rescaling
 
 
-def keeping_scale(steps: Sequence[Step], x: Value) -> tuple[Step, ...] | None:
+def keeping_scale(
+    steps: Sequence[Operation[Value]], x: Value
+) -> tuple[Operation[Value], ...] | None:
     """Steps that only move the stored values of `x`, with its quantization carried through.
 
     A decomposition may go through float32 for an op that has no kernel on plain integers.
@@ -74,9 +73,11 @@ def keeping_scale(steps: Sequence[Step], x: Value) -> tuple[Step, ...] | None:
         given, out = step.inputs[0], step.outputs[0]
         if given is None or given.key not in values:
             return None
-        if isinstance(step.op, Cast) and out.type.dtype in (FLOAT, x.type.dtype):
+        if isinstance(step.definition, Cast) and out.type.dtype in (FLOAT, x.type.dtype):
             values[out.key] = values[given.key]
-        elif _moves(step) and not isinstance(step.op, padding.Pad):  # its 0 is not the zero point
+        elif _moves(step) and not isinstance(
+            step.definition, padding.Pad
+        ):  # its 0 is not the zero point
             inputs, values[out.key] = (values[given.key], *step.inputs[1:]), _like(out, x)
             result.append(replace(step, inputs=inputs, outputs=(values[out.key],)))
         else:
@@ -89,29 +90,32 @@ def keeping_scale(steps: Sequence[Step], x: Value) -> tuple[Step, ...] | None:
 
 
 class _Rewriter:
-    def __init__(self, steps: Sequence[Step], stored: Sequence[TensorType]) -> None:
+    def __init__(self, steps: Sequence[Operation[Value]], stored: Sequence[TensorType]) -> None:
         *body, last = steps
         self._stored, (self._result,) = stored, last.outputs
         self._values: dict[Hashable, Value] = {}
         self._rounded: set[Hashable] = set()
         """The values that are past the one rounding."""
-        self.steps: list[Step] = []
-        real = [s for s in body if _is_real(s.outputs[0]) and not isinstance(s.op, Dequantize)]
+        self.steps: list[Operation[Value]] = []
+        real = [
+            s for s in body if _is_real(s.outputs[0]) and not isinstance(s.definition, Dequantize)
+        ]
         computing = [step for step in real if not _moves(step) and not _clamps(step)]
-        computing = computing or [s for s in real if isinstance(s.op, Rectifier)][:1]
-        names = " and ".join(step.op.op_name for step in computing[:2])
+        computing = computing or [s for s in real if isinstance(s.definition, Rectifier)][:1]
+        names = " and ".join(step.op for step in computing[:2])
         _need(len(computing) <= 1, f"nothing is quantized between its {names}")
         _need(self._result.type.kind in _ONE_SCALE, "its result needs 8 or 16 bits and one scale")
         for step in body:
-            if isinstance(step.op, Dequantize):
+            if isinstance(step.definition, Dequantize):
                 (x,) = filter(None, step.inputs)
                 _need(x.type.kind in _ONE_SCALE, "its input needs 8 or 16 bits and one scale")
                 _need(step.outputs[0].type.dtype == FLOAT, "its scales are not float32")
                 self._values[step.outputs[0].key] = x
             elif not _is_real(step.outputs[0]):
                 _need(
-                    isinstance(step.op, shapes.ShapeOf) or not any(map(_is_real, step.inputs)),
-                    f"its {step.op.op_name} needs the float values",
+                    isinstance(step.definition, shapes.ShapeOf)
+                    or not any(map(_is_real, step.inputs)),
+                    f"its {step.op} needs the float values",
                 )
                 inputs = tuple(x and self._values.get(x.key, x) for x in step.inputs)
                 self.steps.append(replace(step, inputs=inputs))
@@ -129,8 +133,8 @@ class _Rewriter:
         assert x
         return self._values[x.key]
 
-    def _emit(self, step: Step, like: Value) -> Value:
-        _need(len(step.outputs) == 1, f"its {step.op.op_name} has several outputs")
+    def _emit(self, step: Operation[Value], like: Value) -> Value:
+        _need(len(step.outputs) == 1, f"its {step.op} has several outputs")
         (out,) = step.outputs
         self._values[out.key] = result = _like(out, like)
         if like is self._result or like.key in self._rounded:
@@ -138,13 +142,13 @@ class _Rewriter:
         self.steps.append(replace(step, outputs=(result,)))
         return result
 
-    def _compute(self, step: Step) -> None:
-        op, inputs = step.op, list(step.inputs)
+    def _compute(self, step: Operation[Value]) -> None:
+        op, inputs = step.definition, list(step.inputs)
         if isinstance(op, Weighted):
             x, weights, bias, *rest = (*inputs, None)[: max(len(inputs), 3)]
             x = self._integer(x)
             weights = self._operand(weights, x, op.channel_axis)
-            inputs = [x, weights, bias and _bias(bias, x, weights), *rest]
+            inputs = [x, weights, bias and _bias(bias, x, weights, self._result), *rest]
         else:
             varying = [self._values[x.key] for x in inputs if x and x.key in self._values]
             _need(bool(varying), _NOT_DEQUANTIZED)
@@ -157,7 +161,7 @@ class _Rewriter:
             x and _alike(x, self._result) for x in inputs
         )
         op = replace(op, round_even=not only_copies)
-        self._emit(replace(step, op=op, inputs=tuple(inputs)), self._result)
+        self._emit(replace(step, definition=op, inputs=tuple(inputs)), self._result)
 
     def _operand(self, x: Value | None, beside: Value, axis: int | None) -> Value:
         """A float input as integers. Those of a constant may have a scale along `axis`."""
@@ -169,16 +173,18 @@ class _Rewriter:
         scales = "one scale" if axis is None else "one scale, or one for each output channel"
         raise _NotIntegerError(f"its constant input needs 8 or 16 bits and {scales}")
 
-    def _clamp(self, step: Step, *, requantize: bool) -> None:
+    def _clamp(self, step: Operation[Value], *, requantize: bool) -> None:
         x = self._integer(step.inputs[0])
         if requantize:
             x = self._requantized(x)
-        _need(x.key in self._rounded, f"nothing is quantized after its {step.op.op_name}")
+        _need(x.key in self._rounded, f"nothing is quantized after its {step.op}")
         low, high = _steps(_limits(step), x.operand)
         if (low, high) == centred_range(x.type) or self._absorbed(x, _limits(step)):
             self._values[step.outputs[0].key] = x
-        elif isinstance(step.op, Rectifier):
-            self._emit(replace(step, op=replace(step.op, round_even=True), inputs=(x,)), x)
+        elif isinstance(step.definition, Rectifier):
+            self._emit(
+                replace(step, definition=replace(step.definition, round_even=True), inputs=(x,)), x
+            )
         else:
             quantization = x.operand.quantization
             level = (low if _limits(step)[1] == np.inf else high) + quantization.zero_point
@@ -191,9 +197,9 @@ class _Rewriter:
         if name is None or working_bounds(limits, x.operand) != _steps(limits, x.operand):
             return False
         for position, step in reversed(list(enumerate(self.steps))):
-            op = step.op
-            if isinstance(op, Weighted | Arithmetic | Pool) and op.activation == "NONE":
-                self.steps[position] = replace(step, op=replace(op, activation=name))  # type: ignore[arg-type]
+            op = step.definition
+            if op.fuses_activation and vars(op)["activation"] == "NONE":
+                self.steps[position] = replace(step, definition=replace(op, activation=name))  # type: ignore[call-arg]
                 return True
             if not isinstance(op, shapes.View | rearranging.Transpose):
                 break
@@ -204,7 +210,7 @@ class _Rewriter:
             self._rounded.add(x.key)
             return x
         out = Value((self._result.key, "requantized"), x.operand)
-        return self._emit(Step(Quantize(round_even=True), (x,), (out,)), self._result)
+        return self._emit(Operation(Quantize(round_even=True), (x,), (out,)), self._result)
 
     def _finish(self, x: Value) -> None:
         """Has the last step write the result."""
@@ -212,13 +218,13 @@ class _Rewriter:
         if self.steps and self.steps[-1].outputs[0].key == x.key:
             self.steps[-1] = replace(self.steps[-1], outputs=(self._result,))
         else:
-            self.steps.append(Step(Quantize(round_even=True), (x,), (self._result,)))
+            self.steps.append(Operation(Quantize(round_even=True), (x,), (self._result,)))
 
 
-def _refusal(steps: Sequence[Step]) -> str | None:
+def _refusal(steps: Sequence[Operation[Value]]) -> str | None:
     for step in steps:
         inputs = [x and x.operand for x in step.inputs]
-        if problem := step.op.refusal(inputs, [x.operand for x in step.outputs]):
+        if problem := step.definition.refusal(inputs, [x.operand for x in step.outputs]):
             return problem
     return None
 
@@ -242,25 +248,25 @@ def _alike(a: Value, b: Value) -> bool:
     return (a.type.dtype, a.type.quantization) == (b.type.dtype, b.type.quantization)
 
 
-def _moves(step: Step) -> bool:
-    return isinstance(step.op, _MOVING) and not any(map(_is_real, step.inputs[1:]))
+def _moves(step: Operation[Value]) -> bool:
+    return step.definition.moves_data and not any(map(_is_real, step.inputs[1:]))
 
 
-def _clamps(step: Step) -> bool:
-    if not isinstance(step.op, Extreme):
-        return isinstance(step.op, Rectifier)
+def _clamps(step: Operation[Value]) -> bool:
+    if not isinstance(step.definition, Extreme):
+        return isinstance(step.definition, Rectifier)
     x, bound = filter(None, step.inputs)
     data = bound.operand.data
     is_number = data is not None and data.size == 1 and bool(np.isfinite(data).all())
     return is_number and bound.operand.rank <= x.operand.rank
 
 
-def _limits(step: Step) -> Bounds:
-    if isinstance(step.op, Rectifier):
-        return step.op.limits
+def _limits(step: Operation[Value]) -> Bounds:
+    if isinstance(step.definition, Rectifier):
+        return step.definition.limits
     _, bound = filter(None, step.inputs)
     level = bound.operand.value.item()
-    return (level, np.inf) if step.op.op_name == "MAXIMUM" else (-np.inf, level)
+    return (level, np.inf) if step.op == "MAXIMUM" else (-np.inf, level)
 
 
 def _steps(limits: Bounds, x: Operand) -> Bounds:
@@ -276,8 +282,8 @@ def _recovered(
 ) -> Operand | None:
     """The integers that give exactly these values with the scales of `stored`, if there are any.
 
-    A decomposition has transposed or regrouped the constant by now. Working back from its values needs no
-    record of that, and fails by itself for scales along any axis but the output channels.
+    A decomposition has transposed or regrouped the constant by now. Working back from its values
+    needs no record of that, and fails by itself for scales along any axis but the output channels.
     """
     quantization, dtype = stored.quantization, stored.dtype
     if quantization is None or dtype.itemsize > 2:
@@ -303,16 +309,30 @@ def _recovered(
     return Operand.constant(data, Quantization(quantization.scales, points, axis), real.name)
 
 
-def _bias(bias: Value, x: Value, weights: Value) -> Value:
-    """The bias in units of the sum. It must be a whole number of them."""
-    _need(bias.operand.data is not None, "its bias is not a constant")
-    scales = x.operand.quantization.scale * np.array(weights.operand.quantization.scales)
-    exact = np.nan_to_num(bias.operand.value.ravel() / scales, nan=np.inf).clip(-(2**32), 2**32)
-    units = np.rint(exact)
+def _bias(bias: Value, x: Value, weights: Value, out: Value) -> Value:
+    _need(bias.is_constant, "its bias is not a constant")
+    stored = integer_bias(bias.operand.value, x.operand, weights.operand, out.operand.quantization)
     _need(
-        bool((abs(exact - units) <= abs(exact) * _BIAS_ERROR).all() and (abs(units) < 2**31).all()),
+        stored is not None,
         "its bias is not an int32 multiple of the input's scale times the weights';"
         " quantize the bias with that scale",
     )
+    assert stored
+    return constant(stored.value, np.int32, stored.quantization)
+
+
+def integer_bias(real: Array, x: Operand, weights: Operand, out: Quantization) -> Operand | None:
+    """A bias in units of the sums that it is added to, if int32 holds it well enough.
+
+    It is rounded only where a unit is no coarser than a step of the result.
+    """
+    scales = x.quantization.scale * np.array(weights.quantization.scales)
+    with np.errstate(all="ignore"):
+        exact = np.nan_to_num(real.ravel() / scales, nan=np.inf).clip(-(2**32), 2**32)
+    units = np.rint(exact)
+    is_near = (abs(exact - units) <= abs(exact) * _BIAS_ERROR) | (scales <= out.scale)
+    if not (is_near.all() and (abs(units) < 2**31).all()):
+        return None
     axis = 0 if len(scales) > 1 else None
-    return constant(units, np.int32, Quantization(tuple(scales.tolist()), (0,) * len(scales), axis))
+    quantization = Quantization(tuple(scales.tolist()), (0,) * len(scales), axis)
+    return Operand.constant(units.astype(np.int32), quantization)

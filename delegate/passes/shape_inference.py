@@ -1,22 +1,27 @@
-"""Dimension analysis and constant folding: every tensor's type, for given shapes of the inputs."""
+"""Shape inference and constant folding: every tensor's type, for given shapes of the inputs."""
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from delegate.builder.decomposition import Decomposition, Part, expand
+from delegate.builder.builder import Builder
+from delegate.builder.decomposition import Decomposition
+from delegate.builder.fragment import Fragment
+from delegate.builder.value import Value, relabelled
 from delegate.errors import OpError, TooLargeError, UnsupportedError
 from delegate.ir import dims
 from delegate.ir.allowance import Allowance, OverdrawnError
 from delegate.ir.dims import Dim, Shape
 from delegate.ir.graph import Graph, Node
+from delegate.ir.model import Operation
 from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import Array, Operand, TensorType, check_shape
-from delegate.ops.base import UnknownOp
+from delegate.ops.base import MOST_TRACED, Op, UnknownOp
 from delegate.ops.names import own_ops
 from delegate.ops.quantization import Dequantize
 from delegate.passes.host_ops import HostOp, RankInDoubtError, callees_of
+from delegate.passes.memo import memo
 from delegate.runtime import evaluate
 from delegate.runtime.budget import expected_bytes
 from delegate.text import quoted
@@ -45,23 +50,25 @@ class ShapeInference:
         assumed: Mapping[int, int] | None = None,
         counting: bool = False,
     ) -> None:
-        self.graph = graph
-        self.tensors = [graph.handed_down.get(i, tensor) for i, tensor in enumerate(graph.tensors)]
+        self.graph, self._memo = graph, memo(graph)
+        self.tensors = [
+            self._memo.arguments.get(i, tensor) for i, tensor in enumerate(graph.tensors)
+        ]
         """With inferred shapes, and with data where it is known."""
         self.unsupported: dict[int, str] = {}
         """Why there is no kernel, by node id."""
-        self.untyped: dict[int, Node] = {}
+        self.untyped: dict[int, str] = {}
         """Nodes whose operands make no sense without an unsupported one, and that node."""
         self.folded: set[int] = set()
         self.deferred: dict[int, Node] = {}
         """By output tensor, each DEQUANTIZE of a constant. A device may run those."""
-        self.parts: dict[int, list[Part]] = {}
-        """The ops that each composite expands to, by node id."""
+        self.decomposed: dict[int, Fragment | None] = {}
+        """By id, the operations of each node that is a Decomposition. Without `fold`, None."""
         self.dequantized: dict[int, list[TensorType]] = {}
-        """The types of the constants that each composite dequantizes, by node id."""
-        self.blind: dict[int, Node] = {}
+        """The types of the constants that each of those dequantizes, by node id."""
+        self.blind: dict[int, str] = {}
         """The tensors whose types are not known at all, and the unsupported node at fault."""
-        if cause := graph.summaries.get("untyped caller"):
+        if cause := self._memo.untyped_by:
             self.blind = dict.fromkeys(graph.undeclared.intersection(graph.inputs), cause)
         self._fold, self._shapes = fold, shapes
         self._assumed = dict(assumed or {})
@@ -99,7 +106,7 @@ class ShapeInference:
             except MemoryError:
                 raise TooLargeError(f"{node}: there is not enough memory") from None
         if fold:
-            graph.summaries["folded bytes"] = self._allowance.spent
+            self._memo.folded_bytes = self._allowance.spent
 
     @classmethod
     def solved(cls, graph: Graph, shapes: Mapping[int, Shape]) -> "ShapeInference":
@@ -152,10 +159,33 @@ class ShapeInference:
             return replace(tensor, data=self._evaluate(node)[0])
         return tensor
 
+    def fragment(self, node: Node) -> Fragment:
+        """The node before any lowering: its own op, or the operations that it decomposes into."""
+        operation, tensors = node.operation, self.tensors
+        if fragment := self.decomposed.get(node.id):
+            return fragment.with_values(self.planned_value)
+        inputs = tuple(None if i is None else Value(i, tensors[i]) for i in operation.inputs)
+        outputs = tuple(Value(i, tensors[i]) for i in operation.outputs)
+        return Fragment(frozenset([node.id]), (Operation(operation.definition, inputs, outputs),))
+
+    def ops(self, node: Node) -> list[Op]:
+        """Those of its fragment."""
+        fragment = self.decomposed.get(node.id)
+        return (
+            [step.definition for step in fragment.steps]
+            if fragment
+            else [node.operation.definition]
+        )
+
+    def planned_value(self, x: Value) -> Value:
+        if isinstance(x.key, int):
+            return Value(x.key, relabelled(self.tensors[x.key], x.type.quantization))
+        return Value(x.key, self.planned(x.operand))
+
     def own_ops(self, node: Node) -> tuple[str, ...]:
         """Our names for the node's op."""
-        if node.id in self.parts:
-            return own_ops(node.op, (part.op.op_name for part in self.parts[node.id]))
+        if fragment := self.decomposed.get(node.id):
+            return own_ops(node.op, (step.op for step in fragment.steps))
         op = node.operation.definition
         return () if isinstance(op, HostOp | Decomposition | UnknownOp) else (op.name,)
 
@@ -178,13 +208,13 @@ class ShapeInference:
             results = self._results(node, inputs, declared)
         except (OpError, UnsupportedError) as error:
             if isinstance(error, UnsupportedError):
-                self.unsupported[node.id], suspect = str(error), node
+                self.unsupported[node.id], suspect = str(error), str(node)
             elif suspect is None or isinstance(error, OverdrawnError):
                 raise
             else:  # the shapes after an unsupported node are the file's, and may be placeholders
                 self.untyped[node.id] = suspect
                 for callee in callees_of(node):
-                    callee.summaries["untyped caller"] = suspect
+                    memo(callee).untyped_by = suspect
             hidden = self.graph.undeclared.intersection(operation.outputs)
             self.blind.update(dict.fromkeys(hidden, suspect))
         for index, result in zip(operation.outputs, results, strict=True):
@@ -198,7 +228,7 @@ class ShapeInference:
             self._try_to_fold(node)
         for callee in set(callees_of(node)) - self._called:
             self._called.add(callee)
-            self._allowance.spend(callee.summaries.get("folded bytes", 0))
+            self._allowance.spend(memo(callee).folded_bytes)
 
     def _spend(self, size: int) -> None:
         self._allowance.spend(size)
@@ -218,17 +248,7 @@ class ShapeInference:
         if not isinstance(op, UnknownOp) and any(i in self.blind for i in node.operation.reads):
             raise OpError("the types of its inputs are not known")
         if isinstance(op, Decomposition):
-            results, self.parts[node.id], self.dequantized[node.id] = expand(
-                self.graph,
-                node,
-                inputs,
-                self._env,
-                self._pure,
-                self._spend,
-                fold=self._fold,
-                most_bytes=_COUNTING_BYTES if self._counting else math.inf,
-            )
-            return results
+            return self._decompose(node, op, inputs)
         if self._counting and isinstance(op, HostOp):
             raise UnsupportedError("its graphs must not be told that a constant is none")
         if refusal := op.refusal(inputs, declared):
@@ -241,6 +261,34 @@ class ShapeInference:
             return op.results(self._env, inputs, declared)
         except RankInDoubtError as doubt:
             return doubt.candidates[self._only_choice(node, doubt)]
+
+    def _decompose(
+        self, node: Node, op: Decomposition, inputs: Sequence[Operand | None]
+    ) -> list[Operand]:
+        pairs = zip(node.operation.inputs, inputs, strict=True)
+        given = tuple(x and Value(i, x, stable=i in self._pure) for i, x in pairs)
+        declared = tuple(Value(i, self.graph.tensors[i]) for i in node.operation.outputs)
+        may_fold = self._fold or self._pure.issuperset(node.operation.reads)
+        most_bytes = _COUNTING_BYTES if self._counting else math.inf
+
+        def is_wanted(x: Operand) -> bool:
+            return x.expected_size <= MOST_TRACED or (
+                may_fold and expected_bytes([x]) <= most_bytes
+            )
+
+        with Builder(
+            [node.id],
+            Operation(op, given, declared),
+            self._env,
+            scope=node.id,
+            computed=self._memo.derived.get(node.id),
+            spend=self._spend,
+        ) as emit:
+            result = op.apply(emit, is_wanted, operations=self._fold)
+        self.decomposed[node.id], self.dequantized[node.id] = result.fragment, result.dequantized
+        if self._fold:
+            self._memo.derived[node.id] = result.constants
+        return result.outputs
 
     def _only_choice(self, node: Node, doubt: RankInDoubtError) -> int:
         """The one candidate that the rest of the graph can take. With any other, a run fails."""
@@ -262,7 +310,7 @@ class ShapeInference:
         operation = node.operation
         if all(self.tensors[index].data is not None for index in operation.outputs):
             self.folded.add(node.id)
-        elif node.id in self.parts or not all(
+        elif node.id in self.decomposed or not all(
             self.tensors[i].data is not None or i in self.deferred for i in operation.reads
         ):
             return
@@ -284,8 +332,8 @@ class ShapeInference:
             self._pure.update(operation.outputs)
 
     def _evaluate(self, node: Node) -> list[Array]:
-        if node.id in self.graph.folded:
-            return self.graph.folded[node.id]
+        if node.id in self._memo.folded:
+            return self._memo.folded[node.id]
         operation = node.operation
         inputs = [None if index is None else self.constant(index) for index in operation.inputs]
         results = evaluate(
@@ -294,5 +342,5 @@ class ShapeInference:
         for data in results:
             data.flags.writeable = False
         if self._pure.issuperset(operation.reads):  # then it is the same at every shape
-            self.graph.folded[node.id] = results
+            self._memo.folded[node.id] = results
         return results

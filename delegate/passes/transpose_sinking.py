@@ -1,30 +1,17 @@
-"""The ops that can work on a tensor whatever the order of its axes, and how each is rewritten."""
+"""Moves a transpose past an operation, by rewriting the operation for data in another layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from delegate.builder.fragment import Padded, Step, Value, constant, spelled
+from delegate.builder.value import Padded, Value, constant, spelled
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
 from delegate.ir.layout import NEW, Layout, arranged_shape, data_order, own_order
-from delegate.ir.tensors import Array
+from delegate.ir.model import Operation
 from delegate.ops import Op
-from delegate.ops.elementwise import Elementwise
-from delegate.ops.indexing import Gather
-from delegate.ops.joining import Concatenation
-from delegate.ops.logic import Select
-from delegate.ops.normalization import AlongAxis
-from delegate.ops.padding import MirrorPad, Pad
-from delegate.ops.primitives import SaturatingSum, Table
-from delegate.ops.rearranging import Reverse, Tile
-from delegate.ops.reduction import Cumulative, Reduction
-from delegate.ops.sampling import Resample
 from delegate.ops.shapes import ExpandDims, Reshape, Squeeze, View
-from delegate.ops.slicing import Slice, StridedSlice
-from delegate.ops.sorting import ArgExtreme
-from delegate.ops.splitting import Split, SplitV
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +25,13 @@ class Moved:
     """That of the outputs."""
 
 
-def data_inputs(step: Step) -> list[Value]:
+def data_inputs(step: Operation[Value]) -> list[Value]:
     """The leading inputs, which all take the layout that the step works in."""
-    given = step.inputs if isinstance(step.op, Elementwise | Concatenation) else step.inputs[:1]
+    given = step.inputs if step.definition.all_inputs_are_data else step.inputs[:1]
     return [x for x in given if x]
 
 
-def working_rank(step: Step) -> int:
+def working_rank(step: Operation[Value]) -> int:
     return max((x.operand.rank for x in data_inputs(step)), default=0)
 
 
@@ -56,66 +43,39 @@ def layout_of_input(x: Value, layout: Layout) -> Layout:
     return tuple(max(axis - missing, NEW) for axis in layout)
 
 
-def moved(step: Step, layout: Layout, wish: Layout | None = None) -> Moved | None:
+def moved(step: Operation[Value], layout: Layout, wish: Layout | None = None) -> Moved | None:
     """The step on data in `layout`, if it can be. A reshape follows `wish` where that is free."""
-    op, rank = step.op, len(layout)
+    op, rank = step.definition, len(layout)
     if any(x and isinstance(x.key, Padded) for x in (*step.inputs, *step.outputs)):
         return None
-    rest = step.inputs[len(data_inputs(step)) :]
-    if isinstance(op, Elementwise):
-        return Moved(op, (), layout) if all(step.inputs) and not isinstance(op, Select) else None
-    if isinstance(op, Table):
-        return Moved(op, rest, layout)
-    if isinstance(op, Concatenation | AlongAxis | SaturatingSum):
-        return Moved(replace(op, axis=layout.index(op.axis % rank)), rest, layout)
-    if isinstance(op, Resample):
-        return Moved(replace(op, axes=tuple(layout.index(a % rank) for a in op.axes)), rest, layout)
     if isinstance(op, View):
         return _reshaped(step, layout, wish)
-    if isinstance(op, Gather) and rest[0] and rest[0].operand.rank <= 1 and not op.batch_dims:
-        result = layout if rest[0].operand.rank else _without(layout, {op.axis % rank})
-        return Moved(replace(op, axis=layout.index(op.axis % rank)), rest, result)
-    if not rank or not rest or any(x is None or x.operand.data is None for x in rest):
+    if (permuted := op.permuted(layout, *(x and x.operand for x in step.inputs))) is None:
         return None
-    return _with_constants(step, layout, [x.operand.value for x in rest if x])
+    inputs, axes = list(step.inputs), [vars(op).get("axis", 0)]
+    for position in (op.axis_input, *op.per_axis_inputs):
+        if position is None:
+            continue
+        if not (rank and (x := inputs[position])) or (listed := x.operand.data) is None:
+            return None
+        if position == op.axis_input:
+            axes, listed = listed.ravel().tolist(), np.argsort(layout)[listed]
+        elif len(listed) == rank:
+            listed = listed[list(layout)]
+        else:
+            return None
+        inputs[position] = constant(listed, x.dtype)
+    keeps_axes = step.outputs[0].rank == rank
+    result = layout if keeps_axes else _without(layout, {axis % rank for axis in axes})
+    return Moved(permuted, inputs[len(data_inputs(step)) :], result)
 
 
-def layout_for(step: Step, wish: Layout) -> Layout | None:
+def layout_for(step: Operation[Value], wish: Layout) -> Layout | None:
     """The layout for the step to work in, so that its outputs come in the one that is wished."""
-    if isinstance(step.op, View):
+    if isinstance(step.definition, View):
         (x,), (out,) = data_inputs(step), step.outputs
         return _regrouped(out.type.shape, wish, x.type.shape)
     return wish if len(wish) == working_rank(step) else None
-
-
-def _with_constants(step: Step, layout: Layout, given: Sequence[Array]) -> Moved | None:
-    op, rank = step.op, len(layout)
-
-    def axes(listed: Array) -> Value:
-        return constant(np.argsort(layout)[listed], listed.dtype)
-
-    def by_axis(listed: Array) -> Value:
-        return constant(listed[list(layout)], listed.dtype)
-
-    if isinstance(op, Reduction | ArgExtreme):
-        kept = step.outputs[0].operand.rank == rank
-        result = layout if kept else _without(layout, set((given[0] % rank).ravel().tolist()))
-        return Moved(op, [axes(given[0])], result)
-    if isinstance(op, Split | SplitV | Reverse | Cumulative):
-        return Moved(op, [*step.inputs[1:-1], axes(given[-1])], layout)
-    if isinstance(op, Pad | MirrorPad | Tile):
-        return Moved(op, [by_axis(given[0]), *step.inputs[2:]], layout)
-    if isinstance(op, Slice):
-        return Moved(op, list(map(by_axis, given)), layout)
-    if isinstance(op, StridedSlice) and len(given[0]) == rank:
-        if op.ellipsis_mask or op.new_axis_mask or op.shrink_axis_mask:
-            return None
-        begin, end = (
-            sum((mask >> axis & 1) << i for i, axis in enumerate(layout))
-            for mask in (op.begin_mask, op.end_mask)
-        )
-        return Moved(replace(op, begin_mask=begin, end_mask=end), list(map(by_axis, given)), layout)
-    return None
 
 
 def _without(layout: Layout, dropped: set[int]) -> Layout:
@@ -123,8 +83,8 @@ def _without(layout: Layout, dropped: set[int]) -> Layout:
     return tuple(map(sorted(kept).index, kept))
 
 
-def _reshaped(step: Step, layout: Layout, wish: Layout | None) -> Moved | None:
-    op, (x,), (out,) = step.op, data_inputs(step), step.outputs
+def _reshaped(step: Operation[Value], layout: Layout, wish: Layout | None) -> Moved | None:
+    op, (x,), (out,) = step.definition, data_inputs(step), step.outputs
     old, new = x.type.shape, out.type.shape
     if (result := _regrouped(old, layout, new)) is None:
         return None

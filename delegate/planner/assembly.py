@@ -3,15 +3,26 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from delegate.builder.fragment import Fragment, as_it_is
+from delegate.builder.fragment import Fragment
 from delegate.device.protocol import Signedness
 from delegate.ir.graph import Node
-from delegate.passes.fusion import FusedGroup, find_groups
+from delegate.passes.groups import FusedGroup
 from delegate.passes.layout_propagation import Layouts
 from delegate.passes.liveness import live_nodes
+from delegate.passes.patterns import find_patterns
+from delegate.passes.qdq_groups import find_qdq_groups
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.linker import LoweredPartition, build
 from delegate.planner.lowerings.signedness import converted
+
+
+def _find_groups(
+    inference: ShapeInference, live: Sequence[Node]
+) -> tuple[list[FusedGroup], dict[int, str]]:
+    groups, obstacles = find_qdq_groups(inference, live)
+    taken = {node for group in groups for node in group.members}
+    found = find_patterns(inference, live)
+    return groups + [group for group in found if taken.isdisjoint(group.members)], obstacles
 
 
 class Assembler:
@@ -22,7 +33,7 @@ class Assembler:
         self.inference = inference
         live = live_nodes(inference)
         deferred = {node.id for node in inference.deferred.values()}
-        chosen, obstacles = find_groups(inference, live) if groups is None else (groups, {})
+        chosen, obstacles = _find_groups(inference, live) if groups is None else (groups, {})
         self.obstacles = obstacles
         """By id, why nodes between DEQUANTIZEs and a QUANTIZE were not found to be a group."""
         self.groups = {group.node.id: group for group in chosen}
@@ -44,7 +55,7 @@ class Assembler:
     def native(self, node: Node) -> Fragment:
         """A node's operations before any lowering. A shared node that runs anyway owns its own."""
         if (group := self.groups.get(node.id)) is None:
-            return as_it_is(self.inference, node)
+            return self.inference.fragment(node)
         owners = {member for member in group.fragment.nodes if member not in self._standing}
         return replace(group.fragment, nodes=frozenset({node.id, *owners}))
 
@@ -86,7 +97,7 @@ class Assembler:
             leaves = index in self._outputs or not inside.issuperset(self._readers.get(index, ()))
             return leaves and index not in self.inference.deferred
 
-        if not self.inference.parts:  # only decompositions transpose of their own accord
+        if not self.inference.decomposed:  # only decompositions transpose of their own accord
             return build(fragments, self.inference, is_output, {})
         layouts = Layouts(fragments)
         return build(layouts.fragments, self.inference, is_output, layouts.homes)

@@ -49,6 +49,8 @@ def negotiate(
     reasons = negotiation.reasons
     attempts = {node_id: search.attempts for node_id, search in searches.items()}
     for node_id, search in refused.items():
+        if not all_groups[node_id].is_integer:
+            continue  # the nodes' own reasons say what the user can change
         fused = (replace(a, lowering=("fusion", *(a.lowering or ()))) for a in search.attempts)
         attempts[node_id] = (*fused, *attempts[node_id])
         if node_id in reasons:
@@ -56,10 +58,11 @@ def negotiate(
             reasons[node_id] = [*first, *reasons[node_id]]
     for node_id, obstacle in obstacles.items():
         if node_id in reasons and attempts.get(node_id):
-            unfused = Reason("fusion", f"it is not fused into an integer op: {obstacle}")
-            reasons[node_id] = [unfused, *reasons[node_id]]
+            why = Reason("fusion", f"it is not fused into an integer op: {obstacle}")
+            reasons[node_id] = [why, *reasons[node_id]]
     fragments = negotiation.fragments
-    for node_id in (all_groups.keys() - assembler.groups.keys()) & fragments.keys():
+    unfused = {i for i, group in all_groups.items() if group.is_integer} - assembler.groups.keys()
+    for node_id in unfused & fragments.keys():
         fragments[node_id] = replace(
             fragments[node_id], notes=(*fragments[node_id].notes, _IN_FLOAT)
         )

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from delegate.builder.fragment import Fragment, Padded, Reordered, Step, Value, relabelled, spelled
+from delegate.builder.fragment import Fragment
+from delegate.builder.value import Padded, Reordered, Value, relabelled, spelled
 from delegate.ir.layout import NEW, Layout, Residence, arranged_values, own_order
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
@@ -61,7 +62,7 @@ def build(
     operands: list[Operand] = []
     indices: dict[Hashable, int] = {}
     inputs: list[tuple[int, int, Layout]] = []
-    operations: list[Operation] = []
+    operations: list[Operation[int]] = []
     written: dict[Hashable, Value] = {}
     writers: dict[Hashable, int] = {}
     owners: list[tuple[set[int], str | None]] = []
@@ -93,7 +94,7 @@ def build(
                 writers[key] = len(operations)
                 reads = tuple(value and read(value) for value in step.inputs)
                 writes = tuple(add(value, value.operand) for value in step.outputs)
-                operations.append(Operation(step.op, reads, writes))
+                operations.append(Operation(step.definition, reads, writes))
                 owners.append((set(), step.inserted))
                 for value in step.outputs:
                     written.setdefault(_tensor(value), value)
@@ -134,7 +135,9 @@ def _tensor(value: Value) -> Hashable:
     return value.key.key if isinstance(value.key, Padded) else value.key
 
 
-def _bridged(steps: Iterable[Step], written: Mapping[Hashable, Value]) -> Iterator[Step]:
+def _bridged(
+    steps: Iterable[Operation[Value]], written: Mapping[Hashable, Value]
+) -> Iterator[Operation[Value]]:
     """The steps, each after a RESHAPE of any input that has been written at another rank, and a
     BITCAST of any that has been written with another quantization."""
     for step in steps:
@@ -143,14 +146,18 @@ def _bridged(steps: Iterable[Step], written: Mapping[Hashable, Value]) -> Iterat
             if value is None:
                 continue
             source = written.get(_tensor(value), value)
+            if source.key == value.key and source.type.quantization == value.type.quantization:
+                continue
             as_written = Value(value.key, relabelled(value.operand, source.type.quantization))
             if source.key != value.key:
-                yield Step(Reshape(), (source, spelled(value.type.shape)), (as_written,), BRIDGE)
+                yield Operation(
+                    Reshape(), (source, spelled(value.type.shape)), (as_written,), BRIDGE
+                )
             if as_written.operand is not value.operand:
                 inputs[position] = recast = Value((RELABEL, _identity(value)), value.operand)
                 op = Bitcast(width=value.type.dtype.itemsize)
-                yield Step(op, (as_written,), (recast,), RELABEL)
-        yield replace(step, inputs=tuple(inputs))
+                yield Operation(op, (as_written,), (recast,), RELABEL)
+        yield step if tuple(inputs) == step.inputs else replace(step, inputs=tuple(inputs))
 
 
 def side_by_side(models: Sequence[AcceleratorModel]) -> AcceleratorModel:
@@ -158,7 +165,7 @@ def side_by_side(models: Sequence[AcceleratorModel]) -> AcceleratorModel:
     if len(models) == 1:
         return models[0]
     operands: list[Operand] = []
-    operations: list[Operation] = []
+    operations: list[Operation[int]] = []
     inputs: list[int] = []
     outputs: list[int] = []
     for model in models:

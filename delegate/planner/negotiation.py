@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from delegate.builder.fragment import Fragment, Padded
+from delegate.builder.fragment import Fragment
+from delegate.builder.value import Padded
 from delegate.device.protocol import Reason
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir.graph import Node

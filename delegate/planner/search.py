@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from delegate.builder.fragment import Fragment
-from delegate.device.protocol import BARS, LOWERINGS, Reason
+from delegate.device.protocol import BAR, LOWERINGS, Reason
 from delegate.ir.graph import Node
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.lowerings import signedness
@@ -54,10 +54,12 @@ class Search:
         self._declined: dict[Reason, None] = {}
         """Why rules did not apply, from those that say."""
         self._waiting = [native]
+        self._is_pattern = len(native.nodes) > 1 and native.steps[0].outputs[0].dtype.kind == "f"
+        """If the op that was recognised is refused, the file's own nodes are the next way."""
         if hybrids := {
             step.outputs[0].key
             for step in native.steps
-            if is_hybrid(step.op, [x and x.operand for x in step.inputs])
+            if is_hybrid(step.definition, [x and x.operand for x in step.inputs])
         }:
             names = [name for name in HYBRID_LOWERINGS if target.options.hybrid in ("auto", name)]
             self._waiting = self._rewritten(native, names, hybrids)
@@ -68,7 +70,7 @@ class Search:
 
     def refuse(self, objections: Sequence[Objection]) -> None:
         assert self.fragment
-        if any(objection.final for objection in objections):
+        if self._is_pattern or any(objection.final for objection in objections):
             self.give_up(objections)
         else:
             self._branch(self.fragment, objections)
@@ -109,7 +111,8 @@ class Search:
 
     def _record(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
         """A bar is worth telling only if its lowering would have applied."""
-        refusals = [o for o in objections if o.reason.code not in BARS]
+        bars = {BAR + name for name in LOWERINGS}
+        refusals = [o for o in objections if o.reason.code not in bars]
         self._refused.append((fragment, refusals or objections))
 
     def _branch(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
@@ -120,7 +123,7 @@ class Search:
         keys = {objection.key for objection in objections}
         base = replace(fragment, lowerings=applied)
         for name in LOWERINGS[last + 1 :]:
-            bars = [o for o in objections if BARS.get(o.reason.code) == name]
+            bars = [o for o in objections if o.reason.code == BAR + name]
             others = self._rewritten(base, [name], keys)
             if others and bars:
                 for bar in bars:
@@ -134,12 +137,17 @@ class Search:
     @staticmethod
     def _kept(fragment: Fragment, other: Fragment) -> set[str]:
         """The ops that both have."""
-        return {s.op.op_name for s in fragment.steps} & {s.op.op_name for s in other.steps}
+        return {s.op for s in fragment.steps} & {s.op for s in other.steps}
 
     def _rewritten(
         self, fragment: Fragment, names: Sequence[str], keys: set[Hashable]
     ) -> list[Fragment]:
-        rules = (rule for name in names if self._target.allows(name) for rule in RULES[name])
+        rules = (
+            rule
+            for name in filter(self._target.allows, names)
+            for rule in RULES[name]
+            if any(isinstance(step.definition, rule.ops) for step in fragment.steps)
+        )
         results = [rule.apply(self._inference, fragment, keys) for rule in rules]
         self._declined.update((result, None) for result in results if isinstance(result, Reason))
         return [result for result in results if isinstance(result, Fragment)]
@@ -161,7 +169,7 @@ class Search:
         objections = [
             Objection(
                 Reason("signedness", f"{name} takes {wanted} 8-bit tensors only, and {obstacle}"),
-                step.op.op_name,
+                step.op,
                 step.outputs[0].key,
             )
             for step in steps

@@ -43,7 +43,8 @@ class Target:
         return self.info.signedness if self.allows("signedness") else "any"
 
     def allows(self, lowering: str) -> bool:
-        return self.info.lowerings is None or lowering in self.info.lowerings
+        """A device that lacks an op such as LAYER_NORM is always offered its parts."""
+        return self.info.lowerings is None or lowering in (*self.info.lowerings, "decompose")
 
     def verdicts(self, model: AcceleratorModel) -> Sequence[Verdict]:
         return self.cache.verdicts(model, self._ask) if self.cache else self._ask(model)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-from delegate.builder.fragment import as_it_is
 from delegate.ir.graph import Node
 from delegate.kernels.context import PrepareContext
 from delegate.passes.host_ops import HostOp
@@ -49,10 +48,10 @@ def _work(inference: ShapeInference, node: Node) -> int:
         tensors = (inference.tensors[i] for i in (*operation.reads[:1], *operation.outputs))
         return max((tensor.expected_size for tensor in tensors), default=0)
     return sum(
-        step.op.work(
+        step.definition.work(
             PrepareContext(
                 [x and x.operand for x in step.inputs], [y.operand for y in step.outputs]
             )
         )
-        for step in as_it_is(inference, node).steps
+        for step in inference.fragment(node).steps
     )

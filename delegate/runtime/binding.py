@@ -127,7 +127,7 @@ class Binding:
 
 
 class _ArenaContext:
-    def __init__(self, binding: Binding, operation: Operation, scratch_block: int) -> None:
+    def __init__(self, binding: Binding, operation: Operation[int], scratch_block: int) -> None:
         self._binding, self._operation, self._block = binding, operation, scratch_block
         self._used = 0
         self.steps: list[Callable[[], object]] = []

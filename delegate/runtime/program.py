@@ -23,7 +23,7 @@ Before 2.3, a sum is pairwise only within one buffer, so a shorter one would cos
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _PreparedOperation:
     """A stage, and how its operands and operations are numbered in the whole model."""
 
     stage: Stage | LateStage
@@ -196,7 +196,7 @@ class Program:
 
     def _part(
         self, positions: list[int], late: bool, last_use: dict[int, int], abandoned: Abandoned
-    ) -> _Slot:
+    ) -> _PreparedOperation:
         operations = [self._model.operations[position] for position in positions]
         written = {index: None for operation in operations for index in operation.outputs}
         read = {index: None for operation in operations for index in operation.reads}
@@ -217,7 +217,7 @@ class Program:
             )
         except OpError as error:
             raise _renumbered(error, positions) from None
-        return _Slot(stage, positions, local, inputs, outputs)
+        return _PreparedOperation(stage, positions, local, inputs, outputs)
 
 
 def _reserved(stage: Stage, model: AcceleratorModel) -> Stage:
@@ -235,7 +235,7 @@ def _reserved(stage: Stage, model: AcceleratorModel) -> Stage:
     return stage
 
 
-def _relabelled(operation: Operation, local: dict[int, int]) -> Operation:
+def _relabelled(operation: Operation[int], local: dict[int, int]) -> Operation[int]:
     inputs = tuple(None if index is None else local[index] for index in operation.inputs)
     return replace(operation, inputs=inputs, outputs=tuple(local[i] for i in operation.outputs))
 

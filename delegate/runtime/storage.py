@@ -63,7 +63,7 @@ def footprint(model: AcceleratorModel) -> Footprint:
     )
 
 
-def _donors(operation: Operation, operands: Sequence[Operand]) -> list[int]:
+def _donors(operation: Operation[int], operands: Sequence[Operand]) -> list[int]:
     """The inputs whose memory the operation's one output could use."""
     if operation.definition.storage == "own":
         return []

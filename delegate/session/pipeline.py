@@ -31,7 +31,7 @@ _Run = Callable[[RunContext, Sequence[Array]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _Leg:
     inputs: Sequence[int]
     outputs: Sequence[int]
     run: _Run
@@ -63,7 +63,7 @@ class Pipeline:
         return values
 
 
-def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Stage]:
+def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Leg]:
     on_device = zip(schedule.partitions, partitions, strict=True)
     for segment in schedule.segments:
         if segment.on_device:
@@ -78,14 +78,14 @@ def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Sta
                 yield _cpu_step(schedule, schedule.assembler.for_cpu(nodes))
 
 
-def _cpu_step(schedule: Schedule, lowered: LoweredPartition) -> _Stage:
+def _cpu_step(schedule: Schedule, lowered: LoweredPartition) -> _Leg:
     try:
         return _step(schedule, lowered, partial(_on_cpu, Program(lowered.model)))
     except OpError as error:
         raise _blamed(schedule, lowered, error, ModelError) from None
 
 
-def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run) -> _Stage:
+def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run) -> _Leg:
     if at_the_edge := conversions(lowered, schedule.inference):
         execute = partial(_converting, execute, at_the_edge)
 
@@ -95,7 +95,7 @@ def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run) -> _Stag
         except OpError as error:
             raise _blamed(schedule, lowered, error, InputError) from None
 
-    return _Stage(lowered.inputs, lowered.outputs, run)
+    return _Leg(lowered.inputs, lowered.outputs, run)
 
 
 def is_on_host(node: Node) -> bool:
@@ -128,7 +128,7 @@ def _converting(
     return convert("output", execute(context, convert("input", inputs)))
 
 
-def host_step(schedule: Schedule, node: Node) -> _Stage:
+def host_step(schedule: Schedule, node: Node) -> _Leg:
     operation, op = node.operation, node.operation.definition
     assert isinstance(op, HostOp)
     declared = [schedule.inference.tensors[index] for index in operation.outputs]
@@ -146,7 +146,7 @@ def host_step(schedule: Schedule, node: Node) -> _Stage:
             raise InputError(f"{node}: {error}") from error.__cause__
         return results
 
-    return _Stage(operation.reads, operation.outputs, run)
+    return _Leg(operation.reads, operation.outputs, run)
 
 
 def _blamed(

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from delegate.errors import ConfigError, OpError, UnsupportedError
 from delegate.formats.tflite.flatbuffer import pack
-from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.schema import OPERATORS, VERSION, Table, schema
 from delegate.formats.tflite.source import Source
 from delegate.ir import dims
@@ -277,8 +277,8 @@ class ModelBuilder:
         first = source.input(0) or Operand(TensorType(np.dtype(np.float32), ()))
         results = [Operand(first.type)] * count
         try:
-            if op in ROWS:
-                definition = ROWS[op].convert(source)
+            if op in CONVERTERS:
+                definition = CONVERTERS[op].convert(source)
                 operands = [source.input(position) for position in range(len(source.inputs))]
                 if shape is None:
                     _check_arity(definition, operands)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from delegate.errors import ConfigError
-from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.schema import Table, schema, snake_case
 from delegate.text import quoted, suggestion
 
@@ -28,8 +28,12 @@ _ENUMS = {
 
 def options_table(op: str, given: Mapping[str, Any], implied: Mapping[str, Any]) -> Table | None:
     """`implied` values go in only where the table has such a field."""
-    row = ROWS.get(op)
-    name = row.options if row and row.options else op.title().replace("_", "") + "Options"
+    converter = CONVERTERS.get(op)
+    name = (
+        converter.options
+        if converter and converter.options
+        else op.title().replace("_", "") + "Options"
+    )
     table = getattr(schema, f"{name}T", type(None))()
     fields = {snake_case(f): f for f in getattr(table, "__dict__", ())}
     values = {key: value for key, value in {**_DEFAULTS, **implied}.items() if key in fields}

@@ -248,9 +248,9 @@ def test_names_stay_text(cli, profile):
 def test_devices(cli, profile):
     status, out, _ = cli("devices")
     assert (status, "\nreference " in out) == (0, True)
-    status, out, _ = cli("devices", profile(without=["TANH"], max_rank=4))
+    status, out, _ = cli("devices", profile(without=["SIN"], max_rank=4))
     assert status == 0
-    assert {"small", "  ops: all but TANH", "  rank: at most 4"} <= set(out.splitlines())
+    assert {"small", "  ops: all but SIN", "  rank: at most 4"} <= set(out.splitlines())
 
 
 def test_version_and_usage(cli):

@@ -10,6 +10,7 @@ from delegate.ops import OPS
 from tests.conformance.onnx_nodes import cases, check, check_as_exported, pinned
 from tests.formats.test_onnx_recurrent import GENERAL
 from tests.ops.draw import CASES
+from tests.passes.test_patterns import CASES as PATTERNS
 
 PINNED = pinned()
 
@@ -50,7 +51,7 @@ def test_a_case_of_another_onnx_release_is_right_or_refused(npu):
 
 def test_every_op_has_a_case(npu):
     beside_litert = {name for case in CASES for name in (case.op, *case.emits.split())}
-    lacking = OPS.keys() - beside_litert - set(GENERAL.values())
+    lacking = OPS.keys() - beside_litert - set(GENERAL.values()) - {op for op, _ in PATTERNS}
     for name in passing("plain"):
         if lacking and "_expanded" not in name:
             plan = npu.plan(case_named(name).model.SerializeToString())

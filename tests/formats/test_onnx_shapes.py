@@ -132,7 +132,7 @@ def test_derived_weights_are_computed_once_and_transposed_ones_are_not_copied():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert first.parts.keys() == second.parts.keys() == {0}
+    assert first.decomposed.keys() == second.decomposed.keys() == {0}
     assert weights.nbytes <= held <= peak < 1.5 * weights.nbytes
 
 

@@ -118,7 +118,7 @@ def test_max_unpool_with_dynamic_dims(npu):
 
 
 @pytest.mark.parametrize(
-    ("extent", "attributes", "padding"),
+    ("dim", "attributes", "padding"),
     [
         (8, {}, "VALID"),
         (8, {"pads": [1, 1, 1, 1]}, "SAME"),

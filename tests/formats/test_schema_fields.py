@@ -6,7 +6,7 @@ import pytest
 from delegate import ModelError, Session, UnsupportedError
 from delegate.formats import load_model
 from delegate.formats.tflite.flatbuffer import pack, unpack
-from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.schema import TABLES, Field, Record, schema
 from delegate.testing import ModelBuilder
 from tests.ops.draw import Draw
@@ -65,7 +65,7 @@ def test_each_field_is_read_or_harmless(monkeypatch):
     monkeypatch.setattr(Record, "__getattribute__", noting, raising=False)
     for file in files:
         load_model(file)
-    tables = {row.options for row in ROWS.values() if row.options}
+    tables = {row.options for row in CONVERTERS.values() if row.options}
     tables |= {"Model", "SubGraph", "Operator", "OperatorCode", "Tensor", "QuantizationParameters"}
     fields = {f"{name}.{field.name}" for name in tables for field in TABLES[name].layout}
     assert fields - read == {field for group in HARMLESS.values() for field in group.split()}
@@ -90,6 +90,7 @@ def test_a_field_from_a_later_schema_is_refused(name, monkeypatch):
         patch.setattr(
             TABLES[name], "layout", (*layout, Field(layout[-1].slot + 1, "new", "int8", 0))
         )
+        patch.setitem(TABLES[name].defaults, "new", 0)
         model = unpack(dense())
         (graph,) = model.subgraphs
         for table in (graph.operators[0], graph.operators[0].builtinOptions, graph.tensors[1]):

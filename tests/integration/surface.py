@@ -18,6 +18,7 @@ MODULES = (
     "delegate.reports",
     "delegate.testing",
     "delegate.litert",
+    "delegate.extend",
     "accelerator_server",
 )
 

@@ -60,7 +60,9 @@ class Block:
             return "not run"
         if self.language == "python" and "def test_" in self.text:
             return "tests"
-        if self.language == "json" or (self.language == "python" and self.text.startswith("@")):
+        if self.language == "json" or (
+            self.language == "python" and self.text.startswith(("@", "class Snake"))
+        ):
             return "quotation"
         if self.language == "text" and len(self.commands) == len(self.text.splitlines()):
             return "synopsis"
@@ -224,7 +226,7 @@ def test_the_synopsis_has_every_command():
 
 @cache
 def sources():
-    paths = [*ROOT.glob("delegate/**/*.py"), *ROOT.glob("tests/*/samples/*.json")]
+    paths = [*ROOT.glob("examples/**/*.py"), *ROOT.glob("tests/*/samples/*.json")]
     return [path.read_text() for path in paths]
 
 

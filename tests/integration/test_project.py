@@ -3,6 +3,7 @@
 import re
 import runpy
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 from hatchling.build import build_wheel
@@ -39,4 +40,13 @@ def test_the_wheel_holds_the_source_and_its_data(tmp_path, monkeypatch):
     tops = {name.split("/")[0] for name in names if ".dist-info/" not in name}
     assert tops == {"delegate", "accelerator_server"}
     assert set(re.findall(r"(\S+) =", scripts)) == {"delegate", "accelerator-server", "accelerator"}
-    assert "[pytest11]\naccelerator = accelerator_server.pytest_plugin" in scripts
+    assert "[pytest11]\naccelerator = accelerator_server.testing.pytest_plugin" in scripts
+
+
+def test_no_two_classes_share_a_name():
+    sources = [
+        p for name in ("delegate", "accelerator_server") for p in (ROOT / name).rglob("*.py")
+    ]
+    texts = (path.read_text() for path in sources if "generated" not in path.parts)
+    names = Counter(name for text in texts for name in re.findall(r"(?m)^class _?(\w+)", text))
+    assert [name for name, count in names.items() if count > 1] == []

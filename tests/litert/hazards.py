@@ -33,8 +33,14 @@ class Counting(SimulatedDevice):
 
 def layouts():
     """Shifts the fields of each struct, as another build of LiteRT might."""
-    shifts = [("Context", 0), ("Context", 10), ("Tensor", 0), ("Tensor", 2), ("Tensor", 17)]
-    for name, position in [*shifts, ("Node", 0)]:
+    shifts = [
+        ("TfLiteContext", 0),
+        ("TfLiteContext", 10),
+        ("TfLiteTensor", 0),
+        ("TfLiteTensor", 2),
+        ("TfLiteTensor", 17),
+    ]
+    for name, position in [*shifts, ("TfLiteNode", 0)]:
         original = getattr(abi, name)
         fields = list(original._fields_)
         fields.insert(position, ("extra", ctypes.c_void_p))

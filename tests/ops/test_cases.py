@@ -12,7 +12,7 @@ import pytest
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, Session
-from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.operators import CONVERTERS
 from tests.ops.draw import CASES, Draw
 from tests.support.litert import XNNPACK, LiteRt, assert_all_close
 from tests.support.rewrites import (
@@ -111,4 +111,4 @@ def assert_claims_hold(infos, arrays):
 
 
 def test_every_importer_row_has_a_case():
-    assert ROWS.keys() - {case.op for case in CASES} == set()
+    assert CONVERTERS.keys() - {case.op for case in CASES} == set()

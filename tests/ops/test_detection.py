@@ -5,7 +5,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 from delegate import ModelError, Session
-from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.source import Source
 from delegate.ir.tensors import Operand
 from delegate.ops import OPS
@@ -66,7 +66,7 @@ def test_damaged_options_raise_nothing_but_model_errors():
     refused = 0
     for options in damaged:
         try:
-            ROWS[NAME].convert(Source(options, [], [], []))
+            CONVERTERS[NAME].convert(Source(options, [], [], []))
         except ModelError:
             refused += 1
     assert refused >= len(whole)

@@ -82,6 +82,11 @@ FUSED = {
         lambda g: g.op("Conv", g.x, g.weights(4, 4, 1, 1), g.bias(2)),
         "CONV_2D",
     ),
+    "odd bias scale": (lambda g: g.op("Conv", g.x, g.weights(4, 4, 3, 3), g.bias(0.37)), "CONV_2D"),
+    "float bias": (
+        lambda g: g.op("Conv", g.x, g.weights(4, 4, 3, 3), CHANNELS + 0.1234),
+        "CONV_2D",
+    ),
     "depthwise": (
         lambda g: g.op("Conv", g.x, g.weights(4, 1, 3, 3), group=4, pads=[1, 0, 2, 1]),
         "DEPTHWISE_CONV_2D",
@@ -135,8 +140,9 @@ def test_softmax_is_lowered_only_to_the_scale_that_its_passes_give(scale, fits):
 
 
 UNFUSED = {
-    "bias scale": lambda g: [g.q(g.op("Conv", g.x, g.weights(4, 4, 3, 3), g.bias(0.37)))],
-    "float bias": lambda g: [g.q(g.op("Conv", g.x, g.weights(4, 4, 3, 3), CHANNELS + 0.1234))],
+    "vast bias": lambda g: [
+        g.q(g.op("Conv", g.x, g.weights(4, 4, 3, 3), np.float32([1e9, 0, 0, 0])))
+    ],
     "scales on the inputs": lambda g: [g.q(g.conv(axis=1))],
     "float output": lambda g: [y := g.conv(), g.q(y)],
     "two readers": lambda g: [g.q(y := g.conv()), g.q(y, 0.03)],
@@ -155,8 +161,7 @@ def test_members_stand_alone_where_fusing_would_change_the_meaning(case):
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        ("bias scale", "its bias is not an int32 multiple"),
-        ("float bias", "its bias is not an int32 multiple"),
+        ("vast bias", "its bias is not an int32 multiple"),
         ("scales on the inputs", "one for each output channel"),
         ("float output", '"t3_0" is an output or has several readers'),
         ("two readers", '"t3_0" is an output or has several readers'),
@@ -175,7 +180,7 @@ def test_an_op_that_is_refused_in_float_says_why_it_is_not_fused(case, cause):
 def test_fusion_is_not_blamed_for_a_float_op_or_an_excluded_one():
     g, device = Qdq(), SimulatedDevice("ethos-u55")
     y = g.op("Neg", g.input("real", SHAPE))
-    model = g.build(y, g.q(y), *UNFUSED["float bias"](g))
+    model = g.build(y, g.q(y), *UNFUSED["vast bias"](g))
     plan = Delegate(device, exclude=["Conv"]).plan(model)
     assert set(placements(plan)) == {"cpu", "folded"}
     assert not any("fusion" in found for found in codes(plan))

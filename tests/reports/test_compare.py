@@ -8,7 +8,8 @@ import pytest
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Device, DeviceError, InputError, ResultCode
 from delegate.ir.tensors import Quantization
-from delegate.reports import compare, tracing
+from delegate.reports import compare
+from delegate.reports.compare import tracing
 from delegate.reports.compare.tally import Tally
 from delegate.testing import ModelBuilder
 from tests.reports.planted import Planted

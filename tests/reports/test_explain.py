@@ -9,7 +9,8 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Reason
-from delegate.reports import SideBySide, blockers, explain
+from delegate.reports import SideBySide, explain
+from delegate.reports.explain import blockers
 from delegate.reports.explain.causes import cause_of
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain, without

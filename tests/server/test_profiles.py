@@ -73,7 +73,14 @@ def test_extends_is_relative_to_the_file_and_adds_up(profile, tmp_path):
     loaded = load_profile(child)
     assert (loaded.name, loaded.description) == ("child", "")
     assert (loaded.max_rank, loaded.dtypes) == (5, {"int8"})
-    assert OPS.keys() - loaded.only == {"TANH", "ADD"}
+    assert OPS.keys() - loaded.only == {
+        "TANH",
+        "ADD",
+        "ATTENTION",
+        "LAYER_NORM",
+        "MISH",
+        "RMS_NORM",
+    }
 
 
 def test_built_in_profiles_load_in_any_letter_case():

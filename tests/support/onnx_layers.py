@@ -54,8 +54,8 @@ class Layer:
 
     def emitted(self):
         """The vocabulary ops that the node expands to."""
-        (parts,) = ShapeInference(load_model(self.model()).graphs[0], {}).parts.values()
-        return [part.op for part in parts]
+        (fragment,) = ShapeInference(load_model(self.model()).graphs[0], {}).decomposed.values()
+        return [step.definition for step in fragment.steps]
 
     def expected(self):
         return runtime(self.model()).run(None, self.feeds)

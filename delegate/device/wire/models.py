@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from delegate import extensions
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.tensors import DTYPE_NUMBERS, decode_array, decode_dtype
 from delegate.errors import ModelError
@@ -89,6 +90,7 @@ def decode_model(
     message: pb.Model, constants: Mapping[bytes, bytes | bytearray]
 ) -> AcceleratorModel:
     """The model, not yet validated. `constants` holds the data for each hash that it names."""
+    extensions.load()
     operands = []
     for index, operand in enumerate(message.operands):
         try:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import UnsupportedError
 from delegate.formats.nnef.operations import OPERATIONS
 from delegate.formats.nnef.operations.elementwise import DIRECT, aligned, rectifier
@@ -14,6 +15,7 @@ from delegate.formats.nnef.operations.reduction import softmax_along
 from delegate.formats.nnef.parsing import flattened
 from delegate.ir.tensors import Quantization, TensorType
 from delegate.ops.quantization import Dequantize
+from delegate.passes.qdq_fusion import integer_bias
 
 _KEEP_THE_QUANTIZATION = frozenset(
     {"copy", "reshape", "squeeze", "unsqueeze", "transpose", "slice", "tile", "concat", "stack"}
@@ -23,27 +25,27 @@ _KEEP_THE_QUANTIZATION = frozenset(
 _RESCALE = frozenset({"add", "sub", "mul", "relu", "sigmoid", "tanh"})
 
 
-def real(emit: Emit, x: Tensor) -> Tensor:
+def real(emit: Builder, x: Value) -> Value:
     return emit(Dequantize(), x) if x.type.quantization else x
 
 
 def in_integers(
-    emit: Emit, op: str, arguments: Sequence[Any], attributes: Mapping[str, Any], out: TensorType
-) -> Tensor | None:
+    emit: Builder, op: str, arguments: Sequence[Any], attributes: Mapping[str, Any], out: TensorType
+) -> Value | None:
     """The result, of the type `out`, or None if the vocabulary has no integer op for it."""
     operands = list(flattened(list(arguments)))
     if not operands or operands[0].type.kind != out.kind:
         return None
     with suppress(UnsupportedError):  # what was emitted by then is dropped
         result = _attempt(emit, op, arguments, attributes, out)
-        if isinstance(result, Tensor) and result.type.with_shape(()) == out:
+        if isinstance(result, Value) and result.type.with_shape(()) == out:
             return result
     return None
 
 
 def _attempt(
-    emit: Emit, op: str, arguments: Sequence[Any], attributes: Mapping[str, Any], out: TensorType
-) -> Tensor | Sequence[Tensor] | None:
+    emit: Builder, op: str, arguments: Sequence[Any], attributes: Mapping[str, Any], out: TensorType
+) -> Value | Sequence[Value] | None:
     x = arguments[0]
     if op in _KEEP_THE_QUANTIZATION:
         # A padding value is a real one, and so is that which a dilated pool pads with.
@@ -65,8 +67,8 @@ def _attempt(
     return None
 
 
-def _bias(emit: Emit, out: TensorType, x: Tensor, weights: Tensor, bias: Tensor) -> Tensor | None:
-    """In units of the products that it is added to, if those are finer than the result's."""
+def _bias(emit: Builder, out: TensorType, x: Value, weights: Value, bias: Value) -> Value | None:
+    """In units of the products that it is added to."""
     parameters, given = weights.type.quantization, bias.data
     if (
         not (parameters and parameters.axis in (None, 0) and weights.rank and out.quantization)
@@ -79,11 +81,7 @@ def _bias(emit: Emit, out: TensorType, x: Tensor, weights: Tensor, bias: Tensor)
     values = given.ravel().astype(np.float64)
     if own := bias.type.quantization:
         values = (values - own.zero_points) * own.scales
-    units = x.known.quantization.scale * np.array(parameters.scales)
-    if not 0 < units.min() <= units.max() <= out.quantization.scale:
-        return None
-    codes = np.broadcast_to(np.rint(values / units), (channels,))
-    if not np.abs(codes).max() < 2**30:
-        return None
-    scales = Quantization(tuple(units.tolist()), (0,) * len(units), parameters.axis)
-    return emit.constant(codes, np.int32, scales)
+    stored = integer_bias(
+        np.broadcast_to(values, (channels,)), x.operand, weights.operand, out.quantization
+    )
+    return stored and emit.constant(stored.value, None, stored.quantization)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, TooLargeError
 from delegate.formats.nnef.integers import in_integers, real
 from delegate.formats.nnef.operations import OPERATIONS
@@ -75,7 +76,7 @@ class Decomposer:
     floats: Collection[str]
     """Tensors that a caller or the host reads."""
 
-    def run(self, group: Statement, emit: Emit, *inputs: Tensor) -> list[Tensor]:
+    def run(self, group: Statement, emit: Builder, *inputs: Value) -> list[Value]:
         values = {
             name: self._taken(emit, name, x) for name, x in zip(group.reads, inputs, strict=True)
         }
@@ -88,7 +89,7 @@ class Decomposer:
                 raise error if call.op == group.op else type(error)(f"{call.op}: {error}") from None
         return [real(emit, values[n]) if n in self.floats else values[n] for n in group.writes]
 
-    def _taken(self, emit: Emit, name: str, x: Tensor) -> Tensor:
+    def _taken(self, emit: Builder, name: str, x: Value) -> Value:
         parameters = self.quantizations.get(name)
         if (
             parameters
@@ -98,7 +99,7 @@ class Decomposer:
             return parameters.rounded(emit, x)
         return x
 
-    def _results(self, emit: Emit, call: Invocation, values: Mapping[str, Tensor]) -> list[Tensor]:
+    def _results(self, emit: Builder, call: Invocation, values: Mapping[str, Value]) -> list[Value]:
         def bound(argument: Any, as_real: bool) -> Any:
             if isinstance(argument, list):
                 return [bound(item, as_real) for item in argument]
@@ -119,7 +120,7 @@ class Decomposer:
         if out and (y := in_integers(emit, call.op, bound(call.arguments, False), attributes, out)):
             return [y]
         returned = OPERATIONS[call.op](emit, *bound(call.arguments, True), **attributes)
-        results = [returned] if isinstance(returned, Tensor) else returned
+        results = [returned] if isinstance(returned, Value) else returned
         if len(results) != len(quantizations):
             raise OpError(f"it gives {len(results)} results, but {len(quantizations)} are named")
         return [g.rounded(emit, y) if g else y for g, y in zip(quantizations, results, strict=True)]

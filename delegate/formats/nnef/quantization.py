@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import ModelError, OpError, UnsupportedError
 from delegate.formats.nnef.operations import OPERATIONS
 from delegate.formats.nnef.operations.quantizers import code_range
@@ -86,7 +87,7 @@ class QuantizationParameters:
         )
         return np.asarray(real)
 
-    def rounded(self, emit: Emit, x: Tensor) -> Tensor:
+    def rounded(self, emit: Builder, x: Value) -> Value:
         """Takes real values. Gives the working type if there is one, and otherwise real values."""
         if kind := self.working_type():
             return emit(Quantize(), x, like=kind)
@@ -95,7 +96,7 @@ class QuantizationParameters:
             for values in self._fitted(x.shape)
         ]
         result = OPERATIONS[self._op](emit, x, *parameters, **self._format)
-        assert isinstance(result, Tensor)
+        assert isinstance(result, Value)
         return result
 
     def _fitted(self, shape: Shape) -> list[Array]:

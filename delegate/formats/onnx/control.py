@@ -6,7 +6,7 @@ from onnx import NodeProto
 
 from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.onnx.nodes import Library
-from delegate.host.control_flow import Body, Branch, Loop, Scan, Walk
+from delegate.host.control_flow import Body, If, Loop, Scan, Walk
 from delegate.ops import Op
 from delegate.text import counted
 
@@ -15,7 +15,7 @@ def _branch(node: NodeProto, bodies: Mapping[str, Body], library: Library) -> Op
     then, otherwise = (
         _body(bodies, n, 0, len(node.output)) for n in ("then_branch", "else_branch")
     )
-    return Branch(then=then, otherwise=otherwise)
+    return If(then=then, otherwise=otherwise)
 
 
 def _loop(node: NodeProto, bodies: Mapping[str, Body], library: Library) -> Op:

@@ -10,13 +10,14 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
 from delegate.builder.decomposition import Decompose
+from delegate.builder.value import Value
 from delegate.errors import ModelError, OpError, UnsupportedError
 from delegate.formats.onnx import converters as converters
-from delegate.formats.onnx.registry import Converter, find_converter
+from delegate.formats.onnx.registry import OnnxConverter, find_converter
 from delegate.formats.onnx.tensors import TensorProtoReader, text
-from delegate.host.calls import is_true
+from delegate.host.control_flow import is_true
 from delegate.text import counted, printable, quoted
 
 FIRST_OPSET = 7
@@ -161,7 +162,7 @@ def _schema(op: str, opset: int, domain: str) -> defs.OpSchema | None:
 
 
 def _converted(
-    converter: Converter, node: NodeProto, opset: int, reader: TensorProtoReader
+    converter: OnnxConverter, node: NodeProto, opset: int, reader: TensorProtoReader
 ) -> Decompose:
     parameters = converter.signature.parameters
     wanted = [position for position, name in enumerate(node.output) if name]
@@ -179,14 +180,15 @@ def _converted(
     except TypeError as error:
         raise UnsupportedError(f"this form of it is not supported: {error}") from None
 
-    def decompose(emit: Emit, *inputs: Tensor | None) -> list[Tensor]:
+    def decompose(emit: Builder, *inputs: Value | None) -> list[Value]:
         try:
             results = converter.decompose(emit, *inputs[:given], **keywords)
         except (IndexError, ValueError, ArithmeticError) as error:
-            # Decompositions index shapes and attributes freely, and a file may make those any length.
+            # Decompositions index shapes and attributes freely, and a file may make those any
+            # length.
             types = ", ".join(str(x.type) if x else "none" for x in inputs[:8])
             raise OpError(f"its attributes do not fit its inputs ({types}): {error}") from None
-        listed = [results] if isinstance(results, Tensor) else results
+        listed = [results] if isinstance(results, Value) else results
         return [listed[position] for position in wanted if position < len(listed)]
 
     return decompose
@@ -224,13 +226,13 @@ def _by_definition(schema: Any, node: NodeProto, library: Library) -> Decompose:
             raise UnsupportedError(f"{schema.name} has no definition for these inputs")
         return _inlined(function, node, defaults, library)
 
-    def decompose(emit: Emit, *inputs: Tensor | None) -> Any:
+    def decompose(emit: Builder, *inputs: Value | None) -> Any:
         return for_types(*(_type_proto(x).SerializeToString() for x in inputs))(emit, *inputs)
 
     return decompose
 
 
-def _type_proto(x: Tensor | None) -> onnx.TypeProto:
+def _type_proto(x: Value | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
     shape = [dim if isinstance(dim, int) else None for dim in x.shape]
@@ -255,7 +257,7 @@ def _inlined(
     return lambda emit, *inputs: body(emit, dict(zip(formals, inputs, strict=False)))
 
 
-_Block = Callable[[Emit, MutableMapping[str, Any]], list[Any]]
+_Block = Callable[[Builder, MutableMapping[str, Any]], list[Any]]
 """Emits some nodes, given the tensors in scope, and returns their results."""
 
 
@@ -284,7 +286,7 @@ class _FunctionCall:
         if unknown := set(results) - ready:
             raise ModelError(f"its function does not write its output {quoted(unknown.pop())}")
 
-        def run(emit: Emit, outer: MutableMapping[str, Any]) -> list[Any]:
+        def run(emit: Builder, outer: MutableMapping[str, Any]) -> list[Any]:
             values = ChainMap({}, outer)
             for op, step, writes in steps:
                 if len(given := step(emit, values)) != len(writes):
@@ -310,7 +312,7 @@ class _FunctionCall:
             block = self.block(graph.node, ready | constants.keys(), results)
             branches[attribute.name == "then_branch"] = block, constants
 
-        def run(emit: Emit, values: MutableMapping[str, Any]) -> list[Any]:
+        def run(emit: Builder, values: MutableMapping[str, Any]) -> list[Any]:
             block, constants = branches[
                 is_true(values[name].need("an If's condition in a function"))
             ]

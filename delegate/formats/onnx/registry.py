@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from delegate.builder.decomposition import Decompose
 from delegate.errors import UnsupportedError
+from delegate.extensions import taken
 from delegate.text import quoted
 
 _Recipe = TypeVar("_Recipe", bound=Decompose)
@@ -14,8 +15,9 @@ _Choice = TypeVar("_Choice", bound=str)
 
 
 @dataclass(frozen=True)
-class Converter:
-    """A decomposition whose signature is the op's schema: inputs by position, attributes by keyword.
+class OnnxConverter:
+    """A decomposition whose signature is the op's schema: inputs by position, attributes by
+    keyword.
 
     Two keywords are not attributes: `opset` gets the model's, and `outputs` the node's number.
     """
@@ -24,7 +26,7 @@ class Converter:
     signature: inspect.Signature
 
 
-CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
+CONVERTERS: dict[tuple[str, str], dict[int, OnnxConverter]] = {}
 """By domain and op, and then by first opset."""
 
 
@@ -35,14 +37,14 @@ def converts(*ops: str, since: int = 1, domain: str = "") -> Callable[[_Recipe],
         for op in ops:
             versions = CONVERTERS.setdefault((domain, op), {})
             if since in versions:
-                raise ValueError(f"{op} already has a converter from opset {since}")
-            versions[since] = Converter(decompose, inspect.signature(decompose))
+                raise taken(f"a converter for {op}", decompose, versions[since].decompose)
+            versions[since] = OnnxConverter(decompose, inspect.signature(decompose))
         return decompose
 
     return register
 
 
-def find_converter(domain: str, op: str, opset: int) -> Converter | None:
+def find_converter(domain: str, op: str, opset: int) -> OnnxConverter | None:
     versions = CONVERTERS.get((domain, op), {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
 

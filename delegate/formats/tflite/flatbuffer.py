@@ -65,6 +65,7 @@ class _Reader:
     def __init__(self, content: bytes) -> None:
         self._content = content
         self._listed = 0
+        self._vtables: dict[int, tuple[int, ...]] = {}
         self._allowance = 64 * len(content)
 
     def follow(self, position: int) -> int:
@@ -75,9 +76,12 @@ class _Reader:
         vtable = position - _SIGNED_OFFSET.unpack_from(self._content, position)[0]
         if vtable < 0:
             raise ValueError("a vtable lies before the start")
-        (size,) = struct.unpack_from("<H", self._content, vtable)
-        self._spend(size)
-        return struct.unpack_from(f"<{size // 2 - 2}H", self._content, vtable + 4)
+        if (slots := self._vtables.get(vtable)) is None:
+            (size,) = struct.unpack_from("<H", self._content, vtable)
+            slots = struct.unpack_from(f"<{size // 2 - 2}H", self._content, vtable + 4)
+            self._vtables[vtable] = slots
+        self._spend(2 * len(slots) + 4)
+        return slots
 
     def table(self, name: str, reference: int) -> Table:
         table = TABLES[name]()

@@ -32,6 +32,10 @@ class Record:
     __slots__ = ("__dict__", "has_newer_fields", "position")
 
     layout: ClassVar[tuple[Field, ...]]
+    defaults: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls.defaults = {field.name: field.default for field in cls.layout}
 
     def __init__(self, *values: Any, **named: Any) -> None:
         self.position = 0
@@ -39,8 +43,9 @@ class Record:
         self.has_newer_fields = False
         """Whether that file sets a field that was added to the schema after ours."""
         fields = vars(self)
-        fields.update((field.name, field.default) for field in self.layout)
-        fields.update(zip(list(fields), values, strict=False), **named)
+        fields.update(self.defaults)
+        if values or named:
+            fields.update(zip(self.defaults, values, strict=False), **named)
 
 
 _LAYOUT = json.loads(resources.files(__package__).joinpath("schema.json").read_bytes())

@@ -1,23 +1,16 @@
-"""What an importer row sees of a TFLite operator, and the table of rows."""
+"""What a converter sees of a TFLite operator."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import numpy as np
 import numpy.typing as npt
 
 from delegate.errors import ModelError, UnsupportedError
-from delegate.formats.tflite.schema import Table, names, schema
+from delegate.formats.tflite.schema import Table
 from delegate.host.resources import Variable
 from delegate.ir.graph import Graph
 from delegate.ir.tensors import Operand
-from delegate.kernels.clamp import ACTIVATIONS, Activation
-from delegate.kernels.windows import Padding
-from delegate.ops import Op
-
-_ACTIVATIONS = names(schema.ActivationFunctionType)
-_PADDINGS = names(schema.Padding)
 
 
 def _no_graph(index: int) -> Graph:
@@ -26,7 +19,7 @@ def _no_graph(index: int) -> Graph:
 
 @dataclass
 class Source:
-    """One operator. A row may change its lists of inputs and outputs to suit the op."""
+    """One operator. A converter may change its lists of inputs and outputs to suit the op."""
 
     options: Table
     inputs: list[int | None]
@@ -64,43 +57,3 @@ class Source:
         self.tensors.append(Operand(self.tensors[index].type, None, self.tensors[index].name))
         self.updated[index] = len(self.tensors) - 1
         self.outputs.append(self.updated[index])
-
-    @property
-    def activation(self) -> Activation:
-        code = self.options.fusedActivationFunction
-        if (name := _ACTIVATIONS.get(code, code)) not in ACTIVATIONS:
-            raise UnsupportedError(f"the fused activation {name} is not supported")
-        return cast(Activation, name)
-
-    @property
-    def padding(self) -> Padding:
-        if self.options.padding not in _PADDINGS:
-            raise ModelError(f"{self.options.padding} is not a kind of padding")
-        return cast(Padding, _PADDINGS[self.options.padding])
-
-    @property
-    def stride(self) -> tuple[int, int]:
-        return self.options.strideH, self.options.strideW
-
-    @property
-    def dilation(self) -> tuple[int, int]:
-        return self.options.dilationHFactor, self.options.dilationWFactor
-
-
-Convert = Callable[[Source], Op]
-"""Raises UnsupportedError for options that the op cannot express."""
-
-
-@dataclass(frozen=True)
-class Row:
-    """How an operator is imported: its options table, if any, and its conversion."""
-
-    options: str | None
-    convert: Convert
-    custom: bool = False
-    """Whether this is a custom operator. Its options are then the bytes that the file holds."""
-
-
-def plain(op: Callable[[], Op], options: str | None = None) -> Row:
-    """A row for an op that has no attributes."""
-    return Row(options, lambda source: op())

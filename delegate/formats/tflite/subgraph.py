@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from delegate.errors import ModelError, UnsupportedError
-from delegate.formats.tflite.operators import ROWS
+from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.schema import (
     NEWER_FIELDS,
     OPERATORS,
@@ -121,7 +121,7 @@ class _SubgraphImporter:
         except ModelError as error:
             raise ModelError(f"{describe(node_id, name, code.name)}: {error}") from None
 
-    def _operation(self, operator: Table, code: Code, outputs: list[int]) -> Operation:
+    def _operation(self, operator: Table, code: Code, outputs: list[int]) -> Operation[int]:
         inputs = [None if index == -1 else index for index in ints(operator.inputs)]
         self._indices([index for index in inputs if index is not None], "an input")
         steps = self._indices(ints(operator.intermediates), "an intermediate")
@@ -147,8 +147,8 @@ class _SubgraphImporter:
 
     def _convert(self, operator: Table, code: Code, source: Source) -> Op:
         function = self._file.custom_ops.get(code.name)
-        row = ROWS.get(code.name)
-        if function is None and (row is None or row.custom != code.is_custom):
+        converter = CONVERTERS.get(code.name)
+        if function is None and (converter is None or converter.custom != code.is_custom):
             if code.is_custom:
                 raise UnsupportedError(_no_custom_kernel(code.name))
             raise UnsupportedError(f"there is no kernel for {code.name}")
@@ -166,14 +166,14 @@ class _SubgraphImporter:
                     for index in source.outputs
                 ),
             )
-        assert row
+        assert converter
         if code.has_newer_fields or _has_newer_fields(operator):
             raise UnsupportedError(f"it {NEWER_FIELDS}")
-        if row.custom:
+        if converter.custom:
             source.options = self._custom_options(operator)
-        elif row.options:
-            source.options = _options(operator, TABLES[row.options])
-        return row.convert(source)
+        elif converter.options:
+            source.options = _options(operator, TABLES[converter.options])
+        return converter.convert(source)
 
     def _custom_options(self, operator: Table) -> bytes:
         if (start := operator.largeCustomOptionsOffset) > 1:  # stored after the flatbuffer

@@ -5,37 +5,38 @@ from functools import partial
 
 import numpy as np
 
-from delegate.builder.fragment import Emitter, Value, constant
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value, constant
 from delegate.ir.tensors import Quantization, TensorType
 from delegate.kernels.working import centred_range
 from delegate.ops.activations import HardSwish, LeakyRelu, Prelu
 from delegate.ops.elementwise import Add, Mul, SquaredDifference, Sub
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.unary import Cos, Sin
-from delegate.planner.lowerings.accuracy import Emit, dequantized, quantized, within_one_step
+from delegate.planner.lowerings.accuracy import quantized, within_one_step
 from delegate.planner.lowerings.registry import lowers
 
 
 @lowers(HardSwish, name="hard_swish", exact=False)
-def hard_swish_in_its_own_type(emit: Emitter, x: Value) -> Value | None:
-    chain = partial(_gate_by_a_clamped_third, out=emit.outputs[0].type)
+def hard_swish_in_its_own_type(emit: Builder, x: Value) -> Value | None:
+    chain = partial(_gate_by_a_clamped_third, emit, out=emit.outputs[0].type)
     if x.operand.is_quantized:
         return within_one_step(emit, x, chain)
     emit.inexact(f"each of its four operations rounds to {x.type.dtype}")
-    return chain(emit, x)
+    return chain(x)
 
 
 @lowers(HardSwish, name="hard_swish", exact=False)
-def hard_swish_in_float(emit: Emitter, x: Value) -> Value | None:
-    def chain(step: Emit, stored: Value) -> Value:
-        real = step(Dequantize(), stored)
-        result = _gate_by_a_clamped_third(step, real, real.type)
-        return step(Quantize(), result, like=emit.outputs[0].type)
+def hard_swish_in_float(emit: Builder, x: Value) -> Value | None:
+    def chain(stored: Value) -> Value:
+        real = emit(Dequantize(), stored)
+        result = _gate_by_a_clamped_third(emit, real, real.type)
+        return emit(Quantize(), result, like=emit.outputs[0].type)
 
     return within_one_step(emit, x, chain) if x.operand.is_quantized else None
 
 
-def _gate_by_a_clamped_third(emit: Emit, x: Value, out: TensorType) -> Value:
+def _gate_by_a_clamped_third(emit: Builder, x: Value, out: TensorType) -> Value:
     """h * clamp(x / 3, -1, 1) + h, where h = x / 2."""
     half = emit(Mul(), x, _number(1 / 2, x, 64), like=_scaled(x, 1 / 2))
     gate = emit(Mul(activation="RELU_N1_TO_1"), x, _number(1 / 3, x, 64), like=_span(x, -1, 1))
@@ -44,10 +45,10 @@ def _gate_by_a_clamped_third(emit: Emit, x: Value, out: TensorType) -> Value:
 
 
 @lowers(SquaredDifference, name="squared_difference")
-def subtract_then_square(emit: Emitter, a: Value, b: Value) -> Value:
+def subtract_then_square(emit: Builder, a: Value, b: Value) -> Value:
     if a.operand.is_quantized:  # the square of an 8-bit difference can be 3 steps off
         emit.inexact("it is computed in float: up to 1 step off")
-        gap = emit(Sub(), dequantized(emit, a), dequantized(emit, b))
+        gap = emit(Sub(), emit(Dequantize(), a), emit(Dequantize(), b))
         return quantized(emit, emit(Mul(), gap, gap))
     if a.type.dtype == np.float16:
         emit.inexact("the difference is rounded to float16 before it is squared")
@@ -56,7 +57,7 @@ def subtract_then_square(emit: Emitter, a: Value, b: Value) -> Value:
 
 
 @lowers(Cos, name="cos", exact=False)
-def sine_of_the_complement(emit: Emitter, x: Value) -> Value | None:
+def sine_of_the_complement(emit: Builder, x: Value) -> Value | None:
     if x.operand.is_quantized:
         return None
     emit.inexact(f"pi/2 - x is rounded to {x.type.dtype}, so the error grows with x")
@@ -64,7 +65,7 @@ def sine_of_the_complement(emit: Emitter, x: Value) -> Value | None:
 
 
 @lowers(LeakyRelu, name="leaky_relu")
-def one_slope_for_all(emit: Emitter, x: Value) -> Value:
+def one_slope_for_all(emit: Builder, x: Value) -> Value:
     assert isinstance(emit.source, LeakyRelu)
     alpha = emit.source.alpha
     if x.operand.is_quantized and alpha < 0:

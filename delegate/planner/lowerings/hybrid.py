@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from delegate.builder.fragment import Emitter, Value
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.ir import dims
 from delegate.kernels.linear import is_signed_in_disguise
 from delegate.kernels.products import is_pointwise
@@ -29,7 +30,7 @@ def is_hybrid(op: Op, inputs: Inputs) -> bool:
 
 
 @lowers(Op, name="dequantize", exact=False)
-def dequantize_weights(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...]:
+def dequantize_weights(emit: Builder, *inputs: Value | None) -> tuple[Value, ...]:
     emit.inexact("it computes in float, while the CPU may quantize the input")
     real = list(inputs)
     for position, value in enumerate(inputs):
@@ -39,7 +40,7 @@ def dequantize_weights(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...
 
 
 @lowers(Op, name="qd8", exact=False)
-def quantize_rows(emit: Emitter, x: Value, *inputs: Value | None) -> Value | None:
+def quantize_rows(emit: Builder, x: Value, *inputs: Value | None) -> Value | None:
     """QD8: the input is quantized as the model runs, in the rows that XNNPACK would use."""
     weights, bias = (*inputs, None)[:2]
     if weights is None or weights.type.dtype.itemsize > 1:
@@ -62,18 +63,18 @@ def quantize_rows(emit: Emitter, x: Value, *inputs: Value | None) -> Value | Non
         return None
     emit.inexact("it quantizes the input by XNNPACK's rule, and the CPU by LiteRT's")
     quantized, rows = emit.insert(why, DynamicQuantize(axes=axes), x)
-    return emit(op, quantized, _as_meant(emit, weights), *others, rows)
+    return emit(op, quantized, _as_meant(emit, weights), *others, rows, like=emit.outputs[0].type)
 
 
 def _why(weights: Value) -> str:
     return f"float input with {weights.type.dtype} weights"
 
 
-def _as_meant(emit: Emitter, weights: Value) -> Value:
+def _as_meant(emit: Builder, weights: Value) -> Value:
     if not is_signed_in_disguise(weights.type):
         return weights
     quantization = replace(weights.operand.quantization, source_type="uint8")
     signed = replace(weights.type, dtype=np.dtype(np.int8), quantization=quantization)
-    if weights.operand.data is not None:
-        return emit.fold(Bitcast(), weights, signed)
+    if weights.is_constant:
+        return emit(Bitcast(), weights, like=signed)
     return emit.insert("int8 weights that are stored as uint8", Bitcast(), weights, like=signed)[0]

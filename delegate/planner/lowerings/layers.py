@@ -4,26 +4,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from delegate.builder.fragment import Emitter, Value
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.ir.tensors import Quantization
 from delegate.ops.layers import Convolution, FullyConnected
 from delegate.planner.lowerings.registry import lowers
-from delegate.planner.lowerings.reshaping import can_reshape, reshaped
 
 
 @lowers(FullyConnected, name="keep_dims")
-def rows_then_reshape(emit: Emitter, *inputs: Value | None) -> Value | None:
+def rows_then_reshape(emit: Builder, *inputs: Value | None) -> Value | None:
     assert isinstance(emit.source, FullyConnected)
     out = emit.outputs[0].type
-    if not emit.source.keep_dims or not can_reshape(emit, out.shape):
+    if not emit.source.keep_dims:
         return None
     rows = emit(replace(emit.source, keep_dims=False), *inputs, like=out)
-    return reshaped(emit, rows, out.shape, "the dimensions that are kept")
+    return emit.inserted_reshape("the dimensions that are kept", rows, out.shape)
 
 
 @lowers(FullyConnected, Convolution, name="zero_bias")
 def bias_of_zeros(
-    emit: Emitter, x: Value, weights: Value, bias: Value | None = None, *rest: Value
+    emit: Builder, x: Value, weights: Value, bias: Value | None = None, *rest: Value
 ) -> tuple[Value, ...] | None:
     op, out = emit.source, emit.outputs[0].type
     if bias or not isinstance(channels := out.shape[-1], int):

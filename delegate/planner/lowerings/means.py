@@ -4,20 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from delegate.builder.fragment import Emitter, Value
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.ir import dims
 from delegate.ir.shape_env import known_ints
 from delegate.ir.tensors import Quantization
 from delegate.ops.elementwise import Add
 from delegate.ops.layers import DepthwiseConv2D
+from delegate.ops.quantization import Dequantize
 from delegate.ops.reduction import Mean, resolve_axes
-from delegate.planner.lowerings.accuracy import dequantized, quantized
+from delegate.planner.lowerings.accuracy import quantized
 from delegate.planner.lowerings.registry import lowers
-from delegate.planner.lowerings.reshaping import reshaped
 
 
 @lowers(Mean, name="requantize", exact=False)
-def mean_then_add_zero(emit: Emitter, x: Value, axes: Value) -> Value | None:
+def mean_then_add_zero(emit: Builder, x: Value, axes: Value) -> Value | None:
     """Only to a scale that is no finer: a finer one would magnify the first rounding."""
     out = emit.outputs[0].operand
     if not _requantizes(emit, x) or (old := x.operand.quantization).scale > out.quantization.scale:
@@ -30,7 +31,7 @@ def mean_then_add_zero(emit: Emitter, x: Value, axes: Value) -> Value | None:
 
 
 @lowers(Mean, name="requantize", exact=False)
-def convolve_with_ones(emit: Emitter, x: Value, axes: Value) -> Value | None:
+def convolve_with_ones(emit: Builder, x: Value, axes: Value) -> Value | None:
     """Over an 8-bit image's height or width. The weights' scale does the division."""
     out, listed = emit.outputs[0].type, known_ints(axes.operand)
     if not (_requantizes(emit, x) and listed and x.type.dtype.itemsize == 1):
@@ -48,18 +49,18 @@ def convolve_with_ones(emit: Emitter, x: Value, axes: Value) -> Value | None:
     of_sums = Quantization((share * x.operand.quantization.scale,), (0,))
     zeros = emit.constant(np.zeros(depth), np.int32, of_sums)
     op = DepthwiseConv2D(round_even=emit.source.round_even)
-    return reshaped(emit, emit(op, x, ones, zeros, like=out), out.shape)
+    return emit.reshape(emit(op, x, ones, zeros, like=out), out.shape)
 
 
 @lowers(Mean, name="requantize", exact=False)
-def mean_in_float(emit: Emitter, x: Value, axes: Value) -> Value | None:
+def mean_in_float(emit: Builder, x: Value, axes: Value) -> Value | None:
     if not _requantizes(emit, x):
         return None
     emit.inexact("the mean is computed in float: up to 1 step off")
-    real = dequantized(emit, x)
+    real = emit(Dequantize(), x)
     like = real.type.with_shape(emit.outputs[0].type.shape)
     return quantized(emit, emit(replace(emit.source, round_even=False), real, axes, like=like))
 
 
-def _requantizes(emit: Emitter, x: Value) -> bool:
+def _requantizes(emit: Builder, x: Value) -> bool:
     return x.operand.is_quantized and x.type.quantization != emit.outputs[0].type.quantization

@@ -4,47 +4,45 @@ from itertools import accumulate
 
 import numpy as np
 
-from delegate.builder.fragment import Emitter, Value, spelled
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value, spelled
 from delegate.ir.dims import Dim, static
 from delegate.ir.shape_env import known_ints
 from delegate.ops.joining import Concatenation, Pack
 from delegate.ops.slicing import Slice, StridedSlice
 from delegate.ops.splitting import Split, SplitV, Unpack
 from delegate.planner.lowerings.registry import lowers
-from delegate.planner.lowerings.reshaping import can_reshape, reshaped
 
 _END = 2**31 - 1
 
 
 @lowers(Pack, name="pack")
-def concatenate_and_reshape(emit: Emitter, *parts: Value) -> Value | None:
+def concatenate_and_reshape(emit: Builder, *parts: Value) -> Value | None:
     assert isinstance(emit.source, Pack)
     out = emit.outputs[0].type
     # PACK moves stored values, where CONCATENATION would rescale them.
     if any(p.type.quantization != out.quantization for p in parts):
         return None
-    if not can_reshape(emit, out.shape):
-        return None
     axis = emit.source.axis % len(out.shape)
     if axis < parts[0].operand.rank:
-        return reshaped(emit, emit(Concatenation(axis=axis), *parts), out.shape)
-    return emit(Concatenation(axis=axis), *(reshaped(emit, p, (*out.shape[:-1], 1)) for p in parts))
+        return emit.reshape(emit(Concatenation(axis=axis), *parts), out.shape)
+    return emit(Concatenation(axis=axis), *(emit.reshape(p, (*out.shape[:-1], 1)) for p in parts))
 
 
 @lowers(Unpack, name="unpack")
-def reshape_and_split(emit: Emitter, x: Value) -> tuple[Value, ...] | None:
+def reshape_and_split(emit: Builder, x: Value) -> tuple[Value, ...] | None:
     assert isinstance(emit.source, Unpack)
     types, axis = [out.type for out in emit.outputs], emit.source.axis % x.operand.rank
     split, along, part = Split(count=len(types)), emit.constant(axis, np.int32), types[0].shape
     if axis < len(part):
         merged = (*part[:axis], len(types) * part[axis], *part[axis + 1 :])
         if spelled(merged):
-            return emit.several(split, reshaped(emit, x, merged), along, like=types)
-    return tuple(reshaped(emit, p, part) for p in emit.several(split, x, along, like=types))
+            return emit.several(split, emit.reshape(x, merged), along, like=types)
+    return tuple(emit.reshape(p, part) for p in emit.several(split, x, along, like=types))
 
 
 @lowers(SplitV, name="split_v")
-def slice_each_part(emit: Emitter, x: Value, sizes: Value, axis: Value) -> tuple[Value, ...] | None:
+def slice_each_part(emit: Builder, x: Value, sizes: Value, axis: Value) -> tuple[Value, ...] | None:
     if (given := known_ints(axis.operand)) is None or sizes.operand.data is None:
         return None
     along = given[0] % x.operand.rank
@@ -53,7 +51,7 @@ def slice_each_part(emit: Emitter, x: Value, sizes: Value, axis: Value) -> tuple
     return tuple(_part(emit, x, out, along, start, end) for out, start, end in bounds)
 
 
-def _part(emit: Emitter, x: Value, out: Value, axis: int, start: Dim, end: Dim) -> Value:
+def _part(emit: Builder, x: Value, out: Value, axis: int, start: Dim, end: Dim) -> Value:
     rank, dim = x.operand.rank, x.type.shape[axis]
 
     def on_axis(value: Dim, others: int) -> Value:

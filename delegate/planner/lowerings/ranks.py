@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from delegate.builder.fragment import Emitter, Padded, Value, spelled
+from delegate.builder.builder import Builder
+from delegate.builder.value import Padded, Value, spelled
 from delegate.ir.tensors import Operand
 from delegate.ops.elementwise import Elementwise
 from delegate.ops.logic import Select
 from delegate.planner.lowerings.registry import lowers
-from delegate.planner.lowerings.reshaping import reshaped
 
 _IMAGE_RANK = 4
 
 
 @lowers(Elementwise, name="ranks")
-def scalars_as_lists(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...] | None:
+def scalars_as_lists(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     scalars = [x for x in inputs if x and x.operand.rank == 0 and x.operand.data is not None]
     if not scalars or not _may_pad(emit) or _rank(emit) == 0:
         return None
@@ -21,7 +21,7 @@ def scalars_as_lists(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...] 
 
 
 @lowers(Elementwise, name="ranks")
-def equal_ranks(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...] | None:
+def equal_ranks(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     rank = _rank(emit)
     if not _may_pad(emit) or all(x.operand.rank == rank for x in inputs if x):
         return None
@@ -30,13 +30,13 @@ def equal_ranks(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...] | Non
         padded = _padded(x, rank)
         if x.operand.data is not None:
             return padded
-        return reshaped(emit, x, padded.type.shape, "operands of equal rank")
+        return emit.inserted_reshape("operands of equal rank", x, padded.type.shape)
 
     return emit.source_on(*(x and pad(x) for x in inputs))
 
 
 @lowers(Elementwise, name="ranks")
-def at_the_highest_rank(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...] | None:
+def at_the_highest_rank(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     """For a device that cannot reshape an operand either. At the edge, the host does."""
     rank = max(_rank(emit), 1)
     varying = [x for x in (*inputs, *emit.outputs) if x and x.operand.data is None]
@@ -44,11 +44,11 @@ def at_the_highest_rank(emit: Emitter, *inputs: Value | None) -> tuple[Value, ..
 
 
 @lowers(Elementwise, name="ranks")
-def as_images(emit: Emitter, *inputs: Value | None) -> tuple[Value, ...] | None:
+def as_images(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     return _all_at(emit, _IMAGE_RANK) if _rank(emit) < _IMAGE_RANK else None
 
 
-def _all_at(emit: Emitter, rank: int) -> tuple[Value, ...] | None:
+def _all_at(emit: Builder, rank: int) -> tuple[Value, ...] | None:
     shapes = (x.type.shape for x in (*emit.inputs, *emit.outputs) if x)
     if not _may_pad(emit) or not all(map(spelled, shapes)):
         return None
@@ -56,11 +56,11 @@ def _all_at(emit: Emitter, rank: int) -> tuple[Value, ...] | None:
     return emit.source_on(*(x and _padded(x, rank) for x in emit.inputs), outputs=outputs)
 
 
-def _rank(emit: Emitter) -> int:
+def _rank(emit: Builder) -> int:
     return emit.outputs[0].operand.rank
 
 
-def _may_pad(emit: Emitter) -> bool:
+def _may_pad(emit: Builder) -> bool:
     """Not if an operand is aligned on its first axis, or has scales along a numbered one."""
     if isinstance(emit.source, Select) and len({x.operand.rank for x in emit.inputs if x}) > 1:
         return False

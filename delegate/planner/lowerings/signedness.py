@@ -6,24 +6,20 @@ needed. What remains is to know the ops whose results depend on the stored value
 
 from dataclasses import replace
 
-from delegate.builder.fragment import Step
+from delegate.builder.value import Value
 from delegate.device.protocol import Signedness
 from delegate.ir.layout import OTHER_SIGNEDNESS, flipped
-from delegate.ir.model import AcceleratorModel
+from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand, Quantization, TensorType
 from delegate.kernels.linear import is_signed_in_disguise
 from delegate.kernels.resize import Sampling
-from delegate.ops.creation import Where
 from delegate.ops.indexing import EmbeddingLookup
 from delegate.ops.joining import Concatenation
 from delegate.ops.normalization import L2Normalization
 from delegate.ops.pooling import AveragePool2D
-from delegate.ops.quantization import Bitcast
 from delegate.ops.resize import ResizeBilinear
-from delegate.ops.unary import Cast
 
 _LACKING = {"signed": "quint8", "unsigned": "qint8"}
-_ON_STORED_VALUES = (Bitcast, Cast, Where)
 _LONGEST_COMPARED = 2**16
 
 
@@ -31,27 +27,31 @@ def converted(model: AcceleratorModel, signedness: Signedness) -> AcceleratorMod
     return replace(model, operands=tuple(_converted(o, signedness) for o in model.operands))
 
 
-def is_affected(step: Step, signedness: Signedness) -> bool:
+def is_affected(step: Operation[Value], signedness: Signedness) -> bool:
     return any(x and x.type.kind == _LACKING.get(signedness) for x in (*step.inputs, *step.outputs))
 
 
-def obstacle(step: Step, signedness: Signedness) -> str | None:
+def obstacle(step: Operation[Value], signedness: Signedness) -> str | None:
     """Why an affected step cannot be done in the other type, if it cannot."""
-    if isinstance(step.op, _ON_STORED_VALUES):
-        return f"{step.op.op_name} works on stored values, which a conversion would change"
-    if isinstance(step.op, ResizeBilinear) and not _has_the_same_samples(step.op, step):
+    if step.definition.reads_stored_values:
+        return f"{step.op} works on stored values, which a conversion would change"
+    if isinstance(step.definition, ResizeBilinear) and not _has_the_same_samples(
+        step.definition, step
+    ):
         return "at these sizes, RESIZE_BILINEAR samples int8 and uint8 images in different places"
     inputs = [x and _converted(x.operand, signedness) for x in step.inputs]
-    if isinstance(step.op, EmbeddingLookup) and not step.outputs[0].operand.is_quantized:
+    if isinstance(step.definition, EmbeddingLookup) and not step.outputs[0].operand.is_quantized:
         tables = (x.type for x in (step.inputs[0], inputs[0]) if x)
         if any(map(is_signed_in_disguise, tables)):
             return "a uint8 table with a zero point of 0 is read as int8, so it cannot be converted"
-    return step.op.refusal(inputs, [_converted(x.operand, signedness) for x in step.outputs])
+    return step.definition.refusal(
+        inputs, [_converted(x.operand, signedness) for x in step.outputs]
+    )
 
 
-def difference(step: Step) -> str | None:
+def difference(step: Operation[Value]) -> str | None:
     """How an affected step's results differ in the other type, if they do."""
-    op, out = step.op, step.outputs[0].type
+    op, out = step.definition, step.outputs[0].type
     if op.round_even:
         return None
     if isinstance(op, AveragePool2D):
@@ -63,7 +63,7 @@ def difference(step: Step) -> str | None:
     return f"int8 and uint8 {op.op_name} round differently, by up to 1 step" if differs else None
 
 
-def _has_the_same_samples(op: ResizeBilinear, step: Step) -> bool:
+def _has_the_same_samples(op: ResizeBilinear, step: Operation[Value]) -> bool:
     """int8 samples are placed in fixed point, and drift across the image unless that is exact."""
     if op.round_even:
         return True

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from delegate.builder.fragment import Emitter, Value
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.ir.tensors import Array, Quantization, TensorType
 from delegate.kernels import softmax
 from delegate.kernels.fixed_point import INT32_MAX
@@ -20,7 +21,7 @@ _Q15 = TensorType(np.dtype(np.int16), (), Quantization((2.0**-15,), (0,)))
 
 
 @lowers(Softmax, name="softmax")
-def by_primitives(emit: Emitter, x: Value) -> Value | None:
+def by_primitives(emit: Builder, x: Value) -> Value | None:
     op, (out,) = emit.source, emit.outputs
     assert isinstance(op, Softmax)
     if not x.operand.is_quantized or op.refusal([x.operand], [out.operand]):
@@ -39,7 +40,7 @@ def by_primitives(emit: Emitter, x: Value) -> Value | None:
     return (_of_int16 if x.type.dtype == np.int16 else _of_bytes)(emit, op, x, top, out.type)
 
 
-def _of_bytes(emit: Emitter, op: Softmax, x: Value, top: Value, out: TensorType) -> Value:
+def _of_bytes(emit: Builder, op: Softmax, x: Value, top: Value, out: TensorType) -> Value:
     scale, bits = x.operand.quantization.scale, 8 * out.dtype.itemsize
     # With the type's highest value for a zero point, every gap from -255 to 0 is held exactly.
     below_top = Quantization((scale,), (int(np.iinfo(x.type.dtype).max),))
@@ -58,7 +59,7 @@ def _of_bytes(emit: Emitter, op: Softmax, x: Value, top: Value, out: TensorType)
     return emit(Rescale(), shares, None, shift, like=out)
 
 
-def _of_int16(emit: Emitter, op: Softmax, x: Value, top: Value, out: TensorType) -> Value:
+def _of_int16(emit: Builder, op: Softmax, x: Value, top: Value, out: TensorType) -> Value:
     significand, exponent = softmax.int16_input_multiplier(op.beta, x.operand.quantization.scale)
     gaps = emit(Sub(), emit(Rescale(), x), emit(Rescale(), top))
     if exponent > 0:
@@ -73,14 +74,14 @@ def _of_int16(emit: Emitter, op: Softmax, x: Value, top: Value, out: TensorType)
     return emit(Rescale(), emit(Mul(), exps, reciprocal), None, shift, like=out)
 
 
-def _normalized_total(emit: Emitter, op: Softmax, addends: Value) -> tuple[Value, Value]:
+def _normalized_total(emit: Builder, op: Softmax, addends: Value) -> tuple[Value, Value]:
     """The leading zeros of each row's total, and the total shifted into [2**30, 2**31)."""
     total = emit(SaturatingSum(axis=op.axis), addends)
     zeros = emit(CountLeadingZeros(), total)
     return zeros, emit(LeftShift(), total, emit(Sub(), zeros, _int(emit, 1)))
 
 
-def _reciprocal(emit: Emitter, half: Value) -> Value:
+def _reciprocal(emit: Builder, half: Value) -> Value:
     """1 / (2 * half) in Q0.31, by the steps of `fixed_point.reciprocal_of_one_plus`."""
     slope = emit(Rescale(), half, _int(emit, round(-32 / 17 * 2**29)))
     guess = emit(Add(), slope, _int(emit, round(48 / 17 * 2**29)))
@@ -91,20 +92,20 @@ def _reciprocal(emit: Emitter, half: Value) -> Value:
     return emit(LeftShift(), guess, _int(emit, 1))
 
 
-def _interpolated(emit: Emitter, samples: Array, x: Value, offset: int) -> Value:
+def _interpolated(emit: Builder, samples: Array, x: Value, offset: int) -> Value:
     """Looks x + offset up in a table of 513 samples. Both x and the result are int32."""
     position = emit(Rescale(), emit(Add(), x, _int(emit, offset)), like=_Q15)
     words = emit.constant(packed(samples[:-1], np.diff(samples)), np.uint32)
     return emit(Rescale(), emit(Table(), position, words))
 
 
-def _mark_deep_rows(emit: Emitter, op: Softmax, x: Value, largest_addend: int) -> None:
+def _mark_deep_rows(emit: Builder, op: Softmax, x: Value, largest_addend: int) -> None:
     """The CPU path sums in 64 bits, so it differs once a total passes int32. LiteRT's overflows."""
     depth, most = x.type.shape[op.axis], INT32_MAX // largest_addend
     if not isinstance(depth, int) or depth > most:
         emit.inexact(f"the total of a row of more than {most:,} scores can saturate")
 
 
-def _int(emit: Emitter, number: int) -> Value:
+def _int(emit: Builder, number: int) -> Value:
     """An int32 constant of the node's rank, for devices that broadcast only between equal ranks."""
     return emit.constant(np.full((1,) * emit.outputs[0].operand.rank, number), np.int32)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from delegate.builder.fragment import Emitter, Value
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.ir.tensors import Array, Operand
 from delegate.ops.elementwise import Elementwise
@@ -18,7 +19,7 @@ _MOST_STEPS_OFF = 128
 
 
 @lowers(Elementwise, name="lookup_table")
-def look_up(emit: Emitter, *inputs: Value | None) -> Value | None:
+def look_up(emit: Builder, *inputs: Value | None) -> Value | None:
     """Any other input must be a constant that holds one value throughout."""
     varying = {value.key: value for value in inputs if value and value.operand.data is None}
     if len(varying) != 1:
@@ -48,7 +49,7 @@ def packed(bases: Array, slopes: Array) -> Array:
     return np.asarray((slopes & 0xFFFF) << 16 | bases & 0xFFFF, np.uint32)
 
 
-def _on_every_input(emit: Emitter, x: Value) -> Array | None:
+def _on_every_input(emit: Builder, x: Value) -> Array | None:
     """The source op's result for each value of x, in ascending order, if it is a function of x."""
     limits, (out,) = np.iinfo(x.type.dtype), emit.outputs
     every = np.arange(limits.min, limits.max + 1).astype(x.type.dtype)

@@ -10,7 +10,7 @@ from delegate.device.client.checked import malformed
 from delegate.device.protocol import Cost, Timing, Verdict
 from delegate.errors import ConfigError, DeviceError, ResultCode
 from delegate.formats import ModelSource
-from delegate.host.calls import CallOnce
+from delegate.host.control_flow import CallOnce
 from delegate.host.custom import CustomOps
 from delegate.ir.dims import is_static
 from delegate.ir.graph import Graph, Node

@@ -81,7 +81,7 @@ def test_a_user_s_suite(tmp_path, flags):
 
 
 def test_loading_the_plugin_imports_nothing_heavy():
-    code = "import sys, accelerator_server.pytest_plugin; print(*sys.modules)"
+    code = "import sys, accelerator_server.testing.pytest_plugin; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "accelerator_server.testing.pytest_plugin" in loaded
     assert not loaded & {"grpc", "numpy", "msgspec", "google.protobuf"}

@@ -6,7 +6,8 @@ from functools import partial, reduce
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.registry import OPERATIONS, operation
 from delegate.ir.tensors import format_shape
@@ -65,7 +66,7 @@ DIRECT: dict[str, Op] = {
 }
 
 
-def aligned(emit: Emit, *operands: Tensor) -> list[Tensor]:
+def aligned(emit: Builder, *operands: Value) -> list[Value]:
     """With trailing 1s up to the highest rank, NumPy's broadcasting is NNEF's."""
     rank = max(x.rank for x in operands)
     for axis in range(rank):
@@ -76,59 +77,59 @@ def aligned(emit: Emit, *operands: Tensor) -> list[Tensor]:
     return [emit.unsqueeze(x, range(x.rank, rank)) if 0 < x.rank < rank else x for x in operands]
 
 
-def direct(op: Op, emit: Emit, *operands: Tensor) -> Tensor:
+def direct(op: Op, emit: Builder, *operands: Value) -> Value:
     return emit(op, *aligned(emit, *operands))
 
 
 OPERATIONS.update({name: partial(direct, op) for name, op in DIRECT.items()})
 
 
-def literal(x: Tensor) -> float | None:
+def literal(x: Value) -> float | None:
     """The value of a constant of rank 0."""
     return float(x.need("it")) if x.is_constant and not x.rank else None
 
 
 @operation("copy")
-def copy(emit: Emit, x: Tensor) -> Tensor:
+def copy(emit: Builder, x: Value) -> Value:
     return x
 
 
 @operation("copy_n")
-def copy_n(emit: Emit, x: Tensor, *, times: int) -> list[Tensor]:
+def copy_n(emit: Builder, x: Value, *, times: int) -> list[Value]:
     if not 0 < times <= 2**16:
         raise OpError(f"times must be from 1 to {2**16:,}, but is {times}")
     return [x] * times
 
 
 @operation("cast")
-def cast(emit: Emit, x: Tensor, *, dtype: np.dtype[np.generic]) -> Tensor:
+def cast(emit: Builder, x: Value, *, dtype: np.dtype[np.generic]) -> Value:
     return emit.cast(x, dtype)
 
 
 @operation("add_n")
-def add_n(emit: Emit, terms: Sequence[Tensor]) -> Tensor:
+def add_n(emit: Builder, terms: Sequence[Value]) -> Value:
     if not terms:
         raise OpError("it has nothing to add")
-    return reduce(Tensor.__add__, aligned(emit, *terms))
+    return reduce(Value.__add__, aligned(emit, *terms))
 
 
 @operation("rcp")
-def rcp(emit: Emit, x: Tensor) -> Tensor:
+def rcp(emit: Builder, x: Value) -> Value:
     return 1 / x
 
 
 @operation("rsqr")
-def rsqr(emit: Emit, x: Tensor) -> Tensor:
+def rsqr(emit: Builder, x: Value) -> Value:
     return 1 / (x * x)
 
 
 @operation("log2")
-def log2(emit: Emit, x: Tensor) -> Tensor:
+def log2(emit: Builder, x: Value) -> Value:
     return emit(unary.Log(), x) / math.log(2)
 
 
 @operation("round")
-def rounded(emit: Emit, x: Tensor) -> Tensor:
+def rounded(emit: Builder, x: Value) -> Value:
     """Halves go away from zero, as in Khronos's executor. Adding 0.5 first would round twice."""
     size = emit(unary.Abs(), x)
     whole = emit(unary.Floor(), size)
@@ -137,46 +138,46 @@ def rounded(emit: Emit, x: Tensor) -> Tensor:
 
 
 @operation("clamp")
-def clamp(emit: Emit, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def clamp(emit: Builder, x: Value, low: Value, high: Value) -> Value:
     if op := rectifier(low, high):
         return emit(op, x)
     x, low, high = aligned(emit, x, low, high)
     return emit(elementwise.Maximum(), emit(elementwise.Minimum(), x, high), low)
 
 
-def rectifier(low: Tensor, high: Tensor) -> Op | None:
+def rectifier(low: Value, high: Value) -> Op | None:
     a, b = literal(low), literal(high)
     return None if a is None or b is None else RECTIFIERS.get((a, b))
 
 
 @operation("elu")
-def elu(emit: Emit, x: Tensor, *, alpha: float) -> Tensor:
+def elu(emit: Builder, x: Value, *, alpha: float) -> Value:
     return emit(activations.Elu(alpha=alpha), x)
 
 
 @operation("selu")
-def selu(emit: Emit, x: Tensor, *, alpha: float, **keyword: float) -> Tensor:
+def selu(emit: Builder, x: Value, *, alpha: float, **keyword: float) -> Value:
     return elu(emit, x, alpha=alpha) * keyword["lambda"]
 
 
 @operation("gelu")
-def gelu(emit: Emit, x: Tensor) -> Tensor:
+def gelu(emit: Builder, x: Value) -> Value:
     """The approximation by which NNEF's standard library defines it."""
     return x * emit(activations.Logistic(), x * 1.702)
 
 
 @operation("silu")
-def silu(emit: Emit, x: Tensor) -> Tensor:
+def silu(emit: Builder, x: Value) -> Value:
     return x * emit(activations.Logistic(), x)
 
 
 @operation("softabs")
-def softabs(emit: Emit, x: Tensor, *, epsilon: float) -> Tensor:
+def softabs(emit: Builder, x: Value, *, epsilon: float) -> Value:
     return emit(unary.Sqrt(), x * x + epsilon)
 
 
 @operation("leaky_relu")
-def leaky_relu(emit: Emit, x: Tensor, *, alpha: float) -> Tensor:
+def leaky_relu(emit: Builder, x: Value, *, alpha: float) -> Value:
     return emit(activations.LeakyRelu(alpha=alpha), x)
 
 
@@ -184,6 +185,6 @@ OPERATIONS["prelu"] = partial(direct, activations.Prelu())
 
 
 @operation("batch_normalization")
-def batch_normalization(emit: Emit, *operands: Tensor, epsilon: float) -> Tensor:
+def batch_normalization(emit: Builder, *operands: Value, epsilon: float) -> Value:
     x, mean, variance, offset, scale = aligned(emit, *operands)
     return (x - mean) * (scale / emit(unary.Sqrt(), variance + epsilon)) + offset

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.channels_first import convolve, convolve_transposed
 from delegate.formats.nnef.operations.elementwise import literal
@@ -19,15 +20,15 @@ from delegate.ops.matmul import BatchMatMul
 
 @operation("conv")
 def conv(
-    emit: Emit,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
+    emit: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
     *,
     groups: int,
     like: TensorType | None = None,
     **window: Any,
-) -> Tensor:
+) -> Value:
     _check_filter(x, weights)
     x, slides = NnefWindow(**window).forward(
         emit, x, weights.shape[2:], natural=("constant", "ignore")
@@ -38,15 +39,15 @@ def conv(
 
 @operation("deconv")
 def deconv(
-    emit: Emit,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
+    emit: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
     *,
     groups: int,
     output_shape: Sequence[int] = (),
     **attributes: Any,
-) -> Tensor:
+) -> Value:
     _check_filter(x, weights)
     window = NnefWindow(**attributes)
     x, slides = window.extended(emit, x, window.backward(emit, x, weights.shape[2:], output_shape))
@@ -63,31 +64,31 @@ def deconv(
 
 @operation("separable_conv")
 def separable_conv(
-    emit: Emit, x: Tensor, plane: Tensor, point: Tensor, bias: Tensor, *, groups: int, **window: Any
-) -> Tensor:
+    emit: Builder, x: Value, plane: Value, point: Value, bias: Value, *, groups: int, **window: Any
+) -> Value:
     return conv(emit, conv(emit, x, plane, None, groups=0, **window), point, bias, groups=groups)
 
 
 @operation("separable_deconv")
 def separable_deconv(
-    emit: Emit, x: Tensor, plane: Tensor, point: Tensor, bias: Tensor, *, groups: int, **window: Any
-) -> Tensor:
+    emit: Builder, x: Value, plane: Value, point: Value, bias: Value, *, groups: int, **window: Any
+) -> Value:
     mixed = deconv(emit, x, point, None, groups=groups)
     return deconv(emit, mixed, plane, bias, groups=0, **window)
 
 
 @operation("linear")
 def linear(
-    emit: Emit, x: Tensor, weights: Tensor, bias: Tensor | None, *, like: TensorType | None = None
-) -> Tensor:
-    need_rank(x.known, "the input", 2)
-    need_rank(weights.known, "the filter", 2)
+    emit: Builder, x: Value, weights: Value, bias: Value | None, *, like: TensorType | None = None
+) -> Value:
+    need_rank(x.operand, "the input", 2)
+    need_rank(weights.operand, "the filter", 2)
     emit.env.same(x.shape[1], weights.shape[1], "the channels of the input and of the filter")
     return emit(FullyConnected(), x, weights, _per_channel(emit, bias, weights.shape[0]), like=like)
 
 
 @operation("matmul")
-def matmul(emit: Emit, a: Tensor, b: Tensor, *, transposeA: bool, transposeB: bool) -> Tensor:
+def matmul(emit: Builder, a: Value, b: Value, *, transposeA: bool, transposeB: bool) -> Value:
     if a.rank != b.rank or a.rank < 2:
         raise OpError(f"{a.type} and {b.type} must have one rank, of at least 2")
     if b.rank == 2 and b.is_constant and not transposeA:
@@ -95,7 +96,7 @@ def matmul(emit: Emit, a: Tensor, b: Tensor, *, transposeA: bool, transposeB: bo
     return emit(BatchMatMul(transpose_a=transposeA, transpose_b=transposeB), a, b)
 
 
-def _check_filter(x: Tensor, weights: Tensor) -> None:
+def _check_filter(x: Value, weights: Value) -> None:
     if x.rank != weights.rank or x.rank < 2:
         raise OpError(f"the filter {weights.type} does not fit the input {x.type}")
 
@@ -106,7 +107,7 @@ def _depthwise(channels: Dim) -> int:
     return channels
 
 
-def _per_channel(emit: Emit, bias: Tensor | None, channels: Dim) -> Tensor | None:
+def _per_channel(emit: Builder, bias: Value | None, channels: Dim) -> Value | None:
     """Khronos's executor takes a vector for [1, channels] too."""
     if bias is None or literal(bias) == 0:
         return None

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Emit, Tensor
+from delegate.builder.builder import FAR, Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.registry import (
     need_axes,
@@ -27,8 +28,8 @@ BORDERS = ("constant", "replicate", "reflect", "reflect-even", "ignore")
 
 @operation("constant")
 def constant(
-    emit: Emit, *, shape: Ints, value: Sequence[float], dtype: np.dtype[np.generic]
-) -> Tensor:
+    emit: Builder, *, shape: Ints, value: Sequence[float], dtype: np.dtype[np.generic]
+) -> Value:
     need_positive("the shape", shape, len(shape))
     if len(value) == 1:
         return emit.broadcast(emit.constant(value[0], dtype), shape)
@@ -38,7 +39,7 @@ def constant(
 
 
 @operation("reshape")
-def reshape(emit: Emit, x: Tensor, *, shape: Ints, axis_start: int, axis_count: int) -> Tensor:
+def reshape(emit: Builder, x: Value, *, shape: Ints, axis_start: int, axis_count: int) -> Value:
     """A 0 keeps the input's dim, and a -1 takes what remains."""
     end = x.rank if axis_count == -1 else axis_start + axis_count
     if not 0 <= axis_start <= end <= x.rank:
@@ -50,43 +51,43 @@ def reshape(emit: Emit, x: Tensor, *, shape: Ints, axis_start: int, axis_count: 
 
 
 @operation("squeeze")
-def squeeze(emit: Emit, x: Tensor, *, axes: Ints) -> Tensor:
+def squeeze(emit: Builder, x: Value, *, axes: Ints) -> Value:
     need_axes(axes, x.rank)
     return emit.squeeze(x, axes)
 
 
 @operation("unsqueeze")
-def unsqueeze(emit: Emit, x: Tensor, *, axes: Ints) -> Tensor:
+def unsqueeze(emit: Builder, x: Value, *, axes: Ints) -> Value:
     need_axes(axes, x.rank + len(axes))
     return emit.unsqueeze(x, axes)
 
 
 @operation("transpose")
-def transpose(emit: Emit, x: Tensor, *, axes: Ints) -> Tensor:
+def transpose(emit: Builder, x: Value, *, axes: Ints) -> Value:
     need_axes(axes, min(len(axes), x.rank))
     return emit.transpose(x, [*axes, *range(len(axes), x.rank)])
 
 
 @operation("concat")
-def concat(emit: Emit, parts: Sequence[Tensor], *, axis: int) -> Tensor:
+def concat(emit: Builder, parts: Sequence[Value], *, axis: int) -> Value:
     need_axes([axis], _rank_of(parts))
     return emit.concat(parts, axis)
 
 
 @operation("stack")
-def stack(emit: Emit, parts: Sequence[Tensor], *, axis: int) -> Tensor:
+def stack(emit: Builder, parts: Sequence[Value], *, axis: int) -> Value:
     need_axes([axis], _rank_of(parts) + 1)
     return emit(joining.Pack(axis=axis), *parts)
 
 
-def _rank_of(parts: Sequence[Tensor]) -> int:
+def _rank_of(parts: Sequence[Value]) -> int:
     if not parts:
         raise OpError("it has nothing to join")
     return parts[0].rank
 
 
 @operation("split")
-def split(emit: Emit, x: Tensor, *, axis: int, ratios: Ints) -> Sequence[Tensor]:
+def split(emit: Builder, x: Value, *, axis: int, ratios: Ints) -> Sequence[Value]:
     need_axes([axis], x.rank)
     need_positive("the ratios", ratios, len(ratios) or 1)
     unit = x.shape[axis] // sum(ratios)
@@ -97,13 +98,13 @@ def split(emit: Emit, x: Tensor, *, axis: int, ratios: Ints) -> Sequence[Tensor]
 
 
 @operation("unstack")
-def unstack(emit: Emit, x: Tensor, *, axis: int, count: int) -> Sequence[Tensor]:
+def unstack(emit: Builder, x: Value, *, axis: int, count: int) -> Sequence[Value]:
     need_axes([axis], x.rank)
     return emit.several(splitting.Unpack(count=count, axis=axis), x, like=[x.type] * count)
 
 
 @operation("slice")
-def sliced(emit: Emit, x: Tensor, *, axes: Ints, begin: Ints, end: Ints, stride: Ints) -> Tensor:
+def sliced(emit: Builder, x: Value, *, axes: Ints, begin: Ints, end: Ints, stride: Ints) -> Value:
     need_axes(axes, x.rank)
     stride = stride or [1] * len(axes)
     for what, values in (("begin", begin), ("end", end), ("stride", stride)):
@@ -118,19 +119,19 @@ def sliced(emit: Emit, x: Tensor, *, axes: Ints, begin: Ints, end: Ints, stride:
 
 
 @operation("tile")
-def tile(emit: Emit, x: Tensor, *, repeats: Ints) -> Tensor:
+def tile(emit: Builder, x: Value, *, repeats: Ints) -> Value:
     need_positive("repeats", repeats, x.rank)
     return emit(rearranging.Tile(), x, repeats) if x.rank else x
 
 
 @operation("gather")
-def gather(emit: Emit, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+def gather(emit: Builder, x: Value, indices: Value, *, axis: int) -> Value:
     need_axes([axis], x.rank)
     return emit(indexing.Gather(axis=axis), x, indices)
 
 
 @operation("pad")
-def pad(emit: Emit, x: Tensor, *, padding: Margins, border: str, value: float) -> Tensor:
+def pad(emit: Builder, x: Value, *, padding: Margins, border: str, value: float) -> Value:
     need_length("the padding", padding, x.rank)
     if border == "ignore":
         raise OpError("the border 'ignore' gives no values to pad with")
@@ -142,7 +143,7 @@ def need_border(border: str) -> None:
         raise OpError(f"the border {border!a} is not one of {', '.join(BORDERS)}")
 
 
-def bordered(emit: Emit, x: Tensor, margins: Margins, border: str, value: float = 0) -> Tensor:
+def bordered(emit: Builder, x: Value, margins: Margins, border: str, value: float = 0) -> Value:
     """`ignore` pads as `constant` does, so `value` should be one that has no effect."""
     need_border(border)
     added = [[dims.maximum(count, 0) for count in pair] for pair in margins]
@@ -165,8 +166,8 @@ def bordered(emit: Emit, x: Tensor, margins: Margins, border: str, value: float 
     return x
 
 
-def _replicated(emit: Emit, x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
-    def edge(start: int, count: Dim) -> list[Tensor]:
+def _replicated(emit: Builder, x: Value, axis: int, before: Dim, after: Dim) -> Value:
+    def edge(start: int, count: Dim) -> list[Value]:
         if count == 0:
             return []
         cell = emit.slice(x, axis, start, start + 1 or FAR)

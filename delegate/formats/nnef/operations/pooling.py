@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.formats.channels_first import convolve_transposed, pool
 from delegate.formats.nnef.operations.reduction import divided
 from delegate.formats.nnef.operations.registry import OPERATIONS, need_positive, operation
@@ -22,8 +23,8 @@ STILL = Slide()
 
 
 def pooled(
-    kind: Literal["max", "average"], emit: Emit, x: Tensor, *, size: Ints, **window: Any
-) -> Tensor:
+    kind: Literal["max", "average"], emit: Builder, x: Value, *, size: Ints, **window: Any
+) -> Value:
     """The default border is of zeros, which count towards a mean and can be a maximum."""
     need_positive("the size", size, x.rank)
     x, slides = NnefWindow(**window).forward(emit, x, size, natural=("ignore",))
@@ -43,8 +44,8 @@ OPERATIONS.update(max_pool=max_pool, avg_pool=avg_pool)
 
 @operation("box")
 def box(
-    emit: Emit, x: Tensor, *, size: Ints, normalize: bool, border: str, **window: Any
-) -> Tensor:
+    emit: Builder, x: Value, *, size: Ints, normalize: bool, border: str, **window: Any
+) -> Value:
     if border == "ignore" and not normalize:
         border = "constant"
     mean = avg_pool(emit, x, size=size, border=border, **window)
@@ -52,19 +53,19 @@ def box(
 
 
 @operation("rms_pool")
-def rms_pool(emit: Emit, x: Tensor, **window: Any) -> Tensor:
+def rms_pool(emit: Builder, x: Value, **window: Any) -> Value:
     return emit(unary.Sqrt(), avg_pool(emit, x * x, **window))
 
 
 @operation("debox")
 def debox(
-    emit: Emit, x: Tensor, *, size: Ints, output_shape: Ints, normalize: bool, **attributes: Any
-) -> Tensor:
+    emit: Builder, x: Value, *, size: Ints, output_shape: Ints, normalize: bool, **attributes: Any
+) -> Value:
     need_positive("the size", size, x.rank)
     window = NnefWindow(**attributes)
     x, slides = window.extended(emit, x, window.backward(emit, x, size, output_shape))
 
-    def spread(x: Tensor) -> Tensor:
+    def spread(x: Value) -> Value:
         for axis, slide in enumerate(slides):
             if slide != STILL:
                 ones = emit.broadcast(x.like(1), (1, 1, slide.size, 1))
@@ -78,11 +79,11 @@ def debox(
     return spread(x) / float(math.prod(size))
 
 
-def _spread(emit: Emit, weights: Tensor, slide: Slide, image: Tensor) -> Tensor:
+def _spread(emit: Builder, weights: Value, slide: Slide, image: Value) -> Value:
     return convolve_transposed(emit, image, weights, None, [slide, STILL])
 
 
-def _cells(emit: Emit, x: Tensor, fill: float, size: Ints, **window: Any) -> Tensor:
+def _cells(emit: Builder, x: Value, fill: float, size: Ints, **window: Any) -> Value:
     """Each window, flattened along a new last axis. An index is a position on that axis."""
     need_positive("the size", size, x.rank)
     fill = fill if window["border"] == "ignore" else 0
@@ -95,7 +96,7 @@ def _cells(emit: Emit, x: Tensor, fill: float, size: Ints, **window: Any) -> Ten
     return x
 
 
-def _only(emit: Emit, values: Tensor, index: Tensor, size: Ints) -> Tensor:
+def _only(emit: Builder, values: Value, index: Value, size: Ints) -> Value:
     """Zeros, but for the cell of each window that `index` names."""
     emit.env.same_shape(index.shape, values.shape[:-1], "the shapes of the index and the windows")
     chosen = emit(logic.Equal(), emit.unsqueeze(index, [-1]), emit.counting(math.prod(size)))
@@ -103,25 +104,25 @@ def _only(emit: Emit, values: Tensor, index: Tensor, size: Ints) -> Tensor:
 
 
 @operation("argmax_pool")
-def argmax_pool(emit: Emit, x: Tensor, **window: Any) -> Tensor:
+def argmax_pool(emit: Builder, x: Value, **window: Any) -> Value:
     return emit(sorting.ArgMax(), _cells(emit, x, -math.inf, **window), x.rank)
 
 
 @operation("max_pool_with_index")
-def max_pool_with_index(emit: Emit, x: Tensor, **window: Any) -> list[Tensor]:
+def max_pool_with_index(emit: Builder, x: Value, **window: Any) -> list[Value]:
     return [max_pool(emit, x, **window), argmax_pool(emit, x, **window)]
 
 
 @operation("sample")
-def sample(emit: Emit, x: Tensor, index: Tensor, *, size: Ints, **window: Any) -> Tensor:
+def sample(emit: Builder, x: Value, index: Value, *, size: Ints, **window: Any) -> Value:
     cells = _cells(emit, x, 0, size, **window)
     return emit(reduction.Sum(), _only(emit, cells, index, size), [x.rank])
 
 
 @operation("desample")
 def desample(
-    emit: Emit, x: Tensor, index: Tensor, *, size: Ints, output_shape: Ints, **attributes: Any
-) -> Tensor:
+    emit: Builder, x: Value, index: Value, *, size: Ints, output_shape: Ints, **attributes: Any
+) -> Value:
     """What an index sends past the border is dropped, whatever the border."""
     need_positive("the size", size, x.rank)
     slides = NnefWindow(**attributes).backward(emit, x, size, output_shape)
@@ -141,8 +142,8 @@ def desample(
 
 @operation("local_response_normalization")
 def local_response_normalization(
-    emit: Emit, x: Tensor, *, size: Ints, alpha: float, beta: float, bias: float
-) -> Tensor:
+    emit: Builder, x: Value, *, size: Ints, alpha: float, beta: float, bias: float
+) -> Value:
     need_positive("the size", size, x.rank)
     cells = math.prod(size)
     if x.rank and cells % 2 and cells == max(size):
@@ -155,18 +156,18 @@ def local_response_normalization(
 
 
 @operation("local_mean_normalization")
-def local_mean_normalization(emit: Emit, x: Tensor, *, size: Ints) -> Tensor:
+def local_mean_normalization(emit: Builder, x: Value, *, size: Ints) -> Value:
     return x - avg_pool(emit, x, size=size)
 
 
 @operation("local_variance_normalization")
 def local_variance_normalization(
-    emit: Emit, x: Tensor, *, size: Ints, bias: float, epsilon: float
-) -> Tensor:
+    emit: Builder, x: Value, *, size: Ints, bias: float, epsilon: float
+) -> Value:
     return divided(emit, x, rms_pool(emit, x, size=size), bias, epsilon)
 
 
 @operation("local_contrast_normalization")
-def local_contrast_normalization(emit: Emit, x: Tensor, *, size: Ints, **floor: float) -> Tensor:
+def local_contrast_normalization(emit: Builder, x: Value, *, size: Ints, **floor: float) -> Value:
     centred = local_mean_normalization(emit, x, size=size)
     return local_variance_normalization(emit, centred, size=size, **floor)

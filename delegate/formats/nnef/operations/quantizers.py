@@ -1,6 +1,7 @@
 """Operations that round real values to a grid, and give real values."""
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.elementwise import aligned, clamp, log2, rounded
 from delegate.formats.nnef.operations.registry import operation
@@ -18,8 +19,8 @@ def code_range(bits: int, signed: bool = False, symmetric: bool = False) -> tupl
 @operation("linear_quantize")
 @operation("min_max_linear_quantize")
 def min_max_linear_quantize(
-    emit: Emit, *operands: Tensor, bits: int, signed: bool = False, symmetric: bool = False
-) -> Tensor:
+    emit: Builder, *operands: Value, bits: int, signed: bool = False, symmetric: bool = False
+) -> Value:
     x, low, high = aligned(emit, *operands)
     first, last = code_range(bits, signed, symmetric)
     steps = float(last - first)
@@ -29,8 +30,8 @@ def min_max_linear_quantize(
 
 @operation("zero_point_linear_quantize")
 def zero_point_linear_quantize(
-    emit: Emit, *operands: Tensor, bits: int, signed: bool, symmetric: bool
-) -> Tensor:
+    emit: Builder, *operands: Value, bits: int, signed: bool, symmetric: bool
+) -> Value:
     x, zero_point, scale = aligned(emit, *operands)
     zero = emit.cast(zero_point, x.dtype)
     first, last = (x.like(float(code)) for code in code_range(bits, signed, symmetric))
@@ -38,7 +39,7 @@ def zero_point_linear_quantize(
 
 
 @operation("logarithmic_quantize")
-def logarithmic_quantize(emit: Emit, x: Tensor, most: Tensor, *, bits: int) -> Tensor:
+def logarithmic_quantize(emit: Builder, x: Value, most: Value, *, bits: int) -> Value:
     top = emit(unary.Ceil(), log2(emit, most))
     power = clamp(emit, log2(emit, emit(unary.Abs(), x)), top - float(code_range(bits)[1]), top)
     size = emit(Pow(), x.like(2), rounded(emit, power))

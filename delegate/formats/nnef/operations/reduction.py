@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.formats.nnef.operations.registry import OPERATIONS, need_axes, operation
 from delegate.ir import dims
 from delegate.ops import elementwise, normalization, reduction, sorting, unary
@@ -12,12 +13,12 @@ from delegate.ops.base import Op
 Axes = Sequence[int]
 
 
-def reduced(op: Callable[..., Op], emit: Emit, x: Tensor, *, axes: Axes) -> Tensor:
+def reduced(op: Callable[..., Op], emit: Builder, x: Value, *, axes: Axes) -> Value:
     need_axes(axes, x.rank)
     return emit(op(keep_dims=True), x, axes) if axes else x
 
 
-def position(op: Op, emit: Emit, x: Tensor, *, axes: Axes) -> Tensor:
+def position(op: Op, emit: Builder, x: Value, *, axes: Axes) -> Value:
     """Over several axes, the position counts through them all, the last one fastest."""
     need_axes(axes, x.rank)
     shape = [1 if axis in axes else dim for axis, dim in enumerate(x.shape)]
@@ -41,19 +42,19 @@ OPERATIONS.update(
 
 
 @operation("sum_reduce")
-def sum_reduce(emit: Emit, x: Tensor, *, axes: Axes, normalize: bool = False) -> Tensor:
+def sum_reduce(emit: Builder, x: Value, *, axes: Axes, normalize: bool = False) -> Value:
     return reduced(reduction.Mean if normalize else reduction.Sum, emit, x, axes=axes)
 
 
 @operation("moments")
-def moments(emit: Emit, x: Tensor, *, axes: Axes) -> list[Tensor]:
+def moments(emit: Builder, x: Value, *, axes: Axes) -> list[Value]:
     mean = reduced(reduction.Mean, emit, x, axes=axes)
     gap = x - mean
     return [mean, reduced(reduction.Mean, emit, gap * gap, axes=axes)]
 
 
 @operation("softmax")
-def softmax(emit: Emit, x: Tensor, *, axes: Axes) -> Tensor:
+def softmax(emit: Builder, x: Value, *, axes: Axes) -> Value:
     need_axes(axes, x.rank)
     if len(axes) == 1:
         return emit(softmax_along(axes[0], x.rank), x)
@@ -66,14 +67,14 @@ def softmax_along(axis: int, rank: int) -> Op:
 
 
 @operation("l1_normalization")
-def l1_normalization(emit: Emit, x: Tensor, *, axes: Axes, bias: float, epsilon: float) -> Tensor:
+def l1_normalization(emit: Builder, x: Value, *, axes: Axes, bias: float, epsilon: float) -> Value:
     return divided(emit, x, sum_reduce(emit, emit(unary.Abs(), x), axes=axes), bias, epsilon)
 
 
 @operation("l2_normalization")
-def l2_normalization(emit: Emit, x: Tensor, *, axes: Axes, bias: float, epsilon: float) -> Tensor:
+def l2_normalization(emit: Builder, x: Value, *, axes: Axes, bias: float, epsilon: float) -> Value:
     return divided(emit, x, emit(unary.Sqrt(), sum_reduce(emit, x * x, axes=axes)), bias, epsilon)
 
 
-def divided(emit: Emit, x: Tensor, norm: Tensor, bias: float, epsilon: float) -> Tensor:
+def divided(emit: Builder, x: Value, norm: Value, bias: float, epsilon: float) -> Value:
     return x / emit(elementwise.Maximum(), norm + bias if bias else norm, x.like(epsilon))

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.movement import bordered, need_border
 from delegate.formats.nnef.operations.pooling import avg_pool
@@ -21,7 +22,7 @@ _METHODS = {
 
 
 @operation("nearest_downsample")
-def nearest_downsample(emit: Emit, x: Tensor, *, factor: Ints) -> Tensor:
+def nearest_downsample(emit: Builder, x: Value, *, factor: Ints) -> Value:
     _need_divisors(emit, x, factor)
     for axis, step in enumerate(factor, 2):
         x = emit.slice(x, axis, step=step)
@@ -29,14 +30,14 @@ def nearest_downsample(emit: Emit, x: Tensor, *, factor: Ints) -> Tensor:
 
 
 @operation("area_downsample")
-def area_downsample(emit: Emit, x: Tensor, *, factor: Ints) -> Tensor:
+def area_downsample(emit: Builder, x: Value, *, factor: Ints) -> Value:
     _need_divisors(emit, x, factor)
     size = [1, 1, *factor]
     return avg_pool(emit, x, size=size, stride=size, padding=[(0, 0)] * x.rank)
 
 
 @operation("nearest_upsample")
-def nearest_upsample(emit: Emit, x: Tensor, *, factor: Ints) -> Tensor:
+def nearest_upsample(emit: Builder, x: Value, *, factor: Ints) -> Value:
     need_positive("the factor", factor, x.rank - 2)
     # A cell's centre is never on a boundary, where rounding could pick the wrong side.
     return _enlarged(emit, ResizeNearestNeighbor(half_pixel_centers=True), factor, x)
@@ -44,8 +45,8 @@ def nearest_upsample(emit: Emit, x: Tensor, *, factor: Ints) -> Tensor:
 
 @operation("multilinear_upsample")
 def multilinear_upsample(
-    emit: Emit, x: Tensor, *, factor: Ints, method: str, border: str
-) -> Tensor:
+    emit: Builder, x: Value, *, factor: Ints, method: str, border: str
+) -> Value:
     need_positive("the factor", factor, x.rank - 2)
     need_border(border)
     if method not in _METHODS:
@@ -57,7 +58,7 @@ def multilinear_upsample(
     return bordered(emit, y, [(0, 0)] * 2 + [(-f * (f > 1),) * 2 for f in factor], "constant")
 
 
-def _enlarged(emit: Emit, op: Resize, factor: Ints, x: Tensor) -> Tensor:
+def _enlarged(emit: Builder, op: Resize, factor: Ints, x: Value) -> Value:
     if len(factor) == 2:
         size = [dim * times for dim, times in zip(x.shape[2:], factor, strict=True)]
         return emit.move_axis(emit(op, emit.move_axis(x, 1, -1), size), -1, 1)
@@ -66,7 +67,7 @@ def _enlarged(emit: Emit, op: Resize, factor: Ints, x: Tensor) -> Tensor:
     return x
 
 
-def _need_divisors(emit: Emit, x: Tensor, factor: Ints) -> None:
+def _need_divisors(emit: Builder, x: Value, factor: Ints) -> None:
     need_positive("the factor", factor, x.rank - 2)
     for dim, step in zip(x.shape[2:], factor, strict=True):
         emit.env.same(dim // step * step, dim, f"a multiple of {step} and the dim")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.movement import bordered, need_border
 from delegate.formats.nnef.operations.registry import need_length
@@ -34,8 +35,14 @@ class NnefWindow:
         return [slide.padded(*pair) for slide, pair in zip(slides, self.padding, strict=True)]
 
     def forward(
-        self, emit: Emit, x: Tensor, size: Sequence[Dim], *, natural: Sequence[str], fill: float = 0
-    ) -> tuple[Tensor, list[Slide]]:
+        self,
+        emit: Builder,
+        x: Value,
+        size: Sequence[Dim],
+        *,
+        natural: Sequence[str],
+        fill: float = 0,
+    ) -> tuple[Value, list[Slide]]:
         """Over the last axes. A border is made here unless the caller's op gives it `natural`ly."""
         first = x.rank - len(size)
         slides = self.slides(x.shape[first:], size)
@@ -52,7 +59,7 @@ class NnefWindow:
         return bordered(emit, x, [(0, 0)] * first + made, self.border, fill), left
 
     def backward(
-        self, emit: Emit, x: Tensor, size: Sequence[Dim], output_shape: Sequence[int]
+        self, emit: Builder, x: Value, size: Sequence[Dim], output_shape: Sequence[int]
     ) -> list[Slide]:
         """Over the last axes: the slides that lead to `x`, from exactly the output's dims."""
         first = x.rank - len(size)
@@ -75,8 +82,8 @@ class NnefWindow:
         return exact
 
     def extended(
-        self, emit: Emit, x: Tensor, slides: Sequence[Slide]
-    ) -> tuple[Tensor, Sequence[Slide]]:
+        self, emit: Builder, x: Value, slides: Sequence[Slide]
+    ) -> tuple[Value, Sequence[Slide]]:
         """For a transposed op: `x` with the cells past its border that reach the output."""
         if self.border in ("constant", "ignore"):
             return x, slides
@@ -88,7 +95,7 @@ class NnefWindow:
         return bordered(emit, x, [[0, 0]] * (x.rank - len(slides)) + reach, self.border), wider
 
 
-def along(emit: Emit, x: Tensor, axis: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+def along(emit: Builder, x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
     """Changes one axis, which an op on images of one channel is shown as their height."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     y = change(emit.reshape(x, (dims.product(before), 1, x.shape[axis], dims.product(after))))

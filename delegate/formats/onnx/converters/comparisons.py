@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
 from delegate.builder.decomposition import Decompose
+from delegate.builder.value import Value
 from delegate.formats.onnx.registry import converts
 from delegate.ir.dims import Dim, never_negative
 from delegate.ops import logic, unary
@@ -30,11 +31,11 @@ def _possible_signs(gap: Dim) -> set[int]:
 
 
 def _comparing(op: logic.Relation, true_for: set[int]) -> Decompose:
-    def decompose(emit: Emit, a: Tensor, b: Tensor) -> Tensor:
+    def decompose(emit: Builder, a: Value, b: Value) -> Value:
         result = emit(op, a, b)
-        if result.is_constant or a.known.data is None or b.known.data is None:
+        if result.is_constant or a.operand.data is None or b.operand.data is None:
             return result
-        gaps = np.asarray(a.known.data.astype(object) - b.known.data.astype(object), object)
+        gaps = np.asarray(a.operand.data.astype(object) - b.operand.data.astype(object), object)
         signs = list(map(_possible_signs, gaps.ravel().tolist()))
         if any(s & true_for and s - true_for for s in signs):
             return result
@@ -48,12 +49,12 @@ for _name, _row in _TRUE_FOR.items():
 
 
 @converts("IsNaN")
-def is_nan(emit: Emit, x: Tensor) -> Tensor:
+def is_nan(emit: Builder, x: Value) -> Value:
     return emit(logic.NotEqual(), x, x)
 
 
 @converts("IsInf")
-def is_inf(emit: Emit, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_inf(emit: Builder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if detect_negative and detect_positive:
         x = emit(unary.Abs(), x)
     sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan

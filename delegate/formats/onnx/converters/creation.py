@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.onnx.registry import converts
 from delegate.formats.onnx.tensors import element_type
@@ -17,7 +18,7 @@ from delegate.ops import creation, elementwise, indexing, logic
 
 @converts("Constant")
 def constant(
-    emit: Emit,
+    emit: Builder,
     *,
     value: Array | None = None,
     sparse_value: Array | None = None,
@@ -25,7 +26,7 @@ def constant(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
-) -> Tensor:
+) -> Value:
     forms = {
         None: (value, sparse_value),
         "float32": (value_float, value_floats),
@@ -38,13 +39,13 @@ def constant(
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(emit: Emit, shape: Tensor, *, value: Array | None = None) -> Tensor:
+def constant_of_shape(emit: Builder, shape: Value, *, value: Array | None = None) -> Value:
     fill = np.float32(0) if value is None else value.reshape(())
     return emit(creation.Fill(), emit.constant(fill), shape)
 
 
 @converts("Range")
-def count(emit: Emit, start: Tensor, limit: Tensor, step: Tensor, *, stash_type: int = 1) -> Tensor:
+def count(emit: Builder, start: Value, limit: Value, step: Value, *, stash_type: int = 1) -> Value:
     """A step that leads away from the limit gives nothing, where RANGE would fail."""
     dtype = start.dtype
     wide = {"int16": np.dtype(np.int32), "float16": element_type(stash_type)}.get(dtype.name, dtype)
@@ -57,27 +58,27 @@ def count(emit: Emit, start: Tensor, limit: Tensor, step: Tensor, *, stash_type:
     return emit.cast(emit(creation.Range(), start, limit, step), dtype)
 
 
-def positions(emit: Emit, length: Dim) -> Tensor:
+def positions(emit: Builder, length: Dim) -> Value:
     """0, 1, ... up to a dim, as int64."""
     return emit(creation.Range(), *(emit.ints(dim, np.int64) for dim in (0, length, 1)))
 
 
-def _diagonals(emit: Emit, x: Tensor) -> Tensor:
+def _diagonals(emit: Builder, x: Value) -> Value:
     """For each element of the last two axes, how far above the main diagonal it is."""
     rows, columns = (positions(emit, dim) for dim in x.shape[-2:])
     return columns - emit.unsqueeze(rows, [1])
 
 
 @converts("EyeLike")
-def eye_like(emit: Emit, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    need_rank(x.known, "the input", 2)
+def eye_like(emit: Builder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    need_rank(x.operand, "the input", 2)
     ones = emit(logic.Equal(), _diagonals(emit, x), emit.constant(k, np.int64))
     return emit.cast(ones, x.dtype if dtype is None else element_type(dtype))
 
 
 @converts("Trilu")
-def trilu(emit: Emit, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    need_rank(x.known, "the input", 2, MAX_RANK)
+def trilu(emit: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    need_rank(x.operand, "the input", 2, MAX_RANK)
     edge = emit.reshape(k, ()) if k else emit.constant(0, np.int64)
     kept = emit(logic.GreaterEqual() if upper else logic.LessEqual(), _diagonals(emit, x), edge)
     return emit(logic.SelectV2(), kept, x, x.like(0))
@@ -85,8 +86,8 @@ def trilu(emit: Emit, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> 
 
 @converts("OneHot")
 def one_hot(
-    emit: Emit, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, opset: int
-) -> Tensor:
+    emit: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1, opset: int
+) -> Value:
     indices, depth = emit.cast(indices, np.int64), emit.cast(emit.reshape(depth, ()), np.int64)
     if opset >= 11:
         is_negative = emit(logic.Less(), indices, indices.like(0))

@@ -5,8 +5,9 @@ from functools import reduce
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
 from delegate.builder.decomposition import Decompose
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts, one_of
 from delegate.formats.onnx.tensors import element_type
@@ -16,7 +17,7 @@ from delegate.ops.quantization import Bitcast
 
 _SAME = {
     elementwise: "Add Sub Mul Div BitwiseAnd BitwiseOr BitwiseXor",
-    activations: "Tanh HardSwish",
+    activations: "Tanh HardSwish Mish",
     unary: "Neg Sqrt Exp Expm1 Log Log1p Floor Ceil Round Erf Softplus"
     " Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh",
 }
@@ -49,27 +50,27 @@ converts("Min")(_in_turn(elementwise.Minimum()))
 
 
 @converts("Mean")
-def mean(emit: Emit, *inputs: Tensor) -> Tensor:
-    return reduce(Tensor.__add__, inputs) / len(inputs)
+def mean(emit: Builder, *inputs: Value) -> Value:
+    return reduce(Value.__add__, inputs) / len(inputs)
 
 
 @converts("Abs")
-def absolute(emit: Emit, x: Tensor) -> Tensor:
+def absolute(emit: Builder, x: Value) -> Value:
     return x if x.dtype.kind == "u" else emit(unary.Abs(), x)
 
 
 @converts("Sign")
-def sign(emit: Emit, x: Tensor) -> Tensor:
+def sign(emit: Builder, x: Value) -> Value:
     return clip(emit, x, None, x.like(1)) if x.dtype.kind == "u" else emit(unary.Sign(), x)
 
 
 @converts("Reciprocal")
-def reciprocal(emit: Emit, x: Tensor) -> Tensor:
+def reciprocal(emit: Builder, x: Value) -> Value:
     return 1 / x
 
 
 @converts("Pow")
-def power(emit: Emit, x: Tensor, y: Tensor) -> Tensor:
+def power(emit: Builder, x: Value, y: Value) -> Value:
     if y.rank <= x.rank and y.shape in ((), (1,)) and y.values == [2]:
         return x * x
     common = np.dtype(np.float64) if x.dtype.kind != "f" and y.dtype.kind == "f" else x.dtype
@@ -77,17 +78,17 @@ def power(emit: Emit, x: Tensor, y: Tensor) -> Tensor:
 
 
 @converts("Mod")
-def mod(emit: Emit, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def mod(emit: Builder, a: Value, b: Value, *, fmod: int = 0) -> Value:
     return emit(elementwise.TruncateMod() if fmod else elementwise.FloorMod(), a, b)
 
 
 @converts("BitwiseNot")
-def bitwise_not(emit: Emit, x: Tensor) -> Tensor:
+def bitwise_not(emit: Builder, x: Value) -> Value:
     return emit(elementwise.BitwiseXor(), x, emit.constant(np.array(-1).astype(x.dtype)))
 
 
 @converts("BitShift")
-def bit_shift(emit: Emit, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+def bit_shift(emit: Builder, x: Value, y: Value, *, direction: str) -> Value:
     """A count that is negative, or not below the width, shifts every bit out."""
     width = 8 * x.dtype.itemsize
     inside = emit(logic.Equal(), count := clip(emit, y, y.like(0), y.like(width - 1)), y)
@@ -100,7 +101,7 @@ def bit_shift(emit: Emit, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return emit(logic.SelectV2(), inside, shifted, emptied)
 
 
-def clip(emit: Emit, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+def clip(emit: Builder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     low, high = (bound and emit.reshape(bound, ()) for bound in (low, high))
     limits = _number(low, -math.inf), _number(high, math.inf)
     if x.dtype in (np.float32, np.float16) and limits in _RECTIFIERS:
@@ -109,15 +110,15 @@ def clip(emit: Emit, x: Tensor, low: Tensor | None = None, high: Tensor | None =
     return emit(elementwise.Minimum(), x, high) if high else x
 
 
-def _number(bound: Tensor | None, default: float) -> float:
+def _number(bound: Value | None, default: float) -> float:
     """NaN, which equals no limit, if the bound is not a constant."""
     return default if bound is None else math.nan if bound.data is None else bound.data.item()
 
 
 @converts("Clip", since=11)
 def clip_by_inputs(
-    emit: Emit, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
-) -> Tensor:
+    emit: Builder, x: Value, low: Value | None = None, high: Value | None = None
+) -> Value:
     """A bound that is left out is the type's finite limit, which an infinity is clipped to."""
     if x.dtype.kind != "f":
         return clip(emit, x, low, high)
@@ -128,84 +129,84 @@ def clip_by_inputs(
 
 @converts("Clip")
 def clip_by_attributes(
-    emit: Emit, x: Tensor, *, min: float | None = None, max: float | None = None
-) -> Tensor:
+    emit: Builder, x: Value, *, min: float | None = None, max: float | None = None
+) -> Value:
     bounds = (None if bound is None else x.like(bound) for bound in (min, max))
     return clip_by_inputs(emit, x, *bounds)
 
 
 @converts("Relu")
-def relu(emit: Emit, x: Tensor) -> Tensor:
+def relu(emit: Builder, x: Value) -> Value:
     return clip(emit, x, x.like(0))
 
 
 @converts("LeakyRelu")
-def leaky_relu(emit: Emit, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+def leaky_relu(emit: Builder, x: Value, *, alpha: float = 0.01) -> Value:
     return emit(activations.LeakyRelu(alpha=alpha), x)
 
 
 @converts("PRelu")
-def prelu(emit: Emit, x: Tensor, slope: Tensor) -> Tensor:
+def prelu(emit: Builder, x: Value, slope: Value) -> Value:
     return emit(activations.Prelu(), x, slope)
 
 
 @converts("Elu")
-def elu(emit: Emit, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def elu(emit: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     return emit(activations.Elu(alpha=alpha), x)
 
 
 @converts("Selu")
-def selu(emit: Emit, x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
+def selu(emit: Builder, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
     return elu(emit, x, alpha=alpha) * gamma
 
 
 @converts("HardSigmoid")
-def hard_sigmoid(emit: Emit, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+def hard_sigmoid(emit: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return clip(emit, x * alpha + beta, x.like(0), x.like(1))
 
 
 @converts("Gelu")
-def gelu(emit: Emit, x: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(emit: Builder, x: Value, *, approximate: str = "none") -> Value:
     approximate = one_of("approximate", approximate, "none", "tanh")
     return emit(activations.Gelu(approximate=approximate == "tanh"), x)
 
 
 @converts("Cast")
-def cast(emit: Emit, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(emit: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """The last two attributes concern only the 8-bit floats, which we lack."""
     return emit.cast(x, element_type(to))
 
 
 @converts("CastLike")
 def cast_like(
-    emit: Emit, x: Tensor, other: Tensor, *, saturate: int = 1, round_mode: str = "up"
-) -> Tensor:
+    emit: Builder, x: Value, other: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
     return emit.cast(x, other.dtype)
 
 
 @converts("BitCast")
-def bit_cast(emit: Emit, x: Tensor, *, to: int) -> Tensor:
+def bit_cast(emit: Builder, x: Value, *, to: int) -> Value:
     if (dtype := element_type(to)).itemsize != x.dtype.itemsize:
         raise OpError(f"{x.dtype} and {dtype} differ in width")
     return emit(Bitcast(width=dtype.itemsize), x, like=dtype)
 
 
 @converts("Identity")
-def identity(emit: Emit, x: Tensor) -> Tensor:
+def identity(emit: Builder, x: Value) -> Value:
     return x
 
 
 @converts("Dropout")
 def dropout(
-    emit: Emit,
-    x: Tensor,
-    rate: Tensor | None = None,
-    training: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    rate: Value | None = None,
+    training: Value | None = None,
     *,
     ratio: float = 0.5,
     seed: int = 0,
     opset: int,
-) -> list[Tensor]:
+) -> list[Value]:
     if training and training.values != [False] and not (rate and rate.values == [0]):
         raise UnsupportedError("training mode draws random numbers")
     return [x, emit.broadcast(emit.constant(1, bool if opset >= 10 else x.dtype), x.shape)]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.converters.creation import positions
 from delegate.formats.onnx.registry import converts, one_of
@@ -13,7 +14,7 @@ from delegate.ir.shape_env import need_rank, resolve_axis
 from delegate.ops import creation, elementwise, indexing, scattering
 
 
-def _may_be_negative(indices: Tensor) -> bool:
+def _may_be_negative(indices: Value) -> bool:
     return indices.data is None or bool((indices.data < 0).any())
 
 
@@ -23,7 +24,7 @@ def _combine(reduction: str) -> scattering.Combine:
 
 
 @converts("Gather")
-def gather(emit: Emit, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather(emit: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = resolve_axis(axis, x.rank)
     if (known := indices.data) is not None and isinstance(dim := x.shape[axis], int):
         indexing.need_within(known, dim, from_end=True)
@@ -33,12 +34,12 @@ def gather(emit: Emit, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 @converts("GatherElements")
-def gather_elements(emit: Emit, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather_elements(emit: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return emit(scattering.GatherElements(axis=axis), x, indices)
 
 
 @converts("GatherND")
-def gather_nd(emit: Emit, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(emit: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if not 0 <= batch_dims < min(x.rank, indices.rank):
         raise OpError(f"batch_dims {batch_dims} does not suit {x.type} and {indices.type}")
     if not isinstance(indices.shape[-1], int):
@@ -50,7 +51,7 @@ def gather_nd(emit: Emit, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
     return emit(indexing.GatherNd(from_end=_may_be_negative(indices)), x, coordinates)
 
 
-def _counting(emit: Emit, shape: Shape, axis: int) -> Tensor:
+def _counting(emit: Builder, shape: Shape, axis: int) -> Value:
     """A tensor whose elements are their own coordinates on one axis."""
     line = emit.unsqueeze(positions(emit, shape[axis]), range(1, len(shape) - axis))
     return emit.broadcast(line, shape)
@@ -58,36 +59,36 @@ def _counting(emit: Emit, shape: Shape, axis: int) -> Tensor:
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(
-    emit: Emit,
-    x: Tensor,
-    indices: Tensor,
-    updates: Tensor,
+    emit: Builder,
+    x: Value,
+    indices: Value,
+    updates: Value,
     *,
     axis: int = 0,
     reduction: str = "none",
-) -> Tensor:
+) -> Value:
     op = scattering.ScatterElements(axis=axis, combine=_combine(reduction))
     return emit(op, x, indices, updates)
 
 
 @converts("ScatterND")
 def scatter_nd(
-    emit: Emit, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
-) -> Tensor:
+    emit: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
     return emit(scattering.ScatterNdUpdate(combine=_combine(reduction)), x, indices, updates)
 
 
 @converts("TensorScatter")
 def tensor_scatter(
-    emit: Emit,
-    cache: Tensor,
-    update: Tensor,
-    starts: Tensor | None = None,
+    emit: Builder,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
     *,
     axis: int = -2,
     mode: str = "linear",
-) -> Tensor:
-    need_rank(update.known, "the update", cache.rank)
+) -> Value:
+    need_rank(update.operand, "the update", cache.rank)
     axis = resolve_axis(axis, cache.rank)
     places = _counting(emit, update.shape, axis)
     if starts:
@@ -98,12 +99,12 @@ def tensor_scatter(
 
 
 @converts("NonZero")
-def non_zero(emit: Emit, x: Tensor) -> Tensor:
+def non_zero(emit: Builder, x: Value) -> Value:
     return emit.transpose(emit(creation.Where(), x), (1, 0))
 
 
 @converts("Compress")
-def compress(emit: Emit, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    need_rank(condition.known, "the condition", 1)
+def compress(emit: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    need_rank(condition.operand, "the condition", 1)
     kept = emit.squeeze(emit(creation.Where(), condition), [1])
     return emit(indexing.Gather(axis=axis or 0), emit.reshape(x, [-1]) if axis is None else x, kept)

@@ -5,39 +5,41 @@ from functools import partial
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts
 from delegate.formats.slides import Slide, windows
 from delegate.ir import dims
 from delegate.ir.shape_env import resolve_axis
 from delegate.ops import elementwise, indexing, logic, normalization, reduction, sorting, unary
+from delegate.ops.transformer import LayerNorm, RmsNorm
 
 _STASH_TYPES = {1: np.float32, 10: np.float16, 11: np.float64}
 
 
-def _softmax(emit: Emit, x: Tensor, axis: int) -> Tensor:
+def _softmax(emit: Builder, x: Value, axis: int) -> Value:
     return emit(normalization.Softmax(axis=-1 if axis == x.rank - 1 else axis), x)
 
 
-def _log_softmax(emit: Emit, x: Tensor, axis: int) -> Tensor:
+def _log_softmax(emit: Builder, x: Value, axis: int) -> Value:
     return emit(normalization.LogSoftmax(axis=-1 if axis == x.rank - 1 else axis), x)
 
 
-def _hardmax(emit: Emit, x: Tensor, axis: int) -> Tensor:
+def _hardmax(emit: Builder, x: Value, axis: int) -> Value:
     first = emit(sorting.ArgMax(), x, axis)
     op = indexing.OneHot(axis=axis)
     return emit(op, first, x.shape[axis], x.like(1), x.like(0), like=x.dtype)
 
 
-Rule = Callable[[Emit, Tensor, int], Tensor]
+Rule = Callable[[Builder, Value, int], Value]
 
 
-def _along_axis(rule: Rule, emit: Emit, x: Tensor, *, axis: int = -1) -> Tensor:
+def _along_axis(rule: Rule, emit: Builder, x: Value, *, axis: int = -1) -> Value:
     return rule(emit, x, resolve_axis(axis, x.rank))
 
 
-def _from_axis_on(rule: Rule, emit: Emit, x: Tensor, *, axis: int = 1) -> Tensor:
+def _from_axis_on(rule: Rule, emit: Builder, x: Value, *, axis: int = 1) -> Value:
     """Before opset 13, the axis and all those after it count as one."""
     axis = resolve_axis(axis, x.rank)
     rows = emit.reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
@@ -49,34 +51,34 @@ for _name, _rule in {"Softmax": _softmax, "LogSoftmax": _log_softmax, "Hardmax":
     converts(_name, since=13)(partial(_along_axis, _rule))
 
 
-def _mean(emit: Emit, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _mean(emit: Builder, x: Value, axes: Sequence[int]) -> Value:
     return emit(reduction.Mean(keep_dims=True), x, list(axes))
 
 
-def _moments(emit: Emit, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(emit: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     """The mean, each element's distance from it, and the variance."""
     mean = _mean(emit, x, axes)
     centred = x - mean
     return mean, centred, _mean(emit, centred * centred, axes)
 
 
-def _standardized(emit: Emit, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+def _standardized(emit: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
     _, centred, variance = _moments(emit, x, axes)
     return centred * emit(unary.Rsqrt(), variance + epsilon)
 
 
-def _wide(emit: Emit, x: Tensor) -> Tensor:
+def _wide(emit: Builder, x: Value) -> Value:
     """Squares overflow float16 from 256 on."""
     return emit.cast(x, np.promote_types(x.dtype, np.float32))
 
 
-def _stashed(emit: Emit, x: Tensor, stash_type: int) -> Tensor:
+def _stashed(emit: Builder, x: Value, stash_type: int) -> Value:
     if stash_type not in _STASH_TYPES:
         raise UnsupportedError(f"the stash_type {stash_type} is not supported")
     return emit.cast(x, _STASH_TYPES[stash_type])
 
 
-def _per_channel(emit: Emit, values: Tensor, x: Tensor) -> Tensor:
+def _per_channel(emit: Builder, values: Value, x: Value) -> Value:
     """Shaped to broadcast against `x`. A vector is a batch with one channel."""
     channels = x.shape[1] if x.rank > 1 else 1
     emit.env.same_shape(values.shape, (channels,), "the shapes of a parameter and the channels")
@@ -85,18 +87,18 @@ def _per_channel(emit: Emit, values: Tensor, x: Tensor) -> Tensor:
 
 @converts("BatchNormalization")
 def batch_normalization(
-    emit: Emit,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
+    emit: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> list[Tensor]:
+) -> list[Value]:
     running = []
     if training_mode:
         own_mean, _, own_variance = _moments(emit, _wide(emit, x), [0, *range(2, x.rank)])
@@ -117,23 +119,26 @@ def batch_normalization(
 
 @converts("InstanceNormalization")
 def instance_normalization(
-    emit: Emit, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
-) -> Tensor:
+    emit: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
     y = emit.cast(_standardized(emit, _wide(emit, x), range(2, x.rank), epsilon), x.dtype)
     return y * _per_channel(emit, scale, x) + _per_channel(emit, bias, x)
 
 
 @converts("LayerNormalization")
 def layer_normalization(
-    emit: Emit,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> list[Tensor]:
+    outputs: int,
+) -> list[Value]:
+    if outputs == 1 and stash_type == 1 and x.dtype != np.float64:
+        return [emit(LayerNorm(axis=axis, epsilon=epsilon), x, scale, bias)]
     axes = range(resolve_axis(axis, x.rank), x.rank)
     mean, centred, variance = _moments(emit, _stashed(emit, x, stash_type), axes)
     inverse = emit(unary.Rsqrt(), variance + epsilon)
@@ -143,14 +148,16 @@ def layer_normalization(
 
 @converts("RMSNormalization")
 def rms_normalization(
-    emit: Emit,
-    x: Tensor,
-    scale: Tensor,
+    emit: Builder,
+    x: Value,
+    scale: Value,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Tensor:
+) -> Value:
+    if stash_type == 1 and x.dtype == scale.dtype != np.float64:
+        return emit(RmsNorm(axis=axis, epsilon=epsilon), x, scale)
     x = _stashed(emit, x, stash_type)
     energy = _mean(emit, x * x, range(resolve_axis(axis, x.rank), x.rank))
     return emit.cast(x * emit(unary.Rsqrt(), energy + epsilon), scale.dtype) * scale
@@ -158,16 +165,16 @@ def rms_normalization(
 
 @converts("GroupNormalization")
 def group_normalization(
-    emit: Emit,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
+    emit: Builder,
+    x: Value,
+    scale: Value,
+    bias: Value,
     *,
     opset: int,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Tensor:
+) -> Value:
     batch, channels, *rest = x.shape
     if num_groups < 1 or (isinstance(channels, int) and channels % num_groups):
         raise OpError(f"{channels} channels cannot be split into {num_groups} groups")
@@ -180,14 +187,14 @@ def group_normalization(
 
 @converts("MeanVarianceNormalization")
 def mean_variance_normalization(
-    emit: Emit, x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
-) -> Tensor:
+    emit: Builder, x: Value, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
     _, centred, variance = _moments(emit, _wide(emit, x), axes or range(x.rank))
     return emit.cast(centred / (emit(unary.Sqrt(), variance) + epsilon), x.dtype)
 
 
 @converts("LpNormalization")
-def lp_normalization(emit: Emit, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+def lp_normalization(emit: Builder, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     """L2_NORMALIZATION would differ for a norm below its floor of 1e-6."""
     if p not in (1, 2):
         raise UnsupportedError(f"p must be 1 or 2, not {p}")
@@ -201,8 +208,14 @@ def lp_normalization(emit: Emit, x: Tensor, *, axis: int = -1, p: int = 2) -> Te
 
 @converts("LRN")
 def lrn(
-    emit: Emit, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Tensor:
+    emit: Builder,
+    x: Value,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+) -> Value:
     slide = Slide(size, before=(size - 1) // 2, after=size // 2)
     if size % 2:
         op = normalization.LocalResponseNormalization(

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts
 from delegate.ir import dims
@@ -14,11 +15,11 @@ from delegate.text import quoted
 _TERM = r"[A-Za-z]*(?:\.\.\.[A-Za-z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
 
-Labelled = tuple[Tensor, list[str]]
+Labelled = tuple[Value, list[str]]
 
 
 @converts("MatMul")
-def mat_mul(emit: Emit, a: Tensor, b: Tensor) -> Tensor:
+def mat_mul(emit: Builder, a: Value, b: Value) -> Value:
     if 0 in (a.rank, b.rank):
         raise OpError("a scalar is not a matrix")
     if b.rank == 2 and _is_weights(b):
@@ -33,16 +34,16 @@ def mat_mul(emit: Emit, a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Gemm")
 def gemm(
-    emit: Emit,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    emit: Builder,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Tensor:
+) -> Value:
     if a.rank == 0 or b.rank != 2:
         raise OpError(f"{a.type} cannot be multiplied by {b.type}")
     if a.dtype.kind != "f" and (alpha, beta) != (1, 1):
@@ -66,17 +67,17 @@ def gemm(
     return y + c if c else y
 
 
-def _is_weights(b: Tensor) -> bool:
+def _is_weights(b: Value) -> bool:
     return b.is_constant and b.type.kind in ("float32", "float16") and 0 not in b.shape
 
 
 @converts("Det")
-def det(emit: Emit, x: Tensor) -> Tensor:
+def det(emit: Builder, x: Value) -> Value:
     return emit(matmul.Determinant(), x)
 
 
 @converts("Einsum")
-def einsum(emit: Emit, *inputs: Tensor, equation: str) -> Tensor:
+def einsum(emit: Builder, *inputs: Value, equation: str) -> Value:
     """Contracts from left to right, each pair by one BATCH_MATMUL."""
     terms, wanted = _parsed(equation, [x.rank for x in inputs])
     operands = [_diagonal(emit, x, labels) for x, labels in zip(inputs, terms, strict=True)]
@@ -112,11 +113,11 @@ def _parsed(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[
     return listed, wanted
 
 
-def _ordered(emit: Emit, operand: Labelled, order: Sequence[str]) -> Tensor:
+def _ordered(emit: Builder, operand: Labelled, order: Sequence[str]) -> Value:
     return emit.transpose(operand[0], [operand[1].index(label) for label in order])
 
 
-def _diagonal(emit: Emit, x: Tensor, labels: list[str]) -> Labelled:
+def _diagonal(emit: Builder, x: Value, labels: list[str]) -> Labelled:
     """Takes the diagonal wherever a label is repeated."""
     for second, label in enumerate(labels):
         if (first := labels.index(label)) < second:
@@ -129,14 +130,14 @@ def _diagonal(emit: Emit, x: Tensor, labels: list[str]) -> Labelled:
     return x, labels
 
 
-def _summed(emit: Emit, operand: Labelled, kept: set[str]) -> Labelled:
+def _summed(emit: Builder, operand: Labelled, kept: set[str]) -> Labelled:
     x, labels = operand
     if axes := [axis for axis, label in enumerate(labels) if label not in kept]:
         x = emit(reduction.Sum(), x, axes)
     return x, [label for label in labels if label in kept]
 
 
-def _contracted(emit: Emit, a: Labelled, b: Labelled, kept: set[str]) -> Labelled:
+def _contracted(emit: Builder, a: Labelled, b: Labelled, kept: set[str]) -> Labelled:
     left, right = (dict(zip(labels, x.shape, strict=True)) for x, labels in (a, b))
     shared = [label for label in left if label in right]
     # A dim of 1 broadcasts, which the contracted axis of a matrix product does not.
@@ -146,7 +147,7 @@ def _contracted(emit: Emit, a: Labelled, b: Labelled, kept: set[str]) -> Labelle
     for label in inner:
         emit.env.same(left[label], right[label], f"the dims of {label}")
 
-    def stacked(operand: Labelled, sizes: dict[str, Dim], *groups: list[str]) -> Tensor:
+    def stacked(operand: Labelled, sizes: dict[str, Dim], *groups: list[str]) -> Value:
         x = _ordered(emit, operand, [*batch, *groups[0], *groups[1]])
         merged = (dims.product(sizes[label] for label in group) for group in groups)
         return emit.reshape(x, (*x.shape[: len(batch)], *merged))

@@ -1,8 +1,8 @@
 """Quantization, and the products of integers.
 
 ONNX's tensors have no scales: each node that reads integers says what they mean. Where it says so
-with constants, a decomposition uses QUANTIZE and DEQUANTIZE, which graph/fusion.py can join to the op
-between them. Otherwise it spells out the arithmetic.
+with constants, a decomposition uses QUANTIZE and DEQUANTIZE, which graph/fusion.py can join to the
+op between them. Otherwise it spells out the arithmetic.
 """
 
 import math
@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.converters.products import mat_mul
 from delegate.formats.onnx.converters.sliding import conv
@@ -28,17 +29,17 @@ _EXACT_IN_FLOAT32 = 2**24
 
 @converts("QuantizeLinear")
 def quantize(
-    emit: Emit,
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Tensor:
+) -> Value:
     """`saturate` concerns only 8-bit floats."""
     named = element_type(output_dtype) if output_dtype else None
     dtype = zero_point.dtype if zero_point else named or np.dtype(np.uint8)
@@ -63,15 +64,15 @@ def quantize(
 
 @converts("DequantizeLinear")
 def dequantize(
-    emit: Emit,
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Tensor:
+) -> Value:
     real = element_type(output_dtype) if output_dtype else scale.dtype
     if x.dtype.kind not in "iu" or x.dtype.itemsize > 4 or real.kind != "f":
         raise UnsupportedError(f"dequantizing {x.dtype} to {real} is not supported")
@@ -86,7 +87,7 @@ def dequantize(
 
 
 @converts("DynamicQuantizeLinear")
-def quantize_dynamically(emit: Emit, x: Tensor) -> list[Tensor]:
+def quantize_dynamically(emit: Builder, x: Value) -> list[Value]:
     """For an input of zeros the specification divides 0 by 0. ONNX Runtime's scale of 1 is used."""
     axes, zero = list(range(x.rank)), x.like(0)
     low = emit(elementwise.Minimum(), emit(reduction.ReduceMin(), x, emit.ints(axes)), zero)
@@ -100,8 +101,8 @@ def quantize_dynamically(emit: Emit, x: Tensor) -> list[Tensor]:
 
 @converts("MatMulInteger")
 def integer_product(
-    emit: Emit, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
-) -> Tensor:
+    emit: Builder, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
     _check_bytes(a, b)
     left = _centred(emit, a, a_zero and _by_row(emit, a_zero, a))
     return mat_mul(emit, left, _centred(emit, b, b_zero and _by_column(emit, b_zero)))
@@ -109,13 +110,13 @@ def integer_product(
 
 @converts("ConvInteger")
 def integer_convolution(
-    emit: Emit,
-    x: Tensor,
-    w: Tensor,
-    x_zero: Tensor | None = None,
-    w_zero: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
     **attributes: Any,
-) -> Tensor:
+) -> Value:
     """Float32 convolutions, of weights cut into digits small enough for each sum to be exact."""
     _check_bytes(x, w)
     image = emit.cast(_centred(emit, x, x_zero and _scalar(emit, x_zero)), np.float32)
@@ -125,7 +126,7 @@ def integer_convolution(
     if base < 2:
         raise UnsupportedError(f"a filter of {terms:,} values for each output is too large")
 
-    def product(digits: Tensor, largest: int) -> Tensor:
+    def product(digits: Value, largest: int) -> Value:
         if largest <= base:
             return emit.cast(
                 conv(emit, image, emit.cast(digits, np.float32), **attributes), np.int32
@@ -138,16 +139,16 @@ def integer_convolution(
 
 @converts("QLinearMatMul")
 def quantized_product(
-    emit: Emit,
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    y_scale: Tensor,
-    y_zero: Tensor,
-) -> Tensor:
+    emit: Builder,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
     _check_bytes(a, b)
     if _is_fixed(a_scale, a_zero, y_scale, y_zero) and _is_fixed(b_scale, b_zero, listed=True):
         real = dequantize(emit, a, a_scale, a_zero), dequantize(emit, b, b_scale, b_zero, axis=-1)
@@ -159,18 +160,18 @@ def quantized_product(
 
 @converts("QLinearConv")
 def quantized_convolution(
-    emit: Emit,
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor,
-    w: Tensor,
-    w_scale: Tensor,
-    w_zero: Tensor,
-    y_scale: Tensor,
-    y_zero: Tensor,
-    bias: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
     **attributes: Any,
-) -> Tensor:
+) -> Value:
     _check_bytes(x, w)
     if (
         _is_fixed(x_scale, x_zero, y_scale, y_zero)
@@ -193,18 +194,18 @@ def quantized_convolution(
     return _rescaled(emit, sums, *scales, _scalar(emit, y_zero))
 
 
-def _is_one(parameter: Tensor) -> bool:
+def _is_one(parameter: Value) -> bool:
     return parameter.shape in ((), (1,))
 
 
-def _is_fixed(*parameters: Tensor, listed: bool = False) -> bool:
+def _is_fixed(*parameters: Value, listed: bool = False) -> bool:
     """Whether they are constants, each of one value or, if `listed`, of one for each channel."""
-    fits: Callable[[Tensor], bool] = (lambda p: p.rank <= 1) if listed else _is_one
+    fits: Callable[[Value], bool] = (lambda p: p.rank <= 1) if listed else _is_one
     return all(p.is_constant and fits(p) and p.dtype != np.float16 for p in parameters)
 
 
 def _quantization(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int
+    x: Value, scale: Value, zero_point: Value | None, axis: int
 ) -> Quantization | None:
     """The parameters as a tensor's type can hold them, if it can."""
     scales = scale.data
@@ -222,13 +223,13 @@ def _quantization(
     return Quantization(tuple(scales.ravel().tolist()), tuple(points.tolist()), along)
 
 
-def _scalar(emit: Emit, parameter: Tensor) -> Tensor:
+def _scalar(emit: Builder, parameter: Value) -> Value:
     if not _is_one(parameter):
         raise OpError(f"a scale or zero point must be one value here, but is {parameter.type}")
     return emit.reshape(parameter, ())
 
 
-def _spread(emit: Emit, parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _spread(emit: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """Scales or zero points, shaped to broadcast against `x`."""
     if _is_one(parameter):
         return _scalar(emit, parameter)
@@ -245,32 +246,32 @@ def _spread(emit: Emit, parameter: Tensor, x: Tensor, axis: int, block_size: int
     return emit(indexing.Gather(axis=axis), parameter, owners)
 
 
-def _by_row(emit: Emit, parameter: Tensor, matrix: Tensor) -> Tensor:
+def _by_row(emit: Builder, parameter: Value, matrix: Value) -> Value:
     return _spread(emit, parameter, matrix, -2) if parameter.rank <= 1 else parameter
 
 
-def _by_column(emit: Emit, parameter: Tensor) -> Tensor:
+def _by_column(emit: Builder, parameter: Value) -> Value:
     return _scalar(emit, parameter) if _is_one(parameter) else parameter
 
 
-def _check_bytes(*operands: Tensor) -> None:
+def _check_bytes(*operands: Value) -> None:
     for x in operands:
         if x.dtype not in (np.int8, np.uint8):
             raise UnsupportedError(f"it takes int8 and uint8, not {x.dtype}")
 
 
-def _check_zero_point(x: Tensor, zero_point: Tensor | None) -> None:
+def _check_zero_point(x: Value, zero_point: Value | None) -> None:
     if zero_point and zero_point.dtype != x.dtype:
         raise OpError(f"the zero point is {zero_point.dtype}, but its tensor is {x.dtype}")
 
 
-def _centred(emit: Emit, x: Tensor, zero_point: Tensor | None) -> Tensor:
+def _centred(emit: Builder, x: Value, zero_point: Value | None) -> Value:
     _check_zero_point(x, zero_point)
     wide = emit.cast(x, np.int32)
     return wide - emit.cast(zero_point, np.int32) if zero_point else wide
 
 
-def _saturated(emit: Emit, steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+def _saturated(emit: Builder, steps: Value, zero_point: Value | None, dtype: DType) -> Value:
     """Rounds with ties to even, and then adds the zero point."""
     steps, limits = emit(unary.Round(), emit.cast(steps, np.float32)), np.iinfo(dtype)
     if zero_point:
@@ -280,8 +281,8 @@ def _saturated(emit: Emit, steps: Tensor, zero_point: Tensor | None, dtype: DTyp
 
 
 def _rescaled(
-    emit: Emit, sums: Tensor, left: Tensor, right: Tensor, scale: Tensor, zero_point: Tensor
-) -> Tensor:
+    emit: Builder, sums: Value, left: Value, right: Value, scale: Value, zero_point: Value
+) -> Value:
     _check_bytes(zero_point)
     sums, left, right, scale = (emit.cast(x, np.float32) for x in (sums, left, right, scale))
     return _saturated(emit, sums * (left * right / scale), zero_point, zero_point.dtype)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts
 from delegate.kernels.recurrence import CellActivation
@@ -31,35 +32,37 @@ _TFLITE_GATES = (0, 2, 3, 1)
 
 
 @converts("RNN")
-def rnn(emit: Emit, *inputs: Any, **attributes: Any) -> list[Tensor]:
+def rnn(emit: Builder, *inputs: Any, **attributes: Any) -> list[Value]:
     return _layer(emit, GeneralRnn, {}, *inputs, **attributes)
 
 
 @converts("GRU")
-def gru(emit: Emit, *inputs: Any, linear_before_reset: int = 0, **attributes: Any) -> list[Tensor]:
+def gru(
+    emit: Builder, *inputs: Any, linear_before_reset: int = 0, **attributes: Any
+) -> list[Value]:
     own = {"linear_before_reset": bool(linear_before_reset)}
     return _layer(emit, Gru, own, *inputs, **attributes)
 
 
 @converts("LSTM")
 def long_short_term_memory(
-    emit: Emit, *inputs: Any, input_forget: int = 0, **attributes: Any
-) -> list[Tensor]:
+    emit: Builder, *inputs: Any, input_forget: int = 0, **attributes: Any
+) -> list[Value]:
     return _layer(emit, GeneralLstm, {"coupled": bool(input_forget)}, *inputs, **attributes)
 
 
 def _layer(
-    emit: Emit,
+    emit: Builder,
     kind: type[Sequential],
     own: dict[str, Any],
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    initial_c: Tensor | None = None,
-    peepholes: Tensor | None = None,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
     *,
     activation_alpha: tuple[float, ...] = (),
     activation_beta: tuple[float, ...] = (),
@@ -68,7 +71,7 @@ def _layer(
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
-) -> list[Tensor]:
+) -> list[Value]:
     if direction not in _BACKWARD or layout not in (0, 1):
         raise UnsupportedError(f"the direction {quoted(direction)} or the layout is not supported")
     if (x.rank, w.rank, r.rank) != (3, 3, 3):
@@ -85,7 +88,7 @@ def _layer(
     if lengths and set(lengths.values or [None]) == {x.shape[0]}:
         lengths = None
 
-    def part(stacked: Tensor | None, way: int, *shape: Any) -> Tensor:
+    def part(stacked: Value | None, way: int, *shape: Any) -> Value:
         """One direction's share of an input, which is zeros if it is omitted."""
         if stacked is None:
             return emit.broadcast(x.like(0), shape)
@@ -127,12 +130,12 @@ def _dealt(
     return tuple(next(values, defaults[name]) if name in defaults else 0.0 for name in names)
 
 
-def _cut(emit: Emit, stacked: Tensor, count: int) -> list[Tensor]:
+def _cut(emit: Builder, stacked: Value, count: int) -> list[Value]:
     size = stacked.shape[0] // count
     return [emit.slice(stacked, 0, i * size, (i + 1) * size) for i in range(count)]
 
 
-def _is_ordinary(op: Sequential, x: Tensor) -> bool:
+def _is_ordinary(op: Sequential, x: Value) -> bool:
     if op.clip is not None or x.dtype == np.float64:
         return False
     if isinstance(op, GeneralLstm):
@@ -141,8 +144,8 @@ def _is_ordinary(op: Sequential, x: Tensor) -> bool:
 
 
 def _ordinary(
-    emit: Emit, op: Sequential, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, *rest: Tensor
-) -> tuple[Tensor, ...]:
+    emit: Builder, op: Sequential, x: Value, w: Value, r: Value, bias: Value, *rest: Value
+) -> tuple[Value, ...]:
     if op.backward:
         forward = replace(op, backward=False)
         y, *last = _ordinary(emit, forward, emit(Reverse(), x, [0]), w, r, bias, *rest)
@@ -154,7 +157,7 @@ def _ordinary(
     weights, recurrents, biases = (
         [gates[i] for i in _TFLITE_GATES] for gates in (_cut(emit, t, 4) for t in (w, r, bias))
     )
-    peepholes: list[Tensor | None] = [None] * 3
+    peepholes: list[Value | None] = [None] * 3
     if len(rest) == 3:
         peepholes = [emit.without_axis(emit.slice(rest[2], 0, i, i + 1), 0) for i in (0, 2, 1)]
     inputs = (*weights, *recurrents, *peepholes, *biases, None, None, *rest[:2])

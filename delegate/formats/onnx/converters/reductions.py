@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
 from delegate.builder.decomposition import Decompose
+from delegate.builder.value import Value
 from delegate.formats.onnx.converters.elementwise import absolute, bitwise_not
 from delegate.formats.onnx.converters.shapes import length_of
 from delegate.formats.onnx.registry import converts
@@ -20,23 +21,23 @@ from delegate.ops import logic, rearranging, reduction, sorting, unary
 class _Over:
     """The axes of one node, which may be known only in a run."""
 
-    emit: Emit
-    axes: Tensor
+    emit: Builder
+    axes: Value
     keep: bool
 
-    def __call__(self, op: reduction.Reduction, x: Tensor, keep: bool = False) -> Tensor:
+    def __call__(self, op: reduction.Reduction, x: Value, keep: bool = False) -> Value:
         if (count := length_of(self.axes, "the axes")) == 0:
             return x
         keep = keep or self.keep
         like = TensorType(x.dtype, (1,) * (x.rank if keep else x.rank - count))
         return self.emit(replace(op, keep_dims=keep), x, self.axes, like=like)
 
-    def real(self, op: unary.Unary, x: Tensor) -> Tensor:
+    def real(self, op: unary.Unary, x: Value) -> Value:
         """A function of floats, which integers go through as float64."""
         wide = x if x.dtype.kind == "f" else self.emit.cast(x, np.float64)
         return self.emit.cast(self.emit(op, wide), x.dtype)
 
-    def log_sum_exp(self, x: Tensor) -> Tensor:
+    def log_sum_exp(self, x: Value) -> Value:
         emit = self.emit
         wide = x if x.dtype.kind == "f" else emit.cast(x, np.float64)
         peak = self(reduction.ReduceMax(), wide, keep=True)
@@ -46,7 +47,7 @@ class _Over:
         return emit.cast(emit(unary.Log(), total) + self(reduction.Sum(), peak), x.dtype)
 
 
-_Rule = Callable[[_Over, Tensor], Tensor]
+_Rule = Callable[[_Over, Value], Value]
 _RULES: dict[str, _Rule] = {
     "ReduceSum": lambda over, x: over(reduction.Sum(), x),
     "ReduceMean": lambda over, x: over(reduction.Mean(), x),
@@ -65,14 +66,14 @@ _SUMS_OF_POWERS = ("ReduceSumSquare", "ReduceL2", "ReduceLogSum", "ReduceLogSumE
 
 def _reducing(rule: _Rule, widens: bool) -> Decompose:
     def decompose(
-        emit: Emit,
-        x: Tensor,
-        listed: Tensor | None = None,
+        emit: Builder,
+        x: Value,
+        listed: Value | None = None,
         *,
         axes: Sequence[int] = (),
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
-    ) -> Tensor:
+    ) -> Value:
         listed = emit.cast(emit.reshape(listed, [-1]), np.int32) if listed else emit.ints(axes)
         if listed.shape == (0,) and not noop_with_empty_axes:
             listed = emit.ints(range(x.rank))
@@ -84,8 +85,8 @@ def _reducing(rule: _Rule, widens: bool) -> Decompose:
 
 def _searching(op: sorting.ArgExtreme) -> Decompose:
     def decompose(
-        emit: Emit, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-    ) -> Tensor:
+        emit: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Value:
         axis = resolve_axis(axis, x.rank)
         if select_last_index:
             backwards = emit(op, emit(rearranging.Reverse(), x, [axis]), axis)
@@ -99,8 +100,8 @@ def _searching(op: sorting.ArgExtreme) -> Decompose:
 
 def _accumulating(op: type[reduction.Cumulative]) -> Decompose:
     def decompose(
-        emit: Emit, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
-    ) -> Tensor:
+        emit: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
+    ) -> Value:
         along = emit.cast(axis, np.int32)
         return emit(op(exclusive=bool(exclusive), reverse=bool(reverse)), x, along)
 
@@ -116,17 +117,17 @@ converts("CumProd")(_accumulating(reduction.Cumprod))
 
 
 @converts("TopK")
-def top_k_by_attribute(emit: Emit, x: Tensor, *, k: int, axis: int = -1) -> list[Tensor]:
+def top_k_by_attribute(emit: Builder, x: Value, *, k: int, axis: int = -1) -> list[Value]:
     return top_k(emit, x, emit.ints(k), axis=axis)
 
 
 @converts("TopK", since=10)
 def top_k(
-    emit: Emit, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[Tensor]:
+    emit: Builder, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Value]:
     """The results are always sorted, which is one of the orders that `sorted=0` allows."""
 
-    def ordered(x: Tensor) -> Tensor:
+    def ordered(x: Value) -> Value:
         return x if largest else -x if x.dtype.kind == "f" else bitwise_not(emit, x)
 
     rows, count = ordered(emit.move_axis(x, axis, -1)), emit.cast(emit.reshape(k, ()), np.int32)

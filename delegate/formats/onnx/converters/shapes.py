@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Emit, Tensor
+from delegate.builder.builder import FAR, Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts, one_of
 from delegate.ir import dims
@@ -16,7 +17,7 @@ from delegate.ops.indexing import Gather
 from delegate.ops.sorting import TopK
 
 
-def length_of(listed: Tensor, what: str) -> int:
+def length_of(listed: Value, what: str) -> int:
     """How many entries a list of axes or dims has. Ranks follow from that."""
     if not isinstance(length := dims.product(listed.shape), int):
         raise UnsupportedError(f"the length of {what} is not fixed")
@@ -24,19 +25,19 @@ def length_of(listed: Tensor, what: str) -> int:
 
 
 @converts("Shape")
-def shape(emit: Emit, x: Tensor, *, start: int = 0, end: int = FAR) -> Tensor:
+def shape(emit: Builder, x: Value, *, start: int = 0, end: int = FAR) -> Value:
     first, last, _ = slice(start, end).indices(x.rank)
     return emit.slice(emit(shapes.ShapeOf(), x, like=np.int64), 0, first, last)
 
 
 @converts("Size")
-def size(emit: Emit, x: Tensor) -> Tensor:
+def size(emit: Builder, x: Value) -> Value:
     return emit.ints(dims.product(x.shape), np.int64)
 
 
 @converts("Reshape")
-def reshape(emit: Emit, x: Tensor, new: Tensor, *, allowzero: int = 0) -> Tensor:
-    need_short(new.known, "the shape")
+def reshape(emit: Builder, x: Value, new: Value, *, allowzero: int = 0) -> Value:
+    need_short(new.operand, "the shape")
     if (sizes := new.values) is None:
         if not allowzero:
             length = length_of(new, "the shape")
@@ -53,13 +54,13 @@ def reshape(emit: Emit, x: Tensor, new: Tensor, *, allowzero: int = 0) -> Tensor
 
 
 @converts("Flatten")
-def flatten(emit: Emit, x: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(emit: Builder, x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.rank else resolve_axis(axis, x.rank)
     return emit.reshape(x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
 
 
 @converts("Squeeze")
-def squeeze_by_attribute(emit: Emit, x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+def squeeze_by_attribute(emit: Builder, x: Value, *, axes: Sequence[int] = ()) -> Value:
     if not axes and not dims.is_static(x.shape):
         raise UnsupportedError(
             f"without axes, its rank depends on which dims of {x.type} are 1;"
@@ -69,7 +70,7 @@ def squeeze_by_attribute(emit: Emit, x: Tensor, *, axes: Sequence[int] = ()) -> 
 
 
 @converts("Squeeze", since=13)
-def squeeze(emit: Emit, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def squeeze(emit: Builder, x: Value, axes: Value | None = None) -> Value:
     if axes is None or axes.is_constant:
         return squeeze_by_attribute(emit, x, axes=(axes and axes.values) or ())
     rank = x.rank - length_of(axes, "the axes")
@@ -78,12 +79,12 @@ def squeeze(emit: Emit, x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 
 @converts("Unsqueeze")
-def unsqueeze_by_attribute(emit: Emit, x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def unsqueeze_by_attribute(emit: Builder, x: Value, *, axes: Sequence[int]) -> Value:
     return emit.unsqueeze(x, axes)
 
 
 @converts("Unsqueeze", since=13)
-def unsqueeze(emit: Emit, x: Tensor, axes: Tensor) -> Tensor:
+def unsqueeze(emit: Builder, x: Value, axes: Value) -> Value:
     if axes.is_constant:
         return emit.unsqueeze(x, axes.values or ())
     is_old = _unnamed(emit, axes, x.rank + length_of(axes, "the axes"))
@@ -91,7 +92,7 @@ def unsqueeze(emit: Emit, x: Tensor, axes: Tensor) -> Tensor:
     return emit(shapes.Reshape(), x, emit(Gather(), emit.ints((1, *x.shape)), places))
 
 
-def _unnamed(emit: Emit, axes: Tensor, rank: int) -> Tensor:
+def _unnamed(emit: Builder, axes: Value, rank: int) -> Value:
     """For each axis of that rank, 1 if it is not in a list that only a run will give."""
     check_shape((1,) * min(rank, MAX_RANK + 1), axes.dtype)
     every = emit.constant(np.arange(rank), np.int32)
@@ -101,13 +102,13 @@ def _unnamed(emit: Emit, axes: Tensor, rank: int) -> Tensor:
 
 
 @converts("Transpose")
-def transpose(emit: Emit, x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def transpose(emit: Builder, x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return emit.transpose(x, range(x.rank)[::-1] if perm is None else perm)
 
 
 @converts("Expand")
-def expand(emit: Emit, x: Tensor, wanted: Tensor) -> Tensor:
-    need_short(wanted.known, "the shape")
+def expand(emit: Builder, x: Value, wanted: Value) -> Value:
+    need_short(wanted.operand, "the shape")
     whole = emit(shapes.BroadcastArgs(), shape(emit, x), emit.cast(wanted, np.int64))
     if (sizes := whole.values) is not None:
         if tuple(sizes) == x.shape:
@@ -117,27 +118,27 @@ def expand(emit: Emit, x: Tensor, wanted: Tensor) -> Tensor:
 
 
 @converts("Tile")
-def tile(emit: Emit, x: Tensor, repeats: Tensor) -> Tensor:
+def tile(emit: Builder, x: Value, repeats: Value) -> Value:
     return emit(rearranging.Tile(), x, repeats)
 
 
 @converts("Concat")
-def concat(emit: Emit, *parts: Tensor, axis: int) -> Tensor:
+def concat(emit: Builder, *parts: Value, axis: int) -> Value:
     # Exporters join an empty list to a tensor of any rank, and ONNX Runtime lets them.
     return emit.concat([x for x in parts if x.shape != (0,)] or parts[:1], axis)
 
 
 @converts("ReverseSequence")
 def reverse_sequence(
-    emit: Emit, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
-) -> Tensor:
+    emit: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
     op = rearranging.ReverseSequence(sequence_axis=time_axis, batch_axis=batch_axis)
     return emit(op, x, lengths)
 
 
 @converts("DepthToSpace")
-def depth_to_space(emit: Emit, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    need_rank(x.known, "the input", 4)
+def depth_to_space(emit: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    need_rank(x.operand, "the input", 4)
     x = emit.move_axis(x, 1, -1)
     if one_of("mode", mode, "DCR", "CRD") == "CRD":
         depth = divided(x.shape[3], blocksize**2, "the number of channels")
@@ -146,15 +147,15 @@ def depth_to_space(emit: Emit, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 
 
 @converts("SpaceToDepth")
-def space_to_depth(emit: Emit, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    need_rank(x.known, "the input", 4)
+def space_to_depth(emit: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    need_rank(x.operand, "the input", 4)
     y = emit(blocks.SpaceToDepth(block_size=blocksize), emit.move_axis(x, 1, -1))
     if one_of("mode", mode, "DCR", "CRD") == "CRD":
         y = _regrouped(emit, y, blocksize**2, x.shape[1])
     return emit.move_axis(y, -1, 1)
 
 
-def _regrouped(emit: Emit, x: Tensor, rows: dims.Dim, columns: dims.Dim) -> Tensor:
+def _regrouped(emit: Builder, x: Value, rows: dims.Dim, columns: dims.Dim) -> Value:
     """With the channels, which are last, read as a matrix and transposed."""
     matrices = emit.reshape(x, (dims.product(x.shape[:3]), rows, columns))
     return emit.reshape(emit.transpose(matrices, (0, 2, 1)), x.shape)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts
 from delegate.formats.onnx.tensors import element_type
@@ -12,40 +13,40 @@ from delegate.ops.signal import Dft, MelWeights
 
 @converts("DFT")
 def dft_17(
-    emit: Emit,
-    x: Tensor,
-    length: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    length: Value | None = None,
     *,
     axis: int = 1,
     inverse: int = 0,
     onesided: int = 0,
-) -> Tensor:
+) -> Value:
     return dft(emit, x, length, emit.ints(axis), inverse=inverse, onesided=onesided)
 
 
 @converts("DFT", since=20)
 def dft(
-    emit: Emit,
-    x: Tensor,
-    length: Tensor | None = None,
-    axis: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    length: Value | None = None,
+    axis: Value | None = None,
     *,
     inverse: int = 0,
     onesided: int = 0,
-) -> Tensor:
+) -> Value:
     return emit(Dft(inverse=bool(inverse), onesided=bool(onesided)), x, axis or -2, length)
 
 
 @converts("STFT")
 def stft(
-    emit: Emit,
-    signal: Tensor,
-    step: Tensor,
-    window: Tensor | None = None,
-    length: Tensor | None = None,
+    emit: Builder,
+    signal: Value,
+    step: Value,
+    window: Value | None = None,
+    length: Value | None = None,
     *,
     onesided: int = 1,
-) -> Tensor:
+) -> Value:
     if signal.rank != 3 or (window and window.rank != 1):
         raise OpError(f"it takes a signal of rank 3 and a window of rank 1, not {signal.type}")
     if window:
@@ -64,10 +65,10 @@ def stft(
     return dft(emit, frames, onesided=onesided)
 
 
-def _scalar(emit: Emit, x: Tensor) -> Tensor:
+def _scalar(emit: Builder, x: Value) -> Value:
     return emit.cast(emit.reshape(x, ()), np.int32)
 
 
 @converts("MelWeightMatrix")
-def mel_weight_matrix(emit: Emit, *inputs: Tensor, output_datatype: int = 1) -> Tensor:
+def mel_weight_matrix(emit: Builder, *inputs: Value, output_datatype: int = 1) -> Value:
     return emit.cast(emit(MelWeights(), *inputs), element_type(output_datatype))

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Emit, Tensor
+from delegate.builder.builder import FAR, Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.onnx.converters.shapes import length_of
 from delegate.formats.onnx.registry import converts, one_of
@@ -18,7 +19,7 @@ from delegate.ops.scattering import ScatterElements
 from delegate.text import counted
 
 
-def _axes(emit: Emit, axes: Tensor | None, count: int, rank: int) -> Tensor | list[int]:
+def _axes(emit: Builder, axes: Value | None, count: int, rank: int) -> Value | list[int]:
     """The axes that lists of `count` entries apply to: a list, unless only a run gives them."""
     if axes:
         emit.env.same_shape(axes.shape, (count,), "the shape of the axes and the shape needed")
@@ -30,11 +31,11 @@ def _axes(emit: Emit, axes: Tensor | None, count: int, rank: int) -> Tensor | li
     return listed
 
 
-def _spread(emit: Emit, given: Tensor, axes: Tensor | list[int], rank: int, fill: int) -> Tensor:
+def _spread(emit: Builder, given: Value, axes: Value | list[int], rank: int, fill: int) -> Value:
     """A list with an entry for every axis. It stays traced if `given` is."""
     if given.is_constant:
         given = emit.constant(np.clip(given.need("it"), -FAR, FAR), np.int32)
-    if isinstance(axes, Tensor):
+    if isinstance(axes, Value):
         return emit(ScatterElements(), emit.ints([fill] * rank, given.dtype), axes, given)
     emit.env.same_shape(given.shape, (len(axes),), "the shape of a list and the shape needed")
     if axes == list(range(rank)):
@@ -45,21 +46,21 @@ def _spread(emit: Emit, given: Tensor, axes: Tensor | list[int], rank: int, fill
 
 @converts("Slice")
 def slice_by_attributes(
-    emit: Emit, x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()
-) -> Tensor:
+    emit: Builder, x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()
+) -> Value:
     lists = (starts, ends, axes or range(len(starts)))
     return strided_slice(emit, x, *(emit.constant(values, np.int64) for values in lists))
 
 
 @converts("Slice", since=10)
 def strided_slice(
-    emit: Emit,
-    x: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    axes: Tensor | None = None,
-    steps: Tensor | None = None,
-) -> Tensor:
+    emit: Builder,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
     along = _axes(emit, axes, length_of(starts, "the starts"), x.rank)
     begin, end = _spread(emit, starts, along, x.rank, 0), _spread(emit, ends, along, x.rank, FAR)
     strides = _spread(emit, steps, along, x.rank, 1) if steps else emit.ints([1] * x.rank)
@@ -68,27 +69,27 @@ def strided_slice(
         least = [-d if step < 0 else -FAR for d, step in zip(x.shape, known, strict=True)]
         if not (begin.is_constant and begin.need("it").min() >= -1):
             begin = emit(elementwise.Maximum(), begin, emit.ints(least, begin.dtype))
-    whole = 0 if isinstance(along, Tensor) else 2**x.rank - 1 - sum(2**axis for axis in along)
+    whole = 0 if isinstance(along, Value) else 2**x.rank - 1 - sum(2**axis for axis in along)
     return emit(slicing.StridedSlice(begin_mask=whole, end_mask=whole), x, begin, end, strides)
 
 
 @converts("Split")
 def split_by_attribute(
-    emit: Emit, x: Tensor, *, axis: int = 0, split: Sequence[int] = (), outputs: int
-) -> Sequence[Tensor]:
+    emit: Builder, x: Value, *, axis: int = 0, split: Sequence[int] = (), outputs: int
+) -> Sequence[Value]:
     return split_by_input(emit, x, emit.ints(split) if split else None, axis=axis, outputs=outputs)
 
 
 @converts("Split", since=13)
 def split_by_input(
-    emit: Emit,
-    x: Tensor,
-    sizes: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    sizes: Value | None = None,
     *,
     axis: int = 0,
     num_outputs: int | None = None,
     outputs: int,
-) -> Sequence[Tensor]:
+) -> Sequence[Value]:
     axis = resolve_axis(axis, x.rank)
     count = length_of(sizes, "the sizes") if sizes else num_outputs or outputs
     if count != outputs:
@@ -104,21 +105,21 @@ def split_by_input(
 
 @converts("Pad")
 def pad_by_attributes(
-    emit: Emit, x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
-) -> Tensor:
+    emit: Builder, x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+) -> Value:
     return pad(emit, x, emit.ints(pads), x.like(value), mode=mode)
 
 
 @converts("Pad", since=11)
 def pad(
-    emit: Emit,
-    x: Tensor,
-    pads: Tensor,
-    value: Tensor | None = None,
-    axes: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
     *,
     mode: str = "constant",
-) -> Tensor:
+) -> Value:
     """A negative amount crops."""
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
     count = length_of(axes, "the axes") if axes else x.rank
@@ -139,7 +140,7 @@ def pad(
     return _padded(emit, x, margins, value, mode)
 
 
-def _padded(emit: Emit, x: Tensor, sides: list[Tensor], value: Tensor | None, mode: str) -> Tensor:
+def _padded(emit: Builder, x: Value, sides: list[Value], value: Value | None, mode: str) -> Value:
     amounts = emit(Pack(axis=1), *sides)
     if amounts.values == [0] * (2 * x.rank):
         return x
@@ -157,12 +158,12 @@ def _padded(emit: Emit, x: Tensor, sides: list[Tensor], value: Tensor | None, mo
     return x
 
 
-def _reflects_twice(x: Tensor, amounts: Tensor) -> bool:
+def _reflects_twice(x: Value, amounts: Value) -> bool:
     spare = (x.shape[i // 2] - amount for i, amount in enumerate(amounts.values or ()) if amount)
     return any(isinstance(gap, int) and gap <= 0 for gap in spare)
 
 
-def _sources(emit: Emit, places: Tensor, dim: Dim, mode: str) -> Tensor:
+def _sources(emit: Builder, places: Value, dim: Dim, mode: str) -> Value:
     """The index that each place, inside an axis or beyond it, takes its value from."""
     if mode == "edge":
         return emit(elementwise.Minimum(), emit(elementwise.Maximum(), places, 0), dim - 1)

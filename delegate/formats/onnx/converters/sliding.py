@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Emit, Tensor
+from delegate.builder.builder import FAR, Builder
+from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats import channels_first
 from delegate.formats.onnx.registry import converts
@@ -51,7 +52,7 @@ class Geometry:
             raise OpError(f"the pads {pads} are negative or too large")
         return list(map(Slide, dims.static(size), strides, dilations, pads[:rank], pads[rank:]))
 
-    def slides(self, x: Tensor, size: Shape) -> list[Slide]:
+    def slides(self, x: Value, size: Shape) -> list[Slide]:
         """With the padding that `auto_pad` asks for."""
         if x.rank != len(size) + 2:
             raise OpError(f"a window of {len(size)} axes does not fit the input {x.type}")
@@ -61,7 +62,7 @@ class Geometry:
             for slide, dim in zip(self.written(size), x.shape[2:], strict=True)
         ]
 
-    def overhangs(self, x: Tensor) -> list[Dim]:
+    def overhangs(self, x: Value) -> list[Dim]:
         """How far `ceil_mode` lets the last window pass the padding. It must start before that."""
 
         def overhang(slide: Slide, dim: Dim) -> Dim:
@@ -76,7 +77,7 @@ class Geometry:
 
         return list(map(overhang, self.slides(x, self.kernel_shape), x.shape[2:]))
 
-    def pooling(self, x: Tensor) -> list[Slide]:
+    def pooling(self, x: Value) -> list[Slide]:
         """With the overhang as more padding."""
         pairs = zip(self.slides(x, self.kernel_shape), self.overhangs(x), strict=True)
         return [slide.padded(slide.before, slide.after + more) for slide, more in pairs]
@@ -84,23 +85,23 @@ class Geometry:
 
 @converts("Conv")
 def conv(
-    emit: Emit, x: Tensor, w: Tensor, b: Tensor | None = None, *, group: int = 1, **window: Any
-) -> Tensor:
+    emit: Builder, x: Value, w: Value, b: Value | None = None, *, group: int = 1, **window: Any
+) -> Value:
     return channels_first.convolve(emit, x, w, b, Geometry(**window).slides(x, w.shape[2:]), group)
 
 
 @converts("ConvTranspose")
 def conv_transpose(
-    emit: Emit,
-    x: Tensor,
-    w: Tensor,
-    b: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
     *,
     group: int = 1,
     output_padding: Ints = (),
     output_shape: Ints = (),
     **window: Any,
-) -> Tensor:
+) -> Value:
     """Before opset 11 the text swaps SAME_UPPER and SAME_LOWER, which runtimes take for a slip."""
     geometry, slides = Geometry(**window), []
     written = geometry.written(w.shape[2:])
@@ -125,8 +126,8 @@ def conv_transpose(
 
 @converts("MaxPool")
 def max_pool(
-    emit: Emit, x: Tensor, *, outputs: int, storage_order: int = 0, **window: Any
-) -> list[Tensor]:
+    emit: Builder, x: Value, *, outputs: int, storage_order: int = 0, **window: Any
+) -> list[Value]:
     slides = Geometry(**window).pooling(x)
     real = emit.cast(x, np.float32) if x.dtype.itemsize == 1 else x
     y = emit.cast(channels_first.pool(emit, "max", real, slides), x.dtype)
@@ -141,7 +142,7 @@ def max_pool(
     return [y, emit.cast(places, np.int64)]
 
 
-def _first_maxima(emit: Emit, x: Tensor, places: Tensor, slides: Sequence[Slide]) -> Tensor:
+def _first_maxima(emit: Builder, x: Value, places: Value, slides: Sequence[Slide]) -> Value:
     """The lowest of the `places` at which each window has its maximum."""
     for axis, slide in enumerate(slides, 2):
         cells = windows(emit, x, axis, slide, -np.inf)
@@ -153,7 +154,7 @@ def _first_maxima(emit: Emit, x: Tensor, places: Tensor, slides: Sequence[Slide]
 
 
 @converts("AveragePool")
-def average_pool(emit: Emit, x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Tensor:
+def average_pool(emit: Builder, x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
     """ONNX's reference counts the cells that `ceil_mode` adds as padding, but ONNX Runtime and
     PyTorch do not. We follow the standard's own cases for dilated windows, and otherwise those."""
     geometry = Geometry(**window)
@@ -168,7 +169,7 @@ def average_pool(emit: Emit, x: Tensor, *, count_include_pad: int = 0, **window:
 
 
 @converts("LpPool")
-def lp_pool(emit: Emit, x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
+def lp_pool(emit: Builder, x: Value, *, p: int = 2, **window: Any) -> Value:
     slides = Geometry(**window).pooling(x)
     powers = pad(emit, _power(emit, x, p), 2, [slide.margins for slide in slides])
     means = channels_first.pool(emit, "average", powers, [slide.padded(0, 0) for slide in slides])
@@ -176,21 +177,21 @@ def lp_pool(emit: Emit, x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
 
 
 @converts("GlobalAveragePool")
-def global_average_pool(emit: Emit, x: Tensor) -> Tensor:
+def global_average_pool(emit: Builder, x: Value) -> Value:
     return _globally(emit, reduction.Mean, x)
 
 
 @converts("GlobalMaxPool")
-def global_max_pool(emit: Emit, x: Tensor) -> Tensor:
+def global_max_pool(emit: Builder, x: Value) -> Value:
     return _globally(emit, reduction.ReduceMax, x)
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(emit: Emit, x: Tensor, *, p: int = 2) -> Tensor:
+def global_lp_pool(emit: Builder, x: Value, *, p: int = 2) -> Value:
     return _root(emit, _globally(emit, reduction.Sum, _power(emit, x, p)), p)
 
 
-def _globally(emit: Emit, op: type[reduction.Reduction], x: Tensor) -> Tensor:
+def _globally(emit: Builder, op: type[reduction.Reduction], x: Value) -> Value:
     """With the channels last, since that is how devices take a reduction over an image."""
     if x.rank == 2:
         return x
@@ -198,18 +199,18 @@ def _globally(emit: Emit, op: type[reduction.Reduction], x: Tensor) -> Tensor:
     return emit.move_axis(y, -1, 1)
 
 
-def _power(emit: Emit, x: Tensor, p: int) -> Tensor:
+def _power(emit: Builder, x: Value, p: int) -> Value:
     return x * x if p == 2 else emit(elementwise.Pow(), emit(unary.Abs(), x), x.like(p))
 
 
-def _root(emit: Emit, x: Tensor, p: int) -> Tensor:
+def _root(emit: Builder, x: Value, p: int) -> Value:
     return emit(unary.Sqrt(), x) if p == 2 else emit(elementwise.Pow(), x, x.like(1 / p))
 
 
 @converts("MaxUnpool")
 def max_unpool(
-    emit: Emit, x: Tensor, places: Tensor, output_shape: Tensor | None = None, **window: Any
-) -> Tensor:
+    emit: Builder, x: Value, places: Value, output_shape: Value | None = None, **window: Any
+) -> Value:
     geometry = Geometry(**window)
     slides = geometry.slides(x, geometry.kernel_shape)
     emit.env.same_shape(x.shape, places.shape, "the shapes of the values and the indices")

@@ -5,7 +5,8 @@ from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from delegate.builder.builder import Emit, Tensor
+from delegate.builder.builder import Builder
+from delegate.builder.value import Value
 from delegate.errors import UnsupportedError
 from delegate.formats.onnx.registry import converts
 from delegate.ir import dims
@@ -33,14 +34,14 @@ def _choice(op: type[Op], attribute: str, value: str) -> Any:
 
 @converts("Upsample")
 def upsample_7(
-    emit: Emit, x: Tensor, *, scales: tuple[float, ...], mode: str = "nearest"
-) -> Tensor:
+    emit: Builder, x: Value, *, scales: tuple[float, ...], mode: str = "nearest"
+) -> Value:
     return resize_10(emit, x, emit.constant(scales, np.float32), mode=mode)
 
 
 @converts("Upsample", since=9)
 @converts("Resize")
-def resize_10(emit: Emit, x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+def resize_10(emit: Builder, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """The standard does not say how these round, so they follow ONNX Runtime."""
     op = sampling.Resample(
         axes=tuple(range(x.rank)),
@@ -53,11 +54,11 @@ def resize_10(emit: Emit, x: Tensor, scales: Tensor, *, mode: str = "nearest") -
 
 @converts("Resize", since=11)
 def resize_11(
-    emit: Emit,
-    x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Tensor | None = None,
+    emit: Builder,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
     *,
     antialias: int = 0,
     axes: tuple[int, ...] = (),
@@ -68,7 +69,7 @@ def resize_11(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-) -> Tensor:
+) -> Value:
     roi, scales, sizes = (None if t is None or 0 in t.shape else t for t in (roi, scales, sizes))
     op = sampling.Resample(
         axes=axes or tuple(range(x.rank)),
@@ -87,13 +88,13 @@ def resize_11(
 
 
 def _resized(
-    emit: Emit,
+    emit: Builder,
     op: sampling.Resample,
-    x: Tensor,
-    scales: Tensor | None,
-    sizes: Tensor | None,
-    region: Tensor | None,
-) -> Tensor:
+    x: Value,
+    scales: Value | None,
+    sizes: Value | None,
+    region: Value | None,
+) -> Value:
     """By one of TFLite's two ops if it reads the same pixels, and by the general one otherwise."""
     y = emit(op, x, scales, sizes, region)
     given = scales or sizes
@@ -120,7 +121,7 @@ Side = tuple[Dim, Dim, float | None]
 """The old dim, the new one, and the scale if that is what the node gives."""
 
 
-def _bilinear(op: sampling.Resample, x: Tensor, sides: Sequence[Side]) -> resize.Resize | None:
+def _bilinear(op: sampling.Resample, x: Value, sides: Sequence[Side]) -> resize.Resize | None:
     if op.mode != "linear" or op.antialias or x.dtype not in (np.float32, np.float16):
         return None
     if not all(_is_exact(*side) for side in sides):
@@ -178,14 +179,14 @@ def _nearest(op: sampling.Resample, sides: Sequence[Side]) -> resize.Resize | No
 
 @converts("GridSample")
 def grid_sample(
-    emit: Emit,
-    x: Tensor,
-    grid: Tensor,
+    emit: Builder,
+    x: Value,
+    grid: Value,
     *,
     align_corners: int = 0,
     mode: str = "linear",
     padding_mode: str = "zeros",
-) -> Tensor:
+) -> Value:
     op = sampling.GridSample(
         mode=_choice(sampling.GridSample, "mode", _OLD_MODES.get(mode, mode)),
         padding=_choice(sampling.GridSample, "padding", padding_mode),
@@ -196,10 +197,10 @@ def grid_sample(
 
 @converts("RoiAlign")
 def roi_align(
-    emit: Emit,
-    x: Tensor,
-    rois: Tensor,
-    batch_indices: Tensor,
+    emit: Builder,
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
     *,
     opset: int,
     coordinate_transformation_mode: str = "half_pixel",
@@ -208,7 +209,7 @@ def roi_align(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-) -> Tensor:
+) -> Value:
     if coordinate_transformation_mode not in ("half_pixel", "output_half_pixel"):
         raise UnsupportedError(
             f"the mode {quoted(coordinate_transformation_mode)} is not supported"
@@ -225,15 +226,15 @@ def roi_align(
 
 @converts("NonMaxSuppression")
 def non_max_suppression(
-    emit: Emit,
-    boxes: Tensor,
-    scores: Tensor,
-    most: Tensor | None = None,
-    iou_threshold: Tensor | None = None,
-    score_threshold: Tensor | None = None,
+    emit: Builder,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
     *,
     center_point_box: int = 0,
-) -> Tensor:
+) -> Value:
     return emit(
         detection.BatchedSuppression(centred=bool(center_point_box)),
         boxes,

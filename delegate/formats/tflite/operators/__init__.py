@@ -1,12 +1,11 @@
-"""A row for each TFLite operator, which turns it into an op. Each family has a module of rows."""
+"""A converter for each TFLite operator, a module per family. Importing this fills `CONVERTERS`."""
 
 import importlib
 import pkgutil
 
-from delegate.formats.tflite.source import Row
+from delegate.formats.tflite.registry import CONVERTERS
 
-ROWS: dict[str, Row] = {
-    name: row
-    for module in pkgutil.iter_modules(__path__)
-    for name, row in importlib.import_module(f"{__name__}.{module.name}").ROWS.items()
-}
+__all__ = ["CONVERTERS"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,11 +1,12 @@
-"""Rows for control flow and resource variables."""
+"""Converters for control flow and resource variables."""
 
 from collections.abc import Sequence
 
 from delegate.errors import ModelError
-from delegate.formats.tflite.source import Row, Source
-from delegate.host import calls, resources
-from delegate.ir.graph import Graph
+from delegate.formats.tflite.registry import converts
+from delegate.formats.tflite.source import Source
+from delegate.host import control_flow, resources
+from delegate.host.control_flow import Body
 from delegate.ir.tensors import DType
 from delegate.ops import Op, shapes
 
@@ -16,7 +17,14 @@ def _types(s: Source, indices: Sequence[int | None]) -> list[DType]:
     return [s.tensors[index].dtype for index in indices if index is not None]
 
 
-def _callee(s: Source, number: int, takes: Sequence[DType], gives: Sequence[object]) -> Graph:
+def _callee(
+    s: Source,
+    number: int,
+    takes: Sequence[DType],
+    gives: Sequence[object],
+    first: int | None = None,
+) -> Body:
+    """It gets the operator's inputs from `first` on, or else a loop's values."""
     graph = s.graph(number)
     for verb, indices, wanted in (
         ("takes", graph.arguments, takes),
@@ -25,7 +33,7 @@ def _callee(s: Source, number: int, takes: Sequence[DType], gives: Sequence[obje
         if (found := [graph.tensors[index].dtype for index in indices]) != list(wanted):
             listed, needed = (", ".join(map(str, types[:24])) for types in (found, wanted))
             raise ModelError(f"subgraph {number} {verb} ({listed}), not ({needed})")
-    return graph
+    return Body(graph, () if first is None else tuple(range(first, len(s.inputs))))
 
 
 def _counts(s: Source, inputs: int, outputs: int) -> None:
@@ -36,36 +44,44 @@ def _counts(s: Source, inputs: int, outputs: int) -> None:
         )
 
 
+@converts("WHILE", "WhileOptions")
 def _while(s: Source) -> Op:
     carried = _types(s, s.inputs)
     if _types(s, s.outputs) != carried:
         raise ModelError("its outputs differ from its inputs in number or type")
-    return calls.While(
+    return control_flow.While(
+        carried=len(carried),
         condition=_callee(s, s.options.condSubgraphIndex, carried, ["bool"]),
         body=_callee(s, s.options.bodySubgraphIndex, carried, carried),
     )
 
 
+@converts("IF", "IfOptions")
 def _if(s: Source) -> Op:
     given, wanted = _types(s, s.inputs), _types(s, s.outputs)
     if given[:1] != ["bool"]:
         raise ModelError("its first input must be a bool")
-    return calls.If(
-        then=_callee(s, s.options.thenSubgraphIndex, given[1:], wanted),
-        otherwise=_callee(s, s.options.elseSubgraphIndex, given[1:], wanted),
+    return control_flow.If(
+        then=_callee(s, s.options.thenSubgraphIndex, given[1:], wanted, 1),
+        otherwise=_callee(s, s.options.elseSubgraphIndex, given[1:], wanted, 1),
     )
 
 
+@converts("CALL_ONCE", "CallOnceOptions")
 def _call_once(s: Source) -> Op:
     _counts(s, 0, 0)
-    return calls.CallOnce(graph=_callee(s, s.options.initSubgraphIndex, [], []))
+    return control_flow.CallOnce(body=_callee(s, s.options.initSubgraphIndex, [], []))
 
 
+@converts("STABLEHLO_COMPOSITE", "StableHLOCompositeOptions")
 def _composite(s: Source) -> Op:
     given, wanted = _types(s, s.inputs), _types(s, s.outputs)
-    return calls.Call(graph=_callee(s, s.options.decompositionSubgraphIndex, given, wanted))
+    return control_flow.Call(
+        body=_callee(s, s.options.decompositionSubgraphIndex, given, wanted, 0)
+    )
 
 
+@converts("VAR_HANDLE", "VarHandleOptions")
 def _var_handle(s: Source) -> Op:
     _counts(s, 0, 1)
     name = (s.options.container or b"", s.options.sharedName or b"")
@@ -74,6 +90,7 @@ def _var_handle(s: Source) -> Op:
     return resources.VarHandle(number=variable.number)
 
 
+@converts("READ_VARIABLE")
 def _read_variable(s: Source) -> Op:
     _counts(s, 1, 1)
     variable = s.handles.get(s.inputs[0])
@@ -81,6 +98,7 @@ def _read_variable(s: Source) -> Op:
     return resources.ReadVariable(declared=s.output().shape, candidates=candidates)
 
 
+@converts("ASSIGN_VARIABLE")
 def _assign_variable(s: Source) -> Op:
     _counts(s, 2, 0)
     if (variable := s.handles.get(s.inputs[0])) and (value := s.input(1)):
@@ -88,21 +106,10 @@ def _assign_variable(s: Source) -> Op:
     return resources.AssignVariable()
 
 
+@converts("DENSIFY")
 def _densify(s: Source) -> Op:
     """A sparse constant is made dense as it is read, which leaves nothing to do."""
     if (x := s.input(0)) is None or x.data is None:
         raise ModelError("its input must be a constant")
     s.inputs[1:] = [s.constant(x.data.shape)]
     return shapes.Reshape()
-
-
-ROWS = {
-    "ASSIGN_VARIABLE": Row(None, _assign_variable),
-    "CALL_ONCE": Row("CallOnceOptions", _call_once),
-    "DENSIFY": Row(None, _densify),
-    "IF": Row("IfOptions", _if),
-    "READ_VARIABLE": Row(None, _read_variable),
-    "STABLEHLO_COMPOSITE": Row("StableHLOCompositeOptions", _composite),
-    "VAR_HANDLE": Row("VarHandleOptions", _var_handle),
-    "WHILE": Row("WhileOptions", _while),
-}

@@ -1,4 +1,4 @@
-"""Rows for operators that pick among a detector's boxes."""
+"""Converters for operators that pick among a detector's boxes."""
 
 import struct
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from flatbuffers import flexbuffers
 
 from delegate.errors import ModelError
-from delegate.formats.tflite.source import Row, Source, plain
+from delegate.formats.tflite.registry import builtin, converts
+from delegate.formats.tflite.source import Source
 from delegate.ops import detection
 
 # What the flexbuffer reader raises when an offset, a width or a type is wrong.
@@ -36,6 +37,7 @@ def _count(options: bytes, key: str, default: int | None = None) -> int:
     return int(value)
 
 
+@converts("TFLite_Detection_PostProcess")
 def _postprocess(source: Source) -> detection.DetectionPostprocess:
     options = source.options
     y, x, height, width = (float(_number(options, f"{name}_scale")) for name in "yxhw")
@@ -51,8 +53,5 @@ def _postprocess(source: Source) -> detection.DetectionPostprocess:
     )
 
 
-ROWS = {
-    "TFLite_Detection_PostProcess": Row(None, _postprocess, custom=True),
-    "NON_MAX_SUPPRESSION_V4": plain(detection.NonMaxSuppressionV4),
-    "NON_MAX_SUPPRESSION_V5": plain(detection.NonMaxSuppressionV5),
-}
+builtin(detection.NonMaxSuppressionV4)
+builtin(detection.NonMaxSuppressionV5)

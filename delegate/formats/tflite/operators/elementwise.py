@@ -1,6 +1,9 @@
-"""Rows for operators that work element by element."""
+"""Converters for operators that work element by element."""
 
-from delegate.formats.tflite.source import Row, Source, plain
+from typing import Any
+
+from delegate.formats.tflite.registry import builtin
+from delegate.formats.tflite.source import Source
 from delegate.ops import OPS, activations, elementwise, quantization
 
 _WITHOUT_OPTIONS = """
@@ -12,22 +15,18 @@ _WITHOUT_OPTIONS = """
 """
 
 
-def _linear(op: type[elementwise.Linear], options: str) -> Row:
-    def convert(source: Source) -> elementwise.Linear:
-        # The option is on by default, and means nothing for other types.
-        is_int16 = any(x and x.type.kind == "qint16" for x in map(source.input, (0, 1)))
-        by_shift = is_int16 and bool(source.options.potScaleInt16)
-        return op(activation=source.activation, by_shift=by_shift)
-
-    return Row(options, convert)
+def _by_shift(s: Source) -> dict[str, Any]:
+    """The option is on by default, and means nothing for other types."""
+    is_int16 = any(x and x.type.kind == "qint16" for x in map(s.input, (0, 1)))
+    return {"by_shift": is_int16 and bool(s.options.potScaleInt16)}
 
 
-ROWS = {name: plain(OPS[name]) for name in _WITHOUT_OPTIONS.split()} | {
-    "ADD": _linear(elementwise.Add, "AddOptions"),
-    "BITCAST": Row(None, lambda s: quantization.Bitcast(width=s.output().dtype.itemsize)),
-    "DIV": Row("DivOptions", lambda s: elementwise.Div(activation=s.activation)),
-    "GELU": Row("GeluOptions", lambda s: activations.Gelu(approximate=bool(s.options.approximate))),
-    "LEAKY_RELU": Row("LeakyReluOptions", lambda s: activations.LeakyRelu(alpha=s.options.alpha)),
-    "MUL": Row("MulOptions", lambda s: elementwise.Mul(activation=s.activation)),
-    "SUB": _linear(elementwise.Sub, "SubOptions"),
-}
+for _name in _WITHOUT_OPTIONS.split():
+    builtin(OPS[_name])
+builtin(elementwise.Add, "AddOptions", _by_shift)
+builtin(elementwise.Sub, "SubOptions", _by_shift)
+builtin(elementwise.Mul, "MulOptions")
+builtin(elementwise.Div, "DivOptions")
+builtin(activations.Gelu, "GeluOptions")
+builtin(activations.LeakyRelu, "LeakyReluOptions")
+builtin(quantization.Bitcast, None, lambda s: {"width": s.output().dtype.itemsize})

@@ -1,66 +1,41 @@
-"""Rows for the LSTM family, RNN and SVDF."""
+"""Converters for the LSTM family, RNN and SVDF."""
 
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from delegate.errors import ModelError, UnsupportedError
-from delegate.formats.tflite.schema import schema
-from delegate.formats.tflite.source import Row, Source
+from delegate.formats.tflite.registry import builtin
+from delegate.formats.tflite.source import Source
 from delegate.ir.tensors import Operand, Quantization
-from delegate.kernels.recurrence import CellActivation
 from delegate.ops import Op, lstm, recurrent
 
-_CURVES = {
-    schema.ActivationFunctionType.TANH: "TANH",
-    schema.ActivationFunctionType.SIGN_BIT: "SIGN_BIT",
-}
-_ATTRIBUTES = {
-    "asymmetricQuantizeInputs": "asymmetric_inputs",
-    "cellClip": "cell_clip",
-    "mergeOutputs": "merge_outputs",
-    "projClip": "projection_clip",
-    "timeMajor": "time_major",
-}
 _INTERMEDIATES = 5
 """The integer LSTM's: the sums of the four gates, and the hidden value."""
 
 
-def _activation(s: Source) -> CellActivation:
-    return cast(CellActivation, _CURVES.get(s.options.fusedActivationFunction) or s.activation)
+STATE_INPUTS = {
+    "BIDIRECTIONAL_SEQUENCE_LSTM": (35, 36, 37, 38),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (4, 8),
+    "LSTM": (18, 19),
+    "RNN": (4,),
+    "SVDF": (4,),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": (18, 19),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": (4,),
+}
+"""The variable tensors that each operator writes to. Our op has their new values as more
+outputs."""
 
 
-def _attributes(s: Source) -> dict[str, Any]:
-    given = _ATTRIBUTES.keys() & vars(s.options).keys()
-    named = {_ATTRIBUTES[field]: getattr(s.options, field) for field in given}
-    return {"activation": _activation(s), **named}
-
-
-def _is_integer(s: Source) -> bool:
-    x = s.input(0)
-    return bool(x and x.is_quantized)
-
-
-def _row(options: str, op: Callable[..., Op], *state: int) -> Row:
-    def convert(s: Source) -> Op:
-        attributes = _attributes(s)
-        for position in state:
-            s.update(position)
-        return op(**attributes)
-
-    return Row(options, convert)
-
-
-def _lstm_row(options: str, op: Callable[..., Op]) -> Row:
-    def convert(s: Source) -> Op:
+def _stateful(op: type[Op], options: str) -> None:
+    def more(s: Source) -> dict[str, Any]:
         if getattr(s.options, "kernelType", None):
             raise UnsupportedError("only the FULL kernel of LSTM is supported, not BASIC")
-        # Diagonal recurrent weights are told by their rank, as in LiteRT, and not by the option.
-        attributes = _attributes(s) | (_integer_attributes(s) if _is_integer(s) else {})
-        s.update(18)
-        s.update(19)
-        return op(**attributes)
+        is_integer = (x := s.input(0)) and x.is_quantized
+        scales = _integer_attributes(s) if is_integer and hasattr(op, "gate_scales") else {}
+        for position in STATE_INPUTS[op.name]:
+            s.update(position)
+        return scales
 
-    return Row(options, convert)
+    builtin(op, options, more)
 
 
 def _integer_attributes(s: Source) -> dict[str, Any]:
@@ -85,24 +60,10 @@ def _quantization(intermediate: Operand) -> Quantization:
     return quantization
 
 
-def _svdf(s: Source) -> Op:
-    attributes = _attributes(s)
-    s.update(4)
-    return recurrent.Svdf(rank=s.options.rank, **attributes)
-
-
-ROWS = {
-    "BIDIRECTIONAL_SEQUENCE_LSTM": _row(
-        "BidirectionalSequenceLSTMOptions", lstm.BidirectionalLstm, 35, 36, 37, 38
-    ),
-    "BIDIRECTIONAL_SEQUENCE_RNN": _row(
-        "BidirectionalSequenceRNNOptions", recurrent.BidirectionalRnn, 4, 8
-    ),
-    "LSTM": _lstm_row("LSTMOptions", lstm.Lstm),
-    "RNN": _row("RNNOptions", recurrent.Rnn, 4),
-    "SVDF": Row("SVDFOptions", _svdf),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm_row(
-        "UnidirectionalSequenceLSTMOptions", lstm.SequenceLstm
-    ),
-    "UNIDIRECTIONAL_SEQUENCE_RNN": _row("SequenceRNNOptions", recurrent.SequenceRnn, 4),
-}
+_stateful(lstm.BidirectionalLstm, "BidirectionalSequenceLSTMOptions")
+_stateful(lstm.Lstm, "LSTMOptions")
+_stateful(lstm.SequenceLstm, "UnidirectionalSequenceLSTMOptions")
+_stateful(recurrent.BidirectionalRnn, "BidirectionalSequenceRNNOptions")
+_stateful(recurrent.Rnn, "RNNOptions")
+_stateful(recurrent.SequenceRnn, "SequenceRNNOptions")
+_stateful(recurrent.Svdf, "SVDFOptions")

@@ -1,14 +1,12 @@
-"""Finds the groups of nodes, from DEQUANTIZEs to a QUANTIZE, that can run as integer operations.
-
-The graph is left as it is. A group is only another way to run its nodes.
-"""
+"""Finds the groups of nodes, from DEQUANTIZEs to a QUANTIZE, that can run as integer operations."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 
-from delegate.builder.fragment import Fragment, Step, Value, as_it_is
+from delegate.builder.value import Value
 from delegate.ir.graph import Node
+from delegate.ir.model import Operation
 from delegate.ops.quantization import Dequantize, Quantize
+from delegate.passes.groups import FusedGroup, fused_group
 from delegate.passes.qdq_fusion import in_parts, keeping_scale, on_integers
 from delegate.passes.shape_inference import ShapeInference
 from delegate.text import quoted
@@ -19,26 +17,12 @@ _MOST_FOLDED_NODES = 4
 """How far above a constant input its DEQUANTIZE is looked for."""
 
 
-@dataclass(frozen=True, eq=False)
-class FusedGroup:
-    node: Node
-    """Stands for the group, with the id of its first own node and the integers as operands."""
-    own: tuple[Node, ...]
-    """The nodes that it replaces. It runs in the place of the last one listed."""
-    sources: tuple[Node, ...]
-    """The nodes that dequantize its inputs, which others may read too."""
-    fragment: Fragment
-
-    @property
-    def members(self) -> tuple[Node, ...]:
-        return (*self.sources, *self.own)
-
-
-def find_groups(
+def find_qdq_groups(
     inference: ShapeInference, live: Sequence[Node]
 ) -> tuple[list[FusedGroup], dict[int, str]]:
     """The groups, and by node id what keeps the nodes that are almost one from being fused."""
-    if not any(parts and parts[-1].op == _QUANTIZE for parts in inference.parts.values()):
+    fragments = (fragment for fragment in inference.decomposed.values() if fragment)
+    if not any(step.definition == _QUANTIZE for f in fragments for step in f.steps[-1:]):
         return [], {}
     finder = _Finder(inference, live)
     return list(finder.groups()), finder.obstacles
@@ -63,11 +47,11 @@ class _Finder:
                 continue
             if len(node.operation.outputs) > 1:
                 group = self._splitting(node, steps)
-            elif steps[-1].op == _QUANTIZE:
+            elif steps[-1].definition == _QUANTIZE:
                 group = self._ending_in(node)
             else:
                 x = quantized.get(steps[0].inputs[0] and steps[0].inputs[0].key)
-                group = _group(x and keeping_scale(steps, x), [node])
+                group = fused_group(x and keeping_scale(steps, x), [node])
             if group:
                 yield group
             written = (
@@ -75,13 +59,14 @@ class _Finder:
             )
             quantized.update((x.key, x) for x in written if x.operand.is_quantized)
 
-    def _steps(self, node: Node | None) -> tuple[Step, ...]:
+    def _steps(self, node: Node | None) -> tuple[Operation[Value], ...]:
         """Those of a composite that runs."""
-        is_expanded = node and self._inference.parts.get(node.id)
-        return as_it_is(self._inference, node).steps if node and is_expanded else ()
+        is_expanded = node and self._inference.decomposed.get(node.id)
+        return self._inference.fragment(node).steps if node and is_expanded else ()
 
     def _ops(self, node: Node | None) -> list[object]:
-        return [part.op for part in self._inference.parts.get(node.id, ())] if node else []
+        fragment = node and self._inference.decomposed.get(node.id)
+        return [step.definition for step in fragment.steps] if fragment else []
 
     def _only_reader(self, index: int) -> Node | None:
         readers = self._readers.get(index, set())
@@ -113,7 +98,7 @@ class _Finder:
             if sources:
                 self.obstacles.update((n.id, fused) for n in own if self._ops(n) != [_QUANTIZE])
             return None
-        return _group(fused, own, tuple(sources))
+        return fused_group(fused, own, tuple(sources))
 
     def _blame_readers(self, result: int) -> None:
         """Blames the nodes from a DEQUANTIZE to this tensor. With none, they are meant as float."""
@@ -142,7 +127,7 @@ class _Finder:
                 return
             index = node.operation.reads[0]
 
-    def _splitting(self, node: Node, steps: Sequence[Step]) -> FusedGroup | None:
+    def _splitting(self, node: Node, steps: Sequence[Operation[Value]]) -> FusedGroup | None:
         source = self._producers.get(node.operation.reads[0])
         ends = [end for index in node.operation.outputs if (end := self._only_reader(index))]
         if not source or self._ops(source) != [Dequantize()] or len(steps) > 1:
@@ -150,19 +135,4 @@ class _Finder:
         if [self._ops(end) for end in ends] != [[_QUANTIZE]] * len(steps[0].outputs):
             return None
         fused = in_parts(self._steps(source)[0], steps[0], [self._steps(end)[0] for end in ends])
-        return _group(fused, [*ends, node], (source,))
-
-
-def _group(
-    steps: tuple[Step, ...] | None, own: Sequence[Node], sources: tuple[Node, ...] = ()
-) -> FusedGroup | None:
-    if not steps:
-        return None
-    first = min(own, key=lambda node: node.id)
-    reads = tuple(x.key for step in steps for x in step.inputs if x and isinstance(x.key, int))
-    writes = tuple(x.key for step in steps for x in step.outputs if isinstance(x.key, int))
-    operation = replace(
-        first.operation, inputs=tuple(i for i in reads if i not in writes), outputs=writes
-    )
-    fragment = Fragment(frozenset(node.id for node in (*sources, *own)), steps)
-    return FusedGroup(replace(first, operation=operation), tuple(own), sources, fragment)
+        return fused_group(fused, [*ends, node], (source,))

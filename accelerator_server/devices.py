@@ -1,0 +1,18 @@
+"""Finds the device that a name or a path stands for."""
+
+import os
+
+from accelerator_server.simulator.device import SimulatedDevice
+from delegate import extensions
+from delegate.device.protocol import Device, is_device
+from delegate.errors import ConfigError
+
+
+def open_device(spec: str | os.PathLike[str]) -> Device:
+    """An extension's device, or a simulated one for a profile."""
+    extensions.load()
+    if (make := extensions.DEVICES.get(os.fspath(spec).lower())) is None:
+        return SimulatedDevice(spec)
+    if not is_device(device := make()):
+        raise ConfigError(f"{extensions.owner(make)} gave a {type(device).__name__}, not a Device")
+    return device

@@ -1,0 +1,113 @@
+"""The blocks of a transformer that chips run as one operation."""
+
+import math
+
+import numpy as np
+
+from delegate.errors import OpError
+from delegate.ir.dims import Shape
+from delegate.ir.shape_env import ShapeEnv, broadcast_shapes, need_rank, resolve_axis
+from delegate.ir.tensors import MAX_RANK, Array, Operand, check_shape, format_shape
+from delegate.kernels.context import PrepareContext
+from delegate.ops.base import Op
+from delegate.ops.signatures import Signatures
+
+
+class Norm(Op):
+    """Normalizes over `axis` and all the axes after it, and then scales and shifts."""
+
+    signatures = Signatures("T T? T? -> T", T="float")
+    axis: int = -1
+    epsilon: float = 1e-5
+
+    def infer(self, env: ShapeEnv, x: Operand, *factors: Operand | None) -> Shape:
+        resolve_axis(self.axis, x.rank)
+        for factor in filter(None, factors):
+            _need_broadcast(factor, x.shape)
+        return x.shape
+
+    def work(self, prep: PrepareContext) -> int:
+        return len(self.parts) * prep.out.expected_size
+
+    def centred(self, rows: Array) -> Array:
+        return rows
+
+    def compute(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
+        rows = self.centred(x.reshape(-1, math.prod(x.shape[self.axis :])))
+        energy = np.square(rows).mean(-1, keepdims=True) + np.float32(self.epsilon)
+        y: Array = (rows * (1 / np.sqrt(energy))).reshape(x.shape)
+        if scale is not None:
+            y *= scale
+        if bias is not None:
+            y += bias
+        return y
+
+
+class LayerNorm(Norm, name="LAYER_NORM"):
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, over `axis` and the axes after it."""
+
+    parts = ("MEAN", "SUB", "MUL", "ADD", "RSQRT", "SQRT", "DIV")
+
+    def centred(self, rows: Array) -> Array:
+        return np.asarray(rows - rows.mean(-1, keepdims=True))
+
+
+class RmsNorm(Norm, name="RMS_NORM"):
+    """x / sqrt(mean of squares + epsilon) * scale + bias, over `axis` and the axes after it."""
+
+    parts = ("MEAN", "MUL", "ADD", "RSQRT", "SQRT", "DIV")
+
+
+class Attention(Op, name="ATTENTION"):
+    """softmax(queries @ keys^T * scale + mask) @ values. Leading axes broadcast."""
+
+    signatures = Signatures("T T T T? -> T", T="float")
+    parts = ("BATCH_MATMUL", "MUL", "DIV", "ADD", "SOFTMAX")
+    multiplies = True
+    scale: float = 1.0
+    transposed_keys: bool = False
+    """Whether the keys come as [depth, length]."""
+
+    def infer(
+        self,
+        env: ShapeEnv,
+        queries: Operand,
+        keys: Operand,
+        values: Operand,
+        mask: Operand | None = None,
+    ) -> Shape:
+        for x, what in ((queries, "the queries"), (keys, "the keys"), (values, "the values")):
+            need_rank(x, what, 2, MAX_RANK)
+        length, depth = keys.shape[-2:][:: -1 if self.transposed_keys else 1]
+        env.same(queries.shape[-1], depth, "the depths of the queries and the keys")
+        length = env.same(length, values.shape[-2], "the numbers of keys and values")
+        scores = (*broadcast_shapes(queries.shape[:-2], keys.shape[:-2]), queries.shape[-2], length)
+        if mask:
+            scores = (*broadcast_shapes(scores[:-2], mask.shape[:-2]), *scores[-2:])
+            _need_broadcast(mask, scores)
+        check_shape(scores, queries.dtype)
+        return (*broadcast_shapes(scores[:-2], values.shape[:-2]), scores[-2], values.shape[-1])
+
+    def work(self, prep: PrepareContext) -> int:
+        queries, _, values = (x.expected_shape for x in prep.inputs[:3] if x)
+        return math.prod(prep.out.expected_shape[:-1]) * values[-2] * (queries[-1] + values[-1])
+
+    def compute(
+        self, queries: Array, keys: Array, values: Array, mask: Array | None = None
+    ) -> Array:
+        scores = queries @ (keys if self.transposed_keys else keys.swapaxes(-1, -2))
+        scores *= np.float32(self.scale)
+        if mask is not None:
+            fits = np.broadcast_shapes(scores.shape, mask.shape) == scores.shape
+            scores = np.add(scores, mask, out=scores if fits else None)
+        scores -= scores.max(-1, keepdims=True, initial=-np.inf)
+        np.exp(scores, out=scores)
+        scores *= 1 / scores.sum(-1, keepdims=True)
+        return np.asarray(scores @ values)
+
+
+def _need_broadcast(x: Operand, shape: Shape) -> None:
+    both = broadcast_shapes(x.shape, shape)
+    gaps = (a - b for a, b in zip(both, shape, strict=False))
+    if len(both) != len(shape) or any(isinstance(gap, int) and gap for gap in gaps):
+        raise OpError(f"{x.type} does not broadcast to {format_shape(shape)}")
