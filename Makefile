@@ -53,6 +53,7 @@ studies: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.vela
 	$(BIN)/python -m benchmarks.estimates --vela $(BIN)/vela
+	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.soak
 
 docs: $(VENV)/.runtime

@@ -14,12 +14,13 @@ import typer
 from threadpoolctl import threadpool_limits
 
 from accelerator_server.devices import open_device
+from accelerator_server.litert.worker import Kernels, Runtime
 from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc.limits import make_limits, parse_limits
 from accelerator_server.rpc.logs import JsonLines, event
 from accelerator_server.rpc.server import serve
 from delegate.device.wire.addresses import socket_path
-from delegate.errors import DelegateError
+from delegate.errors import ConfigError, DelegateError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -41,13 +42,23 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="D",
-            help="A built-in profile's name or a profile's path. Repeat it to host several."
+            help="A profile's name or path, or litert. Repeat it to host several."
             "  [default: reference]",
         ),
     ] = None,
     all_devices: Annotated[
         bool, typer.Option("--all-devices", help="Host every built-in device.")
     ] = False,
+    litert_kernels: Annotated[
+        Kernels | None, typer.Option(help="For --device litert.  [default: xnnpack]")
+    ] = None,
+    litert_delegate: Annotated[
+        str | None,
+        typer.Option(metavar="LIBRARY", help="An external delegate for --device litert."),
+    ] = None,
+    litert_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For that delegate. Repeatable.")
+    ] = None,
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT|unix:PATH", help="Port 0 picks a free port.")
     ] = "127.0.0.1:0",
@@ -96,8 +107,9 @@ def run(
     log = _start_log(LogLevel.OFF if parent else log_level)  # nobody reads or trims a child's
     try:
         limits = {**(_EMBEDDED_LIMITS if parent else {}), **parse_limits(limit or [])}
+        runtime = _runtime(profiles, litert_kernels, litert_delegate, litert_option or [])
         server = serve(
-            *map(open_device, profiles),
+            *(open_device(spec, runtime) for spec in profiles),
             listen=listen,
             tls_cert=tls_cert,
             tls_key=tls_key,
@@ -124,6 +136,17 @@ def run(
             Path(path).parent.rmdir()
     log.close()
     os._exit(0)  # without waiting for kernels whose clients are gone
+
+
+def _runtime(
+    devices: list[str], kernels: Kernels | None, library: str | None, options: list[str]
+) -> Runtime:
+    if (kernels or library) and "litert" not in map(str.lower, devices):
+        raise ConfigError("--litert-kernels and --litert-delegate need --device litert")
+    if options and not (library and all("=" in option for option in options)):
+        raise ConfigError("--litert-option is KEY=VALUE, and needs --litert-delegate")
+    pairs = (option.partition("=") for option in options)
+    return Runtime(kernels or "xnnpack", library, tuple((key, value) for key, _, value in pairs))
 
 
 def _start_log(level: LogLevel) -> logging.Handler:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         ResultCode,
         UnsupportedError,
     )
+    from delegate.exporting.exporter import Exported, export
     from delegate.ir.model import AcceleratorModel, Operation
     from delegate.ir.tensors import Operand, Quantization, TensorType
     from delegate.planner.plan import Plan, PlannedNode, PlannedOperation, PlannedPartition
@@ -52,6 +53,7 @@ __all__ = [
     "DeviceError",
     "DeviceInfo",
     "Execution",
+    "Exported",
     "Fallback",
     "FallbackWarning",
     "Handle",
@@ -73,6 +75,7 @@ __all__ = [
     "Timing",
     "UnsupportedError",
     "Verdict",
+    "export",
 ]
 
 _HOMES = (
@@ -85,6 +88,7 @@ _HOMES = (
     "session.interface",
     "session.delegate",
     "session.session",
+    "exporting.exporter",
 )
 
 

@@ -57,6 +57,7 @@ class OutputKind:
 PAGE = OutputKind("an HTML page", (".html", ".htm"), b"<!doctype html>")
 TRACE = OutputKind("a trace", (".json",), b'{"traceEvents"')
 PLAN = OutputKind("a plan file", (".json", ".JSON"), b"{")
+TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), b"\0" * 64)
 ARRAYS = OutputKind("an .npz file", (".npz",), b"PK")
 
 

@@ -58,7 +58,7 @@ class Builder:
         computed: Mapping[Hashable, Array] | None = None,
         spend: Callable[[int], None] | None = None,
     ) -> None:
-        self._nodes, self._scope = frozenset(nodes), object() if scope is None else scope
+        self.nodes, self._scope = frozenset(nodes), object() if scope is None else scope
         self._computed, self._spend, self._count = computed or {}, spend, 0
         self._steps: list[Operation[Value]] = []
         self._materializer = ShapeMaterializer(self)
@@ -149,7 +149,7 @@ class Builder:
             return Value(keys.get(x.key, x.key), Operand(x.type, None, x.operand.name))
 
         notes = (self.note,) if self.note else ()
-        return Fragment(self._nodes, tuple(steps[::-1]), (), notes).with_values(detached)
+        return Fragment(self.nodes, tuple(steps[::-1]), (), notes).with_values(detached)
 
     def discard(self, x: Value) -> None:
         """For a result that only told its shape: measuring it would keep its op alive."""

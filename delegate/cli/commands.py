@@ -15,6 +15,7 @@ from delegate.cli.check import check
 from delegate.cli.compare import compare
 from delegate.cli.conform import CaFile, conform
 from delegate.cli.explain import explain
+from delegate.cli.export import export
 from delegate.cli.flags import Flags, ModelPath, with_flags
 from delegate.cli.images import ImageReader, Mean, Std
 from delegate.cli.labels import Labels, top_classes
@@ -101,6 +102,7 @@ def run(
 app.command()(explain)
 app.command()(check)
 app.command()(compare)
+app.command()(export)
 
 
 @app.command()

@@ -49,8 +49,10 @@ def _import(content: bytes, path: Path | None, name: str, custom_ops: CustomOps)
     """The content tells the format. An ONNX file has no mark, but opens with its IR version."""
     if content[4:8] != b"TFL3" and content[:1] == b"\x08":
         with needs_extra("onnx", "reading ONNX"):
-            from delegate.formats.onnx.model import import_onnx
-        return import_onnx(content, path and path.parent, name, custom_ops)
+            from delegate.formats.onnx.model import import_onnx, parse_onnx
+        proto, size = parse_onnx(content), len(content)
+        del content  # or the weights would be held three times
+        return import_onnx(proto, size, path and path.parent, name, custom_ops)
     if content[4:8] != b"TFL3" and (_NNEF.match(content) or (path and path.suffix == ".nnef")):
         return _import_nnef(content, path, name, custom_ops)
     return import_tflite(content, name, custom_ops)

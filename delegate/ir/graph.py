@@ -1,11 +1,23 @@
 """A source model in the one op vocabulary, whatever format it came in."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Operand
 from delegate.text import printable, quoted
+
+
+@dataclass(frozen=True)
+class OriginalNode:
+    """A node of the model that a file was exported from."""
+
+    id: int
+    op: str
+    name: str
+
+    def __str__(self) -> str:
+        return describe(self.id, self.name, self.op)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -18,9 +30,10 @@ class Node:
     """The file's own name for the op."""
     name: str
     operation: Operation[int]
+    originals: tuple[OriginalNode, ...] = ()
 
     def __str__(self) -> str:
-        return describe(self.id, self.name, self.op)
+        return describe(self.id, self.name, self.op) + came_from(self.originals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +87,13 @@ class Model:
     """Every op name of the model's format, used here or not."""
     lacking: str | None = None
     """Why it can be planned but not run, if some of its constants are only stand-ins."""
+    tflite: bytes | None = field(default=None, repr=False)
+    """The file, if it is a TFLite one. The constants are views of it."""
+
+
+def came_from(originals: Sequence[OriginalNode]) -> str:
+    more = f" and {len(originals) - 3} more" if len(originals) > 3 else ""
+    return f", from the original's {', '.join(map(str, originals[:3]))}{more}" if originals else ""
 
 
 def describe(node_id: int, name: str, op: str) -> str:

@@ -5,6 +5,7 @@ asks each of its `experimental_delegates` for a C pointer through a private meth
 """
 
 import sys
+from typing import Any
 
 from delegate.errors import UnsupportedError
 from delegate.extras import needs_extra
@@ -36,3 +37,20 @@ class NativeDelegate:
 
     def _get_native_delegate_pointer(self) -> int:
         return self._address
+
+
+def undelegated(interpreter: Any) -> list[str]:
+    """The operators of the main graph that no delegate has taken. LiteRT has no public way to
+    ask."""
+    check_version()
+    operators = interpreter._get_ops_details()
+    # A delegate's kernel has the inputs and outputs of all that it replaces, and comes after them.
+    producers = {int(index): op for op in operators for index in op["outputs"]}
+    wanted = [int(details["index"]) for details in interpreter.get_output_details()]
+    left, seen = [], set(wanted)
+    for index in wanted:
+        if op := producers.get(index):
+            left += [] if op["op_name"] == "DELEGATE" else [op["op_name"]]
+            wanted += (fresh := set(map(int, op["inputs"])) - seen)
+            seen |= fresh
+    return left

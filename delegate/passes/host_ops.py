@@ -43,6 +43,10 @@ class HostOp(Op):
     repeats: ClassVar[bool] = False
     """Whether it is a loop."""
 
+    @property
+    def op_name(self) -> str:
+        return type(self).__name__
+
     def run(self, context: HostContext, *inputs: Any, **named: Any) -> Sequence[Array]:
         raise NotImplementedError
 

@@ -36,7 +36,9 @@ REORDER = "an operand in another layout"
 class Layouts:
     """`fragments` are the given ones, rewritten. A step keeps the keys of its outputs."""
 
-    def __init__(self, fragments: Sequence[Fragment]) -> None:
+    def __init__(self, fragments: Sequence[Fragment], *, lazily: bool = False) -> None:
+        """With `lazily`, a Transpose node moves no data until some reader needs that."""
+        self._lazily = lazily
         steps = [step for fragment in fragments for step in fragment.steps]
         self._renaming = {key for fragment in fragments for key in _wrappers(fragment)}
         self._wishes = self._wished(steps, self._given(steps))
@@ -149,7 +151,7 @@ class Layouts:
             self._held[out.key] = home, renamed
             return
         # The node's own work stays an operation: a mere view, where the layouts cancel it.
-        layout = self._wishes.get(out.key, own_order(len(order)))
+        layout = self._wishes.get(out.key, renamed if self._lazily else own_order(len(order)))
         source = self._read(x, held)
         if is_own_order(held) and is_own_order(layout):
             self._write(replace(step, inputs=(source, *step.inputs[1:])))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from delegate.device.protocol import FloatPrecision, Reason, Rounding
-from delegate.ir.graph import describe
+from delegate.ir.graph import OriginalNode, came_from, describe
 from delegate.ir.tensors import format_shape
 from delegate.planner.placement import Placement
 from delegate.planner.search import Attempt
@@ -42,9 +42,12 @@ class PlannedNode:
     """How they can differ."""
     tried: tuple[Attempt, ...]
     """Each way to run it that was refused, in order, with all the reasons."""
+    originals: tuple[OriginalNode, ...] = ()
+    """In an exported or fitted file, the nodes of the original model that it came from."""
 
     def __str__(self) -> str:
-        return f"{describe(self.id, self.name, self.op)}: {_why(self) or self.placement}"
+        node = describe(self.id, self.name, self.op) + came_from(self.originals)
+        return f"{node}: {_why(self) or self.placement}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,7 @@ def report(
                 op=node.op,
                 ops=symbolic[graph.index].own_ops(node) if schedule else (),
                 name=node.name,
+                originals=node.originals,
                 placement=placement,
                 partitions=tuple(homes.get(node.id, ())),
                 reasons=tuple(reasons),

@@ -120,20 +120,10 @@ class Program:
 
     def check(self, inputs: Sequence[Array], capture: Collection[int] = ()) -> None:
         """Raises OpError unless these suit the model's declarations."""
-        if capture and not all(0 <= index < len(self._operands) for index in capture):
-            raise OpError("an operand to capture does not exist")
-        if (types := [(values.dtype, values.shape) for values in inputs]) == self._checked:
-            return
-        if len(inputs) != len(self._model.inputs):
-            raise OpError(f"the model takes {len(self._model.inputs)} inputs, not {len(inputs)}")
-        sizes: dict[Symbolic, int] = {}
-        for index, values in zip(self._model.inputs, inputs, strict=True):
-            declared = self._operands[index]
-            if values.dtype != declared.dtype:
-                raise OpError(f"an input declared as {declared.type} is {values.dtype}")
-            if values.shape != declared.shape:
-                check_dims(declared, values.shape, sizes)
-        self._checked = types
+        types = [(values.dtype, values.shape) for values in inputs]
+        if capture or types != self._checked:
+            check_inputs(self._model, inputs, capture)
+            self._checked = types
 
     def _fold(self, abandoned: Abandoned) -> list[int]:
         """Computes what depends on constants alone. Returns the other operations' positions."""
@@ -218,6 +208,22 @@ class Program:
         except OpError as error:
             raise _renumbered(error, positions) from None
         return _PreparedOperation(stage, positions, local, inputs, outputs)
+
+
+def check_inputs(
+    model: AcceleratorModel, inputs: Sequence[Array], capture: Collection[int]
+) -> None:
+    if not all(0 <= index < len(model.operands) for index in capture):
+        raise OpError("an operand to capture does not exist")
+    if len(inputs) != len(model.inputs):
+        raise OpError(f"the model takes {len(model.inputs)} inputs, not {len(inputs)}")
+    sizes: dict[Symbolic, int] = {}
+    for index, values in zip(model.inputs, inputs, strict=True):
+        declared = model.operands[index]
+        if values.dtype != declared.dtype:
+            raise OpError(f"an input declared as {declared.type} is {values.dtype}")
+        if values.shape != declared.shape:
+            check_dims(declared, values.shape, sizes)
 
 
 def _reserved(stage: Stage, model: AcceleratorModel) -> Stage:

@@ -34,8 +34,8 @@ def find_signature(model: Model, name: str | None) -> Signature:
     """The named signature, or the main graph under its tensors' names, made unique."""
     if name is None:
         graph = model.graphs[0]
-        inputs = _unique([graph.tensors[index].name for index in graph.arguments], "input")
-        outputs = _unique([graph.tensors[index].name for index in graph.results], "output")
+        inputs = unique_names([graph.tensors[index].name for index in graph.arguments], "input")
+        outputs = unique_names([graph.tensors[index].name for index in graph.results], "output")
         return Signature(
             0,
             dict(zip(inputs, graph.arguments, strict=True)),
@@ -184,7 +184,7 @@ def _expected(name: str, tensor: Operand, given: str) -> str:
     return f"input {quoted(name)}: expected {tensor.type}, but got {given}"
 
 
-def _unique(names: Sequence[str], kind: str) -> list[str]:
+def unique_names(names: Sequence[str], kind: str) -> list[str]:
     """An unnamed tensor is called `kind_POSITION`, and a repeated name gets `_1`, `_2`, ...."""
     taken, unclaimed, result = set(names), set(names) - {""}, []
     suffixes: Counter[str] = Counter()

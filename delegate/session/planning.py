@@ -26,7 +26,7 @@ class Planning:
         input_shapes: ShapesByName | None = None,
         max_shapes: ShapesByName | None = None,
     ) -> None:
-        self.model, self._target = model, target
+        self.model, self.target = model, target
         self.signature = find_signature(model, signature)
         self.per_shape = target is not None and not target.info.dynamic_shapes
         shaping = Shaping(
@@ -53,13 +53,13 @@ class Planning:
 
         The cache is not used: nothing is prepared here, so nothing would notice a stale answer.
         """
-        schedules = {index: place(a, self._target) for index, a in self.first_inferences().items()}
+        schedules = {index: place(a, self.target) for index, a in self.first_inferences().items()}
         self.check_placement(schedules.values())
         return schedules
 
     def check_placement(self, schedules: Iterable[Schedule]) -> None:
-        if self._target and self._target.options.require_full:
+        if self.target and self.target.options.require_full:
             require_full(schedules)
 
     def report(self, schedules: Mapping[int, Schedule]) -> Plan:
-        return report(self._target, self.model, schedules, self.inferences)
+        return report(self.target, self.model, schedules, self.inferences)

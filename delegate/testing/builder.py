@@ -15,6 +15,7 @@ from delegate.formats.tflite.flatbuffer import pack
 from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.schema import OPERATORS, VERSION, Table, schema
 from delegate.formats.tflite.source import Source
+from delegate.formats.tflite.writer import set_options, tensor_table
 from delegate.ir import dims
 from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import DType, Operand, Quantization, TensorType
@@ -241,7 +242,7 @@ class ModelBuilder:
     def _add(self, operand: Operand, name: str | None, kind: str) -> Tensor:
         index = len(self._operands)
         name = f"{kind}_{index}" if name is None else name
-        self._graph.tensors.append(_tensor_table(name, operand.type))
+        self._graph.tensors.append(tensor_table(replace(operand, name=name)))
         self._operands.append(replace(operand, name=name))
         shape = tuple(dim if isinstance(dim, int) else None for dim in operand.shape)
         return Tensor(name, operand.dtype, shape, index, self._graph)
@@ -317,11 +318,7 @@ class ModelBuilder:
         operator.opcodeIndex = keys.index(key)
         operator.inputs = [-1 if index is None else index for index in inputs]
         operator.outputs = self._indices(outputs)
-        if table is not None:
-            kind = type(table).__name__.removesuffix("T")
-            union = "BuiltinOptions" if hasattr(schema.BuiltinOptions, kind) else "BuiltinOptions2"
-            setattr(operator, f"b{union[1:]}", table)
-            setattr(operator, f"b{union[1:]}Type", getattr(getattr(schema, union), kind))
+        set_options(operator, table)
         self._graph.operators.append(operator)
 
 
@@ -355,19 +352,3 @@ def _quantization(scale: Scale, zero_point: ZeroPoint, axis: int) -> Quantizatio
     return Quantization(
         tuple(scales.tolist()), tuple(zero_points.tolist()), axis if scales.size > 1 else None
     )
-
-
-def _tensor_table(name: str, kind: TensorType) -> Table:
-    if not hasattr(schema.TensorType, kind.dtype.name.upper()):
-        raise ConfigError(f"tensor {quoted(name)}: TFLite has no type {kind.dtype}")
-    table = schema.TensorT()
-    table.name, table.type = name, getattr(schema.TensorType, kind.dtype.name.upper())
-    table.shape, table.hasRank = list(dims.static(kind.shape)), True
-    if not dims.is_static(kind.shape):
-        table.shapeSignature = [dim if isinstance(dim, int) else -1 for dim in kind.shape]
-    if quantization := kind.quantization:
-        table.quantization = schema.QuantizationParametersT()
-        table.quantization.scale = list(quantization.scales)
-        table.quantization.zeroPoint = list(quantization.zero_points)
-        table.quantization.quantizedDimension = quantization.axis or 0
-    return table

@@ -4,6 +4,7 @@ python -m tests.conformance.onnx_nodes [PATTERN [exported]]
 python -m tests.conformance.onnx_nodes --pin    # rewrites onnx_cases.txt
 """
 
+import dataclasses
 import re
 import sys
 import traceback
@@ -18,6 +19,8 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from delegate import Delegate, Session, UnsupportedError
+from tests.support.exported import exported
+from tests.support.litert import LiteRt
 
 PINS = Path(__file__).with_name("onnx_cases.txt")
 LEFT_OUT = re.compile(
@@ -35,7 +38,7 @@ def cases():
 
 
 def pinned():
-    """For each case, the forms in which it passes: "plain", "exported", both or neither."""
+    """For each case, the forms in which it passes: any of "plain", "exported" and "litert"."""
     return {name: forms for name, *forms in map(str.split, PINS.read_text().splitlines())}
 
 
@@ -51,6 +54,10 @@ def pin():
                 if "_expanded" not in name:
                     check_as_exported(case, None)
                     forms.append("exported")
+            with suppress(UnsupportedError):
+                if forms[:1] == ["plain"]:
+                    check_in_litert(case)
+                    forms.append("litert")
             lines.append(" ".join([name, *forms]) + "\n")
     PINS.write_text("".join(lines))
 
@@ -78,6 +85,16 @@ def check_as_exported(case, delegate):
             dim.dim_param = f"dim{axis}"
     with Session(model.SerializeToString(), delegate) as session:
         _compare_all(session, list(map(_array, inputs[:1])), expected, case)
+
+
+def check_in_litert(case):
+    """The case as a TFLite file. LiteRT's LOG_SOFTMAX rounds a logarithm below 1e-7 to 0."""
+    runtime = LiteRt(exported(case.model.SerializeToString()))
+    if re.search("small_log_probability|sce_small_loss", case.name):
+        case = dataclasses.replace(case, atol=1e-7)
+    for inputs, expected in case.data_sets:
+        for got, wanted in zip(runtime.run(list(map(_array, inputs))), expected, strict=True):
+            _compare(got, _array(wanted), case)
 
 
 def _compare_all(session, inputs, expected, case):

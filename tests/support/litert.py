@@ -32,7 +32,15 @@ class LiteRt:
         for index, x in zip(self._inputs, inputs, strict=True):
             self.interpreter.set_tensor(index, x)
         self.interpreter.invoke()
-        return [self.interpreter.get_tensor(index) for index in self._outputs]
+        try:
+            return [self.interpreter.get_tensor(index) for index in self._outputs]
+        except ValueError:  # it gives no tensor that is empty
+            return [self._output(details) for details in self.interpreter.get_output_details()]
+
+    def _output(self, details):
+        if 0 in details["shape"]:
+            return np.zeros(details["shape"], details["dtype"])
+        return self.interpreter.get_tensor(details["index"])
 
     def is_delegated(self):
         return any(op["op_name"] == "DELEGATE" for op in self.interpreter._get_ops_details())

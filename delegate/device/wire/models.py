@@ -135,9 +135,8 @@ def _decode_op(message: pb.Operation) -> Op:
     if unknown := sorted(set(message.attributes) - fields):
         return UnknownOp(unknown_name=name, problem=f"{name} has no attribute {quoted(unknown[0])}")
     try:
-        return msgspec.convert(
-            {k: _decode_attribute(v) for k, v in message.attributes.items()}, definition
-        )
+        given = {k: _decode_attribute(v) for k, v in message.attributes.items()}
+        return dataclasses.replace(msgspec.convert(given, definition))  # which sets the defaults
     except msgspec.ValidationError as error:
         return UnknownOp(
             unknown_name=name, problem=f"an attribute of {name} is not understood: {error}"

@@ -14,19 +14,23 @@ from delegate.ir.graph import Model
 from delegate.text import printable
 
 
-def import_onnx(content: bytes, folder: Path | None, name: str, custom_ops: CustomOps) -> Model:
-    """External data is read from `folder`."""
+def parse_onnx(content: bytes) -> ModelProto:
     try:
         model = ModelProto.FromString(content)
     except DecodeError:
         raise ModelError("it opens as an ONNX file does, but is damaged or cut short") from None
     if not model.graph.output or not model.opset_import:
         raise ModelError("it opens as an ONNX file does, but lacks a graph, outputs or an opset")
+    return model
+
+
+def import_onnx(
+    model: ModelProto, size: int, folder: Path | None, name: str, custom_ops: CustomOps
+) -> Model:
+    """`size` is that of the file. External data is read from `folder`."""
     op_names = frozenset(schema.name for schema in defs.get_all_schemas())
     functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
-    library = Library(
-        opsets_of(model.opset_import), functions, TensorProtoReader(folder, len(content))
-    )
+    library = Library(opsets_of(model.opset_import), functions, TensorProtoReader(folder, size))
     check_expansion(model.graph, library)
     graph = model.graph if op_names.isdisjoint(custom_ops) else _with_inferred_types(model).graph
     graphs = import_graphs(graph, library, custom_ops)

@@ -1,4 +1,4 @@
-"""Unpacks constants that a TFLite file stores sparse, or several to a byte."""
+"""Constants that a TFLite file stores sparse, or several to a byte."""
 
 import math
 
@@ -7,6 +7,15 @@ import numpy as np
 from delegate.errors import ModelError
 from delegate.formats.tflite.schema import Table, schema
 from delegate.ir.tensors import Array, DType
+
+PACKED = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2)}
+"""Constants of these types are held as that 8-bit type, and have so many bits in the file."""
+
+
+def packed(values: Array, bits: int) -> Array:
+    fields = np.pad(values.ravel().view(np.uint8) & (2**bits - 1), (0, -values.size % (8 // bits)))
+    shifted = fields.reshape(-1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
+    return np.asarray(np.bitwise_or.reduce(shifted, 1))
 
 
 def unpacked(raw: Array, bits: int, dtype: DType) -> Array:

@@ -1,14 +1,16 @@
 """Unpacks a TFLite file into the schema's tables, trusting nothing in it, and packs them again."""
 
 import struct
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
-from delegate.errors import ModelError
+from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.tflite.schema import IDENTIFIER, TABLES, VERSION, Table, names, schema
+from delegate.ir.tensors import Array
 
 MAX_TABLES = 2**20
 """The most tensors, operators and buffers that a file may hold, together."""
@@ -46,6 +48,31 @@ def start_of(content: bytes, table: Table, name: str) -> int:
     slot = next(field.slot for field in table.layout if field.name == name)
     reader = _Reader(content)
     return reader.follow(table.position + reader.slots(table.position)[slot]) + _OFFSET.size
+
+
+def stream(model: Table, arrays: Mapping[int, Array]) -> Iterator[bytes]:
+    """The file, piece by piece, with these arrays as the data of those buffers.
+
+    They follow the tables as ordinary vectors, so no more than one is copied at a time.
+    """
+    for index in arrays:
+        model.buffers[index] = schema.BufferT(np.zeros(0, np.uint8))
+    head = bytearray(pack(model))
+    reader, end, gaps = _Reader(packed := bytes(head)), len(head), []
+    buffers = unpack(packed).buffers
+    for index, array in arrays.items():
+        gaps.append(-(end + _OFFSET.size) % _ALIGNMENT)
+        if (start := end + gaps[-1]) + array.nbytes >= 2**31 - _OFFSET.size:
+            raise UnsupportedError("its constants pass 2 GiB, which is the most that we write")
+        field = buffers[index].position + reader.slots(buffers[index].position)[0]
+        _OFFSET.pack_into(head, field, start - field)
+        end = start + _OFFSET.size + array.nbytes
+    yield bytes(head)
+    for gap, array in zip(gaps, arrays.values(), strict=True):
+        yield bytes(gap) + _OFFSET.pack(array.nbytes)
+        rows = array.reshape(-1) if array.flags.c_contiguous else array
+        for part in np.array_split(rows, min(array.nbytes // 2**22 + 1, len(rows))):
+            yield part.tobytes()
 
 
 def pack(model: Table) -> bytes:

@@ -1,10 +1,12 @@
 """Turns a TFLite file into a Model: its subgraphs and its signatures."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from delegate.errors import ModelError
 from delegate.formats.tflite.flatbuffer import unpack
+from delegate.formats.tflite.op_map import read_originals
 from delegate.formats.tflite.schema import OPERATORS, Table
 from delegate.formats.tflite.subgraph import Code, TfliteFile, import_subgraph
 from delegate.formats.tflite.tensors import TensorReader, text
@@ -23,7 +25,7 @@ def import_tflite(content: bytes, name: str, custom_ops: CustomOps) -> Model:
     graphs = tuple(map(subgraphs.get, range(len(model.subgraphs))))
     subgraphs.close()
     signatures = {text(s.signatureKey): _signature(s, graphs) for s in model.signatureDefs or []}
-    return Model(name, graphs, signatures, frozenset(OPERATORS.values()))
+    return Model(name, graphs, signatures, frozenset(OPERATORS.values()), tflite=content)
 
 
 class _Subgraphs:
@@ -36,6 +38,7 @@ class _Subgraphs:
         entries = frozenset({0, *(s.subgraphIndex for s in model.signatureDefs or [])})
         reader = TensorReader(model, content)
         self._file = TfliteFile(content, codes, reader, self.get, custom_ops, entries)
+        self._originals = read_originals(model)
         self._graphs: dict[int, Graph] = {}
         self._depths: dict[int, int] = {}  # how many levels of calls lie below each graph
         self._callers: list[int] = []
@@ -50,7 +53,11 @@ class _Subgraphs:
         if index not in self._graphs:
             self._callers.append(index)
             table, first_id = self._tables[index], self._first_ids[index]
-            self._graphs[index] = import_subgraph(table, index, first_id, self._file)
+            graph = import_subgraph(table, index, first_id, self._file)
+            if self._originals:
+                pairs = zip(graph.nodes, self._originals[index], strict=True)
+                graph = replace(graph, nodes=tuple(replace(n, originals=o) for n, o in pairs))
+            self._graphs[index] = graph
             self._callers.pop()
         for caller in self._callers[-1:]:
             self._depths[caller] = max(self._depths[caller], self._depths[index] + 1)

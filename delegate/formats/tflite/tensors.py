@@ -7,15 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from delegate.errors import ModelError, UnsupportedError
-from delegate.formats.tflite.compression import densified, unpacked
+from delegate.formats.tflite.compression import PACKED, densified, unpacked
 from delegate.formats.tflite.schema import NEWER_FIELDS, TENSOR_TYPES, Table
 from delegate.ir import dims
 from delegate.ir.allowance import Allowance
 from delegate.ir.dims import Dim
 from delegate.ir.tensors import DTYPES, MAX_RANK, Array, DType, Operand, Quantization, TensorType
-
-_PACKED = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2)}
-"""Constants of these types are held as that 8-bit type, and have so many bits in the file."""
 
 
 def text(raw: bytes | None) -> str:
@@ -42,8 +39,8 @@ class TensorReader:
         if type_name == "resource":
             return Operand(TensorType(DTYPES["int32"], ()), None, name)
         bits, source_type = 0, type_name
-        if type_name in _PACKED and not varies:
-            type_name, bits = _PACKED[type_name]
+        if type_name in PACKED and not varies:
+            type_name, bits = PACKED[type_name]
         if type_name not in DTYPES:
             raise UnsupportedError(f"is of type {type_name}")
         if tensor.sparsity is not None and varies:

@@ -1,24 +1,21 @@
 """The lowering rules, and what it means to apply one to a fragment."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
-from delegate.builder.builder import Builder
 from delegate.builder.fragment import Fragment
+from delegate.builder.rewriting import Rewrite, rewrite
 from delegate.builder.value import Value
 from delegate.device.protocol import LOWERINGS, Reason
-from delegate.errors import ConfigError, OpError, TooLargeError, UnsupportedError
+from delegate.errors import ConfigError, TooLargeError, UnsupportedError
 from delegate.extensions import owner, taken
 from delegate.ir.model import Operation
-from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import Array
 from delegate.ops import Op
 from delegate.passes.shape_inference import ShapeInference
-from delegate.text import counted, printable
+from delegate.text import printable
 
-Rewrite = Callable[..., Value | Sequence[Value] | None]
-"""Takes a Builder and an op's inputs. Gives its outputs, or None if it does not apply."""
 _Rewrite = TypeVar("_Rewrite", bound=Rewrite)
 _INEXACT = "its results can differ from the CPU's"
 
@@ -61,43 +58,26 @@ class Lowering:
     def _lowered(
         self, inference: ShapeInference, fragment: Fragment, step: Operation[Value]
     ) -> Fragment | Reason | None:
-        env, own = ShapeEnv(), {x.key: x for x in (*step.reads, *step.outputs)}
-        env.enter(min(fragment.nodes), ())
-        inputs = tuple(x and Value(x.key, x.operand, stable=x.is_constant) for x in step.inputs)
-        with Builder(fragment.nodes, replace(step, inputs=inputs), env) as emit:
-            try:
-                if (results := self.rewrite(emit, *emit.inputs)) is None:
-                    unmet = f"the lowering {self.name} needs {emit.unmet}"
-                    return Reason("no_lowering", unmet) if emit.unmet else None
-                listed = emit.distinct([results] if isinstance(results, Value) else results)
-                _check_results(listed, step.outputs)
-            except TooLargeError:  # an inner tensor is past a limit that the node's own are not
-                return None
-            except UnsupportedError as error:
-                cause = Reason("no_lowering", f"the lowering {self.name} does not apply: {error}")
-                return cause if owner(self.rewrite) else None
-            except Exception as error:
-                if not (culprit := owner(self.rewrite)):
-                    raise
-                node = inference.graph.node(min(fragment.nodes))
-                raise ConfigError(
-                    f"{node}: the lowering {self.name} of {culprit} failed: {printable(str(error))}"
-                ) from error
-            if any(x.is_constant for x in listed):
-                return None
-            lowered = emit.finish(listed)
-        return lowered.with_values(lambda x: own.get(x.key) or inference.planned_value(x))
-
-
-def _check_results(results: Sequence[Value], outputs: Sequence[Value]) -> None:
-    if len(results) != len(outputs):
-        raise OpError(f"it gives {counted(len(results), 'output')}, not {len(outputs)}")
-    for x, out in zip(results, outputs, strict=True):
-        gaps = (a - b for a, b in zip(x.shape, out.shape, strict=False))
-        if (x.dtype, x.rank) != (out.dtype, out.rank) or any(
-            isinstance(g, int) and g for g in gaps
-        ):
-            raise OpError(f"it gives {x.type} in place of {out.type}")
+        try:
+            lowered = rewrite(fragment.nodes, step, self.rewrite)
+        except TooLargeError:  # an inner tensor is past a limit that the node's own are not
+            return None
+        except UnsupportedError as error:
+            cause = Reason("no_lowering", f"the lowering {self.name} does not apply: {error}")
+            return cause if owner(self.rewrite) else None
+        except Exception as error:
+            if not (culprit := owner(self.rewrite)):
+                raise
+            node = inference.graph.node(min(fragment.nodes))
+            raise ConfigError(
+                f"{node}: the lowering {self.name} of {culprit} failed: {printable(str(error))}"
+            ) from error
+        if isinstance(lowered, str):
+            return Reason("no_lowering", f"the lowering {self.name} needs {lowered}")
+        own = {*step.reads, *step.outputs}
+        return lowered and lowered.with_values(
+            lambda x: x if x in own else inference.planned_value(x)
+        )
 
 
 RULES: dict[str, list[Lowering]] = {name: [] for name in LOWERINGS}
@@ -116,14 +96,14 @@ def lowers(
     if not ops or not all(isinstance(op, type) and issubclass(op, Op) for op in ops):
         raise ConfigError("lowers takes the classes of ops, as in @lowers(ops.Cos)")
 
-    def register(rewrite: _Rewrite) -> _Rewrite:
-        key = (name or rewrite.__name__).lower()
+    def register(rule: _Rewrite) -> _Rewrite:
+        key = (name or rule.__name__).lower()
         first = RULES[key][0].rewrite if RULES.get(key) else lowers
         if key not in RULES:
             LOWERINGS.insert(LOWERINGS.index("decompose") + 1, key)
-        elif key != "decompose" and owner(rewrite) != owner(first):
-            raise taken(f"the lowering {key}", rewrite, first)
-        RULES.setdefault(key, []).append(Lowering(ops, key, exact, rewrite, samples))
-        return rewrite
+        elif key != "decompose" and owner(rule) != owner(first):
+            raise taken(f"the lowering {key}", rule, first)
+        RULES.setdefault(key, []).append(Lowering(ops, key, exact, rule, samples))
+        return rule
 
     return register

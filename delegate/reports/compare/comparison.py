@@ -138,6 +138,7 @@ class Comparer:
                 subgraph=node.subgraph,
                 op=node.op,
                 name=node.name,
+                originals=node.originals,
                 placement=node.placement,
                 depth=self._depths.get(node.id, 0),
                 error=record.so_far.difference() if record else None,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from delegate.ir.graph import describe
+from delegate.ir.graph import OriginalNode, came_from, describe
 from delegate.planner.placement import Placement
 from delegate.planner.plan import Plan
 from delegate.reports.wiring import Wiring
@@ -86,6 +86,7 @@ class ComparedNode:
     subgraph: int
     op: str
     name: str
+    originals: tuple[OriginalNode, ...] = ()
     placement: Placement
     depth: int
     """How many nodes lie on the longest path to it."""
@@ -104,7 +105,7 @@ class ComparedNode:
     """The id of the node that answers for it, if they run as one operation."""
 
     def __str__(self) -> str:
-        return describe(self.id, self.name, self.op)
+        return describe(self.id, self.name, self.op) + came_from(self.originals)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import msgspec
 
 from delegate.device.protocol import Reason
 from delegate.errors import ConfigError
-from delegate.ir.graph import describe
+from delegate.ir.graph import came_from, describe
 from delegate.ir.tensors import format_shape
 from delegate.planner.plan import FORMAT_VERSION, Plan, PlannedNode, PlannedOperation
 from delegate.reports.wiring import Wiring
@@ -63,7 +63,8 @@ class NodeTrail:
 
     def __str__(self) -> str:
         node = self.node
-        lines = [f"{describe(node.id, node.name, node.op)}, with {self.device}"]
+        named = describe(node.id, node.name, node.op) + came_from(node.originals)
+        lines = [f"{named}, with {self.device}"]
         shapes = " ".join(map(format_shape, node.output_shapes)) or "none"
         lines.append(f"Subgraph {node.subgraph}. Output: {shapes}")
         for number, attempt in enumerate(node.tried, 1):

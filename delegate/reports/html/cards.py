@@ -45,6 +45,7 @@ def cards(result: Explanation | Comparison, estimate: Estimate | None) -> list[d
         return {
             "op": printable(node.op),
             "name": printable(node.name),
+            "originals": list(map(str, node.originals)),
             "shape": printable(" ".join(shapes[:2])),
             "placement": node.placement,
             "partitions": node.partitions,

@@ -16,6 +16,7 @@ function choose(card) {
   panel.replaceChildren();
   add(panel, "h2", {}, card.placement === "port" ? card.op : `#${card.id} ${card.op}`);
   add(panel, "p", { id: "name" }, card.name);
+  for (const original of card.originals ?? []) add(panel, "p", {}, `From the original's ${original}`);
   if (card.placement !== "port") {
     const where = card.placement + card.partitions.map((number) => `, partition ${number}`).join("");
     add(add(panel, "p"), "span", { class: `chip ${card.placement}` }, where);

@@ -1,0 +1,1 @@
+"""A Device that is a real runtime: LiteRT, with its own kernels or a vendor's delegate."""

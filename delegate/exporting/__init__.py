@@ -1,0 +1,1 @@
+"""Turns any model into a standard TFLite file."""

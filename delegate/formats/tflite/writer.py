@@ -1,0 +1,254 @@
+"""Writes networks as a TFLite file. Every operation must be one that `support` has no obstacle
+to."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from flatbuffers import flexbuffers
+
+from delegate.builder.network import Control, Network
+from delegate.builder.value import Value
+from delegate.errors import ConfigError
+from delegate.formats.tflite import op_map
+from delegate.formats.tflite.compression import PACKED, packed
+from delegate.formats.tflite.flatbuffer import stream
+from delegate.formats.tflite.operators import CONVERTERS
+from delegate.formats.tflite.operators.recurrent import STATE_INPUTS
+from delegate.formats.tflite.options import write_attributes
+from delegate.formats.tflite.schema import TABLES, VERSION, Table, schema
+from delegate.formats.tflite.versions import version_of
+from delegate.ir import dims
+from delegate.ir.graph import OriginalNode
+from delegate.ir.model import Operation
+from delegate.ir.tensors import Array, Operand, Quantization, TensorType
+from delegate.ops.detection import DetectionPostprocess
+from delegate.text import quoted
+
+_WITHOUT_OUTPUTS = ("ASSIGN_VARIABLE", "CALL_ONCE")
+_MOST_COMPARED = _MOST_NAMES = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A signature: a network, and the position of each of its named inputs and outputs."""
+
+    network: Network
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+def write(
+    main: Network,
+    signatures: Mapping[str, Entry],
+    originals: Callable[[Iterable[int]], Sequence[OriginalNode]],
+    metadata: Mapping[bytes, Array] | None = None,
+) -> Iterator[bytes]:
+    """The file, piece by piece. `originals` gives the nodes that the op map names for some ids."""
+    file = _FileWriter(originals)
+    for network in (main, *(entry.network for entry in signatures.values())):
+        file.number(network)
+    subgraphs, mapped = [], []
+    for network in file.networks:  # a subgraph adds those that it calls
+        writer = _SubgraphWriter(network, file)
+        subgraphs.append(writer.table)
+        mapped.append(writer.mapped)
+    model = schema.ModelT(version=VERSION, description="Written by npu-delegate")
+    model.subgraphs, model.signatureDefs = subgraphs, []
+    for key, entry in signatures.items():
+        table = subgraphs[index := file.number(entry.network)]
+        inputs, outputs = (
+            [schema.TensorMapT(name, tensors[position]) for name, position in named.items()]
+            for named, tensors in ((entry.inputs, table.inputs), (entry.outputs, table.outputs))
+        )
+        definition = schema.SignatureDefT(signatureKey=key, subgraphIndex=index)
+        definition.inputs, definition.outputs = inputs, outputs
+        model.signatureDefs.append(definition)
+    nodes = sorted(file.named, key=lambda node: node.id)
+    text = np.frombuffer(msgspec.json.encode(op_map.OpMap(1, nodes, mapped)), np.uint8)
+    entries = {**(metadata or {}), op_map.NAME: text}
+    model.metadata = [schema.MetadataT(name, file.buffer(data)) for name, data in entries.items()]
+    model.operatorCodes = [
+        schema.OperatorCodeT(min(code, 127), custom, version, code)
+        for code, custom, version in file.codes
+    ]
+    model.buffers = [schema.BufferT()] * (len(file.arrays) + 1)
+    return stream(model, file.arrays)
+
+
+class _FileWriter:
+    def __init__(self, originals: Callable[[Iterable[int]], Sequence[OriginalNode]]) -> None:
+        self.originals = originals
+        self.named: set[OriginalNode] = set()
+        self.networks: list[Network] = []
+        self.codes: dict[tuple[int, str | None, int], int] = {}
+        self.arrays: dict[int, Array] = {}
+        self._buffers: dict[Hashable, list[int]] = {}
+
+    def number(self, network: Network) -> int:
+        if network not in self.networks:
+            self.networks.append(network)
+        return self.networks.index(network)
+
+    def buffer(self, data: Array) -> int:
+        """Equal constants share one."""
+        if not data.size:
+            return 0
+        alike = self._buffers.setdefault((data.dtype, data.shape, data.flat[:64].tobytes()), [])
+        bits = data.view(f"u{data.itemsize}") if data.itemsize <= 8 else data
+        for index in alike[:_MOST_COMPARED]:
+            if np.array_equal(self.arrays[index].view(bits.dtype), bits):
+                return index
+        alike.append(len(self.arrays) + 1)
+        self.arrays[alike[-1]] = data
+        return alike[-1]
+
+
+class _SubgraphWriter:
+    def __init__(self, network: Network, file: _FileWriter) -> None:
+        self._file = file
+        self._indices: dict[Hashable, int] = {}
+        self._names: set[str] = set()
+        self.table = table = schema.SubGraphT(name="main" if file.networks[0] is network else None)
+        self.mapped: list[op_map.MappedOperator] = []
+        table.tensors, table.operators = [], []
+        count = network.variables
+        inputs = list(map(self._index, network.inputs))
+        table.inputs = inputs[: len(inputs) - count]
+        for index in inputs[len(table.inputs) :]:
+            table.tensors[index].isVariable = True
+        table.outputs = list(map(self._index, network.outputs[: len(network.outputs) - count]))
+        for nodes, step in network:
+            self._add(step, file.originals(sorted(nodes)))
+
+    def _index(self, x: Value, name: str = "") -> int:
+        if x.key not in self._indices:
+            self._indices[x.key] = self._tensor(x.operand, name)
+        return self._indices[x.key]
+
+    def _tensor(self, operand: Operand, name: str = "") -> int:
+        index, table = len(self.table.tensors), tensor_table(operand)
+        table.name = name or operand.name or f"tensor_{index}"
+        while table.name in self._names:
+            table.name += f"_{index}"
+        self._names.add(table.name)
+        if (data := operand.data) is not None:
+            source_type = getattr(operand.type.quantization, "source_type", "")
+            if source_type in PACKED:
+                table.type = getattr(schema.TensorType, source_type.upper())
+                data = packed(data, PACKED[source_type][1])
+            table.buffer = self._file.buffer(data)
+        self.table.tensors.append(table)
+        return index
+
+    def _add(self, step: Operation[Value], originals: Sequence[OriginalNode]) -> None:
+        op, name, operator = step.definition, step.op, schema.OperatorT()
+        inputs = [self._index(x) if x else -1 for x in step.inputs]
+        outputs = () if name in _WITHOUT_OUTPUTS else step.outputs
+        if state := STATE_INPUTS.get(name):  # the operator writes to its variables in place
+            outputs, updated = outputs[: -len(state)], outputs[-len(state) :]
+            self._indices.update((x.key, inputs[i]) for x, i in zip(updated, state, strict=True))
+        # A TFLite node goes by the name of its first output. Converters join names by semicolons.
+        names = ";".join(dict.fromkeys(node.name for node in originals[:_MOST_NAMES]))
+        operator.outputs = [self._index(x, "" if i else names) for i, x in enumerate(outputs)]
+        number = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
+        code: tuple[int, str | None, int] = number, None, 1
+        if isinstance(op, DetectionPostprocess):
+            code = code[0], "TFLite_Detection_PostProcess", 1
+            operator.customOptions = np.frombuffer(_detection_options(op), np.uint8)
+        elif isinstance(op, Control):
+            set_options(operator, self._control(op, operator))
+        else:
+            code = code[0], None, version_of(step)
+            set_options(operator, self._options(step, operator))
+            if name == "TRANSPOSE_CONV":
+                x, weights, bias, shape = inputs
+                inputs = [shape, weights, x, *([bias] if bias >= 0 else [])]
+            inputs.insert(CONVERTERS[name].data_position, inputs.pop(0))
+        operator.inputs = inputs
+        operator.opcodeIndex = self._file.codes.setdefault(code, len(self._file.codes))
+        self.table.operators.append(operator)
+        self._file.named.update(originals)
+        ids = [node.id for node in originals]
+        self.mapped.append(op_map.MappedOperator(op_map.first_output(operator), ids, step.inserted))
+
+    def _control(self, op: Control, operator: Table) -> Table:
+        if op.operator == "VAR_HANDLE":
+            self.table.tensors[operator.outputs[0]].type = schema.TensorType.RESOURCE
+            return schema.VarHandleOptionsT("", op.variable)
+        table = CONVERTERS[op.operator].options
+        return table and TABLES[table](**{f: self._file.number(graph) for f, graph in op.graphs})
+
+    def _options(self, step: Operation[Value], operator: Table) -> Table:
+        """The attributes, and the fields that repeat what the operands say."""
+        options, left = write_attributes(step.definition, CONVERTERS[step.op].options)
+        x, out = step.reads[0], step.outputs[0]
+        fields: dict[str, Any] = {
+            "potScaleInt16": bool(left.get("by_shift")),
+            "quantizedBiasType": schema.TensorType.INT32 if left.get("narrow_sums") else 0,
+            "weightsFormat": int(bool(left.get("shuffled"))),
+            "squeezeDims": left.get("axes"),
+            "valuesCount": len(step.inputs),
+            "outType": _type(out.operand),
+            "idxOutType": _type(step.outputs[-1].operand),
+        }
+        if step.op == "DEPTHWISE_CONV_2D":
+            fields["depthMultiplier"] = out.operand.expected_shape[-1] // max(
+                x.operand.expected_shape[-1], 1
+            )
+        if step.op == "UNIDIRECTIONAL_SEQUENCE_LSTM":
+            fields["diagonalRecurrentTensors"] = any(w and w.rank == 1 for w in step.inputs[5:9])
+        if left.get("shuffled"):  # a workspace for LiteRT's kernel
+            operator.outputs.append(self._tensor(Operand(x.type)))
+        if left.get("hidden_scale"):
+            gates = (*[2.0**-12] * 4, *left.get("gate_scales", ()))[-4:]
+            hidden = Quantization((left["hidden_scale"],), (left.get("hidden_zero_point", 0),))
+            types = [TensorType(np.dtype(np.int16), (0,), Quantization((s,), (0,))) for s in gates]
+            types.append(TensorType(np.dtype(np.int8), (0,), hidden))
+            operator.intermediates = [self._tensor(Operand(kind)) for kind in types]
+        for key in fields.keys() & vars(options).keys() if options else ():
+            setattr(options, key, fields[key])
+        return options
+
+
+def _detection_options(op: DetectionPostprocess) -> bytes:
+    options = {
+        "num_classes": op.num_classes,
+        "max_detections": op.max_detections,
+        "nms_score_threshold": op.score_threshold,
+        "nms_iou_threshold": op.iou_threshold,
+        "use_regular_nms": op.regular,
+        "detections_per_class": op.detections_per_class,
+        "max_classes_per_detection": op.classes_per_detection,
+        **{f"{name}_scale": scale for name, scale in zip("yxhw", op.scales, strict=True)},
+    }
+    return bytes(flexbuffers.Dumps(options))
+
+
+def _type(operand: Operand) -> int:
+    if (number := getattr(schema.TensorType, operand.dtype.name.upper(), None)) is None:
+        raise ConfigError(f"tensor {quoted(operand.name)}: TFLite has no type {operand.dtype}")
+    return int(number)
+
+
+def tensor_table(operand: Operand) -> Table:
+    table = schema.TensorT(name=operand.name, type=_type(operand), hasRank=True)
+    table.shape = list(operand.expected_shape)
+    if not dims.is_static(operand.shape):
+        table.shapeSignature = [dim if isinstance(dim, int) else -1 for dim in operand.shape]
+    if quantization := operand.type.quantization:
+        table.quantization = schema.QuantizationParametersT()
+        table.quantization.scale = list(quantization.scales)
+        table.quantization.zeroPoint = list(quantization.zero_points)
+        table.quantization.quantizedDimension = quantization.axis or 0
+    return table
+
+
+def set_options(operator: Table, options: Table) -> None:
+    if options is not None:
+        kind = type(options).__name__.removesuffix("T")
+        union = "BuiltinOptions" if hasattr(schema.BuiltinOptions, kind) else "BuiltinOptions2"
+        setattr(operator, f"b{union[1:]}", options)
+        setattr(operator, f"b{union[1:]}Type", getattr(getattr(schema, union), kind))
