@@ -156,9 +156,7 @@ def device():
         session, own = Session(path, npu), LiteRt(path, XNNPACK)
         x = x.astype(session.inputs[0].dtype)
         times = interleaved({"ours": lambda: session.run(x), "own": lambda: own.run([x])}, 25)
-    print(
-        f"MobileNetV2 on litert takes {spread(times['ours'] / times['own'], 2)} times XNNPACK's time"
-    )
+    print(f"MobileNetV2 on litert takes {spread(times['ours'] / times['own'], 2)} x XNNPACK")
 
 
 def main():

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from delegate.exporting.exporter import Exported, export
+    from delegate.fitting.fit import fit
+    from delegate.fitting.report import Fitted
     from delegate.ir.model import AcceleratorModel, Operation
     from delegate.ir.tensors import Operand, Quantization, TensorType
     from delegate.planner.plan import Plan, PlannedNode, PlannedOperation, PlannedPartition
@@ -56,6 +58,7 @@ __all__ = [
     "Exported",
     "Fallback",
     "FallbackWarning",
+    "Fitted",
     "Handle",
     "InputError",
     "ModelError",
@@ -76,6 +79,7 @@ __all__ = [
     "UnsupportedError",
     "Verdict",
     "export",
+    "fit",
 ]
 
 _HOMES = (
@@ -89,6 +93,8 @@ _HOMES = (
     "session.delegate",
     "session.session",
     "exporting.exporter",
+    "fitting.report",
+    "fitting.fit",
 )
 
 

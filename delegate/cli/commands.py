@@ -10,15 +10,15 @@ import numpy as np
 import typer
 
 from delegate import __version__
-from delegate.cli.arrays import read_inputs, write_outputs
 from delegate.cli.check import check
 from delegate.cli.compare import compare
 from delegate.cli.conform import CaFile, conform
 from delegate.cli.explain import explain
 from delegate.cli.export import export
-from delegate.cli.flags import Flags, ModelPath, with_flags
-from delegate.cli.images import ImageReader, Mean, Std
-from delegate.cli.labels import Labels, top_classes
+from delegate.cli.flags import Flags, Mean, ModelPath, Std, with_flags
+from delegate.data.arrays import read_inputs, write_outputs
+from delegate.data.images import ImageReader
+from delegate.data.labels import Labels, top_classes
 from delegate.ir.tensors import format_shape
 from delegate.session.link import connect
 from delegate.session.planning import Planning

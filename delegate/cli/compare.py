@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from delegate.cli.arrays import read_inputs
-from delegate.cli.flags import Flags, ModelPath, with_flags
-from delegate.cli.folders import each_run
-from delegate.cli.images import ImageReader, Mean, Std
+from delegate.cli.flags import Flags, Mean, ModelPath, Std, with_flags
 from delegate.cli.page import Html, write_page
+from delegate.data.arrays import read_inputs
+from delegate.data.folders import each_run
+from delegate.data.images import ImageReader
 from delegate.errors import InputError
 from delegate.session.samples import random_inputs
 from delegate.text import printable

@@ -21,6 +21,16 @@ from delegate.session.delegate import Delegate
 from delegate.text import quoted
 
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")]
+Mean = Annotated[
+    str | None,
+    Option(metavar="V[,V,V]", help="An image's pixels, 0 to 255, become (pixel - mean) / std."),
+]
+Std = Annotated[str | None, Option(metavar="V[,V,V]", help="One value, or one per channel.")]
+LabelsFile = Annotated[Path | None, Option(metavar="FILE", help="The name of each class.")]
+Truth = Annotated[
+    Path | None, Option(metavar="FILE", help="A table of each file of the folder and its class.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
 @dataclass(frozen=True)

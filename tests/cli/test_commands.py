@@ -15,8 +15,8 @@ import pytest
 
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, InputError, TensorInfo, __version__
-from delegate.cli import arrays
-from delegate.cli.images import ImageReader
+from delegate.data import arrays
+from delegate.data.images import ImageReader
 from delegate.testing import ModelBuilder
 from tests.server.samples import relu_file
 

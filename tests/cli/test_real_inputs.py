@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from accelerator_server import serve
-from delegate.cli import images
+from delegate.data import images
 from delegate.testing import ModelBuilder
 from tests.reports.planted import Planted
 from tests.support.data import model_file, tflite_path

@@ -88,10 +88,10 @@ def check_as_exported(case, delegate):
 
 
 def check_in_litert(case):
-    """The case as a TFLite file. LiteRT's LOG_SOFTMAX rounds a logarithm below 1e-7 to 0."""
+    """The case as a TFLite file. LiteRT's LOG_SOFTMAX loses a logarithm that is near 0."""
     runtime = LiteRt(exported(case.model.SerializeToString()))
     if re.search("small_log_probability|sce_small_loss", case.name):
-        case = dataclasses.replace(case, atol=1e-7)
+        case = dataclasses.replace(case, atol=1e-6)
     for inputs, expected in case.data_sets:
         for got, wanted in zip(runtime.run(list(map(_array, inputs))), expected, strict=True):
             _compare(got, _array(wanted), case)

@@ -37,7 +37,7 @@ _KINDS = {
     _Q: "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED SOFTMAX AVERAGE_POOL_2D"
     " MAX_POOL_2D RELU RELU6 LEAKY_RELU LOGISTIC TANH RESIZE_BILINEAR QUANTIZE",
     _Q8: "RELU_N1_TO_1 RELU_0_TO_1 HARD_SWISH GELU PRELU LOG_SOFTMAX L2_NORMALIZATION",
-    "qint8 qint16": "BATCH_MATMUL EXP",
+    "qint8 qint16": "BATCH_MATMUL EXP LOG RSQRT SQRT",
     "qint8": "ELU",
     "bool": "LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ANY REDUCE_ALL",
     "int8 uint8 int16 uint16 int32 uint32": "BITWISE_XOR RIGHT_SHIFT",
@@ -63,6 +63,11 @@ _WRITTEN_BY_HAND = {
 """Attributes that the writer gives a place, or that the operands imply."""
 SAME_SCALE = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "CONCATENATION", "MAXIMUM", "MINIMUM", "PADV2")
 _ALSO_SAME_SCALE = ("PACK", "UNPACK", "SPLIT", "SPLIT_V", "SELECT", "SELECT_V2", "TOPK_V2")
+
+
+def takes(op: str, kind: str) -> bool:
+    """Whether LiteRT's kernel takes data of that kind."""
+    return op in _ANY_TYPE or kind in _TAKES.get(op, ["float32"])
 
 
 def keeps_quantization(step: Operation[Value]) -> bool:
@@ -113,7 +118,7 @@ def _by_types(step: Operation[Value]) -> str | None:
     if name in ("SELECT", "SELECT_V2", "ONE_HOT"):
         data = list(step.outputs)
     for x in (*data, *(step.outputs if name == "CAST" else ())):
-        if x.type.kind not in _TAKES.get(name, ["float32"]):
+        if not takes(name, x.type.kind):
             return f"LiteRT has no {name} of {x.type.kind}"
     if name in STATE_INPUTS:
         return f"TFLite's {name} keeps its state in a variable, and cannot take or give it"

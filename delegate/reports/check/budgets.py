@@ -9,9 +9,9 @@ from delegate.ir import dims
 from delegate.passes.host_ops import HostOp
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
+from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.estimate.estimation import reached_graphs, some_nodes
 from delegate.reports.estimate.figures import Estimate
-from delegate.reports.workload import OFF_DEVICE
 from delegate.session.planning import Planning
 from delegate.text import counted, quoted
 

@@ -13,13 +13,13 @@ from delegate.formats import ModelSource
 from delegate.host.custom import CustomOps
 from delegate.ir.graph import describe
 from delegate.planner.plan import Plan, PlannedNode
+from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.check import planfile
 from delegate.reports.check.budgets import cycle_budget, memory_budget
 from delegate.reports.check.matching import match
 from delegate.reports.check.planfile import StoredNode, StoredPlan
 from delegate.reports.estimate.estimation import estimate_planned
 from delegate.reports.source import load_uncompiled, target_of
-from delegate.reports.workload import OFF_DEVICE
 from delegate.session.delegate import Delegate
 from delegate.session.interface import ShapesByName
 from delegate.session.planning import Planning

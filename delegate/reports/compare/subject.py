@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from delegate.data.classes import class_scores
 from delegate.device.client.failures import FatalError
 from delegate.errors import DeviceError, InputError, ResultCode
 from delegate.ir.graph import Node
@@ -19,7 +20,6 @@ from delegate.planner.lowerings.hybrid import HYBRID_LOWERINGS
 from delegate.planner.placement import Schedule, place
 from delegate.planner.shaping import at_shapes
 from delegate.planner.target import Target
-from delegate.reports.classes import class_scores
 from delegate.reports.compare.reference import Reference
 from delegate.reports.compare.tally import Tally
 from delegate.reports.compare.tolerances import Circumstances

@@ -16,9 +16,9 @@ from delegate.planner.limits import past_the_cut
 from delegate.planner.partitioning import cut
 from delegate.planner.placement import Schedule, place
 from delegate.planner.target import Target
+from delegate.planner.workload import OFF_DEVICE, delegated, total
 from delegate.reports.explain.causes import Cause, cause_of, without_context
 from delegate.reports.explain.findings import Blocker
-from delegate.reports.workload import OFF_DEVICE, delegated, total
 
 _MOST_BLOCKERS = 5
 _SHORTLIST = 8

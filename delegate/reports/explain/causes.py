@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 from delegate.device.protocol import Reason
 
@@ -21,6 +22,7 @@ _PARTICULARS = re.compile(
     """,
     re.VERBOSE,
 )
+_AS_INTEGERS = "as an integer op: "
 _MOST_CHARACTERS = 2000
 _BY_CODE = ("prefix_only", "max_partitions", "min_partition_nodes", "dynamic_shape", "memory")
 """One cause each, whichever node or partition the message points at."""
@@ -40,3 +42,16 @@ def cause_of(reason: Reason) -> Cause:
     if reason.code == "unsupported":  # what it quotes is the name of an op or an attribute
         return reason.code, message
     return reason.code, _PARTICULARS.sub(lambda match: match["limit"] or "_", message)
+
+
+def real_reasons(reasons: Sequence[Reason]) -> list[Reason]:
+    """Those of a node's reasons that its user can act on, without the ones that follow from
+    them."""
+    own = [r for r in reasons if not r.message.removeprefix(_AS_INTEGERS).startswith("lowered by ")]
+    # Why a quantized group is refused matters, and not why its float members are.
+    own = [r for r in own if r.code == "fusion" or r.message.startswith(_AS_INTEGERS)] or own
+    if any(reason.code == "no_lowering" for reason in own):  # the op would be lowered, but for that
+        return [reason for reason in own if reason.code != "op"]
+    if any(reason.code == "op" for reason in own):
+        return [reason for reason in own if reason.code != "dtype"]
+    return own or list(reasons)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from delegate.formats import ModelSource
 from delegate.host.custom import CustomOps
+from delegate.planner import workload
 from delegate.planner.plan import Plan
-from delegate.reports import workload
 from delegate.reports.explain.blockers import rank
 from delegate.reports.explain.causes import Cause, cause_of
 from delegate.reports.explain.findings import Explanation, ReasonGroup

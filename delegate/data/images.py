@@ -4,10 +4,8 @@ import math
 import sys
 import warnings
 from dataclasses import dataclass, field
-from typing import Annotated
 
 import numpy as np
-from typer import Option
 
 from delegate.errors import ConfigError, InputError
 from delegate.ir.tensors import Array, check_shape, format_shape
@@ -22,12 +20,6 @@ _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 """Pillow decodes these itself. For some others it would start a program."""
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MOST_CLIPPED = 0.1
-
-Mean = Annotated[
-    str | None,
-    Option(metavar="V[,V,V]", help="An image's pixels, 0 to 255, become (pixel - mean) / std."),
-]
-Std = Annotated[str | None, Option(metavar="V[,V,V]", help="One value, or one per channel.")]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from delegate.cli.images import ImageReader
+from delegate.data.images import ImageReader
 from delegate.errors import ConfigError, InputError
 from delegate.ir.tensors import MAX_TENSOR_BYTES, Array
 from delegate.session.interface import TensorInfo, check_names
@@ -20,7 +20,7 @@ SUFFIXES = (".npy", ".npz")
 _MARKS = (b"\x93NUMPY", b"PK")
 _MAX_FILE_BYTES = 2 * MAX_TENSOR_BYTES
 _MAX_NAME_BYTES = 2**16 - 1 - len(".npy")
-_DAMAGE = (
+DAMAGE = (
     ValueError,
     EOFError,
     MemoryError,
@@ -122,7 +122,7 @@ def _load(path: str) -> dict[str, Array] | None:
             return {key: np.asarray(loaded[key]) for key in loaded.files}
     except OSError as error:
         raise InputError(f"{printable(path)}: cannot read it: {error.strerror or error}") from None
-    except _DAMAGE:
+    except DAMAGE:
         raise InputError(
             f"{printable(path)}: it is not a whole .npy or .npz file of numbers"
         ) from None

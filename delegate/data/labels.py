@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from delegate.data.classes import class_scores
 from delegate.errors import InputError
 from delegate.ir.tensors import Array, Quantization, format_shape
 from delegate.text import counted, printable, quoted, table
@@ -30,34 +31,22 @@ class Labels:
     @classmethod
     def read(cls, path: Path) -> "Labels":
         shown = printable(str(path))
+        text = read_text(path)
         try:
-            with path.open("rb") as file:
-                content = file.read(MAX_FILE_BYTES + 1)
-            if len(content) > MAX_FILE_BYTES:
-                raise InputError(f"{shown}: it holds more than {MAX_FILE_BYTES:,} bytes")
-            text = content.decode("utf-8-sig")
             lines = _json_lines(text) if path.suffix.lower() == ".json" else text.splitlines()
-        except OSError as error:
-            raise InputError(f"{shown}: cannot read it: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{shown}: it is not UTF-8 text; save it as that") from None
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"{shown}: expected names, in a list or by number: {error}") from None
-        if "\0" in text:
-            raise InputError(f"{shown}: it is not UTF-8 text; save it as that")
         if not any(stripped := [line.strip() for line in lines]):
             raise InputError(f"{shown}: it holds no labels")
         return cls(shown, stripped)
 
     def for_outputs(self, outputs: Mapping[str, Array]) -> dict[str, Mapping[int, str]]:
         """The name of each class, for each output that the file fits."""
-        from delegate.reports.classes import class_scores
-
         found, sizes = {}, []
         for name, array in outputs.items():
             scores = class_scores(array)
             sizes.append(f"{quoted(name)} is {format_shape(array.shape)}")
-            if scores is not None and (fit := self._fit(scores.shape[1])):
+            if scores is not None and (fit := self.for_classes(scores.shape[1])):
                 found[name] = fit
         if not found:
             raise InputError(
@@ -70,7 +59,7 @@ class Labels:
             print(f"warning: {self.path}, for {quoted(name)}: {guess}", file=sys.stderr)
         return {name: names for name, (names, _) in found.items()}
 
-    def _fit(self, classes: int) -> tuple[Mapping[int, str], str | None] | None:
+    def for_classes(self, classes: int) -> tuple[Mapping[int, str], str | None] | None:
         """The names, and what had to be assumed."""
         filled = [line for line in self.lines if line]
         numbered = _by_number(filled)
@@ -98,12 +87,26 @@ class Labels:
         return None
 
 
+def read_text(path: Path) -> str:
+    shown = printable(str(path))
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise InputError(f"{shown}: it holds more than {MAX_FILE_BYTES:,} bytes")
+        if "\0" not in (text := content.decode("utf-8-sig")):
+            return text
+    except OSError as error:
+        raise InputError(f"{shown}: cannot read it: {error.strerror}") from None
+    except UnicodeDecodeError:
+        pass
+    raise InputError(f"{shown}: it is not UTF-8 text; save it as that")
+
+
 def top_classes(
     output: Array, quantization: Quantization | None, names: Mapping[int, str]
 ) -> list[str]:
     """A table of the best classes of each example."""
-    from delegate.reports.classes import class_scores
-
     scores = class_scores(output)
     assert scores is not None
     real = scores.astype(np.float64)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from delegate.cli import arrays, images
+from delegate.data import arrays, images
 from delegate.errors import InputError
 from delegate.text import counted, printable
 
@@ -18,7 +18,7 @@ def each_run(entries: Sequence[str], names: Sequence[str]) -> list[list[str]]:
         name, path = arrays.split_entry(entry, names)
         if os.path.isdir(path):  # noqa: PTH112 (never raises)
             prefix = "" if name is None else f"{name}="
-            columns[position] = [prefix + file for file in _files(path)]
+            columns[position] = [prefix + file for file in sample_files(path)]
     if len(counts := {len(files) for files in columns.values()}) > 1:
         listed = (f"{printable(entries[i])} has {len(files):,}" for i, files in columns.items())
         raise InputError(f"the folders must hold as many inputs each, but {', '.join(listed)}")
@@ -28,7 +28,7 @@ def each_run(entries: Sequence[str], names: Sequence[str]) -> list[list[str]]:
     ]
 
 
-def _files(folder: str) -> list[str]:
+def sample_files(folder: str) -> list[str]:
     """Those of its subfolders too, since data sets keep a folder for each class."""
     found, others = [], 0
     for parent, folders, files in os.walk(folder, onerror=_refuse):

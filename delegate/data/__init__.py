@@ -1,0 +1,1 @@
+"""Samples and their labels, from arrays, images and folders."""

@@ -1,0 +1,257 @@
+"""The one reader of samples, for `fit`, `evaluate` and `compare`."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from delegate.data import arrays
+from delegate.data.folders import sample_files
+from delegate.data.images import ImageReader
+from delegate.data.stacks import Stack, stacks_in
+from delegate.data.truth import Classes, read_truth
+from delegate.errors import InputError
+from delegate.ir.tensors import Array, format_shape
+from delegate.session.interface import TensorInfo, check_names
+from delegate.text import counted, printable, quoted
+
+Data = str | os.PathLike[str] | Iterable[Any]
+"""A .npy or .npz file or a folder; or an iterable of what `Session.run` takes. Where labels are
+needed, an iterable gives (inputs, label) pairs."""
+Scaling = float | Sequence[float] | str | None
+
+
+class Example(NamedTuple):
+    name: str
+    """Its file, or its place in one."""
+    inputs: dict[str, Array]
+    label: int | None
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How images become inputs, and how samples get their classes."""
+
+    mean: Scaling = None
+    std: Scaling = None
+    labels: str | os.PathLike[str] | None = None
+    truth: str | os.PathLike[str] | None = None
+
+    def images(self) -> ImageReader:
+        given = (self.mean, self.std)
+        return ImageReader.from_flags(
+            *(x if x is None else ",".join(map(str, np.ravel(x))) for x in given)
+        )
+
+
+class Dataset:
+    """Yields Examples that the model's `inputs` take. With `classes`, each has a label if the data
+    has any. Whatever can be checked without reading every sample is checked at once."""
+
+    def __init__(
+        self,
+        data: Data,
+        inputs: Sequence[TensorInfo],
+        preparation: Preparation,
+        classes: int | None = None,
+    ) -> None:
+        self._data, self._inputs, self._images = data, inputs, preparation.images()
+        names = None if preparation.labels is None else Path(preparation.labels)
+        self.classes = None if classes is None else Classes(classes, names)
+        self._stacks: dict[str, Stack] = {}
+        self._files: list[str] = []
+        self._labels: Iterable[object] | None = None
+        self.count = len(data) if isinstance(data, Sized) else None
+        self.is_repeatable = isinstance(data, Sized | os.PathLike)
+        is_path = isinstance(data, str | os.PathLike)
+        self.name = (
+            printable(os.fspath(data)) if isinstance(data, str | os.PathLike) else "the data"
+        )
+        if preparation.truth and not (is_path and Path(str(data)).is_dir()):
+            raise InputError(f"a table of classes goes with a folder, and {self.name} is none")
+        if not is_path and (isinstance(data, Mapping | bytes) or not np.iterable(data)):
+            raise InputError(
+                f"data is a path or an iterable of samples, not a {type(data).__name__}"
+            )
+        if is_path and Path(str(data)).is_dir():
+            self._open_folder(str(data), preparation.truth)
+        elif is_path:
+            self._open_file(str(data))
+        if self.count == 0:
+            raise InputError(f"{self.name}: it holds no samples")
+        if self.classes and self._labels is not None:
+            for number, label in enumerate(self._labels):
+                self.classes.index(label, self._name_of(number))
+        if self.is_repeatable:
+            next(iter(self))
+            self._images.check_used()
+
+    def __iter__(self) -> Iterator[Example]:
+        labels, number = iter(() if self._labels is None else self._labels), -1
+        for number, given in enumerate(self._raw()):
+            name, label = self._name_of(number), next(labels, None)
+            if self.classes and not (self._files or self._stacks) and self._is_pair(given):
+                given, label = given
+            try:
+                inputs = adapted(self._by_name(given), self._inputs)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+            known = None if label is None or not self.classes else self.classes.index(label, name)
+            yield Example(name, inputs, known)
+        if number < 0:
+            raise InputError(f"{self.name}: it holds no samples")
+
+    def check(self) -> None:
+        """Reads every sample, where that is quick, so that a bad one is found before long work."""
+        if self.is_repeatable and all(
+            file.lower().endswith(arrays.SUFFIXES) for file in self._files
+        ):
+            for _ in self:
+                pass
+
+    def _name_of(self, number: int) -> str:
+        return printable(self._files[number]) if self._files else f"{self.name}, sample {number}"
+
+    def _is_pair(self, given: Any) -> bool:
+        if not isinstance(given, tuple) or len(given) != 2 or np.ndim(given[1]):
+            return False
+        return len(self._inputs) != 2 or isinstance(given[0], Mapping | list | tuple)
+
+    def _raw(self) -> Iterator[Any]:
+        if self._stacks:
+            return (
+                dict(zip(self._stacks, row, strict=True))
+                for row in zip(*self._stacks.values(), strict=True)
+            )
+        if self._files:
+            return (arrays.read_inputs([f], self._inputs, self._images) for f in self._files)
+        assert isinstance(self._data, Iterable)
+        return iter(self._data)
+
+    def _by_name(self, given: Any) -> Mapping[str, Any]:
+        names = [info.name for info in self._inputs]
+        if not isinstance(given, Mapping):
+            listed = given if isinstance(given, list | tuple) else [given]
+            if len(listed) != len(names):
+                raise InputError(f"expected {counted(len(names), 'input')}, but got {len(listed)}")
+            return dict(zip(names, listed, strict=True))
+        check_names(given, names)
+        if missing := [name for name in names if name not in given]:
+            raise InputError(f"the input {quoted(missing[0])} is missing")
+        return given
+
+    def _open_file(self, path: str) -> None:
+        stacks, names = stacks_in(path), [info.name for info in self._inputs]
+        labels = None if "labels" in names else stacks.pop("labels", None)
+        if len(stacks) == len(names) == 1:
+            stacks = dict(zip(names, stacks.values(), strict=True))
+        if not stacks.keys() >= set(names):
+            found, wanted = (", ".join(map(quoted, each)) for each in (stacks, names))
+            raise InputError(
+                f"{self.name}: it needs an array for each of {wanted}, but has {found or 'none'}"
+            )
+        self._stacks = {name: stacks[name] for name in names}
+        counts = {name: (*stack.shape, 0)[0] for name, stack in self._stacks.items()}
+        if labels:
+            if len(labels.shape) == 0 or max(labels.shape[1:], default=1) != 1:
+                raise InputError(
+                    f"{self.name}: labels is {format_shape(labels.shape)},"
+                    " not one class for each sample"
+                )
+            counts["labels"] = labels.shape[0]
+            self._labels = _Items(labels)
+        if len(set(counts.values())) > 1:
+            sizes = ", ".join(f"{quoted(name)} has {count:,}" for name, count in counts.items())
+            raise InputError(f"{self.name}: its arrays must hold as many samples each, but {sizes}")
+        self.count = max(counts.values(), default=0)
+
+    def _open_folder(self, folder: str, truth: str | os.PathLike[str] | None) -> None:
+        self._files = sample_files(folder)
+        self.count, places = (
+            len(self._files),
+            [Path(f).relative_to(folder).parts for f in self._files],
+        )
+        if truth:
+            self._labels = read_truth(Path(truth), folder, self._files)
+        elif all(len(parts) > 1 for parts in places):
+            self._labels = [parts[0] for parts in places]
+        elif self.classes and any(len(parts) > 1 for parts in places):
+            loose = next(parts[0] for parts in places if len(parts) == 1)
+            raise InputError(
+                f"{self.name}: {quoted(loose)} is in no class's folder, as the others are"
+            )
+
+
+@dataclass(frozen=True)
+class _Items:
+    stack: Stack
+
+    def __iter__(self) -> Iterator[object]:
+        return (row.item() for row in self.stack)
+
+
+def adapted(
+    given: Mapping[str, Any], inputs: Sequence[TensorInfo], *, may_move_channels: bool = False
+) -> dict[str, Array]:
+    """A sample in the inputs' own shapes and types. It holds their values in their order."""
+    by_name = (
+        [given[info.name] for info in inputs]
+        if given.keys() == {i.name for i in inputs}
+        else given.values()
+    )
+    return {
+        info.name: _typed(_shaped(np.asarray(x), info, may_move_channels), info)
+        for info, x in zip(inputs, by_name, strict=True)
+    }
+
+
+def _fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
+    pairs = zip(shape, info.shape, strict=False)
+    return len(shape) == len(info.shape) and all(isinstance(b, str) or a == b for a, b in pairs)
+
+
+def _shaped(x: Array, info: TensorInfo, may_move_channels: bool) -> Array:
+    x = x[np.newaxis] if x.ndim + 1 == len(info.shape) else x
+    if _fits(x.shape, info):
+        return x
+    hint = ""
+    for source, target, where in ((1, -1, "last"), (-1, 1, "first")) if x.ndim > 2 else ():
+        if _fits((moved := np.moveaxis(x, source, target)).shape, info):
+            if may_move_channels:
+                return np.ascontiguousarray(moved)
+            hint = f"; the model has its channels {where}"
+    raise InputError(
+        f"input {quoted(info.name)} is {format_shape(info.shape)},"
+        f" but a sample is {format_shape(x.shape)}{hint}"
+    )
+
+
+def _typed(x: Array, info: TensorInfo) -> Array:
+    name = f"input {quoted(info.name)}"
+    if x.dtype.kind == "f":
+        if not np.isfinite(x).all():
+            raise InputError(f"{name} holds {'NaN' if np.isnan(x).any() else 'an infinity'}")
+        if info.dtype.kind == "f":
+            return x.astype(info.dtype, copy=False)
+        if (q := info.quantization) and q.axis is None:
+            limits, steps = np.iinfo(info.dtype), np.rint(x / np.float32(q.scale)) + q.zero_point
+            return np.asarray(steps.clip(limits.min, limits.max), info.dtype)
+    elif x.dtype.newbyteorder("=") == info.dtype:
+        return x.astype(info.dtype, copy=False)
+    floats = "float32 values, scaled as the model expects"
+    wanted = (
+        floats
+        if info.dtype.kind == "f"
+        else f"{info.dtype}{f', or {floats}' * bool(info.quantization)}"
+    )
+    raise InputError(f"{name} is {info.dtype}, but the samples are {x.dtype}; pass {wanted}")
+
+
+def real_values(x: Array, info: TensorInfo) -> Array:
+    """An output as the numbers that it stands for."""
+    if (q := info.quantization) is None or q.axis is not None:
+        return x.astype(np.float64)
+    return (x.astype(np.float64) - q.zero_point) * q.scale

@@ -1,0 +1,104 @@
+"""What calibration keeps of each tensor. Its size does not depend on the number of samples."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from delegate.ir.tensors import Array
+
+_MOST_SAMPLES = 256
+"""So many samples' summaries are kept, each as likely as another."""
+_VALUES_A_SAMPLE = 512
+_MOST_CHANNELS = 8192
+_OUTLIER = 10
+"""A sample is left out if its peak is this many times that of three in four samples."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of one tensor. Each array has a column for each channel, which is the last axis."""
+
+    lows: Array
+    highs: Array
+    """With `lows`, each sample's extremes."""
+    values: Array
+    """Some rows of each sample."""
+    rows: float
+    """The number of rows that a sample has."""
+    least_peak: float
+    """The lowest of all rows' maxima, which tells what a softmax can ignore."""
+
+    def scaled(self, factors: Array) -> "Statistics":
+        return replace(
+            self, lows=self.lows * factors, highs=self.highs * factors, values=self.values * factors
+        )
+
+
+Summary = dict[Hashable, Statistics]
+
+
+def summarized(
+    tensors: Mapping[Hashable, Array], softened: Collection[Hashable], seed: int
+) -> Summary:
+    """Of one sample. `softened` are the tensors that a softmax reads."""
+    rng, summary = np.random.default_rng(seed), {}
+    for key, x in tensors.items():
+        channels = x.shape[-1] if x.ndim and 0 < x.shape[-1] <= _MOST_CHANNELS else 1
+        rows = x.reshape(-1, channels) if x.size else np.zeros((1, channels), np.float32)
+        low, high = _extremes(rows)
+        if not np.isfinite([low, high]).all():  # a mask's, which no range can hold
+            rows = np.where(np.isfinite(rows), rows, 0)
+            low, high = _extremes(rows)
+        count = -(-_VALUES_A_SAMPLE // channels)
+        some = rows[rng.integers(len(rows), size=count)] if len(rows) > count else rows.copy()
+        least = float(rows.max(1).min()) if key in softened else -np.inf
+        summary[key] = Statistics(low[np.newaxis], high[np.newaxis], some, len(rows), least)
+    return summary
+
+
+def _extremes(rows: Array) -> tuple[Array, Array]:
+    """By column. NumPy reduces long rows faster, so several are first laid side by side."""
+    fold = next(n for n in (64, 49, 16, 7, 4, 1) if len(rows) % n == 0)
+    wide = rows.reshape(len(rows) // fold, -1)
+    return wide.min(0).reshape(fold, -1).min(0), wide.max(0).reshape(fold, -1).max(0)
+
+
+class Calibration:
+    def __init__(self) -> None:
+        self._kept: list[tuple[float, Summary]] = []
+        self._rng = np.random.default_rng(0)
+        self.count = 0
+
+    def add(self, peak: float, summary: Summary) -> None:
+        """`peak` is the largest size of the sample's inputs."""
+        self.count += 1
+        if len(self._kept) < _MOST_SAMPLES:
+            self._kept.append((peak, summary))
+        elif (place := int(self._rng.integers(self.count))) < _MOST_SAMPLES:
+            self._kept[place] = peak, summary
+
+    def ceiling(self, others: Sequence[float] = ()) -> float:
+        """The peak above which a sample is an outlier."""
+        peaks = [*(peak for peak, _ in self._kept), *others]
+        return _OUTLIER * float(np.quantile(peaks, 0.75, method="lower")) or np.inf
+
+    def statistics(self, ceiling: float) -> tuple[Summary, int]:
+        """Of all the samples together, and the number of outliers that were left out."""
+        kept = [s for peak, s in self._kept if peak <= ceiling] or [s for _, s in self._kept]
+        return {key: _joined([s[key] for s in kept]) for key in kept[0]}, len(self._kept) - len(
+            kept
+        )
+
+
+def _joined(parts: Sequence[Statistics]) -> Statistics:
+    width = 1 if len({part.lows.shape[1] for part in parts}) > 1 else parts[0].lows.shape[1]
+    lows = [p.lows.min(keepdims=True) if width == 1 else p.lows for p in parts]
+    highs = [p.highs.max(keepdims=True) if width == 1 else p.highs for p in parts]
+    return Statistics(
+        np.concatenate(lows),
+        np.concatenate(highs),
+        np.concatenate([part.values.reshape(-1, width) for part in parts]),
+        float(np.mean([part.rows for part in parts])),
+        min(part.least_peak for part in parts),
+    )

@@ -1,0 +1,61 @@
+"""Public float models, and seeded samples for them."""
+
+import numpy as np
+from PIL import Image
+
+from delegate import Session
+from tests.support.data import data_file, model_file
+
+MODELS = {
+    "tflite/mlperf_resnet_float.tflite": (0, 1),
+    "tflite/mlperf_vww_float.tflite": (0, 255),
+    "tflite/mlperf_ad_float.tflite": None,
+    "tflite/mobilenet_v1_025_224_float.tflite": (127.5, 127.5),
+    "onnx/mnist_cntk.onnx": None,
+    "onnx/squeezenet_fp16.onnx": (115, 58),
+    "onnx/ultraface_slim_320_simplified.onnx": (127, 128),
+    "nnef/converted_vww_float": (0, 255),
+}
+"""For each that takes photographs, the mean and the deviation of its pixels."""
+PHOTOS = (
+    "astronaut.jpg",
+    "brick.jpg",
+    "camera.jpg",
+    "chelsea.jpg",
+    "coffee.jpg",
+    "grass.jpg",
+    "hubble_deep_field.jpg",
+    "rocket.jpg",
+)
+
+
+def samples_for(name, count, seed=0):
+    """Crops of photographs, digits, or noise like a log spectrum. Other seeds give other
+    samples."""
+    rng = np.random.default_rng(seed)
+    shape = [
+        dim if isinstance(dim, int) else 1 for dim in Session(model_file(name)).inputs[0].shape
+    ]
+    if "mnist" in name:
+        digits = np.load(data_file(f"data/digits_{'test' if seed else 'calibration'}.npz"))[
+            "images"
+        ]
+        return rng.permutation(digits)[:count].reshape(count, *shape)
+    if MODELS[name] is None:
+        slope = np.tile(np.linspace(-10, -40, 128), 5)
+        return (slope + rng.normal(0, 4, (count, 1, 1)) + rng.normal(0, 4, (count, *shape))).astype(
+            "f"
+        )
+    is_first = shape[1] == 3
+    size = (shape[3], shape[2]) if is_first else (shape[2], shape[1])
+    photos, crops = [Image.open(data_file(f"data/photos/{p}")).convert("RGB") for p in PHOTOS], []
+    for _ in range(count):
+        photo = photos[rng.integers(len(photos))]
+        width, height = (int(side * rng.uniform(0.3, 1)) for side in photo.size)
+        left, top = rng.integers(photo.width - width + 1), rng.integers(photo.height - height + 1)
+        pixels = np.asarray(
+            photo.resize(size, box=(left, top, left + width, top + height)), np.float32
+        )
+        crops.append((pixels.transpose(2, 0, 1) if is_first else pixels)[np.newaxis])
+    mean, std = MODELS[name]
+    return (np.stack(crops) - np.float32(mean)) / np.float32(std)
