@@ -62,7 +62,7 @@ docs: $(VENV)/.runtime
 # Stubs refuse any runtime that is older than the protoc that made them.
 stubs: $(VENV)/.test $(VENV)-oldest/.test
 	$(BIN)/python -m tools.tflite_schema
-	$(VENV)-oldest/bin/python -m grpc_tools.protoc -Idelegate/wire/generated=protos \
+	$(VENV)-oldest/bin/python -m grpc_tools.protoc -Idelegate/device/wire/generated=protos \
 		--python_out=. --pyi_out=. --grpc_python_out=. delegate/device/wire/generated/accelerator.proto
 
 $(BIN)/pip:

@@ -51,7 +51,9 @@ def in_litert(content):
 
     def run(x):
         if (scale := given["quantization"][0]) and (limits := np.iinfo(given["dtype"])):
-            x = np.rint(x / scale + given["quantization"][1]).clip(limits.min, limits.max)
+            x = (np.rint(x / np.float32(scale)) + given["quantization"][1]).clip(
+                limits.min, limits.max
+            )
         pairs = zip(litert.run([x.astype(given["dtype"])]), results, strict=True)
         return [
             (y.astype(float) - d["quantization"][1]) * (d["quantization"][0] or 1) for y, d in pairs

@@ -11,6 +11,8 @@ _PACKAGES = {
     "litert": ("ai_edge_litert", "cffi"),
     "onnxruntime": ("onnxruntime",),
     "html": ("jinja2", "fast_sugiyama"),
+    "dask": ("dask", "distributed"),
+    "torch": ("torch", "onnxscript"),
     "metrics": ("prometheus_client",),
 }
 

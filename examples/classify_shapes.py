@@ -1,15 +1,14 @@
-"""Fits a small classifier of drawn shapes, and runs it across a simulated NPU and the CPU.
+"""Trains a small float classifier of drawn shapes, and fits it to an Ethos-U55.
 
-The convolution's filters are fixed edge detectors. The last layer is fitted by least squares on
-features that the model itself computes. Both are stored as int8 while the activations stay float,
-so the delegate inserts a DEQUANTIZE for each. The NPU has no SOFTMAX, which stays on the CPU.
+The convolution's filters are fixed edge detectors. The last layer is solved by least squares on
+features that the model itself computes.
 """
 
-from pathlib import Path
+import sys
 
 import numpy as np
 
-from delegate import Delegate, Session
+from delegate import Delegate, Session, fit
 from delegate.testing import ModelBuilder
 
 SIZE = 32
@@ -33,19 +32,13 @@ def draw(count, rng):
     return images[..., np.newaxis].astype(np.float32), labels
 
 
-def int8_weights(builder, weights, name):
-    scales = abs(weights).reshape(len(weights), -1).max(1) / 127
-    stored = np.rint(weights.T / scales).T.astype(np.int8)
-    return builder.constant(stored, scale=scales, name=name)
-
-
 def features(builder):
     """How much of the outline faces each of 16 directions."""
     angles = np.linspace(0, 2 * np.pi, 16, endpoint=False)[:, None, None]
     y, x = np.mgrid[-2:3, -2:3]
     filters = (x * np.cos(angles) + y * np.sin(angles)) * np.exp(-(x**2 + y**2) / 4)
     image = builder.input("image", [None, SIZE, SIZE, 1])
-    weights = int8_weights(builder, filters[..., np.newaxis], "edge_filters")
+    weights = filters[..., np.newaxis].astype(np.float32)
     bias = np.full(16, -4, np.float32)  # only strong edges get through
     edges = builder.op(
         "CONV_2D", image, weights, bias, padding="VALID", activation="RELU", name="edges"
@@ -53,32 +46,25 @@ def features(builder):
     return builder.op("MEAN", edges, [1, 2], name="directions")
 
 
-def fit(images, labels):
+def train(images, labels):
     builder = ModelBuilder()
     directions = features(builder)
     found = Session(builder.build(directions)).run(images)["directions"]
     design = np.column_stack([found, np.ones(len(found))])
     solution = np.linalg.lstsq(design, 8 * np.eye(len(CLASSES))[labels], rcond=1e-4)[0]
-    weights, bias = (
-        int8_weights(builder, solution[:-1].T, "class_weights"),
-        solution[-1].astype(np.float32),
-    )
+    weights, bias = solution[:-1].T.astype(np.float32), solution[-1].astype(np.float32)
     scores = builder.op("FULLY_CONNECTED", directions, weights, bias, name="scores")
     return builder.build(builder.op("SOFTMAX", scores, name="probabilities"))
 
 
 def main():
     rng = np.random.default_rng(0)
-    model = fit(*draw(1000, rng))
-    images, labels = draw(500, rng)
-    with Delegate(Path(__file__).with_name("tiny-npu.toml")) as npu:
-        session = Session(model, npu)
-        predicted = session.run(images)["probabilities"].argmax(1)
-        print(session.plan)
-    print(
-        f"\nAccuracy on {len(images)} new drawings ({', '.join(CLASSES)}):"
-        f" {np.mean(predicted == labels):.1%}"
-    )
+    model = train(*draw(1000, rng))
+    calibration, test = draw(200, rng)[0], list(zip(*draw(500, rng), strict=True))
+    with Delegate("ethos-u55") as npu:
+        fitted = fit(model, npu, calibration, data=test)
+    print(fitted)
+    fitted.save(sys.argv[1] if len(sys.argv) > 1 else "shapes_int8.tflite")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ git --git-dir repo --work-tree "$root" -c user.name=test -c user.email= commit -
 for source in npu_delegate-*.whl "git+file://$scratch/repo"; do
     "$python" -m venv --clear --without-pip env
     "$python" -m pip --python env/bin/python install --quiet --no-compile "$source"
-    env/bin/python "$root/examples/classify_shapes.py" | grep Accuracy
+    env/bin/python "$root/examples/classify_shapes.py" | grep "nothing on the CPU"
     env/bin/python - <<'PYTHON'
 from pathlib import Path
 from delegate.testing import ModelBuilder

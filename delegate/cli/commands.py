@@ -15,10 +15,12 @@ from delegate.cli.compare import compare
 from delegate.cli.conform import CaFile, conform
 from delegate.cli.explain import explain
 from delegate.cli.export import export
+from delegate.cli.fit import fit
 from delegate.cli.flags import Flags, Mean, ModelPath, Std, with_flags
 from delegate.data.arrays import read_inputs, write_outputs
 from delegate.data.images import ImageReader
 from delegate.data.labels import Labels, top_classes
+from delegate.files import ARRAYS, TRACE
 from delegate.ir.tensors import format_shape
 from delegate.session.link import connect
 from delegate.session.planning import Planning
@@ -73,7 +75,7 @@ def run(
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the random input.")] = 0,
 ) -> None:
     """Run a model once, and print its outputs."""
-    flags.check_output("arrays", output, model, labels, *inputs or ())
+    flags.check_output(ARRAYS, output, model, labels, *inputs or ())
     shapes, images = flags.input_shapes(), ImageReader.from_flags(mean, std)
     known = labels and Labels.read(labels)
     with (
@@ -103,6 +105,7 @@ app.command()(explain)
 app.command()(check)
 app.command()(compare)
 app.command()(export)
+app.command()(fit)
 
 
 @app.command()
@@ -119,7 +122,7 @@ def estimate(
     from delegate.reports.estimate.estimation import estimate_planned
     from delegate.reports.source import load_uncompiled, target_of
 
-    flags.check_output("trace", trace, model)
+    flags.check_output(TRACE, trace, model)
     shapes = flags.input_shapes()
     with flags.delegate() as npu:
         target = target_of(npu)

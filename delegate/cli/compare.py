@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from delegate.cli.flags import Flags, Mean, ModelPath, Std, with_flags
-from delegate.cli.page import Html, write_page
+from delegate.cli.flags import Flags, Html, Mean, ModelPath, Std, with_flags
+from delegate.cli.page import write_page
 from delegate.data.arrays import read_inputs
 from delegate.data.folders import each_run
 from delegate.data.images import ImageReader
 from delegate.errors import InputError
+from delegate.files import PAGE
+from delegate.progress import tracked
 from delegate.session.samples import random_inputs
 from delegate.text import printable
 
@@ -55,7 +57,7 @@ def compare(
     """Find the first node whose numbers on the device differ from a reference's."""
     from delegate.reports.compare.comparison import Comparer
 
-    flags.check_output("page", html, model, *inputs or ())
+    flags.check_output(PAGE, html, model, *inputs or ())
     shapes, images = flags.input_shapes(), ImageReader.from_flags(mean, std)
     with (
         flags.delegate() as npu,
@@ -76,16 +78,11 @@ def compare(
 
 
 def _run_files(comparer: "Comparer", entries: list[str], images: ImageReader) -> None:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     runs = each_run(entries, [info.name for info in comparer.inputs])
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=len(runs) == 1) as progress:
-        for run in progress.track(runs, description="Comparing"):
-            arrays = read_inputs(run, comparer.inputs, images)
-            images.check_used()
-            try:
-                comparer.run(arrays)
-            except InputError as error:
-                raise InputError(f"{printable(', '.join(run))}: {error}") from None
+    for run in tracked(runs, "Comparing", len(runs), len(runs) > 1):
+        arrays = read_inputs(run, comparer.inputs, images)
+        images.check_used()
+        try:
+            comparer.run(arrays)
+        except InputError as error:
+            raise InputError(f"{printable(', '.join(run))}: {error}") from None

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from delegate.cli.flags import Flags, ModelPath, with_flags
-from delegate.cli.page import Html, write_page
+from delegate.cli.flags import Flags, Html, ModelPath, with_flags
+from delegate.cli.page import write_page
 from delegate.errors import ConfigError
+from delegate.files import PAGE
 
 
 @with_flags
@@ -38,7 +39,7 @@ def explain(
 
     if html and len(device or ()) > 1:
         raise ConfigError("--html draws the model on one device; give --device once")
-    flags.check_output("page", html, model, *device or ())
+    flags.check_output(PAGE, html, model, *device or ())
     shapes, found = flags.input_shapes(), []
     for name in device or [flags.device]:
         with replace(flags, device=name).delegate() as npu:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from delegate.device.protocol import Preference, Priority
 from delegate.errors import ConfigError, FallbackWarning, InputError
+from delegate.files import OutputKind
 from delegate.planner.lowerings import Hybrid
 from delegate.planner.options import OnError
 from delegate.session.delegate import Delegate
@@ -30,6 +31,7 @@ LabelsFile = Annotated[Path | None, Option(metavar="FILE", help="The name of eac
 Truth = Annotated[
     Path | None, Option(metavar="FILE", help="A table of each file of the folder and its class.")
 ]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Save the report as a page.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
@@ -106,18 +108,13 @@ class Flags:
         exclude = [int(word) if re.fullmatch(r"\d{1,18}", word) else word for word in words]
         return Delegate(**options, exclude=exclude)
 
-    def check_output(
-        self, kind: Literal["page", "trace", "arrays"], path: Path | None, *inputs: object
-    ) -> None:
+    def check_output(self, kind: OutputKind, path: Path | None, *inputs: object) -> None:
         """Refuses, before any long work, to write over an input. An input may be `NAME=FILE`."""
         if path:
-            from delegate import files
-
             named = (
                 text[i + 1 :] for text in map(str, inputs) for i, c in enumerate(text) if c == "="
             )
-            kinds = {"page": files.PAGE, "trace": files.TRACE, "arrays": files.ARRAYS}
-            kinds[kind].check(path, [*inputs, *named, self.device, self.ca_file])
+            kind.check(path, [*inputs, *named, self.device, self.ca_file])
 
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {}

@@ -1,19 +1,13 @@
-"""The `--html` flag of `explain` and `compare`."""
+"""The page of `explain` and `compare`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from delegate.cli.flags import Flags
 
 if TYPE_CHECKING:
     from delegate import Delegate
     from delegate.reports import Comparison, Explanation
-
-Html = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Save the graph and the findings as a page.")
-]
 
 
 def write_page(

@@ -8,7 +8,7 @@ from itertools import pairwise
 from delegate.device.client.embedded import starting_early
 from delegate.device.wire.addresses import is_address
 
-_COMMANDS_ON_A_MODEL = ("run", "explain", "check", "compare", "estimate")
+_COMMANDS_ON_A_MODEL = ("run", "explain", "check", "compare", "estimate", "fit", "shrink")
 
 
 def likely_server(arguments: Sequence[str]) -> AbstractContextManager[None]:

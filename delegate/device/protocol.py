@@ -21,7 +21,7 @@ LOWERINGS = [
     *("dequantize", "qd8", "decompose", "gelu"),
     *("softmax", "lookup_table", "hard_swish", "pack", "unpack", "split_v"),
     *("squared_difference", "cos", "keep_dims", "requantize", "leaky_relu", "zero_bias"),
-    *("ranks", "signedness"),
+    *("clamp", "gather", "indices", "ranks", "signedness"),
 ]
 """What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit. An extension's
 come after "decompose"."""

@@ -94,7 +94,7 @@ class ModelConversion:
         if graph not in self._networks:
             schedule = self._schedules.get(graph.index)
             inference = schedule.inference if schedule else self._planning.inferences[graph.index]
-            assembler = schedule.assembler if schedule else self._assembler(inference)
+            assembler = self._assembler(inference, schedule)
             lowered = self.lowerings(schedule) if schedule else {}
             flat = flatten(
                 assembler, lowered, channels_last=self._channels_last and not graph.index
@@ -176,10 +176,10 @@ class ModelConversion:
         found = (o for n in nodes for o in n.originals or [OriginalNode(n.id, n.op, n.name)])
         return list(dict.fromkeys(found))
 
-    def _assembler(self, inference: ShapeInference) -> Assembler:
+    def _assembler(self, inference: ShapeInference, schedule: Schedule | None) -> Assembler:
         """LiteRT allocates a model at the shapes that it stores, so those must be valid ones."""
         with suppress(InputError):
-            if (sized := at_stored_shapes(inference)) is not inference:
+            if not schedule and (sized := at_stored_shapes(inference)) is not inference:
                 inputs = (
                     (inference.tensors[i].shape, sized.tensors[i].shape) for i in sized.graph.inputs
                 )
@@ -187,13 +187,22 @@ class ModelConversion:
                 inference.plan_for(
                     {str(d): dims.static([n])[0] for d, n in pairs if not isinstance(d, int)}
                 )
-        return Assembler(inference, () if self._exact else None)
+        if self._exact and not schedule:
+            return Assembler(inference, ())
+        found = (schedule.assembler if schedule else Assembler(inference)).groups.values()
+        return Assembler(inference, [g for g in found if not _has_no_form(g.fragment)])
 
     def _fail(self, problems: Mapping[int, str]) -> None:
         if problems:
             lines = (f"  {self._nodes[i]}: {problem}" for i, problem in sorted(problems.items()))
             heading = f"{self.model.name}: TFLite cannot express {counted(len(problems), 'node')}:"
             raise UnsupportedError("\n".join([heading, *lines]))
+
+
+def _has_no_form(fragment: Fragment) -> bool:
+    """TFLite has no op for most tables, and then the nodes that made one stay in float."""
+    tables = (step for step in fragment.steps if step.op == "TABLE")
+    return any(isinstance(Legalizer().steps(fragment.nodes, step), str) for step in tables)
 
 
 def export(

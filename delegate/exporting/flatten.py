@@ -15,9 +15,10 @@ from delegate.ir.tensors import Operand, TensorType
 from delegate.ops.quantization import Bitcast
 from delegate.ops.rearranging import Transpose
 from delegate.ops.shapes import ExpandDims, Squeeze
+from delegate.ops.unary import Cast
 from delegate.passes.layout_propagation import Layouts
 from delegate.planner.assembly import Assembler
-from delegate.planner.linker import RELABEL, build
+from delegate.planner.linker import RELABEL, RETYPE, build
 
 EDGE = "the layout of an input or output"
 _NOTHING = Operand(TensorType(np.dtype(bool), ()))
@@ -108,8 +109,8 @@ def _with_an_output(fragment: Fragment) -> Fragment:
 def _converted(
     nodes: frozenset[int], x: Value, have: Layout, want: Layout, kind: TensorType
 ) -> tuple[Fragment | None, Value]:
-    """`x` in another layout, and with the quantization of `kind`."""
-    if have == want and x.type.quantization == kind.quantization:
+    """`x` in another layout, and with the type and quantization of `kind`."""
+    if have == want and (x.dtype, x.type.quantization) == (kind.dtype, kind.quantization):
         return None, x
 
     def rule(emit: Builder, y: Value) -> list[Value]:
@@ -127,7 +128,9 @@ def _converted(
                 (y,) = emit.insert(EDGE, Transpose(), y, emit.ints(order))
             for axis in (i for i, axis in enumerate(want) if axis == NEW):
                 (y,) = emit.insert(EDGE, ExpandDims(), y, emit.ints(axis))
-        if y.type.quantization != kind.quantization:
+        if y.dtype != kind.dtype:
+            (y,) = emit.insert(RETYPE, Cast(), y, like=kind)
+        elif y.type.quantization != kind.quantization:
             (y,) = emit.insert(RELABEL, Bitcast(width=y.dtype.itemsize), y, like=kind)
         return [y]
 

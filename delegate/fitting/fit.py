@@ -16,6 +16,7 @@ from delegate.builder.network import Network
 from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling
 from delegate.data.scoring import Noise, scored_output
 from delegate.errors import ConfigError, InputError
+from delegate.exporting.flatten import EDGE
 from delegate.exporting.rules.types import REQUANTIZED
 from delegate.files import PathName
 from delegate.fitting.report import Fitted, NodeNote, Standing
@@ -262,6 +263,8 @@ class _Fit:
             )
         if moved := source.conversion.moved:
             self._notes.append(f"The channels are now last in {listed(map(quoted, moved), 'and')}.")
+        if not moved and any(s.inserted == EDGE and s.op == "TRANSPOSE" for _, s in source.network):
+            self._notes.append("--channels-last saves the transposes at the inputs and outputs.")
         off = (node for node in plan.nodes if node.placement in workload.OFF_DEVICE)
         inputs, outputs = _interface(after)
         return Fitted(

@@ -1,8 +1,7 @@
 """What a fit did, and the file that it made."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -10,10 +9,11 @@ import msgspec
 from delegate.files import TFLITE, PathName
 from delegate.ir.graph import OriginalNode
 from delegate.planner.plan import Plan
-from delegate.text import counted, listed, printable, table
+from delegate.reports.html.sheets import write_sheet
+from delegate.reports.sheet import Section, Sheet
+from delegate.text import counted, listed, printable
 
 FORMAT_VERSION = 1
-_MOST_LINES = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class Fitted:
         own = {k: v for k, v in vars(self).items() if k not in ("plan", "content", "_sources")}
         return {"format_version": FORMAT_VERSION, **msgspec.json.decode(msgspec.json.encode(own))}
 
-    def headline(self) -> str:
+    def _headline(self) -> str:
         where = (
             f"{counted(self.after.cpu_nodes, 'node')} on the CPU"
             if self.on_cpu
@@ -81,7 +81,7 @@ class Fitted:
         verb = "Fitted" if self.passed else "FAILED to fit well"
         return f"{verb} to {printable(self.device)} in {self.precision}, with {where}."
 
-    def figures(self) -> list[tuple[str, ...]]:
+    def _figures(self) -> list[tuple[str, ...]]:
         forms = {
             "Work on the device": ("delegated", ".1%"),
             "Nodes on the CPU": ("cpu_nodes", ","),
@@ -100,23 +100,29 @@ class Fitted:
             [] if self.sqnr is None else [("SQNR of the worst output", "-", f"{self.sqnr:.1f} dB")]
         )
 
-    def sections(self) -> Iterator[tuple[str, list[str]]]:
-        yield "Inputs", list(self.inputs)
-        yield "Outputs", list(self.outputs)
-        yield "Changes", _grouped(self.changes)
-        yield "Still on the CPU", _grouped(self.on_cpu)
-        yield "Notes", list(self.notes)
+    def _sheet(self) -> Sheet:
+        lists = {
+            "Inputs": self.inputs,
+            "Outputs": self.outputs,
+            "Changes": _grouped(self.changes),
+            "Refinements that measured better": self.refinements,
+            "Still on the CPU": _grouped(self.on_cpu),
+            "Notes": self.notes,
+        }
+        sections = (Section(title, items=items) for title, items in lists.items())
+        return Sheet(self._headline(), self.failures, [Section(rows=self._figures()), *sections])
+
+    def write_html(self, path: PathName) -> None:
+        """The report as a page, with a row for each change."""
+        rows = [(str(node), note.text) for note in self.changes for node in note.nodes]
+        sheet, each = (
+            self._sheet(),
+            Section("Each node", [("Node", "Change"), *dict.fromkeys(rows)]),
+        )
+        write_sheet(replace(sheet, sections=[*sheet.sections, each]), path, self._sources)
 
     def __str__(self) -> str:
-        lines = [self.headline(), *self.failures, "", *table(self.figures())]
-        for title, items in self.sections():
-            lines += (
-                ["", f"{title}:", *(f"  {item}" for item in items[:_MOST_LINES])] if items else []
-            )
-            lines += [f"  and {len(items) - _MOST_LINES} more; --json has all"] * (
-                len(items) > _MOST_LINES
-            )
-        return "\n".join(lines)
+        return str(self._sheet())
 
 
 def _grouped(notes: tuple[NodeNote, ...]) -> list[str]:

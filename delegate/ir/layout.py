@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from delegate.errors import OpError
 from delegate.ir.dims import Shape
-from delegate.ir.tensors import Array, Operand, TensorType
+from delegate.ir.tensors import Array, DType, Operand, TensorType
 
 Layout = tuple[int, ...]
 """For each axis as it is held, the tensor's own axis, or NEW."""
@@ -29,11 +30,21 @@ class Residence:
 
     def restore(self, values: Array) -> Array:
         """The operand's values, in the graph's own layout and type."""
-        if values.dtype != self.source.dtype:
-            values = flipped(values)
+        values = retyped(values, self.source.dtype)
         kept = [axis for axis in self.layout if axis != NEW]
         values = values.squeeze(tuple(i for i, axis in enumerate(self.layout) if axis == NEW))
         return np.asarray(values.transpose(inverse(kept)), order="C")
+
+
+def retyped(values: Array, dtype: DType) -> Array:
+    """8-bit values in the other signedness, or indices in another width."""
+    if values.dtype == dtype:
+        return values
+    if dtype.itemsize == 1:
+        return flipped(values)
+    if not np.array_equal(result := values.astype(dtype), values):
+        raise OpError(f"index {values[result != values][0]} is out of range")
+    return result
 
 
 def flipped(values: Array) -> Array:

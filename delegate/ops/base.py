@@ -49,6 +49,9 @@ class Op:
     """Operands that hold another's scales and zero points, and so are never cut to float16."""
     weight_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs that make the op *hybrid* if they are quantized while input 0 is float."""
+    index_inputs: ClassVar[tuple[int, ...]] = ()
+    index_outputs: ClassVar[tuple[int, ...]] = ()
+    """Operands that hold positions along an axis, which int32 can always hold."""
     multiplies: ClassVar[bool] = False
     """Whether its `work` is multiply-adds, and not visits of elements."""
     traces: ClassVar[bool] = False

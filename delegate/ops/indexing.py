@@ -36,6 +36,8 @@ class Gather(_Reading, name="GATHER"):
     moves_data = True
     signatures = Signatures("T index|int16 -> T", T="any")
 
+    index_inputs = (1,)
+
     axis: int = 0
     batch_dims: int = 0
     from_end: bool = False
@@ -140,6 +142,7 @@ class GatherNd(_Reading, name="GATHER_ND"):
     """The last axis of the indices holds coordinates on the first axes of input 0."""
 
     moves_data = True
+    index_inputs = (1,)
     signatures = Signatures("T index|int16 -> T", T="any")
 
     from_end: bool = False

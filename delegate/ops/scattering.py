@@ -27,6 +27,7 @@ _COMBINE: dict[str, np.ufunc] = {
 class GatherElements(Op, name="GATHER_ELEMENTS"):
     """Each index replaces its own coordinate on one axis."""
 
+    index_inputs = (1,)
     signatures = Signatures("T index -> T", T="any")
 
     axis: int = 0

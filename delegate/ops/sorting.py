@@ -26,6 +26,7 @@ class ArgExtreme(Op):
 
     axis_input = 1
     find: ClassVar[Callable[..., Any]]
+    index_outputs = (0,)
     signatures = Signatures(f"{_ORDERED}|bool index -> index")
     shape_inputs = (1,)
     parameters = (1,)
@@ -75,6 +76,7 @@ class ArgMin(ArgExtreme, name="ARG_MIN"):
 class TopK(Op, name="TOPK_V2"):
     """The largest elements of the last axis, largest first. Equal ones keep their order."""
 
+    index_outputs = (1,)
     signatures = Signatures("T int32|int16 -> T int32|int16|int64", T=_ORDERED)
     shape_inputs = (1,)
 

@@ -9,6 +9,7 @@ from delegate.ops.quantization import Dequantize, Quantize
 from delegate.passes.groups import FusedGroup, fused_group
 from delegate.passes.qdq_fusion import in_parts, keeping_scale, on_integers
 from delegate.passes.shape_inference import ShapeInference
+from delegate.passes.tables import as_table
 from delegate.text import quoted
 
 _QUANTIZE = Quantize(round_even=True)
@@ -94,9 +95,12 @@ class _Finder:
         members = (*sources, *own)
         steps = [step for node in members for step in self._steps(node)]
         stored = [t for node in members for t in self._inference.dequantized.get(node.id, ())]
-        if isinstance(fused := on_integers(steps, stored), str):
+        fused = on_integers(steps, stored)
+        if isinstance(fused, str):
+            fused = as_table(steps) or fused
+        if isinstance(fused, str):
             if sources:
-                self.obstacles.update((n.id, fused) for n in own if self._ops(n) != [_QUANTIZE])
+                self.obstacles.update((node.id, fused) for node in members)
             return None
         return fused_group(fused, own, tuple(sources))
 

@@ -88,7 +88,9 @@ class Assembler:
         fused = [other for node in nodes if (other := replaced.get(node.id, node))]
         needed = {*self.inference.graph.outputs, *(i for n in fused for i in n.operation.reads)}
         sources = {node.id for group in groups for node in group.sources}
-        return [n for n in fused if n.id not in sources or n.operation.outputs[0] in needed]
+        return [
+            n for n in fused if n.id not in sources or not needed.isdisjoint(n.operation.outputs)
+        ]
 
     def _build(self, nodes: Sequence[Node], fragments: Sequence[Fragment]) -> LoweredPartition:
         inside = {node.id for node in nodes}

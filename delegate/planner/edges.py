@@ -5,7 +5,14 @@ from typing import Literal
 
 import numpy as np
 
-from delegate.ir.layout import NEW, Residence, arranged_values, flipped, inverse, is_own_order
+from delegate.ir.layout import (
+    NEW,
+    Residence,
+    arranged_values,
+    inverse,
+    is_own_order,
+    retyped,
+)
 from delegate.ir.tensors import Array, TensorType
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.linker import LoweredPartition
@@ -13,7 +20,7 @@ from delegate.planner.linker import LoweredPartition
 
 @dataclass(frozen=True)
 class Conversion:
-    """Between int8 and uint8, or to another order or number of axes, or both."""
+    """Between int8 and uint8 or int64 and int32, or to another order or number of axes."""
 
     edge: Literal["input", "output"]
     position: int
@@ -36,8 +43,7 @@ class Conversion:
     def __call__(self, values: Array) -> Array:
         if self.edge == "output":
             return self.held.restore(values)
-        if self.source.dtype != self.target.dtype:
-            values = flipped(values)
+        values = retyped(values, self.target.dtype)
         return np.asarray(arranged_values(values, self.held.layout), order="C")
 
 

@@ -32,7 +32,9 @@ def negotiate(
 
     A node that is a group by itself is an integer op in the file too, so it stays one on the CPU.
     """
-    loose = {i for i, group in assembler.groups.items() if len(group.members) > 1}
+    loose = {
+        i for i, group in assembler.groups.items() if len(group.members) > 1 or not group.is_integer
+    }
     dissolved = {i for i in loose if any(n.id in barred for n in assembler.groups[i].members)}
     refused: dict[int, Search] = {}
     all_groups, obstacles = assembler.groups, assembler.obstacles
@@ -53,9 +55,10 @@ def negotiate(
             continue  # the nodes' own reasons say what the user can change
         fused = (replace(a, lowering=("fusion", *(a.lowering or ()))) for a in search.attempts)
         attempts[node_id] = (*fused, *attempts[node_id])
-        if node_id in reasons:
-            first = (Reason(r.code, f"as an integer op: {r.message}") for r in search.reasons)
-            reasons[node_id] = [*first, *reasons[node_id]]
+        first = [Reason(r.code, f"as an integer op: {r.message}") for r in search.reasons]
+        for member in all_groups[node_id].members if node_id in reasons else ():
+            if member.id in reasons and attempts.get(member.id):
+                reasons[member.id] = [*first, *reasons[member.id]]
     for node_id, obstacle in obstacles.items():
         if node_id in reasons and attempts.get(node_id):
             why = Reason("fusion", f"it is not fused into an integer op: {obstacle}")

@@ -4,18 +4,21 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field, replace
 
 from delegate.builder.fragment import Fragment
-from delegate.builder.value import Padded, Reordered, Value, relabelled, spelled
+from delegate.builder.value import Padded, Reordered, Value, spelled
 from delegate.ir.layout import NEW, Layout, Residence, arranged_values, own_order
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
 from delegate.ops.quantization import Bitcast
 from delegate.ops.shapes import Reshape
+from delegate.ops.unary import Cast
 from delegate.passes.shape_inference import ShapeInference
 
 BRIDGE = "an operand of another rank"
 """Why a RESHAPE is inserted between two fragments that hold a tensor at different ranks."""
 RELABEL = "integers that are read with other scales than they were written with"
 """Why a BITCAST is inserted. Only ONNX leaves it to each node to say what its integers mean."""
+RETYPE = "indices that are read in another type than they were written in"
+"""Why a CAST is inserted between a node whose indices are narrowed and one whose are not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +126,7 @@ def build(
 
 def _identity(value: Value) -> Hashable:
     """What values must share to be one operand."""
-    return value.key, value.type.quantization
+    return value.key, value.type.quantization, value.type.dtype
 
 
 def _padded(layout: Layout, value: Value) -> Layout:
@@ -139,21 +142,25 @@ def _bridged(
     steps: Iterable[Operation[Value]], written: Mapping[Hashable, Value]
 ) -> Iterator[Operation[Value]]:
     """The steps, each after a RESHAPE of any input that has been written at another rank, and a
-    BITCAST of any that has been written with another quantization."""
+    BITCAST or a CAST of any that has been written with another quantization or type."""
     for step in steps:
         inputs = list(step.inputs)
         for position, value in enumerate(step.inputs):
             if value is None:
                 continue
             source = written.get(_tensor(value), value)
-            if source.key == value.key and source.type.quantization == value.type.quantization:
+            if source is value or _identity(source) == _identity(value):
                 continue
-            as_written = Value(value.key, relabelled(value.operand, source.type.quantization))
+            kind = source.type.with_shape(value.shape)
+            as_written = Value(value.key, replace(value.operand, type=kind))
             if source.key != value.key:
                 yield Operation(
                     Reshape(), (source, spelled(value.type.shape)), (as_written,), BRIDGE
                 )
-            if as_written.operand is not value.operand:
+            if kind.dtype != value.dtype:
+                inputs[position] = recast = Value((RETYPE, _identity(value)), value.operand)
+                yield Operation(Cast(), (as_written,), (recast,), RETYPE)
+            elif kind.quantization != value.type.quantization:
                 inputs[position] = recast = Value((RELABEL, _identity(value)), value.operand)
                 op = Bitcast(width=value.type.dtype.itemsize)
                 yield Operation(op, (as_written,), (recast,), RELABEL)

@@ -11,7 +11,7 @@ from delegate.passes.layout_propagation import REORDER
 from delegate.planner.assembly import Assembler
 from delegate.planner.blame import in_source_terms
 from delegate.planner.limits import past_the_cut
-from delegate.planner.linker import BRIDGE, RELABEL, LoweredPartition, side_by_side
+from delegate.planner.linker import BRIDGE, RELABEL, RETYPE, LoweredPartition, side_by_side
 from delegate.planner.partitioning import Cutter, Segment
 from delegate.planner.search import Objection, Search
 from delegate.planner.target import Target
@@ -167,7 +167,7 @@ class Negotiation:
 
         A RESHAPE between two fragments counts only once they have `settled`. If it is refused, the
         one that is padded leaves the device: padding further would spread from node to node.
-        If a change of layout or of scales between two is refused, a partition ends there.
+        If a change of layout, scales or type between two is refused, a partition ends there.
         """
         model = side_by_side([part.model for part in parts])
         op_map = tuple(origin for part in parts for origin in part.op_map)
@@ -188,7 +188,10 @@ class Negotiation:
             model.operations, op_map, keys, verdicts, strict=True
         ):
             blamed, is_bridge = origin.nodes, origin.inserted == BRIDGE
-            reasons, final = verdict.reasons, is_bridge or origin.inserted in (REORDER, RELABEL)
+            reasons, final = (
+                verdict.reasons,
+                is_bridge or origin.inserted in (REORDER, RELABEL, RETYPE),
+            )
             if origin.inserted == RELABEL and (wanted := self._target.signedness) != "any":
                 reasons = [Reason("signedness", f"stored values change as they are made {wanted}")]
             if reasons and final and not is_bridge:

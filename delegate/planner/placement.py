@@ -8,6 +8,7 @@ from delegate.builder.fragment import Fragment
 from delegate.device.protocol import Reason
 from delegate.ir.dims import is_static
 from delegate.ir.graph import Node
+from delegate.passes.dynamic_groups import find_dynamic_groups
 from delegate.passes.host_ops import HostOp
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.assembly import Assembler
@@ -50,6 +51,14 @@ def place(
 ) -> Schedule:
     """`withheld` says, by id, why the caller keeps nodes off the device."""
     assembler = Assembler(inference)
+    if (
+        target
+        and target.prefers_qd8
+        and (more := [*find_dynamic_groups(inference, assembler.nodes)])
+    ):
+        obstacles = assembler.obstacles
+        assembler = Assembler(inference, [*assembler.groups.values(), *more])
+        assembler.obstacles = obstacles
     live = assembler.members
     barred = {node.id: reason for node in live if (reason := _barred(inference, node, target))}
     barred.update(withheld or {})
@@ -83,6 +92,8 @@ def place(
             placements[node.id] = ("device", ())
         elif node.id in inference.unsupported:
             placements[node.id] = ("unsupported", why)
+        elif node.id in running and partitions and _converts_at_the_edge(inference, node):
+            placements[node.id] = ("host", [Reason("edge", "it converts an input or an output")])
         elif node.id in running:
             op = node.operation.definition
             placements[node.id] = (op.placement if isinstance(op, HostOp) else "cpu", why)
@@ -93,6 +104,15 @@ def place(
             placements[node.id] = ("folded", [Reason("dead", "no output needs it")])
     fragments = {node_id: fragments[node_id] for node_id in delegated}
     return Schedule(assembler, segments, partitions, placements, fragments, attempts)
+
+
+def _converts_at_the_edge(inference: ShapeInference, node: Node) -> bool:
+    """An ONNX file can quantize its input or dequantize its output no other way than by a node."""
+    fragment, graph = inference.decomposed.get(node.id), inference.graph
+    ops = [step.op for step in fragment.steps] if fragment and not graph.index else []
+    if ops == ["QUANTIZE"]:
+        return node.operation.reads[0] in graph.inputs
+    return ops == ["DEQUANTIZE"] and node.operation.outputs[0] in graph.outputs
 
 
 def candidates(inference: ShapeInference, target: Target) -> list[int]:

@@ -13,6 +13,8 @@ from delegate.planner.lowerings.registry import RULES
 from delegate.planner.target import Target
 
 _MOST_LATER_REASONS = 3
+_A_CONVERTERS_CHOICE = ("clamp", "gather", "indices")
+"""No toolchain reads an ONNX or NNEF node as it is, so none needs to have these lowerings."""
 _NO_SUCH_OP = "op"
 """The code by which a device may say that it lacks an op altogether, which saves it queries."""
 
@@ -54,6 +56,7 @@ class Search:
         self._declined: dict[Reason, None] = {}
         """Why rules did not apply, from those that say."""
         self._waiting = [native]
+        self._is_converted = node.id in inference.decomposed
         self._is_pattern = len(native.nodes) > 1 and native.steps[0].outputs[0].dtype.kind == "f"
         """If the op that was recognised is refused, the file's own nodes are the next way."""
         if hybrids := {
@@ -62,7 +65,7 @@ class Search:
             if is_hybrid(step.definition, [x and x.operand for x in step.inputs])
         }:
             names = [name for name in HYBRID_LOWERINGS if target.options.hybrid in ("auto", name)]
-            self._waiting = self._rewritten(native, names, hybrids)
+            self._waiting, self._is_pattern = self._rewritten(native, names, hybrids), False
             if not self._waiting:
                 self._refused.append((native, [Objection(_no_hybrid_lowering(node, target))]))
         self.fragment = self._next()
@@ -125,7 +128,7 @@ class Search:
         for name in LOWERINGS[last + 1 :]:
             bars = [o for o in objections if o.reason.code == BAR + name]
             others = self._rewritten(base, [name], keys)
-            if others and bars:
+            if others and bars and not (self._is_converted and name == "lookup_table"):
                 for bar in bars:
                     message = f"the lowering {name} is ruled out: {bar.reason.message}"
                     self._declined[Reason("no_lowering", message)] = None
@@ -144,7 +147,8 @@ class Search:
     ) -> list[Fragment]:
         rules = (
             rule
-            for name in filter(self._target.allows, names)
+            for name in names
+            if self._target.allows(name) or (self._is_converted and name in _A_CONVERTERS_CHOICE)
             for rule in RULES[name]
             if any(isinstance(step.definition, rule.ops) for step in fragment.steps)
         )

@@ -42,6 +42,12 @@ class Target:
         """What 8-bit tensors are converted to."""
         return self.info.signedness if self.allows("signedness") else "any"
 
+    @property
+    def prefers_qd8(self) -> bool:
+        """Whether it is to quantize inputs by its own rule where the file spells out another."""
+        hybrid = self.options.hybrid
+        return hybrid == "qd8" or (hybrid == "auto" and "qd8" in (self.info.lowerings or ()))
+
     def allows(self, lowering: str) -> bool:
         """A device that lacks an op such as LAYER_NORM is always offered its parts."""
         return self.info.lowerings is None or lowering in (*self.info.lowerings, "decompose")

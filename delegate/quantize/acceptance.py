@@ -1,6 +1,6 @@
 """Learns from a device's own answers which types to give a network."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from delegate.builder.network import Network
@@ -8,6 +8,7 @@ from delegate.exporting.exporter import ModelConversion
 from delegate.formats import load_model
 from delegate.ops.layers import Weighted
 from delegate.planner import workload
+from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.target import Target
 from delegate.quantize.quantizer import INTEGERS, Precision, Recipe, quantize
@@ -18,7 +19,7 @@ _NEARLY_ALL = 0.98
 """A precision that puts this share of the best one's work on the device is as good."""
 _IN_THE_FILE = (
     *("gelu", "hard_swish", "pack", "unpack", "split_v", "squared_difference", "cos", "keep_dims"),
-    *("requantize", "leaky_relu", "zero_bias", "ranks", "indices", "gather", "clamp"),
+    *("requantize", "leaky_relu", "zero_bias", "ranks", "gather", "clamp"),
 )
 """The lowerings that a file can hold, so that the chip's toolchain need not have them."""
 
@@ -29,6 +30,8 @@ class Answer:
 
     network: Network
     plan: Plan
+    schedules: Mapping[int, Schedule]
+    target: Target
     share: float
     """Of the work, on the device."""
     refused: frozenset[Hashable]
@@ -63,7 +66,7 @@ def ask(network: Network, target: Target) -> Answer:
     delegated = sum(
         work[node.id] for node in plan.nodes if node.placement == "device" and node.id in work
     )
-    return Answer(network, plan, delegated / (sum(work.values()) or 1), refused)
+    return Answer(network, plan, schedules, free, delegated / (sum(work.values()) or 1), refused)
 
 
 def choose(network: Network, target: Target, *, calibrated: bool = True) -> tuple[Recipe, Answer]:

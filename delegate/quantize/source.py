@@ -20,6 +20,7 @@ from delegate.kernels.linear import is_signed_in_disguise
 from delegate.ops.elementwise import Mul
 from delegate.ops.layers import Weighted
 from delegate.ops.reduction import Mean
+from delegate.quantize.quantizer import is_real
 from delegate.quantize.weights import dequantized
 from delegate.session.interface import find_signature
 from delegate.session.planning import Planning
@@ -38,8 +39,8 @@ class Fittable:
             planning, channels_last=channels_last, exact=self.is_quantized
         )
         network = self.conversion.network(graph := model.graphs[0])
-        steps = (step for _, step in network if isinstance(step.definition, Weighted))
-        self.is_quantized |= any(step.reads[0].operand.is_quantized for step in steps)
+        varying = (x for _, s in network for x in (*s.reads, *s.outputs) if not x.is_constant)
+        self.is_quantized |= any(x.operand.is_quantized for x in varying)
         legalizer = Legalizer(from_tflite=bool(model.tflite), folds=True)
         if not self.is_quantized:
             network = _in_float(network)
@@ -138,8 +139,43 @@ def with_integer_edges(network: Network) -> Network:
 
     # An output's scale is then free to be the one that its op gives.
     return _without_edges(
-        _without_edges(network, converts), lambda s: s.inserted == REQUANTIZED, inputs=False
+        _without_edges(_moving_integers(network), converts),
+        lambda s: s.inserted == REQUANTIZED,
+        inputs=False,
     )
+
+
+def _moving_integers(network: Network) -> Network:
+    """Has each TRANSPOSE or RESHAPE beside a conversion move the integers, and not the floats."""
+    steps, readers = list(network), network.readers()
+    places = {step.outputs[0].key: i for i, (_, step) in enumerate(steps) if step.outputs}
+    for second, (nodes, step) in enumerate(steps):
+        if not step.reads or (first := places.get(step.reads[0].key)) is None:
+            continue
+        owners, before = steps[first]
+        moving = {before.op, step.op} & {"TRANSPOSE", "RESHAPE"}
+        converts = before.op == "DEQUANTIZE" or step.op == "QUANTIZE"
+        is_plain = all(x.is_constant for x in (*before.reads[1:], *step.reads[1:]))
+        if (
+            moving
+            and converts
+            and is_plain
+            and is_real(x := step.reads[0])
+            and len(readers[x.key]) == 1
+        ):
+            given, (result,) = before.reads[0], step.outputs
+            kind = (
+                result.type.with_shape(given.shape)
+                if step.op == "QUANTIZE"
+                else given.type.with_shape(result.shape)
+            )
+            middle = Value(x.key, Operand(kind))
+            steps[first] = nodes, replace(step, inputs=(given, *step.inputs[1:]), outputs=(middle,))
+            steps[second] = (
+                owners,
+                replace(before, inputs=(middle, *before.inputs[1:]), outputs=(result,)),
+            )
+    return network.with_steps(steps)
 
 
 def _without_edges(

@@ -6,7 +6,7 @@ from delegate.reports.compare.differences import ComparedNode, Comparison, Diffe
 from delegate.reports.estimate.estimation import estimate
 from delegate.reports.estimate.figures import Estimate, EstimatedNode, EstimatedPartition
 from delegate.reports.explain.explanation import explain
-from delegate.reports.explain.findings import Blocker, Explanation, SideBySide
+from delegate.reports.explain.findings import Blocker, Explanation, Quantizing, SideBySide
 from delegate.reports.html import write_html
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "EstimatedPartition",
     "Explanation",
     "Finding",
+    "Quantizing",
     "SideBySide",
     "check",
     "compare",

@@ -9,20 +9,17 @@ from pathlib import Path
 from hatchling.build import build_wheel
 
 from delegate import Session
+from delegate.session.delegate import Delegate
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_demo_classifies_across_device_and_cpu(capsys, mocker):
-    run = mocker.spy(Session, "run")
+def test_the_demo_fits_a_float_classifier_whole(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["demo", str(tmp_path / "out.tflite")])
     runpy.run_path(str(ROOT / "examples" / "classify_shapes.py"), run_name="__main__")
-    printed = capsys.readouterr().out
-    plan = run.call_args.args[0].plan
-    assert [node.placement for node in plan.nodes] == ["device", "device", "device", "cpu"]
-    (partition,) = plan.partitions
-    assert [o.op for o in partition.operations if o.inserted] == ["DEQUANTIZE"] * 2
-    assert str(plan) in printed
-    assert float(re.search(r"Accuracy .*: ([\d.]+)%", printed)[1]) > 95
+    assert float(re.search(r"Top-1 +\S+ +([\d.]+)%", capsys.readouterr().out)[1]) > 95
+    with Delegate("ethos-u55") as npu:
+        assert {n.placement for n in Session(tmp_path / "out.tflite", npu).plan.nodes} == {"device"}
 
 
 def test_the_wheel_holds_the_source_and_its_data(tmp_path, monkeypatch):

@@ -10,6 +10,9 @@ import numpy as np
 from delegate.builder.builder import Builder
 from delegate.builder.value import Value
 from delegate.exporting.rules.registry import legalizes
+from delegate.ir import dims
+from delegate.ir.tensors import Quantization
+from delegate.kernels.clamp import ACTIVATIONS
 from delegate.ops import (
     activations,
     elementwise,
@@ -20,6 +23,8 @@ from delegate.ops import (
     unary,
 )
 from delegate.ops.base import Op
+from delegate.ops.layers import DepthwiseConv2D
+from delegate.ops.primitives import Table
 
 _ERF = (
     1.12837927,
@@ -158,3 +163,32 @@ def response_by_a_band(emit: Builder, x: Value) -> Value | None:
     weights, bias = emit.constant(band, x.dtype), emit.constant([op.bias] * depth, x.dtype)
     energy = emit(layers.FullyConnected(keep_dims=True), x * x, weights, bias)
     return x * emit(elementwise.Pow(), energy, x.like(-op.beta))
+
+
+@legalizes(Table)
+def straight_table(emit: Builder, x: Value, table: Value) -> Value | None:
+    """One that is a clamped line, as a hard sigmoid's is, is a convolution that any NPU takes."""
+    out, depth = emit.outputs[0].type, x.shape[-1] if x.rank else 1
+    if x.dtype.itemsize > 1 or x.dtype != out.dtype or not isinstance(depth, int):
+        return None
+    entries, limits = table.need("the table").astype(float), np.iinfo(x.dtype)
+    old, new = x.operand.quantization, table.operand.quantization
+    steps = np.arange(256) + limits.min - old.zero_point
+    sloping = (entries.min() < entries) & (entries < entries.max())
+    if sloping.sum() < 2 or not (x.rank == 4 or dims.is_static(x.shape)):
+        return None
+    slope, offset = np.polyfit(steps[sloping], entries[sloping] - new.zero_point, 1)
+    for activation in ("NONE", "RELU", "RELU6", "RELU_N1_TO_1"):
+        real = np.clip((slope * steps + offset) * new.scale, *ACTIVATIONS[activation])
+        line = np.clip(real / new.scale + new.zero_point, limits.min, limits.max)
+        if abs(slope) > 1e-3 and np.abs(line - entries).max() < 0.8:
+            unit = float(np.float32(abs(slope) * new.scale / old.scale / 127))
+            middle = int(limits.min) + 128
+            stored = np.full((1, 1, 1, depth), middle + math.copysign(127, slope))
+            weights = emit.constant(stored, x.dtype, Quantization((unit,), (middle,)))
+            sums = np.full(depth, round(offset * new.scale / (unit * old.scale)))
+            bias = emit.constant(sums, np.int32, Quantization((unit * old.scale,), (0,)))
+            image = x if x.rank == 4 else emit.reshape(x, (1, 1, -1, depth))
+            y = emit(DepthwiseConv2D(activation=activation), image, weights, bias, like=out)
+            return emit.reshape(y, out.shape)
+    return None

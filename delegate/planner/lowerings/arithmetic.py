@@ -9,8 +9,8 @@ from delegate.builder.builder import Builder
 from delegate.builder.value import Value, constant
 from delegate.ir.tensors import Quantization, TensorType
 from delegate.kernels.working import centred_range
-from delegate.ops.activations import HardSwish, LeakyRelu, Prelu
-from delegate.ops.elementwise import Add, Mul, SquaredDifference, Sub
+from delegate.ops.activations import HardSwish, LeakyRelu, Prelu, Rectifier
+from delegate.ops.elementwise import Add, Maximum, Minimum, Mul, SquaredDifference, Sub
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.unary import Cos, Sin
 from delegate.planner.lowerings.accuracy import quantized, within_one_step
@@ -122,3 +122,13 @@ def _span(x: Value, low: float, high: float) -> TensorType:
 def _stored(scale: float) -> float:
     """A scale as a model's file would hold it."""
     return max(float(np.float32(scale)), float(np.finfo(np.float32).smallest_subnormal))
+
+
+@lowers(Rectifier, name="clamp")
+def maximum_then_minimum(emit: Builder, x: Value) -> Value | None:
+    assert isinstance(emit.source, Rectifier)
+    low, high = emit.source.limits
+    if x.operand.is_quantized:
+        return None
+    y = emit(Maximum(), x, x.like(low))
+    return y if high == np.inf else emit(Minimum(), y, x.like(high))

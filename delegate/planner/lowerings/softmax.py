@@ -30,10 +30,11 @@ def by_primitives(emit: Builder, x: Value) -> Value | None:
         # The passes count in steps of 2**-bits from the type's lowest value, whatever is declared.
         scale, (lowest, _) = out.operand.quantization.scale, centred_range(out.type)
         if x.type.dtype.itemsize > 1 or out.type.dtype.itemsize > 1 or lowest or scale != 2.0**-8:
-            emit.needs(
-                "8-bit tensors and an output of scale 1/256 whose zero point is its lowest value,"
-                f" but has {x.type.dtype} to {out.type.dtype} ({out.operand.quantization})"
+            is_wide = x.dtype.itemsize > 1 or out.dtype.itemsize > 1
+            wrong = (
+                f"an output scale of 1/256 from the lowest value, not {out.operand.quantization}"
             )
+            emit.needs("8-bit tensors" if is_wide else f"{wrong}; `delegate fit` mends that")
             return None
         emit.inexact("it computes in fixed point, and the CPU in float: up to 1 step off")
     top = emit(ReduceMax(keep_dims=True), x, emit.constant([op.axis % x.operand.rank], np.int32))

@@ -1,7 +1,7 @@
 """Asks a device what a model's partitions cost, and folds the answers back onto source nodes."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -209,15 +209,15 @@ def _node_rows(
     number: int, graph: Graph, lowered: LoweredPartition, costs: Iterator[Cost], timing: Timing
 ) -> Iterator[EstimatedNode]:
     """Takes the partition's costs off `costs`. Shares are whole numbers that add up exactly."""
-    totals: dict[int, Counter[str]] = {}
+    totals: dict[int, Counter[str]] = defaultdict(Counter)
+    fused: dict[int, set[int]] = {}
     for origin in lowered.op_map:
         cost = next(costs)
         waits_for = "memory" if cost.memory_cycles > cost.compute_cycles else "compute"
         amounts = {waits_for: math.ceil(cost.cycles), "macs": cost.macs, "bytes": cost.memory_bytes}
-        for node_id in origin.nodes:
-            totals.setdefault(node_id, Counter())
         payers = [i for i in origin.nodes if graph.node(i).op not in _FUSED_AWAY] or origin.nodes
         for position, node_id in enumerate(payers):
+            fused.setdefault(node_id, set()).update(set(origin.nodes) - set(payers))
             for key, amount in amounts.items():
                 share, rest = divmod(amount, len(payers))
                 totals[node_id][key] += share + (position < rest)
@@ -234,6 +234,7 @@ def _node_rows(
             macs=total["macs"],
             memory_bytes=total["bytes"],
             bound=bound if cycles else None,
+            fused=tuple(sorted(fused[node_id])),
         )
 
 

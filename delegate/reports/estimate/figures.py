@@ -33,6 +33,8 @@ class EstimatedNode:
     """The bytes that it reads and writes."""
     bound: Bound | None
     """What most of its cycles wait for. None if it takes none."""
+    fused: tuple[int, ...] = ()
+    """The quantize and dequantize nodes that only state its scales. They have no rows."""
 
 
 @dataclass(frozen=True, kw_only=True)

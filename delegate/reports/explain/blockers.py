@@ -11,13 +11,18 @@ from typing import NamedTuple
 
 from delegate.device.protocol import Reason, Verdict
 from delegate.ir.model import AcceleratorModel
-from delegate.planner.assembly import Assembler
 from delegate.planner.limits import past_the_cut
 from delegate.planner.partitioning import cut
 from delegate.planner.placement import Schedule, place
 from delegate.planner.target import Target
 from delegate.planner.workload import OFF_DEVICE, delegated, total
-from delegate.reports.explain.causes import Cause, cause_of, without_context
+from delegate.reports.explain.causes import (
+    Cause,
+    cause_of,
+    is_about_a_group,
+    real_reasons,
+    without_context,
+)
 from delegate.reports.explain.findings import Blocker
 
 _MOST_BLOCKERS = 5
@@ -31,7 +36,16 @@ _NODES_TO_REPLAN = 6_000
 _LIMITS = frozenset({"prefix_only", "max_partitions", "min_partition_nodes"})
 """The codes of nodes that the device accepts, and that fall to a limit on partitions."""
 _NOT_A_VERDICT = frozenset(
-    {"unsupported", "unknown_shape", "custom", "no_lowering", "signedness", "memory", "no_kernel"}
+    {
+        "unsupported",
+        "unknown_shape",
+        "custom",
+        "no_lowering",
+        "signedness",
+        "memory",
+        "no_kernel",
+        "fusion",
+    }
 )
 """The codes that cannot be waived in the device's answers."""
 
@@ -71,10 +85,10 @@ class _BlockedGraph:
         """The nodes that each fix gives a lowering that the device accepts."""
         self.examples: dict[Cause, Reason] = {}
         easiest: dict[int, Fix] = {}
-        for node_id, reasons, freed in self._refusals():
+        for node_id, reasons in self._refusals():
             fix = frozenset(map(cause_of, reasons))
             easiest[node_id] = min(easiest.get(node_id, fix), fix, key=len)
-            self.ways.setdefault(fix, set()).update((node_id, *freed))
+            self.ways.setdefault(fix, set()).add(node_id)
             for reason in reasons:
                 self.examples.setdefault(cause_of(reason), reason)
         self.prefixes = list(_ever_longer(easiest.values())) if target.info.prefix_only else []
@@ -106,24 +120,22 @@ class _BlockedGraph:
             len(after.partitions) - len(before.partitions),
         )
 
-    def _refusals(self) -> Iterator[tuple[int, Sequence[Reason], Collection[int]]]:
-        """For each refused way to run a node: its reasons, and the others that it would run."""
-        schedule, groups = self._schedule, None
+    def _refusals(self) -> Iterator[tuple[int, Sequence[Reason]]]:
+        """The reasons against each refused way to run a node."""
+        schedule = self._schedule
         for node in schedule.assembler.nodes:
             placement, reasons = schedule.placements[node.id]
             if placement == "device" or (reasons and reasons[-1].code in _LIMITS):
                 self._accepted.add(node.id)
             if placement not in OFF_DEVICE:
                 continue
+            if reasons and is_about_a_group(reasons[0]):
+                yield node.id, real_reasons(reasons)
+                continue
             attempts = () if node.id in self._accepted else schedule.attempts.get(node.id, ())
             if reasons and not attempts and node.id not in self._accepted:
-                yield node.id, reasons, ()
-            for attempt in attempts:
-                members: Collection[int] = ()
-                if "fusion" in (attempt.lowering or ()):
-                    groups = groups or Assembler(schedule.inference).groups
-                    members = groups[node.id].fragment.nodes
-                yield node.id, attempt.reasons, members
+                yield node.id, reasons
+            yield from ((node.id, attempt.reasons) for attempt in attempts)
 
     def _partitioned(self, freed: set[int]) -> _Gain:
         """What would be on the device. This follows `limits.dropped`, with no model to build."""
@@ -163,7 +175,9 @@ def rank(
     examples = {cause: r for graph in reversed(graphs) for cause, r in graph.examples.items()}
     return tuple(
         Blocker(
-            reasons=tuple(Reason(c[0], without_context(examples[c])) for c in sorted(fix)),
+            reasons=tuple(
+                real_reasons([Reason(c[0], without_context(examples[c])) for c in sorted(fix)])
+            ),
             nodes=tuple(sorted(node_id for graph in graphs for node_id in graph.freed(fix))),
             gained_work=gains[fix].work,
             gained_nodes=gains[fix].nodes,

@@ -44,14 +44,20 @@ def cause_of(reason: Reason) -> Cause:
     return reason.code, _PARTICULARS.sub(lambda match: match["limit"] or "_", message)
 
 
+def is_about_a_group(reason: Reason) -> bool:
+    """Whether it says why a node does not run in integers with its quantize and dequantize."""
+    return reason.code == "fusion" or reason.message.startswith(_AS_INTEGERS)
+
+
 def real_reasons(reasons: Sequence[Reason]) -> list[Reason]:
     """Those of a node's reasons that its user can act on, without the ones that follow from
     them."""
     own = [r for r in reasons if not r.message.removeprefix(_AS_INTEGERS).startswith("lowered by ")]
-    # Why a quantized group is refused matters, and not why its float members are.
-    own = [r for r in own if r.code == "fusion" or r.message.startswith(_AS_INTEGERS)] or own
-    if any(reason.code == "no_lowering" for reason in own):  # the op would be lowered, but for that
-        return [reason for reason in own if reason.code != "op"]
-    if any(reason.code == "op" for reason in own):
+    own = list(filter(is_about_a_group, own)) or own
+    codes = {reason.code for reason in own}
+    if "no_lowering" in codes:  # the op would be lowered, but for that
+        return [reason for reason in own if reason.code not in ("op", "dtype")]
+    if "op" in codes:
         return [reason for reason in own if reason.code != "dtype"]
-    return own or list(reasons)
+    on_types = [reason for reason in own if reason.code == "dtype"]
+    return [reason for reason in own if reason not in on_types[1:]] or list(reasons)

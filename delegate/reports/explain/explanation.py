@@ -1,14 +1,15 @@
 """Plans a model, and works out why nodes are off the device and what to fix first."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from delegate.device.protocol import Reason
 from delegate.formats import ModelSource
 from delegate.host.custom import CustomOps
 from delegate.planner import workload
-from delegate.planner.plan import Plan
 from delegate.reports.explain.blockers import rank
-from delegate.reports.explain.causes import Cause, cause_of
+from delegate.reports.explain.causes import Cause, cause_of, real_reasons
 from delegate.reports.explain.findings import Explanation, ReasonGroup
+from delegate.reports.explain.forecast import forecast
 from delegate.reports.source import load_uncompiled, target_of
 from delegate.reports.wiring import wiring
 from delegate.session.delegate import Delegate
@@ -29,23 +30,34 @@ def explain(
     planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
     schedules = planning.schedules()
     plan, work = planning.report(schedules), workload.node_work(schedules.values())
+    reasons = {
+        n.id: [r for r in n.reasons if r.code != "edge"]
+        for n in plan.nodes
+        if n.placement != "folded"
+    }
+    if later := forecast(planning, plan, work):
+        blockers = later.blockers
+    else:
+        blockers = rank(schedules.values(), target, work) if target else ()
     return Explanation(
         plan=plan,
         node_work=tuple(work.get(node.id, 0) for node in plan.nodes),
         crossing_bytes=workload.crossing_bytes(schedules.values()),
-        reason_groups=_grouped(plan, work),
-        blockers=rank(schedules.values(), target, work) if target else (),
+        reason_groups=_grouped(later.reasons if later else reasons, work),
+        blockers=blockers,
+        quantizing=later.quantizing if later else None,
         _wiring=wiring(planning),
     )
 
 
-def _grouped(plan: Plan, work: Mapping[int, int]) -> tuple[ReasonGroup, ...]:
+def _grouped(
+    reasons: Mapping[int, Sequence[Reason]], work: Mapping[int, int]
+) -> tuple[ReasonGroup, ...]:
     """What stands against a node's later lowerings is left to its trail."""
     messages: dict[Cause, dict[int, str]] = {}
-    for node in plan.nodes:
-        for reason in node.reasons if node.placement != "folded" else ():
-            if not reason.message.removeprefix("as an integer op: ").startswith("lowered by "):
-                messages.setdefault(cause_of(reason), {}).setdefault(node.id, reason.message)
+    for node_id, own in reasons.items():
+        for reason in real_reasons(own):
+            messages.setdefault(cause_of(reason), {}).setdefault(node_id, reason.message)
     groups = (
         ReasonGroup(
             code=code,

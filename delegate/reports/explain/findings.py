@@ -50,6 +50,23 @@ class Blocker:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Quantizing:
+    """The advice for a float model on a device that takes integers."""
+
+    precision: str
+    share: float
+    """Of the work, that would then be on the device."""
+    command: str
+
+    def __str__(self) -> str:
+        part = share(round(self.share * 10**6), 10**6)
+        return (
+            f"The model needs quantizing to {self.precision}, which puts {part} of the work on"
+            f" the device: {printable(self.command)}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class NodeTrail:
     """One node's way through each lowering and verdict."""
 
@@ -102,6 +119,8 @@ class Explanation:
     """Those with the most work first."""
     blockers: tuple[Blocker, ...]
     """The one to fix first comes first."""
+    quantizing: Quantizing | None = None
+    """If it is set, the groups and blockers are those that would remain after it."""
     _wiring: Wiring = field(repr=False, compare=False)
 
     @property
@@ -129,7 +148,7 @@ class Explanation:
             "partitions": len(self.plan.partitions),
             "crossing_bytes": self.crossing_bytes,
         }
-        found = ("node_work", "reason_groups", "blockers")
+        found = ("node_work", "reason_groups", "blockers", "quantizing")
         return {
             **self.plan.to_dict(),
             "summary": summary,
@@ -139,7 +158,7 @@ class Explanation:
     def text(self, *, every_node: bool = False) -> str:
         """The findings, and the plan's tables if the model is small or `every_node` is set."""
         plan = self.plan
-        lines = [plan.summary()]
+        lines = [*[str(self.quantizing)] * bool(self.quantizing), plan.summary()]
         if plan.partitions:
             lines.append(
                 f"On the device: {share(*self._counts())} of the nodes that compute and"
@@ -147,7 +166,7 @@ class Explanation:
                 f" {counted(self.crossing_bytes, 'byte')} cross in a run."
             )
         lines += [*plan.cautions(), *self._group_lines(), *self._blocker_lines()]
-        if every_node or len(plan.nodes) <= _SMALL_MODEL:
+        if every_node or (len(plan.nodes) <= _SMALL_MODEL and not self.quantizing):
             return "\n".join([*lines, *plan.details()])
         if inexact := [node.id for node in plan.nodes if not node.exact]:
             lines += ["", f"Not exact: {self._named(inexact)}"]
@@ -168,7 +187,12 @@ class Explanation:
 
     def _group_lines(self) -> Iterator[str]:
         if self.reason_groups:
-            yield from ("", "Why nodes are not on the device:")
+            yield ""
+            yield (
+                "What would stay on the CPU:"
+                if self.quantizing
+                else "Why nodes are not on the device:"
+            )
         for group in self.reason_groups[:_MOST_GROUPS]:
             yield f"  {_short(group.message)}{' (and the like)' * group.varies}"
             yield f"      {share(group.work, self.work)} of the work: {self._named(group.nodes)}"
@@ -178,7 +202,7 @@ class Explanation:
 
     def _blocker_lines(self) -> Iterator[str]:
         if self.blockers:
-            yield from ("", "Fix this first:")
+            yield from ("", "Then fix this:" if self.quantizing else "Fix this first:")
         for number, blocker in enumerate(self.blockers, 1):
             first, *others = blocker.reasons
             yield f"  {number}. {_short(first.message)}"
@@ -217,9 +241,12 @@ class SideBySide:
             lines += ["", *table([("Node", "Op", "Name", *names), *cells])]
         else:
             lines += ["", *table([("Op", "Nodes", *names), *_by_op(rows)])]
-        if firsts := [each for each in self.explanations if each.blockers]:
+        if firsts := [each for each in self.explanations if each.blockers or each.quantizing]:
             lines += ["", "Fix this first:"]
         for each in firsts:
+            if each.quantizing:
+                lines.append(f"  {printable(each.plan.device)}: {each.quantizing}")
+                continue
             best = each.blockers[0]
             first, *others = best.reasons
             what = _short(first.message) + f" (and {len(others)} more)" * bool(others)

@@ -1,23 +1,23 @@
 """Writes an explanation or a comparison as one HTML page that needs nothing else."""
 
-import base64
-import hashlib
 import os
 from collections import Counter
-from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
 
 from delegate.errors import ConfigError
-from delegate.extras import needs_extra
+from delegate.extras import needs_extra as needs_extra
 from delegate.files import PAGE
 from delegate.planner.plan import Plan
 from delegate.reports.compare.differences import REFERENCES, Comparison
 from delegate.reports.estimate.figures import Estimate
-from delegate.reports.explain.findings import Explanation, share
+from delegate.reports.explain.findings import Explanation
+from delegate.reports.explain.findings import share as share
 from delegate.reports.html.cards import cards
 from delegate.reports.html.drawing import drawing
-from delegate.text import counted, printable
+from delegate.reports.html.rendering import render
+from delegate.text import counted as counted
+from delegate.text import printable as printable
 
 
 def write_html(
@@ -32,7 +32,7 @@ def write_html(
     if estimate is not None and not _describes(estimate, result.plan):
         raise ConfigError("estimate must be an Estimate of the same model on the same device")
     with PAGE.replacing(path, [result._wiring.model]) as draft:
-        draft.write_bytes(_render(result, estimate).encode())
+        draft.write_bytes(_render(result, estimate))
 
 
 def _describes(estimate: object, plan: Plan) -> bool:
@@ -44,10 +44,7 @@ def _describes(estimate: object, plan: Plan) -> bool:
     )
 
 
-def _render(result: Explanation | Comparison, estimate: Estimate | None) -> str:
-    with needs_extra("html", "writing a page"):
-        import jinja2
-
+def _render(result: Explanation | Comparison, estimate: Estimate | None) -> bytes:
     plan = result.plan
     comparison = result if isinstance(result, Comparison) else None
     diverging = [node.id for node in comparison.nodes if node.diverges] if comparison else []
@@ -58,13 +55,6 @@ def _render(result: Explanation | Comparison, estimate: Estimate | None) -> str:
         "first": comparison and comparison.first_divergence,
     }
     drawn = Counter(node.placement for node in plan.nodes if node.id in picture["places"])
-    style = _asset("page.css")
-    script = "\n".join(map(_asset, ("graph.js", "plot.js", "page.js")))
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(printable=printable, counted=counted, share=share)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     context: dict[str, Any] = {
         "model": PurePath(result._wiring.model).name,
         "plan": plan,
@@ -75,16 +65,6 @@ def _render(result: Explanation | Comparison, estimate: Estimate | None) -> str:
         "estimate": estimate,
         "drawn": drawn,
         "hidden": len(plan.nodes) - drawn.total(),
-        "policy": f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)};"
-        " base-uri 'none'; form-action 'none'",
     }
-    template = environment.from_string(_asset("page.html"))
-    return template.render(context, data=data, style=style, script=script)
-
-
-def _asset(name: str) -> str:
-    return files(__name__).joinpath(name).read_text(encoding="utf-8")
-
-
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    scripts = "graph.js", "plot.js", "page.js"
+    return render("page.html", ("theme.css", "page.css"), scripts, data=data, **context)

@@ -14,7 +14,7 @@ from delegate.formats.onnx.converters.shapes import length_of
 from delegate.formats.onnx.registry import converts
 from delegate.ir.shape_env import resolve_axis
 from delegate.ir.tensors import TensorType
-from delegate.ops import logic, rearranging, reduction, sorting, unary
+from delegate.ops import logic, rearranging, reduction, shapes, sorting, unary
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _searching(op: sorting.ArgExtreme) -> Decompose:
             found = emit.ints(x.shape[axis] - 1, np.int64) - backwards
         else:
             found = emit(op, x, axis)
-        return emit.unsqueeze(found, [axis]) if keepdims else found
+        return emit(shapes.ExpandDims(), found, axis) if keepdims else found
 
     return decompose
 

@@ -1,0 +1,98 @@
+"""`delegate fit`: from a float model to a file that the device takes."""
+
+import json
+import sys
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from delegate.cli.export import ChannelsLast, Output
+from delegate.cli.flags import (
+    AsJson,
+    Flags,
+    Html,
+    LabelsFile,
+    Mean,
+    ModelPath,
+    Std,
+    Truth,
+    with_flags,
+)
+from delegate.cli.workers import Jobs, Scheduler, workers
+from delegate.errors import ConfigError
+from delegate.files import PAGE, TFLITE
+from delegate.text import printable
+
+
+@with_flags
+def fit(
+    flags: Flags,
+    model: ModelPath,
+    output: Output,
+    device: Annotated[
+        str, Option(metavar="D", help="A built-in device, a profile (.toml) or a server's address.")
+    ],
+    calibration: Annotated[
+        str | None, Option(metavar="DATA", help="Typical inputs: a .npy, an .npz or a folder.")
+    ] = None,
+    io: Annotated[
+        Literal["device", "float"], Option(help="The type of the inputs and outputs.")
+    ] = "device",
+    channels_last: ChannelsLast = False,
+    data: Annotated[
+        str | None, Option("--data", metavar="DATA", help="Labelled samples, for top-1.")
+    ] = None,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="The most top-1 to lose on --data.")
+    ] = None,
+    min_sqnr: Annotated[
+        float | None, Option(metavar="DB", help="The least SQNR of any output.")
+    ] = None,
+    mean: Mean = None,
+    std: Std = None,
+    labels: LabelsFile = None,
+    truth: Truth = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+    html: Html = None,
+) -> None:
+    """Quantize and rewrite a model so that a device takes it whole."""
+    from delegate.fitting import fit as fitting
+
+    if flags.signature:
+        raise ConfigError("fit takes a model with one entry point, and so no --signature")
+    flags, inputs = replace(flags, device=device), (model, calibration, data, labels, truth)
+    flags.check_output(TFLITE, output, *inputs)
+    flags.check_output(PAGE, html, *inputs)
+    if html and html.resolve() == output.resolve():
+        raise ConfigError("--html and --output name the same file")
+    with flags.delegate() as npu, workers(jobs, scheduler) as executor:
+        if npu is None:
+            raise ConfigError("fit needs a device, and --device is cpu")
+        fitted = fitting.fit(
+            model,
+            npu,
+            calibration,
+            io=io,
+            channels_last=channels_last,
+            data=data,
+            max_drop=max_drop,
+            min_sqnr=min_sqnr,
+            input_shapes=flags.input_shapes(),
+            mean=mean,
+            std=std,
+            labels=labels,
+            truth=truth,
+            executor=executor,
+            progress=True,
+        )
+    fitted.save(output)
+    if html:
+        fitted.write_html(html)
+    print(json.dumps(fitted.to_dict(), indent=2) if as_json else fitted)
+    print(f"Wrote {printable(str(output))}.", file=sys.stderr)
+    if not fitted.passed:
+        raise typer.Exit(1)

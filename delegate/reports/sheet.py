@@ -1,0 +1,48 @@
+"""A report that is lines, tables and lists, for the terminal or for a page."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from delegate.text import printable, table
+
+_MOST_LINES = 12
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Named series of (x, y, label) points, on logarithmic axes."""
+
+    x_title: str
+    y_title: str
+    series: Mapping[str, Sequence[tuple[float, float, str]]]
+
+
+@dataclass(frozen=True)
+class Section:
+    """The terminal shows the rows and the first items. A page shows everything."""
+
+    title: str = ""
+    rows: Sequence[Sequence[str]] = ()
+    """The first has the columns' titles."""
+    items: Sequence[str] = ()
+    counts: Sequence[Sequence[int]] = ()
+    """A square matrix, with `labels` for its rows and columns."""
+    labels: Sequence[str] = ()
+    curves: Curves | None = None
+
+
+@dataclass(frozen=True)
+class Sheet:
+    headline: str
+    failures: Sequence[str]
+    sections: Sequence[Section]
+
+    def __str__(self) -> str:
+        lines = [self.headline, *self.failures]
+        for section in (each for each in self.sections if each.rows or each.items):
+            lines += ["", f"{section.title}:"] if section.title else [""]
+            lines += table(section.rows)
+            lines += (f"  {item}" for item in section.items[:_MOST_LINES])
+            if (rest := len(section.items) - _MOST_LINES) > 0:
+                lines.append(f"  and {rest:,} more; --json has all")
+        return "\n".join(map(printable, lines))

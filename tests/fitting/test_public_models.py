@@ -1,0 +1,44 @@
+"""Public float models fit an Ethos-U55 whole, and LiteRT gives our bits on each file."""
+
+import numpy as np
+import pytest
+
+from accelerator_server import SimulatedDevice
+from delegate import Delegate, Session, fit
+from delegate.data.dataset import adapted
+from tests.support.data import data_file, model_file
+from tests.support.fitting import MODELS, samples_for
+from tests.support.litert import LiteRt
+
+SLOW = ("mobilenet", "squeezenet", "ultraface")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.thorough] * any(s in n for s in SLOW)) for n in MODELS],
+)
+def test_a_float_model_lands_whole(name):
+    fitted = fit(model_file(name), Delegate(SimulatedDevice("ethos-u55")), samples_for(name, 30))
+    session = Session(fitted.content, Delegate(SimulatedDevice("ethos-u55"), require_full=True))
+    inputs = list(adapted({"": samples_for(name, 1, 1)[0]}, session.inputs).values())
+    for got, wanted in zip(
+        session.run(inputs).values(), LiteRt(fitted.content).run(inputs), strict=True
+    ):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_the_digits_keep_their_accuracy():
+    calibration, test = (data_file(f"data/digits_{part}.npz") for part in ("calibration", "test"))
+    fitted = fit(
+        model_file("onnx/mnist_cntk.onnx"),
+        Delegate(SimulatedDevice("ethos-u55")),
+        calibration,
+        data=test,
+    )
+    assert fitted.before.top1 == pytest.approx(0.9936)
+    assert fitted.after.top1 >= fitted.before.top1 - 0.003
+
+
+def test_a_quantized_model_is_mended_without_data():
+    path = model_file("onnx/derived_ultraface_slim_qdq_int8.onnx")
+    assert fit(path, Delegate(SimulatedDevice("ethos-u55"))).after.cpu_nodes == 0
