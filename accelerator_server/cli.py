@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,8 @@ import typer
 from threadpoolctl import threadpool_limits
 
 from accelerator_server.devices import open_device
-from accelerator_server.litert.worker import Kernels, Runtime
+from accelerator_server.litert.worker import Kernels, LiteRtSetup
+from accelerator_server.pool import PooledDevice
 from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc.limits import make_limits, parse_limits
 from accelerator_server.rpc.logs import JsonLines, event
@@ -59,6 +61,9 @@ def run(
     litert_option: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For that delegate. Repeatable.")
     ] = None,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=1, max=256, help="Run each device in N processes.")
+    ] = 1,
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT|unix:PATH", help="Port 0 picks a free port.")
     ] = "127.0.0.1:0",
@@ -108,8 +113,12 @@ def run(
     try:
         limits = {**(_EMBEDDED_LIMITS if parent else {}), **parse_limits(limit or [])}
         runtime = _runtime(profiles, litert_kernels, litert_delegate, litert_option or [])
+        makers = [partial(open_device, spec, runtime) for spec in profiles]
         server = serve(
-            *(open_device(spec, runtime) for spec in profiles),
+            *(
+                make() if workers == 1 else PooledDevice(make, workers, make_limits(limits))
+                for make in makers
+            ),
             listen=listen,
             tls_cert=tls_cert,
             tls_key=tls_key,
@@ -140,13 +149,15 @@ def run(
 
 def _runtime(
     devices: list[str], kernels: Kernels | None, library: str | None, options: list[str]
-) -> Runtime:
+) -> LiteRtSetup:
     if (kernels or library) and "litert" not in map(str.lower, devices):
         raise ConfigError("--litert-kernels and --litert-delegate need --device litert")
     if options and not (library and all("=" in option for option in options)):
         raise ConfigError("--litert-option is KEY=VALUE, and needs --litert-delegate")
     pairs = (option.partition("=") for option in options)
-    return Runtime(kernels or "xnnpack", library, tuple((key, value) for key, _, value in pairs))
+    return LiteRtSetup(
+        kernels or "xnnpack", library, tuple((key, value) for key, _, value in pairs)
+    )
 
 
 def _start_log(level: LogLevel) -> logging.Handler:

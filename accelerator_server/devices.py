@@ -2,20 +2,20 @@
 
 import os
 
-from accelerator_server.litert.worker import Runtime
+from accelerator_server.litert.worker import LiteRtSetup
 from accelerator_server.simulator.device import SimulatedDevice
 from delegate import extensions
 from delegate.device.protocol import Device, is_device
 from delegate.errors import ConfigError
 
 
-def open_device(spec: str | os.PathLike[str], runtime: Runtime | None = None) -> Device:
+def open_device(spec: str | os.PathLike[str], runtime: LiteRtSetup | None = None) -> Device:
     """LiteRT on that `runtime`, an extension's device, or a simulated one for a profile."""
     extensions.load()
     if os.fspath(spec).lower() == "litert":
         from accelerator_server.litert.device import LiteRtDevice
 
-        return LiteRtDevice(runtime or Runtime())
+        return LiteRtDevice(runtime or LiteRtSetup())
     if (make := extensions.DEVICES.get(os.fspath(spec).lower())) is None:
         return SimulatedDevice(spec)
     if not is_device(device := make()):

@@ -8,6 +8,7 @@ model for that long, at least once, and prints its runs a second. The first also
 
 import sys
 import time
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -35,7 +36,7 @@ def ask(clients, seconds):
 
 
 def main(address, model, batch):
-    with Delegate(address, require_full=True, on_error="raise") as npu:
+    with nullcontext() if address == "cpu" else Delegate(address, require_full=True) as npu:
         load = cache(lambda: Session(model, npu))
         print("connected", flush=True)
         for seconds in map(float, sys.stdin):

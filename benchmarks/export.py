@@ -68,7 +68,8 @@ def is_right(content, feed, wanted, tolerance):
         inputs = []
         for details, x in zip(litert.interpreter.get_input_details(), feed.values(), strict=True):
             x = next((y for key, y in feed.items() if key in details["name"].split(":")), x)
-            is_moved = x.ndim > 2 and list(details["shape"][1:]) != list(x.shape[1:])
+            declared = zip(details["shape_signature"][1:], x.shape[1:], strict=False)
+            is_moved = x.ndim > 2 and any(a not in (-1, b) for a, b in declared)
             inputs.append((np.moveaxis(x, 1, -1) if is_moved else x).astype(details["dtype"], "C"))
         got = litert.run(inputs)
     except (RuntimeError, ValueError):

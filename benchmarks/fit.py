@@ -21,7 +21,7 @@ from accelerator_server import SimulatedDevice
 from benchmarks.vela import compile_all
 from delegate import Delegate, Session, fit
 from delegate.data.scoring import Noise
-from delegate.quantize.tuning import Runner
+from delegate.quantize.tuning import CpuRunner
 from delegate.text import table
 from tests.support.data import model_file
 from tests.support.fitting import MODELS, samples_for
@@ -135,7 +135,7 @@ def main():
         start = time.perf_counter()
         fitted = fit(path, npu, calibration)
         seconds = time.perf_counter() - start
-        run, own = in_litert(fitted.content), Runner(fitted.content)
+        run, own = in_litert(fitted.content), CpuRunner(fitted.content)
         same = all(
             np.array_equal(*pair)
             for x in others[:5]

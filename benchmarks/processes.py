@@ -25,9 +25,9 @@ def child(module, *arguments):
 
 
 @contextmanager
-def server(profile="reference"):
+def server(profile="reference", *flags):
     """A server on loopback: its address and its process id."""
-    with child("accelerator_server", f"--device={profile}", "--log-level=error") as process:
+    with child("accelerator_server", f"--device={profile}", "--log-level=error", *flags) as process:
         yield process.stdout.readline().split()[-1], process.pid
 
 

@@ -31,6 +31,7 @@ MODELS = [MOBILENET, *SMALL, *FLOAT, MINILM]
 
 _RESOLVERS = {"REF": litert.REFERENCE, "OPT": litert.OPTIMIZED, "XNNPACK": litert.XNNPACK}
 _PEERS = [*_RESOLVERS, "ONNX Runtime"]
+_STREAMED = 256
 _PARTS = ["Kernels", "Codec", "Transport"]
 
 
@@ -84,8 +85,12 @@ def _measure(name, npu, round_trip):
         recorded.run(inputs)
         codec = partial(_codec, device.inputs, device.again())
         ours = {"CPU path": partial(local.run, inputs), "gRPC": partial(remote.run, inputs)}
+        if name in SMALL:
+            ours["run_many"] = lambda: list(remote.run_many([inputs] * _STREAMED))
         parts = {"Kernels": device.again, "Codec": codec, "Transport": round_trip(*codec())}
         times = interleaved(_peers(name, inputs) | ours | parts)
+    if name in SMALL:
+        times["run_many"] = times["run_many"] / _STREAMED
     return times | {"Prepare on the CPU": on_cpu, "Prepare through gRPC": on_device}
 
 
@@ -97,7 +102,14 @@ def report(names):
         round_trips() as round_trip,
     ):
         measured = {name: _measure(name, npu, round_trip) for name in names}
-    columns = [*_PEERS, "CPU path", "gRPC", "Prepare on the CPU", "Prepare through gRPC"]
+    columns = [
+        *_PEERS,
+        "CPU path",
+        "gRPC",
+        "run_many",
+        "Prepare on the CPU",
+        "Prepare through gRPC",
+    ]
     totals = [["Model", *columns]]
     ratios = [["Model", "Beside", "CPU path", "gRPC"]]
     parts = [["Model", "gRPC", *_PARTS, "Python and the rest"]]

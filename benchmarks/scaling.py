@@ -1,8 +1,9 @@
-"""How time and memory grow with the batch, and throughput with clients and replicas.
+"""How time and memory grow with the batch, and throughput with clients and workers.
 
 Usage: python -m benchmarks.scaling
 """
 
+import os
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,8 +12,8 @@ import numpy as np
 from benchmarks.client import ask, sample_inputs
 from benchmarks.processes import child, resident_mib, server
 from benchmarks.runs import MINILM, MOBILENET, model_path
-from benchmarks.timing import interleaved, milliseconds, spread
-from delegate import Delegate, Session
+from benchmarks.timing import interleaved, milliseconds, once, spread
+from delegate import Delegate, Session, evaluate
 from delegate.text import table
 
 BATCHES = {"mlperf_resnet_int8": (1, 10, 100), "mlperf_vww_float": (1, 10, 100), MINILM: (1, 10)}
@@ -21,11 +22,11 @@ ROUNDS = 5
 LOAD_SECONDS = 0.6
 
 
-def peak_mib(name, batch=1):
+def peak_mib(name, batch=1, on_cpu=False):
     """How far a new client's and a new server's memory rise above idle, to load a model and run."""
     with (
         server() as (address, pid),
-        child("benchmarks.client", address, model_path(name), batch) as client,
+        child("benchmarks.client", "cpu" if on_cpu else address, model_path(name), batch) as client,
     ):
         client.stdout.readline()
         idle = np.array([resident_mib(client.pid), resident_mib(pid)])
@@ -48,28 +49,41 @@ def batches():
     print("Runs through gRPC, and peak memory above idle.", *table(rows), "", sep="\n")
 
 
-def _rates(name):
+def _rates(name, workers):
     with ExitStack() as stack:
-        first, second = (stack.enter_context(server())[0] for _ in range(2))
-        clients = one, beside, apart = [
+        address, _ = stack.enter_context(server("reference", f"--workers={workers}"))
+        clients = [
             stack.enter_context(child("benchmarks.client", address, model_path(name), 1))
-            for address in (first, first, second)
+            for _ in range(2)
         ]
         for client in clients:
             client.stdout.readline()
-        ask(clients, 0)
-        groups = {"1 client": [one], "2 clients": [one, beside], "2 replicas": [one, apart]}
+        ask(clients, LOAD_SECONDS)
+        groups = {"1 client": clients[:1], "2 clients": clients}
         return interleaved(groups, ROUNDS, partial(ask, seconds=LOAD_SECONDS)).values()
 
 
 def throughput():
-    rows = [["Model", "1 client, runs a second", "2 clients, times that", "2 on 2 replicas"]]
+    rows = [["Model", "Workers", "1 client, runs a second", "2 clients, times that"]]
     for name in SHARED:
-        alone, *others = _rates(name)
-        rows.append([name, spread(alone, 0), *(spread(rates / alone, 2) for rates in others)])
-    print("Throughput. Each client and each server is a process.", *table(rows), "", sep="\n")
+        for workers in (1, 2):
+            alone, both = _rates(name, workers)
+            rows.append([name, str(workers), spread(alone, 0), spread(both / alone, 2)])
+    print("Throughput. Each client is a process.", *table(rows), "", sep="\n")
+
+
+def data_sets():
+    rows = [["Samples", "Seconds", "Peak MiB"]]
+    x = np.zeros((1, 49, 10, 1), np.int8)
+    with Delegate("ethos-u55") as npu:
+        for count in (1000, 10_000):
+            samples = ((x, 0) for _ in range(count))
+            seconds = once(partial(evaluate, model_path("mlperf_kws_int8"), npu, samples))
+            rows.append([f"{count:,}", f"{seconds:.1f}", f"{resident_mib(os.getpid(), True):.0f}"])
+    print("evaluate, on the CPU path and ethos-u55.", *table(rows), "", sep="\n")
 
 
 if __name__ == "__main__":
+    data_sets()
     batches()
     throughput()

@@ -17,12 +17,11 @@ from delegate.text import table
 
 
 def peak_memory():
-    """The sum of the two processes' peaks over the file's size, for each of a few starts."""
+    """The CPU path's peak over the file's size, for each of a few starts."""
     size = Path(runs.model_path(MINILM)).stat().st_size / 2**20
-    peaks = np.array([peak_mib(MINILM) for _ in range(3)])
-    client, server = np.median(peaks, 0)
-    print(f"MiniLM, MiB: file {size:.0f}; peak above idle {client:.0f} (client) + {server:.0f}\n")
-    return peaks.sum(1) / size
+    client, server = peak_mib(MINILM)
+    print(f"MiniLM, MiB: file {size:.0f}; through gRPC {client:.0f} (client) + {server:.0f}\n")
+    return np.array([peak_mib(MINILM, on_cpu=True)[0] for _ in range(3)]) / size
 
 
 def main():
@@ -35,14 +34,14 @@ def main():
         return Target(work, peer, most, np.exp(np.log(ratios).mean(0)))
 
     targets = [
-        target("MobileNetV2 through gRPC", [MOBILENET], "gRPC", "REF", 0.13),
-        target("Three small int8 models through gRPC", SMALL, "gRPC", "REF", 0.3),
-        target("Those four on the CPU path", [MOBILENET, *SMALL], "CPU path", "OPT", 1.5),
+        target("MobileNetV2 through gRPC", [MOBILENET], "gRPC", "REF", 0.12),
+        target("Three small int8 models, by run_many", SMALL, "run_many", "REF", 0.12),
+        target("Those four on the CPU path", [MOBILENET, *SMALL], "CPU path", "OPT", 1.1),
         target("Two float models on the CPU path", FLOAT, "CPU path", "OPT", 0.8),
-        target("MiniLM at 128 tokens through gRPC", [MINILM], "gRPC", "ONNX Runtime", 2),
+        target("MiniLM at 128 tokens through gRPC", [MINILM], "gRPC", "ONNX Runtime", 1.3),
         Target("Planning 20,000 nodes", "2,000 nodes", 13, planning.report()),
         Target("delegate run, whole process", "import numpy, grpc", 4, startup.report()),
-        Target("MiniLM's peak memory", "the file", 5, peak_memory()),
+        Target("MiniLM's peak memory, CPU path", "the file", 2.5, peak_memory()),
     ]
     rows = [["Work", "At most", "Median (quartiles)", ""], *(target.row() for target in targets)]
     print("Targets. Several models count by their geometric mean.", *table(rows), "", sep="\n")

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from delegate.ir.model import AcceleratorModel, Operation
     from delegate.ir.tensors import Operand, Quantization, TensorType
     from delegate.planner.plan import Plan, PlannedNode, PlannedOperation, PlannedPartition
+    from delegate.reports.evaluate.evaluation import evaluate
+    from delegate.reports.evaluate.findings import Evaluation
     from delegate.session.delegate import Delegate
     from delegate.session.fallbacks import Fallback
     from delegate.session.interface import TensorInfo
@@ -54,6 +56,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "DeviceInfo",
+    "Evaluation",
     "Execution",
     "Exported",
     "Fallback",
@@ -78,6 +81,7 @@ __all__ = [
     "Timing",
     "UnsupportedError",
     "Verdict",
+    "evaluate",
     "export",
     "fit",
 ]
@@ -93,6 +97,8 @@ _HOMES = (
     "session.delegate",
     "session.session",
     "exporting.exporter",
+    "reports.evaluate.findings",
+    "reports.evaluate.evaluation",
     "fitting.report",
     "fitting.fit",
 )

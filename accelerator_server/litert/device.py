@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import metadata
 from typing import Any
 
-from accelerator_server.litert.process import WorkerProcess
-from accelerator_server.litert.worker import Runtime
+from accelerator_server.litert.worker import LiteRtSetup, open_runtime
 from accelerator_server.simulator.device import device_error
+from accelerator_server.worker_process import WorkerProcess
 from delegate.builder.network import Network
 from delegate.builder.value import Value
 from delegate.device.protocol import DeviceInfo, Execution, Reason, Verdict
@@ -28,17 +29,20 @@ _MOST_VARIANTS = 4
 
 
 @dataclass
-class _Partition:
+class _LoadedPartition:
     model: AcceleratorModel
     files: dict[tuple[int, ...], bytes] = field(default_factory=dict)
 
 
 class LiteRtDevice:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: LiteRtSetup) -> None:
         with needs_extra("litert", "the litert device"):
             import ai_edge_litert  # noqa: F401
-        self._runtime, self._worker = runtime, WorkerProcess(runtime)
-        self._prepared: dict[int, _Partition] = {}
+        self._runtime, self._worker = (
+            runtime,
+            WorkerProcess("LiteRT", partial(open_runtime, runtime)),
+        )
+        self._prepared: dict[int, _LoadedPartition] = {}
         self._handles = itertools.count(1)
         try:
             self._worker.call("ready")
@@ -95,7 +99,7 @@ class LiteRtDevice:
             if not verdict.accepted:
                 message = verdict.reasons[0].message
                 raise DeviceError(ResultCode.BAD_DATA, message, operations=[position])
-        handle, partition = next(self._handles), _Partition(model)
+        handle, partition = next(self._handles), _LoadedPartition(model)
         with self._worker.lock:
             self._load(handle, partition, (), options)
         self._prepared[handle] = partition
@@ -132,7 +136,11 @@ class LiteRtDevice:
         self._worker.close()
 
     def _load(
-        self, handle: int, partition: _Partition, captured: tuple[int, ...], options: dict[str, Any]
+        self,
+        handle: int,
+        partition: _LoadedPartition,
+        captured: tuple[int, ...],
+        options: dict[str, Any],
     ) -> None:
         """Also after a crash, when the new worker has none of the models."""
         if (handle, captured) in self._worker.loaded:
@@ -148,7 +156,7 @@ class LiteRtDevice:
         )
         self._worker.loaded.add(key)
 
-    def _drop(self, handle: int, partition: _Partition, captured: tuple[int, ...]) -> None:
+    def _drop(self, handle: int, partition: _LoadedPartition, captured: tuple[int, ...]) -> None:
         del partition.files[captured]
         if (handle, captured) in self._worker.loaded:
             self._worker.loaded.remove((handle, captured))

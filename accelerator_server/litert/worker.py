@@ -1,10 +1,8 @@
 """The process that holds LiteRT's interpreters, so that a crash in native code ends only this."""
 
 import ctypes
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +13,7 @@ Kernels = Literal["xnnpack", "reference"]
 
 
 @dataclass(frozen=True)
-class Runtime:
+class LiteRtSetup:
     kernels: Kernels = "xnnpack"
     library: str | None = None
     """The path of an external delegate."""
@@ -23,7 +21,7 @@ class Runtime:
 
 
 class _Interpreters:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: LiteRtSetup) -> None:
         from ai_edge_litert import interpreter
 
         self._litert, self._runtime = interpreter, runtime
@@ -107,19 +105,6 @@ class _Loaded:
             ]
 
 
-def serve(pipe: Connection, runtime: Runtime) -> None:
-    """Answers each (method, arguments) with (error, result), until the other end closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the server's to handle
-    interpreters = None
-    try:
-        while True:
-            method, arguments = pipe.recv()
-            try:
-                interpreters = interpreters or _Interpreters(runtime)
-                answer = None, getattr(interpreters, method)(*arguments)
-            except Exception as error:
-                pipe.send((" ".join(str(error).split()) or type(error).__name__, None))
-            else:
-                pipe.send(answer)
-    except (EOFError, OSError):
-        pass
+def open_runtime(runtime: LiteRtSetup, abandoned: object) -> _Interpreters:
+    """LiteRT cannot be interrupted."""
+    return _Interpreters(runtime)

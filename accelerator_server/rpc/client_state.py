@@ -12,11 +12,11 @@ from accelerator_server.rpc.capacity import Capacity, Job, Quota
 from accelerator_server.rpc.constants import ConstantStore
 from accelerator_server.rpc.logs import event
 from accelerator_server.simulator.device import device_error
-from delegate.device.protocol import Device, Handle
+from delegate.device.protocol import Device, Execution, Handle, runs_many
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import decode_model, named_sizes
-from delegate.device.wire.tensors import decode_tensor
+from delegate.device.wire.tensors import decode_tensor, in_runs
 from delegate.errors import DeviceError, ModelError, OpError, ResultCode
 from delegate.ir.model import AcceleratorModel
 from delegate.text import quoted
@@ -149,9 +149,15 @@ class ClientState:
         if call.capture:
             limits.check("operands", len(call.capture), "operands to capture")
             options["capture"] = list(call.capture)
-        execution = prepared.device.execute(
-            prepared.handle, inputs, abandoned=job.abandoned, **options
-        )
+        device: Any = prepared.device
+        if not call.runs:
+            execution = device.execute(prepared.handle, inputs, abandoned=job.abandoned, **options)
+        elif options or not runs_many(device):
+            raise DeviceError(ResultCode.BAD_DATA, "the device takes one run at a time here")
+        else:
+            runs = in_runs(inputs, call.runs)
+            each = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
+            execution = Execution([y for run in each for y in run.outputs])
         results = [*execution.outputs, *execution.captured.values()]
         size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in results])
         limits.check("message_bytes", size, "bytes of results")

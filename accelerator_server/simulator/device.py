@@ -30,9 +30,13 @@ class SimulatedDevice:
     """The device that a built-in profile's name, or the path of a profile, describes."""
 
     def __init__(self, profile: str | os.PathLike[str] = "reference") -> None:
-        self._profile = load_profile(profile)
+        self._spec, self._profile = profile, load_profile(profile)
         self._prepared: dict[int, _Compiled] = {}
         self._handles = itertools.count(1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process gets a fresh one."""
+        return type(self), (self._spec,)
 
     def info(self) -> DeviceInfo:
         profile = self._profile
@@ -85,16 +89,31 @@ class SimulatedDevice:
     def execute(
         self, handle: int, inputs: Sequence[Array], *, capture: Sequence[int] = (), **options: Any
     ) -> Execution:
-        if (prepared := self._prepared.get(handle)) is None:
-            raise DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {handle}")
         try:
-            if prepared.check_memory:
-                prepared.program.check(inputs)
-                prepared.check_memory(tuple(array.shape for array in inputs))
-            outputs, captured = prepared.program.run(inputs, set(capture), options.get("abandoned"))
+            program = self._program(handle, [inputs])
+            outputs, captured = program.run(inputs, set(capture), options.get("abandoned"))
         except OpError as error:
             raise device_error(error) from None
-        return Execution(outputs, captured=captured, memory_plans=prepared.program.memory_plans)
+        return Execution(outputs, captured=captured, memory_plans=program.memory_plans)
+
+    def execute_many(
+        self, handle: int, runs: Sequence[Sequence[Array]], **options: Any
+    ) -> list[Execution]:
+        try:
+            results = self._program(handle, runs).run_many(runs, options.get("abandoned"))
+        except OpError as error:
+            raise device_error(error) from None
+        return list(map(Execution, results))
+
+    def _program(self, handle: int, runs: Sequence[Sequence[Array]]) -> Program:
+        """Once these runs are known to fit the device's memory."""
+        if (prepared := self._prepared.get(handle)) is None:
+            raise DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {handle}")
+        if prepared.check_memory:
+            for inputs in runs:
+                prepared.program.check(inputs)
+                prepared.check_memory(tuple(array.shape for array in inputs))
+        return prepared.program
 
     def release(self, handle: int) -> None:
         if self._prepared.pop(handle, None) is None:

@@ -13,6 +13,7 @@ from delegate import __version__
 from delegate.cli.check import check
 from delegate.cli.compare import compare
 from delegate.cli.conform import CaFile, conform
+from delegate.cli.evaluate import evaluate
 from delegate.cli.explain import explain
 from delegate.cli.export import export
 from delegate.cli.fit import fit
@@ -106,6 +107,7 @@ app.command()(check)
 app.command()(compare)
 app.command()(export)
 app.command()(fit)
+app.command()(evaluate)
 
 
 @app.command()

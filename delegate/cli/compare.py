@@ -3,20 +3,23 @@
 import json
 import sys
 from contextlib import closing
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from typer import Option
 
 from delegate.cli.flags import Flags, Html, Mean, ModelPath, Std, with_flags
 from delegate.cli.page import write_page
 from delegate.data.arrays import read_inputs
+from delegate.data.dataset import Dataset, Preparation
 from delegate.data.folders import each_run
 from delegate.data.images import ImageReader
-from delegate.errors import InputError
+from delegate.errors import ConfigError, InputError
 from delegate.files import PAGE
 from delegate.progress import tracked
 from delegate.session.samples import random_inputs
-from delegate.text import printable
+from delegate.text import counted, printable
 
 if TYPE_CHECKING:
     from delegate.reports.compare.comparison import Comparer
@@ -35,6 +38,12 @@ def compare(
             metavar="[NAME=]PATH",
             help="A .npy, .npz or image file, or a folder of them. Repeatable. Default: random.",
         ),
+    ] = None,
+    data: Annotated[
+        str | None, Option("--data", metavar="DATA", help="A data set, as for evaluate.")
+    ] = None,
+    sample: Annotated[
+        list[int] | None, Option(metavar="N", min=0, help="Only this one of --data. Repeatable.")
     ] = None,
     mean: Mean = None,
     std: Std = None,
@@ -57,13 +66,19 @@ def compare(
     """Find the first node whose numbers on the device differ from a reference's."""
     from delegate.reports.compare.comparison import Comparer
 
-    flags.check_output(PAGE, html, model, *inputs or ())
+    flags.check_output(PAGE, html, model, data, *inputs or ())
+    if (data and inputs) or (sample and not data):
+        raise ConfigError("give --input or --data, and --sample only with --data")
     shapes, images = flags.input_shapes(), ImageReader.from_flags(mean, std)
     with (
         flags.delegate() as npu,
         closing(Comparer(model, npu, against, tolerance, sweep, flags.signature, shapes)) as runs,
     ):
-        if inputs:
+        if data:
+            _run_samples(
+                runs, Dataset(data, runs.inputs, Preparation(mean, std)), {*(sample or ())}
+            )
+        elif inputs:
             _run_files(runs, inputs, images)
         else:
             images.check_used()
@@ -86,3 +101,13 @@ def _run_files(comparer: "Comparer", entries: list[str], images: ImageReader) ->
             comparer.run(arrays)
         except InputError as error:
             raise InputError(f"{printable(', '.join(run))}: {error}") from None
+
+
+def _run_samples(comparer: "Comparer", dataset: Dataset, wanted: set[int]) -> None:
+    if max(wanted, default=0) >= (count := dataset.count or 0):
+        raise InputError(f"{dataset.name} has {counted(count, 'sample')}, numbered from 0")
+    chosen = (example for number, example in enumerate(dataset) if number in wanted or not wanted)
+    for example in tracked(
+        islice(chosen, len(wanted) or count), "Comparing", len(wanted) or count, len(wanted) != 1
+    ):
+        comparer.run(example.inputs)

@@ -28,7 +28,8 @@ class Example(NamedTuple):
     name: str
     """Its file, or its place in one."""
     inputs: dict[str, Array]
-    label: int | None
+    label: Any
+    """The index of its class or, where the model has no classes, what the data gives. Or None."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ class Preparation:
 
 
 class Dataset:
-    """Yields Examples that the model's `inputs` take. With `classes`, each has a label if the data
-    has any. Whatever can be checked without reading every sample is checked at once."""
+    """Yields Examples that the model's `inputs` take. With `classes` or `labelled`, each has a
+    label if the data has any. Whatever can be checked without reading every sample is checked at
+    once."""
 
     def __init__(
         self,
@@ -57,10 +59,13 @@ class Dataset:
         inputs: Sequence[TensorInfo],
         preparation: Preparation,
         classes: int | None = None,
+        *,
+        labelled: bool = False,
     ) -> None:
         self._data, self._inputs, self._images = data, inputs, preparation.images()
         names = None if preparation.labels is None else Path(preparation.labels)
         self.classes = None if classes is None else Classes(classes, names)
+        self._is_labelled = labelled or classes is not None
         self._stacks: dict[str, Stack] = {}
         self._files: list[str] = []
         self._labels: Iterable[object] | None = None
@@ -93,13 +98,13 @@ class Dataset:
         labels, number = iter(() if self._labels is None else self._labels), -1
         for number, given in enumerate(self._raw()):
             name, label = self._name_of(number), next(labels, None)
-            if self.classes and not (self._files or self._stacks) and self._is_pair(given):
+            if self._is_labelled and not (self._files or self._stacks) and self._is_pair(given):
                 given, label = given
             try:
                 inputs = adapted(self._by_name(given), self._inputs)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-            known = None if label is None or not self.classes else self.classes.index(label, name)
+            known = label if label is None or not self.classes else self.classes.index(label, name)
             yield Example(name, inputs, known)
         if number < 0:
             raise InputError(f"{self.name}: it holds no samples")
@@ -116,7 +121,7 @@ class Dataset:
         return printable(self._files[number]) if self._files else f"{self.name}, sample {number}"
 
     def _is_pair(self, given: Any) -> bool:
-        if not isinstance(given, tuple) or len(given) != 2 or np.ndim(given[1]):
+        if not isinstance(given, tuple) or len(given) != 2 or (self.classes and np.ndim(given[1])):
             return False
         return len(self._inputs) != 2 or isinstance(given[0], Mapping | list | tuple)
 
@@ -156,7 +161,7 @@ class Dataset:
         self._stacks = {name: stacks[name] for name in names}
         counts = {name: (*stack.shape, 0)[0] for name, stack in self._stacks.items()}
         if labels:
-            if len(labels.shape) == 0 or max(labels.shape[1:], default=1) != 1:
+            if not labels.shape or (self.classes and max(labels.shape[1:], default=1) != 1):
                 raise InputError(
                     f"{self.name}: labels is {format_shape(labels.shape)},"
                     " not one class for each sample"
@@ -190,7 +195,7 @@ class _Items:
     stack: Stack
 
     def __iter__(self) -> Iterator[object]:
-        return (row.item() for row in self.stack)
+        return (row.item() if row.size == 1 else row for row in self.stack)
 
 
 def adapted(

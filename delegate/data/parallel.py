@@ -4,50 +4,118 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
+from delegate.errors import ConfigError, DelegateError
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_CHUNK = 32
-_IN_FLIGHT = 16
-_local = threading.local()
-"""The latest job that this worker's thread has made its function for."""
+Worker = Callable[[], AbstractContextManager[Callable[[Iterable[_Item]], Iterable[_Result]]]]
+"""Opens a function from items to their results. It holds the model, so a process is sent it only
+when it asks."""
+
+_CHUNK = 64
+_MOST_CHUNK_BYTES = 2**23
+_MOST_IN_FLIGHT = 64
+_IDLE_SECONDS = 20
+"""A worker is not told when a job ends, so it lets go of the model after so long."""
+
+
+@dataclass
+class _Chunk:
+    items: list[Any]
+    future: Future[list[Any] | None]
+
+    @property
+    def is_refused(self) -> bool:
+        return self.future.done() and self.future.result() is None
 
 
 def mapped(
-    make: Callable[[], Callable[[_Item], _Result]],
+    make: Worker[_Item, _Result],
     items: Iterable[_Item],
     executor: Executor | None,
+    size: Callable[[_Item], int],
 ) -> Iterator[_Result]:
-    """`make` gives the function. It holds the model, so a worker is sent it only when it asks."""
+    """`size` gives an item's bytes."""
     if executor is None:
-        yield from map(make(), items)
+        with make() as function:
+            yield from function(items)
         return
-    job, source = uuid.uuid4().hex, iter(items)
-    waiting: deque[tuple[list[_Item], Future[list[_Result] | None]]] = deque()
+    if not isinstance(executor, Executor):
+        raise ConfigError(f"executor must be an Executor, not a {type(executor).__name__}")
+    job, source, done = uuid.uuid4().hex, iter(items), 0
+    waiting: deque[_Chunk] = deque()
+    carrier: Future[list[Any] | None] | None = None
     try:
         while True:
-            while len(waiting) < _IN_FLIGHT and (chunk := list(islice(source, _CHUNK))):
-                waiting.append((chunk, executor.submit(_work, job, None, chunk)))
+            while len(waiting) < min(done + 2, _MOST_IN_FLIGHT) and (first := [*islice(source, 1)]):
+                count = min(_CHUNK, _MOST_CHUNK_BYTES // (size(first[0]) + 1) + 1)
+                chunk = [*first, *islice(source, count - 1)]
+                waiting.append(_Chunk(chunk, executor.submit(_work, job, None, chunk)))
             if not waiting:
                 return
-            chunk, future = waiting.popleft()
-            if (results := future.result()) is None:
-                results = executor.submit(_work, job, None, chunk).result()
-            if results is None:
-                results = executor.submit(_work, job, make, chunk).result()
-            yield from results or ()
+            if waiting[0].future.done() and (results := waiting[0].future.result()) is not None:
+                waiting.popleft()
+                done += 1
+                yield from results
+                continue
+            if carrier is None or carrier.done():  # one copy of the model travels at a time
+                for place, refused in enumerate([each for each in waiting if each.is_refused]):
+                    refused.future = executor.submit(
+                        _work, job, None if place else make, refused.items
+                    )
+                    carrier = carrier if place else refused.future
+            wait([each.future for each in waiting if not each.future.done()], None, FIRST_COMPLETED)
+    except BrokenExecutor:
+        raise DelegateError("a worker process has died") from None
     finally:
-        for _, future in waiting:
-            future.cancel()
+        for each in waiting:
+            each.future.cancel()
+        _drop(job)
 
 
-def _work(job: str, make: Callable[[], Any] | None, chunk: list[Any]) -> list[Any] | None:
-    """None if this worker does not have the job's function yet."""
-    if getattr(_local, "job", None) != job:
-        if make is None:
+@dataclass
+class _OpenJob:
+    function: Callable[[Iterable[Any]], Iterable[Any]]
+    stack: ExitStack
+    users: int = 0
+    timer: threading.Timer | None = None
+
+
+_jobs: dict[str, _OpenJob] = {}
+_lock = threading.Lock()
+
+
+def _work(job: str, make: Worker[Any, Any] | None, chunk: list[Any]) -> list[Any] | None:
+    """None if this process does not have the job's function yet."""
+    with _lock:
+        if make and job not in _jobs:
+            stack = ExitStack()
+            _jobs[job] = _OpenJob(stack.enter_context(make()), stack)
+        if (opened := _jobs.get(job)) is None:
             return None
-        _local.function, _local.job = make(), job
-    return list(map(_local.function, chunk))
+        opened.users += 1
+    try:
+        return list(opened.function(chunk))
+    finally:
+        with _lock:
+            opened.users -= 1
+            if opened.timer:
+                opened.timer.cancel()
+            opened.timer = threading.Timer(_IDLE_SECONDS, _drop, [job])
+            opened.timer.daemon = True
+            opened.timer.start()
+
+
+def _drop(job: str) -> None:
+    with _lock:
+        if (opened := _jobs.get(job)) and not opened.users:
+            del _jobs[job]
+            if opened.timer:
+                opened.timer.cancel()
+            opened.stack.close()

@@ -76,3 +76,11 @@ def scored_output(outputs: Sequence[TensorInfo]) -> tuple[int, int] | None:
         if len(sizes) == 1 and isinstance(sizes[0], int):
             return position, sizes[0]
     return None
+
+
+def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    """The 95% confidence interval of a share."""
+    z, share = 1.959964, right / count
+    middle, weight = share + z * z / (2 * count), 1 + z * z / count
+    half = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
+    return max((middle - half) / weight, 0), min((middle + half) / weight, 1)

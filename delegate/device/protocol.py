@@ -157,3 +157,14 @@ def is_device(candidate: object) -> TypeGuard[Device]:
     """From Python 3.12, `isinstance` would turn down a plain Mock."""
     methods = ("info", "supported_operations", "prepare", "execute", "release")
     return all(hasattr(candidate, name) for name in methods)
+
+
+def runs_many(device: object) -> bool:
+    """Whether a device has the optional `execute_many`, which takes a handle, a list of runs'
+    inputs and the options of `execute`, and gives an Execution for each run.
+
+    Its class must define that no further up than `execute`. Otherwise a wrapper, a mock or a
+    subclass that changes `execute` would be passed by.
+    """
+    owners = (vars(each) for each in (device, *type(device).__mro__) if hasattr(each, "__dict__"))
+    return "execute_many" in next((o for o in owners if {"execute", "execute_many"} & {*o}), ())

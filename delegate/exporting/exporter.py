@@ -18,7 +18,7 @@ from delegate.files import TFLITE, PathName
 from delegate.formats import ModelSource, load_model
 from delegate.formats.tflite import op_map
 from delegate.formats.tflite.flatbuffer import unpack
-from delegate.formats.tflite.writer import Entry, write
+from delegate.formats.tflite.writer import EntryPoint, write
 from delegate.ir import dims
 from delegate.ir.graph import Graph, OriginalNode
 from delegate.ir.tensors import Array
@@ -121,7 +121,7 @@ class ModelConversion:
         self._fail(legalizer.problems)
         return legal
 
-    def whole(self) -> tuple[Network, dict[str, Entry]]:
+    def whole(self) -> tuple[Network, dict[str, EntryPoint]]:
         """The main network and the signatures. A model that has none gets one."""
         model, signatures = self.model, {}
         for key in model.signatures:
@@ -132,7 +132,7 @@ class ModelConversion:
         legalizer = Legalizer(from_tflite=self._exact, folds=not self._exact)
         main, *others = self.legalized(map(self.network, graphs), legalizer)
         return main, {
-            key: Entry(
+            key: EntryPoint(
                 network,
                 {name: graph.inputs.index(i) for name, i in signature.inputs.items()},
                 {name: graph.outputs.index(i) for name, i in signature.outputs.items()},
@@ -143,7 +143,7 @@ class ModelConversion:
         }
 
     def pieces(
-        self, main: Network, signatures: Mapping[str, Entry], *, metadata: bool = True
+        self, main: Network, signatures: Mapping[str, EntryPoint], *, metadata: bool = True
     ) -> Iterator[bytes]:
         kept: dict[bytes, Array] = {}
         if self.model.tflite and metadata:
@@ -261,7 +261,7 @@ def export(
 
 def _partition(
     conversion: ModelConversion, schedules: Mapping[int, Schedule], number: int, planning: Planning
-) -> tuple[Network, dict[str, Entry]]:
+) -> tuple[Network, dict[str, EntryPoint]]:
     found = [
         (s, segment) for s in schedules.values() for segment in s.segments if segment.on_device
     ]
@@ -281,11 +281,11 @@ def _partition(
     return network, {"serving_default": named_edges(network)}
 
 
-def named_edges(network: Network) -> Entry:
+def named_edges(network: Network) -> EntryPoint:
     """A signature under the tensors' own names."""
 
     def names(values: Sequence[Value], kind: str) -> dict[str, int]:
         unique = unique_names([x.operand.name for x in values], kind)
         return {name: position for position, name in enumerate(unique)}
 
-    return Entry(network, names(network.inputs, "input"), names(network.outputs, "output"))
+    return EntryPoint(network, names(network.inputs, "input"), names(network.outputs, "output"))

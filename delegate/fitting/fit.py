@@ -2,6 +2,8 @@
 
 import math
 import os
+import statistics
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -10,10 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from delegate.builder.network import Network
-from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling
+from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling, adapted
 from delegate.data.scoring import Noise, scored_output
 from delegate.errors import ConfigError, InputError
 from delegate.exporting.flatten import EDGE
@@ -21,7 +21,7 @@ from delegate.exporting.rules.types import REQUANTIZED
 from delegate.files import PathName
 from delegate.fitting.report import Fitted, NodeNote, Standing
 from delegate.formats import ModelSource, load_model
-from delegate.ir.tensors import format_shape
+from delegate.ir.tensors import Array, format_shape
 from delegate.planner import workload
 from delegate.planner.plan import Plan
 from delegate.planner.target import Target
@@ -29,12 +29,12 @@ from delegate.progress import tracked
 from delegate.quantize import acceptance, mixed
 from delegate.quantize.quantizer import INTEGERS, is_real, quantize
 from delegate.quantize.source import Fittable, with_integer_edges
-from delegate.quantize.tuning import HeldOut, Runner, Tuned, calibrate, tune
+from delegate.quantize.tuning import CpuRunner, HeldOut, Tuned, calibrate, tune
 from delegate.reports.estimate.estimation import estimate_planned
 from delegate.reports.explain.causes import real_reasons
 from delegate.reports.source import load_uncompiled, target_of
 from delegate.session.delegate import Delegate
-from delegate.session.interface import ShapesByName, TensorInfo, describe_tensors
+from delegate.session.interface import ShapesByName, TensorInfo
 from delegate.session.planning import Planning
 from delegate.text import counted, listed, quoted
 
@@ -91,7 +91,7 @@ def fit(
     target = replace(target, options=replace(target.options, require_full=False))
     loaded, preparation = load_uncompiled(model), Preparation(mean, std, labels, truth)
     planning = Planning(loaded, target, None, input_shapes)
-    inputs, outputs = _interface(planning)
+    inputs, outputs = planning.interface()
     samples: Iterator[Example] | None = None
     count = None
     if calibration is not None:
@@ -115,11 +115,6 @@ def fit(
     return work.report(planning, model)
 
 
-def _interface(planning: Planning) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
-    tensors, signature = planning.inferences[0].tensors, planning.signature
-    return describe_tensors(signature.inputs, tensors), describe_tensors(signature.outputs, tensors)
-
-
 class _Labelled:
     def __init__(
         self,
@@ -140,9 +135,16 @@ class _Labelled:
         self._dataset.check()
 
     def top1(self, model: Network | bytes) -> float:
-        run = Runner(model)
-        return float(
-            np.mean([run(e.inputs)[self._position].argmax() == e.label for e in self._dataset])
+        session, right = CpuRunner(model).session, deque[int]()
+
+        def feeds() -> Iterator[dict[str, Array]]:
+            for example in self._dataset:
+                right.append(example.label)
+                yield adapted(example.inputs, session.inputs, may_move_channels=True)
+
+        name = session.outputs[self._position].name
+        return statistics.fmean(
+            y[name].argmax() == right.popleft() for y in session.run_many(feeds())
         )
 
 
@@ -266,7 +268,7 @@ class _Fit:
         if not moved and any(s.inserted == EDGE and s.op == "TRANSPOSE" for _, s in source.network):
             self._notes.append("--channels-last saves the transposes at the inputs and outputs.")
         off = (node for node in plan.nodes if node.placement in workload.OFF_DEVICE)
-        inputs, outputs = _interface(after)
+        inputs, outputs = after.interface()
         return Fitted(
             device=plan.device,
             precision=tuned.recipe.precision if tuned else "its own types",

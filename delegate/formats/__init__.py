@@ -1,9 +1,11 @@
 """Reads model files into graphs."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from delegate import extensions
 from delegate.errors import ConfigError, ModelError, UnsupportedError
@@ -33,10 +35,14 @@ def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Mode
     name = printable(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
     try:
         if not isinstance(source, str | os.PathLike):
-            return _import(bytes(source), None, name, functions)
+            return _import(
+                io.BytesIO(content := bytes(source)), len(content), None, name, functions
+            )
         if os.path.isdir(source):  # noqa: PTH112 (never raises)
             return _import_nnef(None, Path(source), name, functions)
-        return _import(_read(Path(source)), Path(source), name, functions)
+        file, size = _opened(Path(source))
+        with file:
+            return _import(file, size, Path(source), name, functions)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from None
     except UnsupportedError as error:
@@ -45,14 +51,18 @@ def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Mode
         raise ModelError(f"{name}: there is not enough memory to read it") from None
 
 
-def _import(content: bytes, path: Path | None, name: str, custom_ops: CustomOps) -> Model:
+def _import(
+    file: BinaryIO, size: int, path: Path | None, name: str, custom_ops: CustomOps
+) -> Model:
     """The content tells the format. An ONNX file has no mark, but opens with its IR version."""
-    if content[4:8] != b"TFL3" and content[:1] == b"\x08":
+    start = file.read(8)
+    file.seek(0)
+    if start[4:] != b"TFL3" and start[:1] == b"\x08":
         with needs_extra("onnx", "reading ONNX"):
-            from delegate.formats.onnx.model import import_onnx, parse_onnx
-        proto, size = parse_onnx(content), len(content)
-        del content  # or the weights would be held three times
-        return import_onnx(proto, size, path and path.parent, name, custom_ops)
+            from delegate.formats.onnx.model import import_onnx
+
+        return import_onnx(file, size, path and path.parent, name, custom_ops)
+    content = file.read(size)
     if content[4:8] != b"TFL3" and (_NNEF.match(content) or (path and path.suffix == ".nnef")):
         return _import_nnef(content, path, name, custom_ops)
     return import_tflite(content, name, custom_ops)
@@ -64,13 +74,13 @@ def _import_nnef(content: bytes | None, path: Path | None, name: str, ops: Custo
     return import_nnef(content, path, name, ops)
 
 
-def _read(path: Path) -> bytes:
+def _opened(path: Path) -> tuple[BinaryIO, int]:
     try:
         size = path.stat().st_size
         if not path.is_file():
             raise ModelError("it is not a file")
         if size > MAX_FILE_BYTES:
             raise ModelError(f"its {size:,} bytes are above the limit of {MAX_FILE_BYTES:,}")
-        return path.read_bytes()
+        return path.open("rb"), size
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read it: {getattr(error, 'strerror', error)}") from None

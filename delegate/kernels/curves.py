@@ -14,6 +14,8 @@ from delegate.kernels.tables import rounded_once
 _ONE, _HALF = np.float32(1), np.float32(0.5)
 _NEGATIVE, _POSITIVE = (-math.inf, 0.0), (0.0, math.inf)
 _GELU_SLOPE, _GELU_CUBIC = np.float32(math.sqrt(2 / math.pi)), np.float32(0.044715)
+_BLOCK = 2**15
+"""So many elements stay in cache through a long series of passes."""
 _TAIL_ENDS = 16.0
 """Beyond this many deviations, the normal distribution's tail is 0 in float32."""
 _ERF_ENDS = 4.5
@@ -61,13 +63,20 @@ def gelu_by_tanh(ctx: BindContext, out: Array, x: Array) -> None:
 
 def gelu(ctx: BindContext, out: Array, x: Array) -> None:
     """max(x, 0) - |x| * tail(|x|), where tail is that of the normal distribution."""
-    size, t, tail = (ctx.scratch(out.shape) for _ in range(3))
+    scratch = [ctx.scratch(min(out.size, _BLOCK)) for _ in range(3)]
+    for start in range(0, out.size, _BLOCK):
+        y, part = (each.reshape(-1)[start : start + _BLOCK] for each in (out, x))
+        _gelu_block(ctx, y, part, *(each[: y.size] for each in scratch))
+
+
+def _gelu_block(ctx: BindContext, out: Array, x: Array, size: Array, t: Array, tail: Array) -> None:
     ctx.call(np.absolute, x, size)
     clamp(ctx, size, (0.0, _TAIL_ENDS), size)
     ctx.call(np.add, size, np.float32(3), t)
     ctx.call(np.divide, np.float32(3), t, t)
-    ctx.call(tail.fill, 0)
-    for coefficient in _tail_series():
+    highest, *others = _tail_series()
+    ctx.call(np.multiply, t, highest, tail)
+    for coefficient in others:
         ctx.call(np.add, tail, coefficient, tail)
         ctx.call(np.multiply, tail, t, tail)
     ctx.call(np.multiply, tail, size, tail)

@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_info
 from delegate.ir.tensors import Array
 from delegate.kernels.context import BindContext
 from delegate.kernels.epilogue import evenly
+from delegate.kernels.working import allocate
 
 # Up to this many multiply-adds, OpenBLAS's AVX-512 kernels work straight on their operands. A
 # larger product is first copied into blocks, which takes a layer 10 to 50% longer.
@@ -34,7 +35,7 @@ class PackedWeights:
         self.channels, self.depth = weights.shape
         self.dtype = weights.dtype
         self._packed, self._rows = weights.T[np.newaxis], 0
-        if 0 < weights.size <= _MOST_COPIED:
+        if 0 < weights.size <= _MOST_COPIED * (1 + narrow):
             direct = _DIRECT * _small_products_are_direct()
             widths = [
                 width
@@ -42,8 +43,9 @@ class PackedWeights:
                 if narrow and not self.channels % width and width * self.depth <= direct // 32
             ]
             width = max(widths, default=self.channels)
-            self._packed = np.ascontiguousarray(weights.reshape(-1, width, self.depth).mT)
-            self._rows = direct // (width * self.depth)
+            if widths or weights.size <= _MOST_COPIED:
+                self._packed = _aligned(weights.reshape(-1, width, self.depth).mT)
+                self._rows = direct // (width * self.depth)
 
     @cached_property
     def matrix(self) -> Array:
@@ -63,3 +65,12 @@ class PackedWeights:
                 left = x[part].reshape(-1, 1, height, self.depth)
                 result = out[part].reshape(-1, height, count, width, copy=False).swapaxes(1, 2)
                 ctx.call(np.matmul, left, self._packed, result)
+
+
+def _aligned(values: Array) -> Array:
+    """Contiguous. If that takes a copy, it starts on a cache line, so that no load spans two."""
+    if values.flags.c_contiguous:
+        return values
+    copy = allocate(values.nbytes).view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy

@@ -1,6 +1,7 @@
 """Sums of products on BLAS: dense layers and convolutions."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -24,7 +25,14 @@ _FEWEST_PATCHES = 64
 
 def dense(weights: Array) -> Product:
     """Rows of the input times `weights`, which are [outputs, depth]."""
-    return _dense(PackedWeights(weights))
+    for_few_rows = cache(lambda: _dense(PackedWeights(weights)))
+    for_many_rows = cache(lambda: _dense(PackedWeights(weights, narrow=True)))
+
+    def bind(ctx: BindContext, x: Array, out: Array, emit: RowWriter) -> None:
+        has_many = out.size >= _FEWEST_PATCHES * len(weights) and weights.dtype == np.float32
+        (for_many_rows if has_many else for_few_rows)()(ctx, x, out, emit)
+
+    return bind
 
 
 def _dense(packed: PackedWeights) -> Product:

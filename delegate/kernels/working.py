@@ -7,9 +7,11 @@ Everything else is held in its declared type.
 
 import numpy as np
 
+from delegate.errors import TooLargeError
 from delegate.ir.tensors import Array, DType, TensorType
 
 FLOAT = np.dtype(np.float32)
+ALIGNMENT = 64
 
 
 def centre(tensor: TensorType) -> int | None:
@@ -49,3 +51,12 @@ def to_declared(tensor: TensorType, working: Array) -> Array:
     """A new array of the declared type, with the values of a working buffer."""
     zero_point = centre(tensor)
     return np.array(working + zero_point if zero_point else working, tensor.dtype, order="C")
+
+
+def allocate(size: int) -> Array:
+    try:
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise TooLargeError(f"there is not enough memory for {size:,} bytes") from None
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size]

@@ -259,6 +259,6 @@ class GroupKernel:
         self._used()
         group.latest = setting.deployment
         inputs = {index: subgraph.read(index, dtype) for index, dtype in setting.reads}
-        values = setting.deployment.run(inputs, self._invocation.run_for(group))
+        (values,) = setting.deployment.run([inputs], [self._invocation.run_for(group)])
         for index, tensor in setting.writes:
             subgraph.write(tensor, values[index])

@@ -131,6 +131,10 @@ class Op:
         """
         return self if self.axis_input is not None or self.per_axis_inputs else None
 
+    def keeps_rows(self, *inputs: Any) -> bool:
+        """Whether each row of the first axis is computed alone, so that samples can be stacked."""
+        return False
+
     def rounds_even(self, prep: PrepareContext) -> bool:
         overridden = self.has_multiplier and prep.rounding != "reference"
         return self.round_even and prep.out.is_quantized and not overridden
@@ -208,6 +212,9 @@ class OnAxis(Op):
     """An op that works along the one axis that its attribute names."""
 
     axis: int = -1
+
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return bool(self.axis % inputs[0].rank) and all(x.data is None for x in inputs)
 
     def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
         return dataclasses.replace(self, axis=order.index(self.axis % len(order)))

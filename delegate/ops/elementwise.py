@@ -29,6 +29,10 @@ class Elementwise(Op):
     all_inputs_are_data = True
     storage: ClassVar[Literal["own", "in_place", "view"]] = "in_place"
 
+    def keeps_rows(self, *inputs: Any) -> bool:
+        given = list(filter(None, inputs))
+        return all(x.rank == max(y.rank for y in given) for x in given if x.data is None)
+
     def infer(self, env: ShapeEnv, *inputs: Any, **named: Any) -> Shape:
         return broadcast_shapes(*(operand.shape for operand in inputs))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -48,6 +48,9 @@ class Weighted(Op):
     """The axis of the weights that runs over output channels."""
 
     activation: Activation = "NONE"
+
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return all(x.data is not None for x in inputs[1:] if x) and not any(inputs[3:])
 
     def row_axes(self, x: Operand, weights: Operand) -> tuple[int, ...]:
         """The axes of the input that share a scale under dynamic quantization."""

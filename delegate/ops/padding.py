@@ -1,7 +1,7 @@
 """Ops that put a border around a tensor."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,6 +32,9 @@ class Pad(Copying, name="PAD"):
     moves_data = True
     signatures = Signatures("T index -> T", T="any")
     shape_inputs = selectors = (1,)
+
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return all(x.data is not None for x in inputs[1:] if x) and not inputs[1].data[0].any()
 
     def infer(
         self, env: ShapeEnv, x: Operand, paddings: Operand, value: Operand | None = None

@@ -1,7 +1,7 @@
 """Pooling over the height and width of [batch, height, width, channels]."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from delegate.ir.dims import Shape
 from delegate.ir.shape_env import ShapeEnv, need_rank
@@ -24,6 +24,9 @@ class Pool(Op):
     stride: Pair = (1, 1)
     padding: Padding = "VALID"
     activation: Activation = "NONE"
+
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return True
 
     @property
     def window(self) -> Window:

@@ -31,6 +31,9 @@ class Table(Op, name="TABLE"):
     )
     storage = "in_place"
 
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return inputs[1].data is not None
+
     def infer(self, env: ShapeEnv, x: Operand, table: Operand) -> Shape:
         need_rank(table, "the table", 1)
         entries = 256 if x.dtype.itemsize == 1 else 512

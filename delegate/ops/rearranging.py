@@ -1,6 +1,7 @@
 """Ops that put a tensor's elements in another order, or repeat them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,9 @@ class Transpose(Copying, name="TRANSPOSE"):
     moves_data = True
     signatures = Signatures("T index -> T", T="any")
     shape_inputs = selectors = (1,)
+
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return bool(inputs[1] and inputs[1].data is not None and inputs[1].data[0] == 0)
 
     def infer(self, env: ShapeEnv, x: Operand, permutation: Operand) -> Shape:
         listed(env, permutation, "the permutation", x.rank)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +32,9 @@ class Reduction(Op):
     parameters = (1,)
 
     keep_dims: bool = False
+
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return inputs[1].data is not None and bool((inputs[1].data % inputs[0].rank).all())
 
     def infer(self, env: ShapeEnv, x: Operand, axes: Operand) -> Shape:
         if (listed := known_ints(axes)) is None:

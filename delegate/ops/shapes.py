@@ -74,6 +74,9 @@ class View(Op):
     storage = "view"
     traces = keeps_scale = True
 
+    def keeps_rows(self, *inputs: Any) -> bool:
+        return True
+
     def trace(self, *inputs: Any) -> list[Array] | None:
         values, shape = inputs[0].data, self.infer(ShapeEnv(), *inputs)
         if values is None or values.size > MOST_TRACED:

@@ -34,7 +34,7 @@ class Norm(Op):
 
     def compute(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
         rows = self.centred(x.reshape(-1, math.prod(x.shape[self.axis :])))
-        energy = np.square(rows).mean(-1, keepdims=True) + np.float32(self.epsilon)
+        energy = np.vecdot(rows, rows)[:, np.newaxis] / rows.shape[1] + np.float32(self.epsilon)
         y: Array = (rows * (1 / np.sqrt(energy))).reshape(x.shape)
         if scale is not None:
             y *= scale
@@ -95,15 +95,17 @@ class Attention(Op, name="ATTENTION"):
     def compute(
         self, queries: Array, keys: Array, values: Array, mask: Array | None = None
     ) -> Array:
-        scores = queries @ (keys if self.transposed_keys else keys.swapaxes(-1, -2))
-        scores *= np.float32(self.scale)
+        keys = keys if self.transposed_keys else keys.swapaxes(-1, -2)
+        scores = (queries * np.float32(self.scale)) @ keys
         if mask is not None:
             fits = np.broadcast_shapes(scores.shape, mask.shape) == scores.shape
             scores = np.add(scores, mask, out=scores if fits else None)
         scores -= scores.max(-1, keepdims=True, initial=-np.inf)
         np.exp(scores, out=scores)
-        scores *= 1 / scores.sum(-1, keepdims=True)
-        return np.asarray(scores @ values)
+        y: Array = scores @ values
+        if scores.shape[-1]:
+            y /= scores @ np.ones((scores.shape[-1], 1), np.float32)
+        return y
 
 
 def _need_broadcast(x: Operand, shape: Shape) -> None:

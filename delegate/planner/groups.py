@@ -59,8 +59,9 @@ def negotiate(
         for member in all_groups[node_id].members if node_id in reasons else ():
             if member.id in reasons and attempts.get(member.id):
                 reasons[member.id] = [*first, *reasons[member.id]]
+    moot = {obstacle for node_id, obstacle in obstacles.items() if node_id in barred}
     for node_id, obstacle in obstacles.items():
-        if node_id in reasons and attempts.get(node_id):
+        if node_id in reasons and attempts.get(node_id) and obstacle not in moot:
             why = Reason("fusion", f"it is not fused into an integer op: {obstacle}")
             reasons[node_id] = [why, *reasons[node_id]]
     fragments = negotiation.fragments

@@ -12,7 +12,7 @@ from delegate.errors import UnsupportedError
 from delegate.exporting.exporter import ModelConversion
 from delegate.exporting.legalize import Legalizer
 from delegate.exporting.rules.types import REQUANTIZED, WIDENED
-from delegate.formats.tflite.writer import Entry, write
+from delegate.formats.tflite.writer import EntryPoint, write
 from delegate.ir.graph import OriginalNode
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Operand
@@ -54,7 +54,7 @@ class Fittable:
 
     def file(self, network: Network) -> bytes:
         """With the source's signature, metadata and op map."""
-        entry = Entry(network, self._inputs, self._outputs)
+        entry = EntryPoint(network, self._inputs, self._outputs)
         return b"".join(self.conversion.pieces(network, {self._key: entry}))
 
 

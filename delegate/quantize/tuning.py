@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -29,7 +30,7 @@ _CAUTION = 2.0
 _STRENGTH = 0.8
 
 
-class Runner:
+class CpuRunner:
     """Runs a network or a file on the CPU path, on samples in the source's form. Gives real
     values."""
 
@@ -49,10 +50,10 @@ class HeldOut:
     """Samples that calibration has not seen, with the float network's outputs for them."""
 
     def __init__(self, network: Network, samples: Sequence[Feed]) -> None:
-        self.samples, self._wanted = samples, list(map(Runner(network), samples))
+        self.samples, self._wanted = samples, list(map(CpuRunner(network), samples))
 
     def noise(self, model: Network | bytes, most: int | None = None) -> Noise:
-        run, noise = Runner(model), Noise()
+        run, noise = CpuRunner(model), Noise()
         for sample, wanted in zip(self.samples[:most], self._wanted, strict=False):
             noise.add(run(sample), wanted)
         return noise
@@ -72,17 +73,19 @@ def _peak(sample: Feed) -> float:
     )
 
 
+@contextmanager
 def _summarizer(
     content: bytes, softened: frozenset[int]
-) -> Callable[[tuple[int, Feed]], tuple[float, Summary]]:
+) -> Iterator[Callable[[Iterable[tuple[int, Feed]]], Iterable[tuple[float, Summary]]]]:
     """Runs in a worker, so tensors go by their positions among the outputs."""
-    run = Runner(content)
+    run = CpuRunner(content)
 
     def summarize(numbered: tuple[int, Feed]) -> tuple[float, Summary]:
         seed, sample = numbered
         return _peak(sample), summarized(dict(enumerate(run.raw(sample))), softened, seed)
 
-    return summarize
+    with run.session:
+        yield partial(map, summarize)
 
 
 def calibrate(
@@ -114,7 +117,10 @@ def calibrate(
     calibration = Calibration()
     is_stateful = bool(network.variables) or any(s.op == "ASSIGN_VARIABLE" for _, s in network)
     for peak, summary in mapped(
-        partial(_summarizer, exposed, softened), others(), None if is_stateful else executor
+        partial(_summarizer, exposed, softened),
+        others(),
+        None if is_stateful else executor,
+        lambda numbered: sum(x.nbytes for x in numbered[1].values()),
     ):
         calibration.add(peak, summary)
     ceiling = calibration.ceiling(list(map(_peak, held)))

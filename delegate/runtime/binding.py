@@ -8,27 +8,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from delegate.errors import OpError, TooLargeError, blaming
+from delegate.errors import OpError, blaming
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.numerics import Numerics
 from delegate.ir.tensors import Array, DType, Operand
 from delegate.kernels.context import Kernel
-from delegate.kernels.working import store, to_declared, working_dtype
+from delegate.kernels.working import ALIGNMENT, allocate, store, to_declared, working_dtype
 from delegate.runtime.budget import Abandoned, Budget, expected_bytes, given_up
 from delegate.runtime.half import is_rounded_result, round_in_place
 from delegate.runtime.memory import MemoryPlan
 from delegate.runtime.storage import Storage
-
-ALIGNMENT = 64
-
-
-def allocate(size: int) -> Array:
-    try:
-        raw = np.empty(size + ALIGNMENT, np.uint8)
-    except MemoryError:
-        raise TooLargeError(f"there is not enough memory for {size:,} bytes") from None
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size]
 
 
 class Arena:

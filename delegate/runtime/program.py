@@ -1,11 +1,13 @@
 """A prepared AcceleratorModel: constants folded, cut into stages where shapes depend on data."""
 
+import threading
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from delegate.errors import OpError, TooLargeError, blaming
+from delegate.errors import DeviceError, OpError, TooLargeError, blaming
 from delegate.ir.dims import Symbolic, is_static, static
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.numerics import Numerics, Rounding
@@ -14,12 +16,14 @@ from delegate.ir.tensors import Array, Operand
 from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, given_up
 from delegate.runtime.half import rounded_sources, to_half
 from delegate.runtime.single import LateStage, evaluate
-from delegate.runtime.stage import Stage, check_dims
+from delegate.runtime.stacking import stacked
+from delegate.runtime.stage import Shapes, Stage, check_dims
 
 _SHORTEST_DIRECT_ROW = 1024 if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else 8192
 """A ufunc that broadcasts shorter rows copies them to a buffer first. NumPy's default is 8,192.
 
 Before 2.3, a sum is pairwise only within one buffer, so a shorter one would cost it accuracy."""
+_FEWEST_STACKED = 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,10 @@ class Program:
         self._model, self._numerics, self._budget = model, Numerics(rounding, half), budget
         self._operands = list(model.operands)
         self._checked: object = None
+        self._one_batch = threading.Lock()
+        """Two threads of short NumPy calls spend their time handing over the interpreter lock."""
+        self._stack: tuple[object, tuple[Program, int] | None] = None, None
+        """The latest shapes of `run_many`, and the program for so many of them at once."""
         rounded = rounded_sources(model) if half else set()
         self._rounded_inputs = rounded.intersection(model.inputs)
         with np.errstate(all="ignore"):
@@ -117,6 +125,40 @@ class Program:
         return [
             constants[i].copy() if i in constants else values[i] for i in self._model.outputs
         ], captured
+
+    def run_many(
+        self, runs: Sequence[Sequence[Array]], abandoned: Abandoned = None
+    ) -> list[list[Array]]:
+        """The outputs of each run, as `run` gives them."""
+        for inputs in runs:
+            self.check(inputs)
+        with self._one_batch:
+            return self._run_many(runs, abandoned)
+
+    def _run_many(self, runs: Sequence[Sequence[Array]], abandoned: Abandoned) -> list[list[Array]]:
+        results: list[list[Array]] = []
+        shapes = {tuple([x.shape for x in inputs]) for inputs in runs}
+        if len(runs) >= _FEWEST_STACKED and len(shapes) == 1 and (stack := self._stacked(*shapes)):
+            program, count = stack
+            for start in range(0, len(runs) - count + 1, count):
+                columns = zip(*runs[start : start + count], strict=True)
+                outputs, _ = program.run(list(map(np.concatenate, columns)), (), abandoned)
+                results += ([y[row : row + 1] for y in outputs] for row in range(count))
+        return results + [self.run(inputs, (), abandoned)[0] for inputs in runs[len(results) :]]
+
+    def _stacked(self, shapes: Shapes) -> tuple["Program", int] | None:
+        known, stack = self._stack
+        if known != shapes:
+            stack = None
+            with suppress(OpError, DeviceError):  # the budget may have room for one sample alone
+                if found := stacked(self._model, shapes):
+                    rounding, half = self._numerics.rounding, self._numerics.half
+                    stack = (
+                        Program(found[0], rounding=rounding, half=half, budget=self._budget),
+                        found[1],
+                    )
+            self._stack = shapes, stack
+        return stack
 
     def check(self, inputs: Sequence[Array], capture: Collection[int] = ()) -> None:
         """Raises OpError unless these suit the model's declarations."""

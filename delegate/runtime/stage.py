@@ -11,8 +11,8 @@ from delegate.ir.model import AcceleratorModel
 from delegate.ir.numerics import Numerics
 from delegate.ir.tensors import Array, Operand, format_shape
 from delegate.kernels.context import Kernel, PrepareContext
-from delegate.kernels.working import to_working
-from delegate.runtime.binding import ALIGNMENT, Arena, Binding
+from delegate.kernels.working import ALIGNMENT, to_working
+from delegate.runtime.binding import Arena, Binding
 from delegate.runtime.budget import Abandoned, Budget, given_up
 from delegate.runtime.memory import MemoryPlan, lay_out
 from delegate.runtime.storage import assign_storage

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Self
 
 from delegate.device.protocol import Preference, Priority
@@ -89,6 +90,8 @@ class Delegate:
             ca_file=ca_file,
         )
         self._link = Link(device, options, token)
+        self._again = partial(Delegate, device, token=token, **vars(options))
+        """Makes one like it, also in another process."""
         self._close = weakref.finalize(self, self._link.close)
 
     @property

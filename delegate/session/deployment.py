@@ -116,19 +116,20 @@ class Deployment:
             self.close()
             raise
 
-    def run(self, inputs: Values, context: RunContext) -> Values:
+    def run(self, batch: Sequence[Values], contexts: Sequence[RunContext]) -> list[Values]:
         if not self._passing:
-            return self._pipeline.run(inputs, context)
-        if context.progress.is_look_ahead:
+            return self._pipeline.run(batch, contexts)
+        if contexts[0].progress.is_look_ahead:
             raise CannotTellError
         with self._lock:
             self._users += 1
         try:
-            if self not in context.progress.fallen:
-                context.progress.fallen.add(self)
-                for event in self._try_again():
-                    self._log.add(event)
-            return self._pipeline.run(inputs, context)
+            for progress in (context.progress for context in contexts):
+                if self not in progress.fallen:
+                    progress.fallen.add(self)
+                    for event in self._try_again():
+                        self._log.add(event)
+            return self._pipeline.run(batch, contexts)
         finally:
             with self._lock:
                 self._users -= 1

@@ -82,6 +82,7 @@ class Link:
             self.health = Health(self._probe, insistent=not options.may_fall_back)
             stack.callback(self.health.close)
             device = Supervised(spec, self.health, *timeouts)
+            self.runs_many = device.runs_many
             self._target = Target(device, checked.info(spec), options)
             self._stack = stack.pop_all()
         if self.address:

@@ -27,7 +27,9 @@ class RunContext(HostContext, Protocol):
     progress: Progress
 
 
-_Run = Callable[[RunContext, Sequence[Array]], Sequence[Array]]
+_Runs = Sequence[Sequence[Array]]
+_Run = Callable[[Sequence[RunContext], _Runs], _Runs]
+"""Makes some runs, each with its context and inputs."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,16 @@ class Pipeline:
             if index not in outputs:
                 step.spent.append(index)
 
-    def run(self, inputs: Values, context: RunContext) -> Values:
-        """The graph's outputs, and maybe more. They may be read-only, or be the inputs."""
-        values = inputs | self._constants
+    def run(self, batch: Sequence[Values], contexts: Sequence[RunContext]) -> list[Values]:
+        """Each run's outputs, and maybe more. They may be read-only, or be the inputs."""
+        runs = [inputs | self._constants for inputs in batch]
         for step in self._steps:
-            results = step.run(context, [values[index] for index in step.inputs])
-            values.update(zip(step.outputs, results, strict=True))
-            for index in step.spent:
-                del values[index]
-        return values
+            results = step.run(contexts, [[values[i] for i in step.inputs] for values in runs])
+            for values, outputs in zip(runs, results, strict=True):
+                values.update(zip(step.outputs, outputs, strict=True))
+                for index in step.spent:
+                    del values[index]
+        return runs
 
 
 def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Leg]:
@@ -89,9 +92,9 @@ def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run) -> _Leg:
     if at_the_edge := conversions(lowered, schedule.inference):
         execute = partial(_converting, execute, at_the_edge)
 
-    def run(context: RunContext, inputs: Sequence[Array]) -> Sequence[Array]:
+    def run(contexts: Sequence[RunContext], runs: _Runs) -> _Runs:
         try:
-            return execute(context, inputs)
+            return execute(contexts, runs)
         except OpError as error:
             raise _blamed(schedule, lowered, error, InputError) from None
 
@@ -102,22 +105,19 @@ def is_on_host(node: Node) -> bool:
     return isinstance(node.operation.definition, HostOp)
 
 
-def _on_device(
-    partition: Partition, context: RunContext, inputs: Sequence[Array]
-) -> Sequence[Array]:
-    return partition.execute(inputs, (), context.progress).outputs
+def _on_device(partition: Partition, contexts: Sequence[RunContext], runs: _Runs) -> _Runs:
+    if len(runs) == 1:
+        return [partition.execute(runs[0], (), contexts[0].progress).outputs]
+    return partition.execute_many(runs, [context.progress for context in contexts])
 
 
-def _on_cpu(program: Program, context: RunContext, inputs: Sequence[Array]) -> Sequence[Array]:
-    return program.run(inputs)[0]
+def _on_cpu(program: Program, contexts: Sequence[RunContext], runs: _Runs) -> _Runs:
+    return [program.run(runs[0])[0]] if len(runs) == 1 else program.run_many(runs)
 
 
 def _converting(
-    execute: _Run,
-    on_host: Sequence[Conversion],
-    context: RunContext,
-    inputs: Sequence[Array],
-) -> Sequence[Array]:
+    execute: _Run, on_host: Sequence[Conversion], contexts: Sequence[RunContext], runs: _Runs
+) -> _Runs:
     def convert(edge: str, arrays: Sequence[Array]) -> list[Array]:
         results = list(arrays)
         for conversion in on_host:
@@ -125,7 +125,8 @@ def _converting(
                 results[conversion.position] = conversion(arrays[conversion.position])
         return results
 
-    return convert("output", execute(context, convert("input", inputs)))
+    results = execute(contexts, [convert("input", inputs) for inputs in runs])
+    return [convert("output", outputs) for outputs in results]
 
 
 def host_step(schedule: Schedule, node: Node) -> _Leg:
@@ -146,7 +147,9 @@ def host_step(schedule: Schedule, node: Node) -> _Leg:
             raise InputError(f"{node}: {error}") from error.__cause__
         return results
 
-    return _Leg(operation.reads, operation.outputs, run)
+    return _Leg(
+        operation.reads, operation.outputs, lambda contexts, runs: list(map(run, contexts, runs))
+    )
 
 
 def _blamed(

@@ -12,7 +12,13 @@ from delegate.planner.plan import Plan
 from delegate.planner.report import report
 from delegate.planner.shaping import Shaping, at_stored_shapes
 from delegate.planner.target import Target
-from delegate.session.interface import ShapesByName, find_signature, shapes_by_tensor
+from delegate.session.interface import (
+    ShapesByName,
+    TensorInfo,
+    describe_tensors,
+    find_signature,
+    shapes_by_tensor,
+)
 
 
 class Planning:
@@ -37,6 +43,14 @@ class Planning:
         """By graph, for those that can run."""
         if target:
             target.options.check_against(model, self.inferences.values())
+
+    def interface(self) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+        """The signature's inputs and outputs."""
+        signature = self.signature
+        tensors = self.inferences[signature.graph].tensors
+        return describe_tensors(signature.inputs, tensors), describe_tensors(
+            signature.outputs, tensors
+        )
 
     def check_runnable(self) -> None:
         """A model can be planned without all its weights and kernels, but not run."""

@@ -23,12 +23,16 @@ from delegate.ir.tensors import Array
 from delegate.planner.blame import in_source_terms
 from delegate.planner.linker import LoweredPartition
 from delegate.runtime import Program
+from delegate.runtime.budget import expected_bytes
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe, differences
 from delegate.session.link import Link
 from delegate.session.progress import CannotTellError, Progress
 
 _FREE_FAILURES = 2
 """After more costly failures in a row than this, the device is tried only now and then."""
+_MOST_MESSAGE_BYTES = 2**21
+_OF_THE_BATCH = (ResultCode.BAD_DATA, ResultCode.RESOURCE_EXHAUSTED_PERSISTENT)
+"""These are one sample's fault, or the message's size, and single runs tell which."""
 
 
 class _Rest(NamedTuple):
@@ -100,6 +104,36 @@ class Partition:
             else:
                 self._failures = 0
                 return execution
+        return self._standing_in(inputs, capture, progress, event)
+
+    def execute_many(
+        self, runs: Sequence[Sequence[Array]], progress: Sequence[Progress]
+    ) -> list[Sequence[Array]]:
+        """Several runs a message. If one fails, that counts against its first run, and the others
+        are then made one by one."""
+        model, results = self._built.model, list[Sequence[Array]]()
+        size = sum(x.nbytes for x in runs[0]) + expected_bytes(
+            model.operands[i] for i in model.outputs
+        )
+        count = _MOST_MESSAGE_BYTES // (size + 1)
+        is_healthy = self._held and not self._failures and not any(p.is_late for p in progress)
+        while is_healthy and runs[0] and len(part := runs[len(results) :][:count]) > 1:
+            prepared, own = self._prepared(), progress[len(results)]
+            try:
+                results += (e.outputs for e in prepared.execute_many(part, deadline=own.deadline))
+            except DeviceError as error:
+                if isinstance(error, FatalError) or error.code not in _OF_THE_BATCH:
+                    if isinstance(error, DeadlineError):
+                        own.time_out()
+                    event = self._recover(error, prepared, part[0], self._failures)
+                    results.append(self._standing_in(part[0], (), own, event).outputs)
+                break
+        rest = list(zip(runs, progress, strict=True))[len(results) :]
+        return results + [self.execute(inputs, (), own).outputs for inputs, own in rest]
+
+    def _standing_in(
+        self, inputs: Sequence[Array], capture: Sequence[int], progress: Progress, event: Fallback
+    ) -> Execution:
         execution = self._in_process(inputs, capture)
         progress.fallen.add(self)
         self._log.add(event)

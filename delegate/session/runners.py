@@ -1,8 +1,11 @@
-"""Runs one graph at whatever shapes come: on one deployment, or on one per shape."""
+"""Runs one graph at whatever shapes come: on one deployment, or on one per shape.
+
+The runs of one batch have the same shapes.
+"""
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from delegate.errors import DelegateError
@@ -21,7 +24,15 @@ _SHAPES_CHECKED = 256
 _Key = tuple[tuple[int, ...], ...]
 
 
-class AnyShapeRunner:
+class _Batched:
+    def run(self, inputs: Values, context: RunContext) -> Values:
+        return self.run_batch([inputs], [context])[0]
+
+    def run_batch(self, batch: Sequence[Values], contexts: Sequence[RunContext]) -> list[Values]:
+        raise NotImplementedError
+
+
+class AnyShapeRunner(_Batched):
     """Prepares once. New shapes are checked here, so wrong ones are never the device's fault."""
 
     def __init__(self, deployment: Deployment) -> None:
@@ -40,16 +51,16 @@ class AnyShapeRunner:
     def schedule(self) -> Schedule:
         return self._deployment.schedule
 
-    def run(self, inputs: Values, context: RunContext) -> Values:
+    def run_batch(self, batch: Sequence[Values], contexts: Sequence[RunContext]) -> list[Values]:
         if not self._is_static:
-            self._check(tuple([inputs[index].shape for index in self._inputs]))
-        return self._deployment.run(inputs, context)
+            self._check(tuple([batch[0][index].shape for index in self._inputs]))
+        return self._deployment.run(batch, contexts)
 
     def close(self) -> None:
         self._deployment.close()
 
 
-class PerShapeRunner:
+class PerShapeRunner(_Batched):
     """Asks and prepares for each new set of shapes, and releases the least recently used."""
 
     def __init__(self, first: Deployment, deploy: Callable[[ShapeInference], Deployment]) -> None:
@@ -65,13 +76,13 @@ class PerShapeRunner:
         """That of the latest run."""
         return self._latest.schedule
 
-    def run(self, inputs: Values, context: RunContext) -> Values:
-        key = tuple([inputs[index].shape for index in self._graph.inputs])
-        if context.progress.is_look_ahead and key not in self._deployments:
+    def run_batch(self, batch: Sequence[Values], contexts: Sequence[RunContext]) -> list[Values]:
+        key = tuple([batch[0][index].shape for index in self._graph.inputs])
+        if contexts[0].progress.is_look_ahead and key not in self._deployments:
             raise CannotTellError
         deployment = self._acquire(key)
         try:
-            return deployment.run(inputs, context)
+            return deployment.run(batch, contexts)
         finally:
             with self._lock:
                 self._users[deployment] -= 1

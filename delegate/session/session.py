@@ -1,20 +1,23 @@
 """Session: a model, prepared to run across a device and the CPU."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import numpy.typing as npt
 
-from delegate.errors import ConfigError, DelegateError
+from delegate.errors import ConfigError, DelegateError, DeviceError, InputError
 from delegate.formats import ModelSource, load_model
 from delegate.host.custom import CustomOps
+from delegate.ir.graph import Signature
 from delegate.ir.tensors import Array
 from delegate.passes.host_ops import is_stateful
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
+from delegate.session.batching import run_in_batches
 from delegate.session.delegate import Delegate
 from delegate.session.deployment import Deployment
 from delegate.session.fallbacks import Fallback, FallbackLog
@@ -22,15 +25,20 @@ from delegate.session.interface import (
     ShapesByName,
     TensorInfo,
     arrays_by_tensor,
-    describe_tensors,
     find_signature,
 )
 from delegate.session.look_ahead import LookAhead
+from delegate.session.pipeline import Values, is_on_host
 from delegate.session.planning import Planning
 from delegate.session.run import Run
 from delegate.session.runners import AnyShapeRunner, PerShapeRunner, Runner
 
 MAX_LOOP_ITERATIONS = 50_000
+_BATCH_SECONDS = 0.1
+
+Inputs = Mapping[str, npt.ArrayLike] | Sequence[npt.ArrayLike] | npt.ArrayLike
+_Result = tuple[dict[str, Array], bool]
+"""A run's outputs, and whether the CPU stood in for the device."""
 
 
 class Session:
@@ -104,9 +112,7 @@ class Session:
         self._turn = threading.RLock() if stateful else nullcontext()
         self._reported: tuple[dict[int, Schedule], Plan] | None = None
         self._reporting = threading.RLock()
-        tensors = planning.inferences[planning.signature.graph].tensors
-        self._inputs = describe_tensors(planning.signature.inputs, tensors)
-        self._outputs = describe_tensors(planning.signature.outputs, tensors)
+        self._inputs, self._outputs = planning.interface()
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -135,18 +141,66 @@ class Session:
 
     def run(
         self,
-        inputs: Mapping[str, npt.ArrayLike] | Sequence[npt.ArrayLike] | npt.ArrayLike,
+        inputs: Inputs,
         *,
         signature: str | None = None,
     ) -> dict[str, Array]:
         """Takes a mapping, a list in input order, or one array. Results are the caller's own."""
-        planning, runners = self._open()
-        if self._link:
-            self._link.check_usable()  # before any lock, which a fork may have copied while held
-        entry = (
+        entry = self._entry(signature)
+        return self._run_one(entry, self._checked(entry, inputs))[0]
+
+    def run_many(
+        self, samples: Iterable[Inputs], *, signature: str | None = None
+    ) -> Iterator[dict[str, Array]]:
+        """Yields what `run` gives for each sample, in order, and reads only a few batches ahead.
+
+        An error names the sample by its index, and comes after the results of those before it.
+        """
+        return (outputs for outputs, _ in self._run_many(samples, signature))
+
+    def _run_many(self, samples: Iterable[Inputs], signature: str | None) -> Iterator[_Result]:
+        entry, link = self._entry(signature), self._link
+        if isinstance(samples, Mapping | str | bytes) or not np.iterable(samples):
+            raise InputError(
+                f"run_many takes an iterable of samples, not a {type(samples).__name__}"
+            )
+        given, done = (self._checked(entry, sample) for sample in samples), 0
+        graph = self._planning.model.graphs[entry.graph]
+        results: Iterator[_Result]
+        if graph.variables or any(map(is_on_host, graph.nodes)) or (link and not link.runs_many):
+            results = (self._run_one(entry, arrays) for arrays in given)
+        else:
+            timeouts = (self._timeout, link and link.target.options.execute_timeout)
+            seconds = min([_BATCH_SECONDS, *(limit / 20 for limit in timeouts if limit)])
+            overlaps = bool(link and link.address)
+            results = run_in_batches(
+                given, partial(self._run_batch, entry), seconds, overlaps=overlaps
+            )
+        try:
+            for result in results:
+                yield result
+                done += 1
+        except InputError as error:
+            raise InputError(f"sample {done}: {error}") from error.__cause__
+        except DeviceError as error:
+            message = f"sample {done}: {error.message}"
+            raise DeviceError(
+                error.code, message, operations=error.operations, nodes=error.nodes
+            ) from None
+
+    def _entry(self, signature: str | None) -> Signature:
+        planning = self._planning
+        return (
             planning.signature if signature is None else find_signature(planning.model, signature)
         )
-        arrays = arrays_by_tensor(inputs, entry, planning.inferences[entry.graph].tensors)
+
+    def _checked(self, entry: Signature, inputs: Inputs) -> Values:
+        if self._link:
+            self._link.check_usable()  # before any lock, which a fork may have copied while held
+        return arrays_by_tensor(inputs, entry, self._planning.inferences[entry.graph].tensors)
+
+    def _run_one(self, entry: Signature, arrays: Values) -> _Result:
+        planning, runners = self._open()
         with self._turn:
             graph = planning.model.graphs[entry.graph]
             setting = runners, self._variables, self._most_iterations
@@ -154,7 +208,12 @@ class Session:
             run = Run(*setting, self._timeout, watch)
             values = run.execute(graph, arrays)
             self._variables = run.variables
-        return {name: values[index].copy() for name, index in entry.outputs.items()}
+        return _result(entry, values, run)
+
+    def _run_batch(self, entry: Signature, batch: list[Values]) -> list[_Result]:
+        _, runners = self._open()
+        runs = [Run(runners, {}, 0, self._timeout) for _ in batch]
+        return list(map(partial(_result, entry), runners[entry.graph].run_batch(batch, runs), runs))
 
     def reset(self) -> None:
         """Puts all state back to how it was before the first run."""
@@ -183,3 +242,8 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _result(entry: Signature, values: Values, run: Run) -> _Result:
+    outputs = {name: values[index].copy() for name, index in entry.outputs.items()}
+    return outputs, bool(run.progress.fallen)

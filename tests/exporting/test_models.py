@@ -99,10 +99,17 @@ def test_a_convolutional_model_has_transposes_only_at_its_edges(name, tolerance,
         if "onnx" in name
         else session.run(x).values()
     )
-    for got, expected in zip(LiteRt(content, resolver).run([x]), wanted, strict=True):
-        if "qdq" in name and resolver == REFERENCE:  # it rounds twice, and a few scores flip
-            assert np.linalg.norm(got - expected) <= 0.02 * np.linalg.norm(expected)
-        else:
+    results = LiteRt(content, resolver).run([x])
+    if "qdq" in name and resolver == REFERENCE:
+        # These kernels round twice, and 50 layers spread each flipped tie. So the file is held to
+        # be as near the float model as ONNX Runtime's own result is.
+        real = runtime(model_file("onnx/ultraface_slim_320_simplified.onnx")).run(
+            None, {"input": x}
+        )
+        for got, expected, truth in zip(results, wanted, real, strict=True):
+            assert np.linalg.norm(got - truth) <= 1.1 * np.linalg.norm(expected - truth)
+    else:
+        for got, expected in zip(results, wanted, strict=True):
             assert_close(got, expected, tolerance)
     assert "TRANSPOSE" not in operators(content)[2:]
     assert "TRANSPOSE" not in operators(exported(path, channels_last=True))

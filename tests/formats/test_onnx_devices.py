@@ -58,7 +58,7 @@ def test_a_fused_convolution_bears_its_whole_cost():
     w = g.op("DequantizeLinear", (FILTER * 9).astype("int8"), *scale)
     model = g.build(g.op("QuantizeLinear", g.op("Conv", x, w), *scale))
     cost = estimate(model, Delegate(SimulatedDevice("ethos-u55")))
-    assert [node.macs for node in cost.nodes] == [0, 0, 4 * FILTER.size, 0]
+    assert [node.macs for node in cost.nodes] == [4 * FILTER.size]
 
 
 def test_an_estimate_of_nothing_names_the_unsupported_nodes():

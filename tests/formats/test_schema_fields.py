@@ -15,7 +15,7 @@ from tests.support.litert import LiteRt, assert_all_close
 
 HARMLESS = {
     "It describes the model, and no kernel reads it": """
-        Model.description Model.metadata Model.metadataBuffer SubGraph.name
+        Model.description Model.metadataBuffer SubGraph.name
         SubGraph.debugMetadataIndex Operator.debugMetadataIndex Operator.mutatingVariableInputs
         Operator.customOptionsFormat QuantizationParameters.min QuantizationParameters.max""",
     "The tensors' types and shapes say the same": """

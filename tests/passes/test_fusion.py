@@ -136,7 +136,7 @@ def test_softmax_is_lowered_only_to_the_scale_that_its_passes_give(scale, fits):
     assert placements(plan) == ["device" if fits else "cpu"] * 3
     assert plan.nodes[1].exact != fits
     said = [reason.message for reason in plan.nodes[1].reasons if reason.code == "no_lowering"]
-    assert ["scale 1/256" in text and "0.00392" in text for text in said] == [True] * (not fits)
+    assert ["scale of 1/256" in text and "0.00392" in text for text in said] == [True] * (not fits)
 
 
 UNFUSED = {

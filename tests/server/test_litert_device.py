@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from accelerator_server.litert.device import LiteRtDevice
-from accelerator_server.litert.worker import Runtime
+from accelerator_server.litert.worker import LiteRtSetup
 from delegate import Delegate, DeviceError, Session, reports
 from delegate.testing import assert_delegated
 from delegate.testing.contract.device_checks import DEVICE_CHECKS
@@ -27,7 +27,7 @@ SERVER = [sys.executable, "-m", "accelerator_server", "--device", "litert", "--l
 
 @pytest.fixture(scope="module", params=["xnnpack", "reference"])
 def device(request):
-    with closing(LiteRtDevice(Runtime(request.param))) as opened:
+    with closing(LiteRtDevice(LiteRtSetup(request.param))) as opened:
         yield opened
 
 

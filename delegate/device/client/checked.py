@@ -63,7 +63,20 @@ class Prepared:
     ) -> Execution:
         if capture:
             options["capture"] = capture
-        answer: object = self._device.execute(self.handle, inputs, **options)
+        return self._checked_answer(
+            self._device.execute(self.handle, inputs, **options), inputs, capture
+        )
+
+    def execute_many(self, runs: Sequence[Sequence[Array]], **options: Any) -> list[Execution]:
+        device: Any = self._device
+        answers = device.execute_many(self.handle, runs, **options)
+        if not isinstance(answers, Sequence) or len(answers) != len(runs):
+            raise malformed("execute_many did not give an Execution for each run")
+        return [self._checked_answer(*pair, ()) for pair in zip(answers, runs, strict=True)]
+
+    def _checked_answer(
+        self, answer: object, inputs: Sequence[Array], capture: Sequence[int]
+    ) -> Execution:
         if not isinstance(answer, Execution):
             raise malformed(f"execute gave a {type(answer).__name__}, not an Execution")
         try:

@@ -150,6 +150,7 @@ class Connection:
                 f" {self._credentials.masked(error.details() or '')}"
             )
             raise DeviceError(code, message) from None
+        self.running_many = {device.name for device in reply.devices if device.runs_many}
         return [answers.decode_info(device) for device in reply.devices]
 
     def _check_devices(self, deadline: Deadline) -> None:

@@ -16,7 +16,7 @@ from delegate.device.protocol import DeviceInfo, Execution, Verdict
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import encode_model
-from delegate.device.wire.tensors import encode_tensor, fits_a_message
+from delegate.device.wire.tensors import encode_tensor, fits_a_message, in_runs
 from delegate.errors import DeviceError, ModelError, ResultCode
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import MAX_TENSOR_BYTES, Array
@@ -58,6 +58,7 @@ class RemoteDevice:
     ) -> None:
         self._connection = connection
         self._info = connection.use(name)
+        self.runs_many = self._info.name in connection.running_many
         self._prepare_timeout, self._execute_timeout = prepare_timeout, execute_timeout
         self._lock = threading.Lock()
 
@@ -86,16 +87,29 @@ class RemoteDevice:
         deadline: Deadline | None = None,
         **options: Any,
     ) -> Execution:
-        deadline = deadline or Deadline("execute", self._execute_timeout)
+        deadline, runs = (
+            deadline or Deadline("execute", self._execute_timeout),
+            options.get("runs", 0),
+        )
         _check_handle(handle)
         if not fits_a_message(inputs):
             message = f"the inputs are above the limit of {MAX_TENSOR_BYTES:,} bytes for one run"
             raise DeviceError(ResultCode.RESOURCE_EXHAUSTED_PERSISTENT, message)
         if capture and not all(0 <= index < len(handle.model.operands) for index in capture):
             raise DeviceError(ResultCode.BAD_DATA, "an operand to capture does not exist")
-        reply = _resent(self._execute, handle, inputs, capture, deadline)
+        reply = _resent(self._execute, handle, inputs, capture, runs, deadline)
         try:
             return answers.decode_execution(_expect(reply, "executed").executed)
+        except ModelError as error:
+            raise malformed(str(error)) from None
+
+    def execute_many(
+        self, handle: _RemoteModel, runs: Sequence[Sequence[Array]], **options: Any
+    ) -> list[Execution]:
+        """Only if the server's device `runs_many`."""
+        answer = self.execute(handle, [x for run in runs for x in run], runs=len(runs), **options)
+        try:
+            return list(map(Execution, in_runs(answer.outputs, len(runs))))
         except ModelError as error:
             raise malformed(str(error)) from None
 
@@ -109,6 +123,7 @@ class RemoteDevice:
         handle: _RemoteModel,
         inputs: Sequence[Array],
         capture: Sequence[int],
+        runs: int,
         deadline: Deadline,
     ) -> pb.Reply:
         if handle.is_gone:
@@ -116,6 +131,7 @@ class RemoteDevice:
         request = pb.Request()
         stream, request.execute.handle = where = handle.where
         request.execute.capture.extend(capture)
+        request.execute.runs = runs
         try:
             for array in inputs:
                 encode_tensor(array, request.execute.inputs.add())

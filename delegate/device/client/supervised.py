@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from delegate.device.client.failures import LOST, TRANSIENT, Deadline, DeadlineError, FatalError
 from delegate.device.client.health import Health
 from delegate.device.client.remote import RELEASE_SECONDS, RemoteDevice
-from delegate.device.protocol import Device, DeviceInfo, Execution, Handle, Verdict
+from delegate.device.protocol import Device, DeviceInfo, Execution, Handle, Verdict, runs_many
 from delegate.errors import DeviceError
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
@@ -25,6 +25,7 @@ class Supervised:
         self._prepare_timeout, self._execute_timeout = prepare_timeout, execute_timeout
         # A call into this process cannot be interrupted, so only a server is given the deadline.
         self._is_remote = isinstance(device, RemoteDevice)
+        self.runs_many = device.runs_many if isinstance(device, RemoteDevice) else runs_many(device)
 
     def info(self) -> DeviceInfo:
         return self._device.info()
@@ -46,9 +47,18 @@ class Supervised:
         **options: Any,
     ) -> Execution:
         """`deadline` holds if it comes before the timeout."""
+        return self._call(self._device.execute, (handle, inputs), options, self._sooner(deadline))
+
+    def execute_many(
+        self, handle: Handle, runs: Sequence[Sequence[Array]], deadline: Deadline | None
+    ) -> object:
+        device: Any = self._device
+        return self._call(device.execute_many, (handle, runs), {}, self._sooner(deadline))
+
+    def _sooner(self, deadline: Deadline | None) -> Deadline:
         if deadline is None or deadline.left() > self._execute_timeout:
-            deadline = Deadline("execute", self._execute_timeout)
-        return self._call(self._device.execute, (handle, inputs), options, deadline)
+            return Deadline("execute", self._execute_timeout)
+        return deadline
 
     def release(self, handle: Handle) -> None:
         """Made once, since a second could free another model. A lost server is not waited for."""

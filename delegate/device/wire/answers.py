@@ -35,11 +35,12 @@ _STATUS_CODES = {
 }
 
 
-def encode_info(info: DeviceInfo) -> pb.DeviceInfo:
+def encode_info(info: DeviceInfo, runs_many: bool = False) -> pb.DeviceInfo:
     return pb.DeviceInfo(
         name=info.name,
         description=info.description,
         version=info.version,
+        runs_many=runs_many,
         dynamic_shapes=info.dynamic_shapes,
         limits=info.limits,
         signedness=info.signedness.removeprefix("any"),

@@ -53,3 +53,10 @@ def decode_array(data: bytes | bytearray, dtype: DType, sizes: Sequence[int]) ->
 
 def fits_a_message(arrays: Sequence[Array]) -> bool:
     return sum([array.nbytes for array in arrays]) <= MAX_TENSOR_BYTES
+
+
+def in_runs(arrays: Sequence[Array], count: int) -> list[Sequence[Array]]:
+    each, rest = divmod(len(arrays), count)
+    if rest or not each:
+        raise ModelError(f"{len(arrays):,} tensors are not those of {count:,} runs")
+    return [arrays[start : start + each] for start in range(0, len(arrays), each)]

@@ -1,6 +1,6 @@
 """Turns an ONNX graph, and the graphs nested in its nodes, into Graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from heapq import heappop, heappush
@@ -36,6 +36,8 @@ _PLACEHOLDER = TensorType(np.dtype(np.float32), ())
 class _OnnxFile:
     library: Library
     custom_ops: CustomOps
+    weights: Mapping[int, Array]
+    """The bytes of the main graph's large initializers, by position."""
     graphs: list[Graph] = field(default_factory=list)
     graph_count: int = 0
     node_count: int = 0
@@ -43,9 +45,11 @@ class _OnnxFile:
     """Names for the dims that have none."""
 
 
-def import_graphs(proto: GraphProto, library: Library, custom_ops: CustomOps) -> tuple[Graph, ...]:
+def import_graphs(
+    proto: GraphProto, library: Library, custom_ops: CustomOps, weights: Mapping[int, Array]
+) -> tuple[Graph, ...]:
     """The main graph first."""
-    file = _OnnxFile(library, custom_ops)
+    file = _OnnxFile(library, custom_ops, weights)
     _Scope(proto, file, None).graph()
     return tuple(sorted(file.graphs, key=lambda graph: graph.index))
 
@@ -73,8 +77,10 @@ class _Scope:
     def graph(self) -> Graph:
         proto, reader = self._proto, self._file.library.reader
         arguments = {info.name for info in proto.input} if self._outer else set()
-        for dense in (t for t in proto.initializer if t.name not in arguments):
-            self._constant(dense.name, partial(reader.read, dense))
+        for position, dense in enumerate(proto.initializer):
+            raw = None if self._outer else self._file.weights.get(position)
+            if dense.name not in arguments:
+                self._constant(dense.name, partial(reader.read, dense, raw))
         for sparse in proto.sparse_initializer:
             self._constant(sparse.values.name, partial(reader.read_sparse, sparse))
         constants = set(self._names)

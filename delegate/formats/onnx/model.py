@@ -1,6 +1,7 @@
 """Turns an ONNX file into a Model."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, checker, defs, shape_inference
@@ -9,31 +10,35 @@ from delegate.errors import ModelError
 from delegate.formats.onnx.graphs import import_graphs
 from delegate.formats.onnx.nodes import Library, check_expansion, domain_of, opsets_of
 from delegate.formats.onnx.tensors import TensorProtoReader
+from delegate.formats.onnx.weights import without_weights
 from delegate.host.custom import CustomOps
 from delegate.ir.graph import Model
+from delegate.ir.tensors import Array
 from delegate.text import printable
 
 
-def parse_onnx(content: bytes) -> ModelProto:
+def _parsed(file: BinaryIO, size: int) -> tuple[ModelProto, dict[int, Array]]:
     try:
+        content, weights = without_weights(file, size)
         model = ModelProto.FromString(content)
-    except DecodeError:
+    except (DecodeError, ValueError):
         raise ModelError("it opens as an ONNX file does, but is damaged or cut short") from None
     if not model.graph.output or not model.opset_import:
         raise ModelError("it opens as an ONNX file does, but lacks a graph, outputs or an opset")
-    return model
+    return model, weights
 
 
 def import_onnx(
-    model: ModelProto, size: int, folder: Path | None, name: str, custom_ops: CustomOps
+    file: BinaryIO, size: int, folder: Path | None, name: str, custom_ops: CustomOps
 ) -> Model:
     """`size` is that of the file. External data is read from `folder`."""
+    model, weights = _parsed(file, size)
     op_names = frozenset(schema.name for schema in defs.get_all_schemas())
     functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
     library = Library(opsets_of(model.opset_import), functions, TensorProtoReader(folder, size))
     check_expansion(model.graph, library)
     graph = model.graph if op_names.isdisjoint(custom_ops) else _with_inferred_types(model).graph
-    graphs = import_graphs(graph, library, custom_ops)
+    graphs = import_graphs(graph, library, custom_ops, weights)
     return Model(name, graphs, {}, op_names)
 
 

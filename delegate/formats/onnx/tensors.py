@@ -64,13 +64,16 @@ class TensorProtoReader:
         self._allowance = Allowance(file_size)
         self._files: set[Path] = set()
 
-    def read(self, tensor: TensorProto) -> Array:
+    def read(self, tensor: TensorProto, raw: Array | None = None) -> Array:
+        """`raw` has its bytes, if they were taken out of it."""
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         check_shape(shape, dtype)
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 content = self._external(tensor, math.prod(shape) * dtype.itemsize)
                 array = np.frombuffer(content, dtype).reshape(shape)
+            elif raw is not None:
+                array = raw.view(dtype).reshape(shape)
             else:
                 array = numpy_helper.to_array(tensor)
                 self._allowance.spend(array.nbytes)  # each call of a function reads its own

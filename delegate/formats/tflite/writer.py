@@ -32,7 +32,7 @@ _MOST_COMPARED = _MOST_NAMES = 8
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     """A signature: a network, and the position of each of its named inputs and outputs."""
 
     network: Network
@@ -42,7 +42,7 @@ class Entry:
 
 def write(
     main: Network,
-    signatures: Mapping[str, Entry],
+    signatures: Mapping[str, EntryPoint],
     originals: Callable[[Iterable[int]], Sequence[OriginalNode]],
     metadata: Mapping[bytes, Array] | None = None,
 ) -> Iterator[bytes]:

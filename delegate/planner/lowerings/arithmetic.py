@@ -9,7 +9,7 @@ from delegate.builder.builder import Builder
 from delegate.builder.value import Value, constant
 from delegate.ir.tensors import Quantization, TensorType
 from delegate.kernels.working import centred_range
-from delegate.ops.activations import HardSwish, LeakyRelu, Prelu, Rectifier
+from delegate.ops.activations import HardSwish, LeakyRelu, Prelu, Relu0To1
 from delegate.ops.elementwise import Add, Maximum, Minimum, Mul, SquaredDifference, Sub
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.unary import Cos, Sin
@@ -124,11 +124,8 @@ def _stored(scale: float) -> float:
     return max(float(np.float32(scale)), float(np.finfo(np.float32).smallest_subnormal))
 
 
-@lowers(Rectifier, name="clamp")
+@lowers(Relu0To1, name="clamp")
 def maximum_then_minimum(emit: Builder, x: Value) -> Value | None:
-    assert isinstance(emit.source, Rectifier)
-    low, high = emit.source.limits
     if x.operand.is_quantized:
         return None
-    y = emit(Maximum(), x, x.like(low))
-    return y if high == np.inf else emit(Minimum(), y, x.like(high))
+    return emit(Minimum(), emit(Maximum(), x, x.like(0)), x.like(1))

@@ -186,6 +186,6 @@ class Trace:
             if isinstance(step, Capture):
                 values.update(step(values))
             else:
-                results = step.run(context, [values[index] for index in step.inputs])
+                (results,) = step.run([context], [[values[index] for index in step.inputs]])
                 values.update(zip(step.outputs, results, strict=True))
         return values

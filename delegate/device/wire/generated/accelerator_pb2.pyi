@@ -83,7 +83,7 @@ class ListDevicesReply(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version")
+    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_SHAPES_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,7 @@ class DeviceInfo(_message.Message):
     ROUNDING_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    RUNS_MANY_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     dynamic_shapes: bool
@@ -108,7 +109,8 @@ class DeviceInfo(_message.Message):
     rounding: str
     timing: Timing
     version: str
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...
+    runs_many: bool
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ..., runs_many: bool = ...) -> None: ...
 
 class Names(_message.Message):
     __slots__ = ("names",)
@@ -255,14 +257,16 @@ class Prepared(_message.Message):
     def __init__(self, handle: _Optional[int] = ...) -> None: ...
 
 class Execute(_message.Message):
-    __slots__ = ("handle", "inputs", "capture")
+    __slots__ = ("handle", "inputs", "capture", "runs")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     capture: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, handle: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., capture: _Optional[_Iterable[int]] = ...) -> None: ...
+    runs: int
+    def __init__(self, handle: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., capture: _Optional[_Iterable[int]] = ..., runs: _Optional[int] = ...) -> None: ...
 
 class Executed(_message.Message):
     __slots__ = ("outputs", "captured", "memory_plans")

@@ -1,0 +1,90 @@
+"""An object in a process of its own, which is started again after it has died."""
+
+import multiprocessing
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from delegate.errors import DeviceError, ResultCode
+from delegate.runtime.budget import Abandoned
+
+_POLL_SECONDS = 0.1
+_PATIENCE_SECONDS = 5
+"""How long a call may go on once its caller has left. Then the worker is taken to hang."""
+
+
+class WorkerProcess:
+    """Hold `lock` around calls. `make` runs in the worker, and gets a callable that turns true
+    when the present call is abandoned. `name` is what errors call it."""
+
+    def __init__(self, name: str, make: Callable[[Callable[[], bool]], object]) -> None:
+        self._name, self._make = name, make
+        self._context = multiprocessing.get_context("spawn")
+        self._is_abandoned = self._context.RawValue("b")
+        self._running: tuple[BaseProcess, Connection] | None = None
+        self.lock = threading.Lock()
+        self.loaded: set[object] = set()
+        """The keys of the models that this worker has."""
+
+    def call(self, method: str, *arguments: Any, abandoned: Abandoned = None) -> Any:
+        process, pipe = self._running = self._running or self._start()
+        try:
+            self._is_abandoned.value, left = 0, None
+            pipe.send((method, arguments))
+            while not pipe.poll(_POLL_SECONDS):
+                if not left and abandoned and abandoned():
+                    self._is_abandoned.value, left = 1, time.monotonic()
+                if left and time.monotonic() > left + _PATIENCE_SECONDS:
+                    process.kill()
+            error, result = pipe.recv()
+        except (EOFError, OSError):
+            self.close()
+            code = process.exitcode or 0
+            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise DeviceError(ResultCode.OP_FAILED, f"{self._name} crashed ({how})") from None
+        if isinstance(error, str):
+            raise DeviceError(ResultCode.OP_FAILED, f"{self._name} failed: {error}")
+        if error:
+            raise error
+        return result
+
+    def close(self) -> None:
+        if self._running:
+            (process, pipe), self._running = self._running, None
+            self.loaded.clear()
+            pipe.close()
+            process.join(1)
+            process.kill()
+            process.join()
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        ours, theirs = self._context.Pipe()
+        with theirs:
+            arguments = theirs, self._make, self._is_abandoned
+            process = self._context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+        return process, ours
+
+
+def _serve(pipe: Connection, make: Callable[..., object], is_abandoned: Any) -> None:
+    """Answers each (method, arguments) with (error, result), until the other end closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the server's to handle
+    served = None
+    answer: tuple[object, object]
+    with suppress(EOFError, OSError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                served = served or make(lambda: bool(is_abandoned.value))
+                answer = None, getattr(served, method)(*arguments)
+            except DeviceError as error:
+                answer = error, None
+            except Exception as error:
+                answer = " ".join(str(error).split()) or type(error).__name__, None
+            pipe.send(answer)
+            del arguments, answer

@@ -1,0 +1,76 @@
+"""`delegate evaluate`: does the model keep its accuracy on the chip?"""
+
+import json
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from delegate.cli.flags import (
+    AsJson,
+    Flags,
+    Html,
+    LabelsFile,
+    Mean,
+    ModelPath,
+    Std,
+    Truth,
+    with_flags,
+)
+from delegate.cli.workers import Jobs, Scheduler, workers
+from delegate.files import PAGE
+
+
+@with_flags
+def evaluate(
+    flags: Flags,
+    model: ModelPath,
+    data: Annotated[str, Option("--data", metavar="DATA", help="A .npy, an .npz or a folder.")],
+    device: Annotated[
+        list[str] | None, Option(metavar="D", help="Scored beside the CPU path. Repeatable.")
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="The float original, to score too.")
+    ] = None,
+    min_accuracy: Annotated[
+        float | None, Option(metavar="PERCENT", help="Exit with 1 if top-1 is lower.")
+    ] = None,
+    mean: Mean = None,
+    std: Std = None,
+    labels: LabelsFile = None,
+    truth: Truth = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+    html: Html = None,
+) -> None:
+    """Score a model on a data set, on the CPU path and on each device."""
+    from delegate.reports.evaluate import evaluation
+
+    flags.check_output(PAGE, html, model, data, against, labels, truth, *device or ())
+    with ExitStack() as stack:
+        places = (
+            stack.enter_context(replace(flags, device=name).delegate()) for name in device or ()
+        )
+        result = evaluation.evaluate(
+            model,
+            list(filter(None, places)),
+            data,
+            against=against,
+            min_accuracy=min_accuracy,
+            signature=flags.signature,
+            input_shapes=flags.input_shapes(),
+            mean=mean,
+            std=std,
+            labels=labels,
+            truth=truth,
+            executor=stack.enter_context(workers(jobs, scheduler)),
+            progress=True,
+        )
+    if html:
+        result.write_html(html)
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    if not result.passed:
+        raise typer.Exit(1)
