@@ -185,7 +185,7 @@ _PROPERTIES: dict[str, tuple[str, Domain, Callable[[Operand], Iterable[Any]]]] =
     "type": ("dtype", KINDS, lambda o: [o.type.kind]),
     "source_type": (
         "dtype",
-        (*DTYPES, "int4", "uint4", "int2"),
+        tuple(DTYPES),
         lambda o: [getattr(o.type.quantization, "source_type", "") or o.dtype.name],
     ),
     "rank": ("rank", "number", lambda o: [o.rank]),

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from accelerator_server.faults import DropConnection
@@ -19,6 +20,7 @@ from delegate.device.wire.models import decode_model, named_sizes
 from delegate.device.wire.tensors import decode_tensor, in_runs
 from delegate.errors import DeviceError, ModelError, OpError, ResultCode
 from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Array
 from delegate.text import quoted
 
 _MOST_NAME_CHARACTERS = 200
@@ -31,6 +33,8 @@ class _ClientModel:
     handle: Handle
     constants: list[bytes]
     priority: str
+    held: dict[int, Array] = field(default_factory=dict)
+    """The outputs that wait here for a later run, by number."""
 
     def release(self) -> None:
         self.device.release(self.handle)
@@ -44,7 +48,7 @@ class ClientState:
         self._constants = ConstantStore(capacity)
         self._models = Quota(capacity.limits, "models", "prepared models for one client")
         self._prepared: dict[int, _ClientModel] = {}
-        self._numbers = itertools.count(1)
+        self._numbers, self._holding = itertools.count(1), threading.Lock()
 
     def priority(self, request: pb.Request) -> str | None:
         """None for a request that needs no worker, and goes ahead even if nobody waits for it."""
@@ -143,7 +147,11 @@ class ClientState:
         limits, inputs = self._limits, []
         limits.check("operands", len(call.inputs), "inputs")
         for tensor in call.inputs:
-            inputs.append(array := decode_tensor(tensor))
+            if tensor.held and tensor.held not in prepared.held:
+                raise DeviceError(ResultCode.BAD_STATE, f"no tensor is held as {tensor.held}")
+            inputs.append(
+                array := prepared.held[tensor.held] if tensor.held else decode_tensor(tensor)
+            )
             limits.check("tensor_bytes", array.nbytes, "bytes in one tensor")
         options: dict[str, Any] = {}
         if call.capture:
@@ -158,11 +166,33 @@ class ClientState:
             runs = in_runs(inputs, call.runs)
             each = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
             execution = Execution([y for run in each for y in run.outputs])
-        results = [*execution.outputs, *execution.captured.values()]
+        held = self._hold(prepared, call, execution.outputs) if call.hold or prepared.held else {}
+        results = [x for i, x in enumerate(execution.outputs) if i not in held]
+        results += execution.captured.values()
         size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in results])
         limits.check("message_bytes", size, "bytes of results")
         reply.executed.SetInParent()
-        answers.encode_execution(execution, reply.executed)
+        answers.encode_execution(execution, reply.executed, held)
+
+    def _hold(
+        self, prepared: _ClientModel, call: pb.Execute, outputs: Sequence[Array]
+    ) -> dict[int, int]:
+        """Those that there is room for, which count as constants. Gives their numbers by
+        position."""
+        numbers = {}
+        with self._holding:
+            self._let_go(prepared, {tensor.held for tensor in call.inputs})
+            for position in set(call.hold).intersection(range(len(outputs))):
+                with suppress(DeviceError):
+                    if self._prepared.get(call.handle) is prepared:
+                        self._constants.reserve(outputs[position].nbytes)
+                        numbers[position] = number = next(self._numbers)
+                        prepared.held[number] = outputs[position].copy()
+        return numbers
+
+    def _let_go(self, prepared: _ClientModel, kept: Collection[int] = ()) -> None:
+        for number in prepared.held.keys() - set(kept):
+            self._constants.refund(prepared.held.pop(number).nbytes)
 
     def _release(self, number: int) -> None:
         prepared = self._forget(number)
@@ -172,6 +202,8 @@ class ClientState:
     def _forget(self, number: int) -> _ClientModel:
         if (prepared := self._prepared.pop(number, None)) is None:
             raise _no_such_model(number)
+        with self._holding:
+            self._let_go(prepared)
         self._models.give_back()
         self._capacity.models.give_back()
         return prepared

@@ -89,6 +89,16 @@ class ConstantStore:
                 if is_last or key in own:
                     self._refund(self._complete.pop(key))
 
+    def reserve(self, size: int) -> None:
+        """Counts bytes that the stream holds elsewhere, until `refund`."""
+        with self._lock:
+            self._reserve(size)
+
+    def refund(self, size: int) -> None:
+        with self._lock:
+            self._size -= size
+            self._all.give_back(size)
+
     def close(self) -> None:
         with self._lock:
             self._complete.clear()

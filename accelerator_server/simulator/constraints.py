@@ -49,7 +49,9 @@ def _dequantized_from(
 def _general_limits(profile: Profile, use: Use) -> Iterator[Reason]:
     name, data = profile.name, use.tensors
     if len(profile.dtypes) < len(DTYPES):
-        for dtype in dict.fromkeys(operand.dtype.name for operand in data):
+        for dtype in dict.fromkeys(
+            [*(operand.dtype.name for operand in data), *use.op.packed_types]
+        ):
             if dtype not in profile.dtypes:
                 yield Reason("dtype", f"{name} has no {dtype} tensors, only {_types(profile)}")
     if (kind := _WRONG_SIGN.get(profile.signedness)) and any(o.type.kind == kind for o in data):

@@ -90,7 +90,7 @@ class Builder:
         traced = [self._traced(result) for result in results]
         if all(traced):
             return tuple(filter(None, traced))
-        if all(x.is_constant for x in given if x):
+        if op.folds and all(x.is_constant for x in given if x):
             if isinstance(op, Dequantize):
                 self.dequantized += (x.type for x in given if x)
             return self._folded(op, given, results)

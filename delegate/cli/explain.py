@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -28,6 +28,9 @@ def explain(
         str | None,
         typer.Option(metavar="ID|NAME", help="Follow one node through each lowering and verdict."),
     ] = None,
+    by: Annotated[
+        Literal["node", "module"], typer.Option(help="What the table has a row for.")
+    ] = "node",
     every_node: Annotated[
         bool, typer.Option("--all", help="List every node and operation, however many.")
     ] = False,
@@ -54,6 +57,9 @@ def explain(
         both = {"format_version": first["format_version"], "devices": documents}
         text = "\n\n".join(map(str, trails))
         print(json.dumps(both if others else first, indent=2) if as_json else text)
+        return
+    if by == "module" and not as_json:
+        print(*(each.text(by_module=True) for each in found), sep="\n\n")
         return
     result = found[0] if len(found) == 1 else reports.SideBySide(tuple(found))
     print(json.dumps(result.to_dict(), indent=2) if as_json else result.text(every_node=every_node))

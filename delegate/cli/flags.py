@@ -58,7 +58,8 @@ class Flags:
         int, Option(metavar="N", help="Smaller partitions stay on the CPU.")
     ] = 1
     exclude: Annotated[
-        list[str] | None, Option(metavar="OP|ID,...", help="Keep these on the CPU. Repeatable.")
+        list[str] | None,
+        Option(metavar="OP|ID|MODULE,...", help="Keep these on the CPU. Repeatable."),
     ] = None
     require_full: Annotated[
         bool, Option("--require-full", help="Fail if any node would run on the CPU.")

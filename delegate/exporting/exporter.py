@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from delegate.builder.fragment import Fragment
 from delegate.builder.network import Network
@@ -16,6 +17,7 @@ from delegate.exporting.flatten import flatten
 from delegate.exporting.legalize import Legalizer
 from delegate.files import TFLITE, PathName
 from delegate.formats import ModelSource, load_model
+from delegate.formats.pytorch import as_file
 from delegate.formats.tflite import op_map
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.writer import EntryPoint, write
@@ -173,7 +175,11 @@ class ModelConversion:
     def originals(self, ids: Iterable[int]) -> Sequence[OriginalNode]:
         """A file that was itself exported passes its own originals on."""
         nodes = (self._nodes[node_id] for node_id in ids)
-        found = (o for n in nodes for o in n.originals or [OriginalNode(n.id, n.op, n.name)])
+        found = (
+            o
+            for n in nodes
+            for o in n.originals or [OriginalNode(n.id, n.op, n.name, n.module, n.source)]
+        )
         return list(dict.fromkeys(found))
 
     def _assembler(self, inference: ShapeInference, schedule: Schedule | None) -> Assembler:
@@ -213,6 +219,7 @@ def export(
     partition: int | None = None,
     input_shapes: ShapesByName | None = None,
     channels_last: bool = False,
+    example_inputs: Any = None,
 ) -> Exported:
     """Writes a TFLite, ONNX or NNEF model as a standard TFLite file, whole or not at all.
 
@@ -224,6 +231,7 @@ def export(
         input_shapes: Fixes these inputs' shapes.
         channels_last: Moves the channels of inputs and outputs to the last axis, where the graph
             has them there, and so saves the transposes at its edges.
+        example_inputs: For a `torch.nn.Module`, which is exported on them.
     """
     if not isinstance(device, Delegate | None):
         raise ConfigError(f"device must be a Delegate, such as Delegate({device!r}), or None")
@@ -231,7 +239,7 @@ def export(
         raise ConfigError("a partition needs a device")
     TFLITE.check(output, [model])
     target = device._link.target if device else None
-    planning = Planning(load_model(model), target, None, input_shapes)
+    planning = Planning(load_model(as_file(model, example_inputs)), target, None, input_shapes)
     schedules = planning.schedules() if device else {}
     conversion = ModelConversion(planning, schedules, channels_last=channels_last)
     if partition is None:

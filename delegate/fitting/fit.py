@@ -10,7 +10,7 @@ from dataclasses import replace
 from io import BytesIO
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from delegate.builder.network import Network
 from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling, adapted
@@ -21,6 +21,7 @@ from delegate.exporting.rules.types import REQUANTIZED
 from delegate.files import PathName
 from delegate.fitting.report import Fitted, NodeNote, Standing
 from delegate.formats import ModelSource, load_model
+from delegate.formats.pytorch import as_file
 from delegate.ir.tensors import Array, format_shape
 from delegate.planner import workload
 from delegate.planner.plan import Plan
@@ -60,6 +61,7 @@ def fit(
     truth: PathName | None = None,
     executor: Executor | None = None,
     progress: bool = False,
+    example_inputs: Any = None,
 ) -> Fitted:
     """Quantizes and rewrites a model so that a device takes it. Nothing is written until `save`.
 
@@ -79,6 +81,7 @@ def fit(
         truth: A table of the files of `data`, and their classes.
         executor: Calibrates on its workers.
         progress: Shows progress bars on stderr.
+        example_inputs: For a `torch.nn.Module`, which is exported on them.
     """
     if (target := target_of(device)) is None:
         raise ConfigError("fit needs a device")
@@ -89,6 +92,7 @@ def fit(
     if not all(math.isfinite(limit or 0) for limit in (max_drop, min_sqnr)) or (max_drop or 0) < 0:
         raise ConfigError("a budget must be a number, and a drop 0 or more")
     target = replace(target, options=replace(target.options, require_full=False))
+    model = as_file(model, example_inputs)
     loaded, preparation = load_uncompiled(model), Preparation(mean, std, labels, truth)
     planning = Planning(loaded, target, None, input_shapes)
     inputs, outputs = planning.interface()

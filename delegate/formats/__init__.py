@@ -10,6 +10,7 @@ from typing import BinaryIO
 from delegate import extensions
 from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.extras import needs_extra
+from delegate.formats import pytorch
 from delegate.formats.tflite.model import import_tflite
 from delegate.host.custom import CustomOps
 from delegate.ir.graph import Model
@@ -26,6 +27,7 @@ _NNEF = re.compile(rb"\x1f\x8b|.{257}ustar|(\xef\xbb\xbf)?(\s|#[^\r\n]*+)*+versi
 
 def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Model:
     """Raises ModelError, naming the file, for anything but a well-formed model."""
+    source = pytorch.as_file(source)
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise ModelError(f"a model is a path or the bytes of a file, not {type(source).__name__}")
     extensions.load()
@@ -62,6 +64,8 @@ def _import(
             from delegate.formats.onnx.model import import_onnx
 
         return import_onnx(file, size, path and path.parent, name, custom_ops)
+    if path and path.suffix.lower() in pytorch.SUFFIXES and start[4:] != b"TFL3":
+        raise ModelError(pytorch.ADVICE)
     content = file.read(size)
     if content[4:8] != b"TFL3" and (_NNEF.match(content) or (path and path.suffix == ".nnef")):
         return _import_nnef(content, path, name, custom_ops)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from delegate.ir.model import Operation
+from delegate.ir.scopes import own_name
 from delegate.ir.tensors import Operand
 from delegate.text import printable, quoted
 
@@ -15,9 +16,11 @@ class OriginalNode:
     id: int
     op: str
     name: str
+    module: str | None = None
+    source: str | None = None
 
     def __str__(self) -> str:
-        return describe(self.id, self.name, self.op)
+        return describe(self.id, self.name, self.op) + written_in(self.module, self.source)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -31,9 +34,15 @@ class Node:
     name: str
     operation: Operation[int]
     originals: tuple[OriginalNode, ...] = ()
+    module: str | None = None
+    """Its path in the program that made the model, such as encoder.layers.3.attn."""
+    source: str | None = None
+    """The line that made it, as file:line."""
 
     def __str__(self) -> str:
-        return describe(self.id, self.name, self.op) + came_from(self.originals)
+        return describe(self.id, self.name, self.op) + (
+            came_from(self.originals) or written_in(self.module, self.source)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,10 +100,15 @@ class Model:
     """The file, if it is a TFLite one. The constants are views of it."""
 
 
+def written_in(module: str | None, source: str | None) -> str:
+    """Where there is no line, the module comes from the name, and would only repeat it."""
+    return printable(f" in {module}" * bool(module) + f" at {source}") if source else ""
+
+
 def came_from(originals: Sequence[OriginalNode]) -> str:
     more = f" and {len(originals) - 3} more" if len(originals) > 3 else ""
     return f", from the original's {', '.join(map(str, originals[:3]))}{more}" if originals else ""
 
 
 def describe(node_id: int, name: str, op: str) -> str:
-    return f"node {node_id} {quoted(name)} ({printable(op)})"
+    return f"node {node_id} {quoted(own_name(name))} ({printable(op)})"

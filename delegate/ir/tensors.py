@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, final
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -23,6 +24,21 @@ DTYPES: dict[str, DType] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
+SMALL_TYPES: dict[str, int] = {
+    "bfloat16": 16,
+    "float8_e4m3fn": 8,
+    "float8_e4m3fnuz": 8,
+    "float8_e5m2": 8,
+    "float8_e5m2fnuz": 8,
+    "float8_e8m0fnu": 8,
+    "float4_e2m1fn": 4,
+    "int4": 4,
+    "uint4": 4,
+    "int2": 2,
+    "uint2": 2,
+}
+"""The bits of each type that values are stored in, and that only a CAST computes with."""
+DTYPES.update({name: np.dtype(getattr(ml_dtypes, name)) for name in SMALL_TYPES})
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` is slow
 MAX_RANK = 16
 MAX_TENSOR_BYTES = 2**30
@@ -189,3 +205,10 @@ def check_shape(shape: Shape, dtype: DType) -> None:
             f"{dtype}{format_shape(shape)} is above the limit of {MAX_TENSOR_BYTES:,} bytes"
             " for one tensor"
         )
+
+
+def widened(dtype: DType) -> DType:
+    """The ordinary type that holds every value of a small one."""
+    if (name := _NAMES[dtype]) not in SMALL_TYPES:
+        return dtype
+    return np.dtype("float32" if "float" in name else f"{name[:-1]}8")

@@ -78,6 +78,8 @@ class Op:
     """The inputs that have an entry for each axis of input 0."""
     all_inputs_are_data: ClassVar[bool] = False
     """Whether all inputs take the layout that it works in, and not input 0 alone."""
+    folds: ClassVar[bool] = True
+    """Whether the builder computes it at once if its inputs are constants."""
     parts: ClassVar[tuple[str, ...]] = ()
     """The ops that it decomposes into on a device that lacks it."""
 
@@ -123,6 +125,11 @@ class Op:
     def is_proportional(self) -> bool:
         """Whether scaling input 0 scales the result alike, so it can be left in whole steps."""
         return False
+
+    @property
+    def packed_types(self) -> tuple[str, ...]:
+        """The types that it unpacks from the bytes of an input."""
+        return ()
 
     def permuted(self, order: Sequence[int], *inputs: Operand | None) -> Op | None:
         """The op for data whose axes are in that order, if it commutes with a transpose.

@@ -101,7 +101,7 @@ class View(Op):
 class Reshape(View, name="RESHAPE"):
     """One entry of the new shape may be -1, for whatever dim remains."""
 
-    signatures = Signatures("T index -> T", T="any")
+    signatures = Signatures("T index -> T", T="any|small")
     shape_inputs = (1,)
 
     def infer(self, env: ShapeEnv, x: Operand, shape: Operand) -> Shape:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from delegate.ir.tensors import DTYPES
+from delegate.ir.tensors import DTYPES, SMALL_TYPES
 
 _QUANTIZED = ("qint8", "quint8", "qint16", "quint16")
 _PER_CHANNEL = tuple(f"{kind}/channel" for kind in _QUANTIZED)
@@ -18,7 +18,8 @@ GROUPS = {
     "index": ("int32", "int64"),
     "q8": ("qint8", "quint8"),
     "weights8": ("qint8", "qint8/channel"),
-    "any": (*DTYPES, *_QUANTIZED),
+    "small": tuple(SMALL_TYPES),
+    "any": (*(name for name in DTYPES if name not in SMALL_TYPES), *_QUANTIZED),
 }
 _KINDS = {*DTYPES, *_QUANTIZED, *_PER_CHANNEL}
 

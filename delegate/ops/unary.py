@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from delegate.ir.numerics import Rounding
-from delegate.ir.tensors import Array, DType, Operand, TensorType
+from delegate.ir.tensors import Array, DType, Operand, TensorType, widened
 from delegate.kernels import curves, integer_rules, plain, pointwise
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.pointwise import IntegerRule
@@ -220,7 +220,7 @@ class Cast(Elementwise, name="CAST"):
     """Converts stored values, ignoring scales. Floats are truncated and saturate; integers wrap."""
 
     reads_stored_values = True
-    signatures = Signatures("any -> any")
+    signatures = Signatures("any|small -> any|small")
     traces = True
 
     def compute(self, x: Array) -> Array:
@@ -236,6 +236,9 @@ class Cast(Elementwise, name="CAST"):
 
 
 def _converted(values: Array, dtype: DType) -> Any:
+    values = values.astype(widened(values.dtype), copy=False)
+    if widened(dtype) != dtype:
+        return values.real.astype(dtype)
     if dtype.kind != "c":
         values = values.real
     if values.dtype.kind != "f" or dtype.kind not in "iu":

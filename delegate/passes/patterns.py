@@ -19,6 +19,8 @@ from delegate.ops.base import Op
 from delegate.ops.elementwise import Add, Div, Mul, Sub
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.normalization import Softmax
+from delegate.ops.packed import BlockDequantize, BlockFullyConnected
+from delegate.ops.rearranging import Transpose
 from delegate.ops.reduction import Mean
 from delegate.ops.transformer import Attention, LayerNorm, Norm, RmsNorm
 from delegate.passes.groups import FusedGroup, fused_group
@@ -27,7 +29,7 @@ from delegate.passes.shape_inference import ShapeInference
 
 _Found = TypeVar("_Found")
 _Whole = tuple[Op, Sequence[Value | None]]
-_TELLTALES = (Mean, Softmax, unary.Erf, activations.Relu0To1)
+_TELLTALES = (Mean, Softmax, unary.Erf, activations.Relu0To1, BlockDequantize)
 """Each pattern holds one of these."""
 
 
@@ -220,7 +222,17 @@ def _attention(m: _Matcher, y: Value) -> _Whole:
     return m.first(lambda: m.pair(scores, Add, scaled), lambda: scaled(scores, None))
 
 
-_PATTERNS = (_keras_norm, _norm, _gelu, _hard_swish, _attention)
+def _packed_layer(m: _Matcher, y: Value) -> _Whole:
+    x, weights = m.op(y, BatchMatMul, transpose_a=False)[:2]
+    _need(weights.rank == 2)
+    if not m.passed[-1].attributes["transpose_b"]:
+        weights, order = m.op(weights, Transpose)
+        _need(order.values == [1, 0])
+    stored = list(map(_constant, m.op(weights, BlockDequantize)))
+    return BlockFullyConnected(**m.passed[-1].attributes), (x, *stored)
+
+
+_PATTERNS = (_packed_layer, _keras_norm, _norm, _gelu, _hard_swish, _attention)
 
 
 def find_patterns(inference: ShapeInference, live: Sequence[Node]) -> Iterator[FusedGroup]:

@@ -12,7 +12,8 @@ import numpy as np
 from delegate.device.protocol import Preference, Priority
 from delegate.errors import ConfigError
 from delegate.ir.graph import Model, Node
-from delegate.ops.names import all_op_names, answers_to
+from delegate.ir.scopes import is_within
+from delegate.ops.names import all_op_names, answers_to, ops_named
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.lowerings import Hybrid
 from delegate.text import nearest, quoted, suggestion
@@ -30,7 +31,7 @@ class Options:
     max_partitions: Annotated[int, msgspec.Meta(ge=0)] | None = None
     min_partition_nodes: Annotated[int, msgspec.Meta(ge=1)] = 1
     exclude: frozenset[str | int] = frozenset()
-    """Node ids, and op names in upper case."""
+    """Node ids, op names and module paths."""
     require_full: bool = False
     hybrid: Hybrid = "auto"
     on_error: OnError = "fallback"
@@ -53,9 +54,7 @@ class Options:
         is_several = np.iterable(exclude) and not isinstance(exclude, str | bytes)
         listed = exclude if is_several else [exclude]
         plain = {key: _plain(value) for key, value in given.items()}
-        plain["exclude"] = [
-            _plain(e.upper() if isinstance(e, str) else e) for e in listed if e is not None
-        ]
+        plain["exclude"] = [_plain(entry) for entry in listed if entry is not None]
         try:
             return msgspec.convert(plain, cls)
         except msgspec.ValidationError as error:
@@ -85,14 +84,21 @@ class Options:
                     raise ConfigError(
                         f"exclude: {model.name} has no node {entry}; its ids are below {len(used)}"
                     )
-            elif entry not in known:
-                advice = suggestion(entry, known.values())
-                raise ConfigError(f"exclude: there is no op {quoted(entry)}{advice}")
-            elif not any(_selects(entry, *pair) for pair in nodes):
+            elif any(_selects(entry, *pair) for pair in nodes):
+                continue
+            elif entry.upper() not in known:
+                modules = {node.module for _, node in nodes if node.module}
+                advice = suggestion(entry, [*known.values(), *modules])
+                if not set(entry) & set("./*?"):
+                    raise ConfigError(f"exclude: there is no op {quoted(entry)}{advice}")
+                warnings.warn(
+                    f"exclude: {model.name} has no module {quoted(entry)}{advice}", stacklevel=5
+                )
+            else:
                 present = {name for a, node in nodes for name in (node.op, *a.own_ops(node))}
                 near = ", ".join(map(quoted, nearest(entry, present, 3, cutoff=0)))
                 warnings.warn(
-                    f"exclude: {quoted(known[entry])} matches no node of {model.name};"
+                    f"exclude: {quoted(known[entry.upper()])} matches no node of {model.name};"
                     f" its nearest ops are {near}",
                     stacklevel=5,
                 )
@@ -101,7 +107,11 @@ class Options:
 def _selects(entry: str | int, inference: ShapeInference, node: Node) -> bool:
     if isinstance(entry, int):
         return entry == node.id
-    return answers_to(entry, node.op, inference.own_ops(node))
+    if answers_to(entry, node.op, inference.own_ops(node)):
+        return True
+    # The name of an op is never taken for that of a module.
+    modules = (node.module, *(each.module for each in node.originals))
+    return not ops_named(entry) and any(is_within(module, entry) for module in modules)
 
 
 def _plain(value: Any) -> Any:

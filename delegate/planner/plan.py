@@ -9,7 +9,8 @@ from typing import Any, Literal
 import msgspec
 
 from delegate.device.protocol import FloatPrecision, Reason, Rounding
-from delegate.ir.graph import OriginalNode, came_from, describe
+from delegate.ir.graph import OriginalNode, came_from, describe, written_in
+from delegate.ir.scopes import own_name
 from delegate.ir.tensors import format_shape
 from delegate.planner.placement import Placement
 from delegate.planner.search import Attempt
@@ -44,10 +45,18 @@ class PlannedNode:
     """Each way to run it that was refused, in order, with all the reasons."""
     originals: tuple[OriginalNode, ...] = ()
     """In an exported or fitted file, the nodes of the original model that it came from."""
+    module: str | None = None
+    """Its path in the program that made the model, or its name's scope."""
+    source: str | None = None
+    """The line that made it, as file:line."""
+
+    def title(self) -> str:
+        """How messages name it."""
+        whence = came_from(self.originals) or written_in(self.module, self.source)
+        return describe(self.id, self.name, self.op) + whence
 
     def __str__(self) -> str:
-        node = describe(self.id, self.name, self.op) + came_from(self.originals)
-        return f"{node}: {_why(self) or self.placement}"
+        return f"{self.title()}: {_why(self) or self.placement}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,7 +198,9 @@ def _node_rows(nodes: Sequence[PlannedNode]) -> Iterator[Sequence[str]]:
     lowered = any(node.lowering for node in nodes)
     yield "Node", "Op", "Name", "Output", "Placement", *["Lowering"] * lowered
     for node in nodes:
-        name = shortened(node.name, _LONGEST_NAME)
+        name = shortened(
+            node.module if node.source and node.module else own_name(node.name), _LONGEST_NAME
+        )
         shapes = " ".join(map(format_shape, node.output_shapes[:2])) + " ..." * (
             len(node.output_shapes) > 2
         )

@@ -62,6 +62,8 @@ def report(
                 ops=symbolic[graph.index].own_ops(node) if schedule else (),
                 name=node.name,
                 originals=node.originals,
+                module=node.module,
+                source=node.source,
                 placement=placement,
                 partitions=tuple(homes.get(node.id, ())),
                 reasons=tuple(reasons),

@@ -55,9 +55,13 @@ class Search:
         self._lacking: set[str] = set()
         self._declined: dict[Reason, None] = {}
         """Why rules did not apply, from those that say."""
-        self._waiting = [native]
+        self._waiting, first = [native], native.steps[0]
         self._is_converted = node.id in inference.decomposed
-        self._is_pattern = len(native.nodes) > 1 and native.steps[0].outputs[0].dtype.kind == "f"
+        self._is_pattern = (
+            len(native.nodes) > 1
+            and first.outputs[0].dtype.kind == "f"
+            and not first.definition.packed_types
+        )
         """If the op that was recognised is refused, the file's own nodes are the next way."""
         if hybrids := {
             step.outputs[0].key

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from delegate.device.client import checked
 from delegate.device.client.checked import Prepared
@@ -131,9 +132,10 @@ class Link:
         inputs: Sequence[Array],
         capture: Sequence[int] = (),
         deadline: Deadline | None = None,
+        **options: Any,
     ) -> Execution:
         self.check_usable()
-        return prepared.execute(inputs, capture, deadline=deadline)
+        return prepared.execute(inputs, capture, deadline=deadline, **options)
 
     def release(self, models: Iterable[Prepared]) -> None:
         """Frees each model once. A device that fails here has nothing more of ours to lose."""

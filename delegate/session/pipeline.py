@@ -1,10 +1,13 @@
 """One schedule, prepared: its partitions on the device and the rest on the CPU, run in order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import Protocol
+
+import numpy as np
 
 from delegate.errors import DelegateError, InputError, ModelError, OpError
 from delegate.ir.graph import Node
@@ -46,6 +49,8 @@ class Pipeline:
         """`partitions` has one for each of the schedule's."""
         self._steps = list(_steps(schedule, partitions))
         inference = schedule.inference
+        self._schedule, self._partitions = schedule, partitions
+        self._holding: tuple[dict[object, Sequence[int]], set[int]] | None = None
         last_readers = {index: step for step in self._steps for index in step.inputs}
         outputs = set(inference.graph.outputs)
         wanted = {index: inference.constant(index).data for index in {*outputs, *last_readers}}
@@ -57,6 +62,10 @@ class Pipeline:
     def run(self, batch: Sequence[Values], contexts: Sequence[RunContext]) -> list[Values]:
         """Each run's outputs, and maybe more. They may be read-only, or be the inputs."""
         runs = [inputs | self._constants for inputs in batch]
+        if carry := contexts[0].progress.carry:
+            self._holding = self._holding or self._holdable(carry)
+            contexts[0].progress.holds, others = self._holding
+            runs[0].update({index: np.asarray(runs[0][index]) for index in others})
         for step in self._steps:
             results = step.run(contexts, [[values[i] for i in step.inputs] for values in runs])
             for values, outputs in zip(runs, results, strict=True):
@@ -64,6 +73,29 @@ class Pipeline:
                 for index in step.spent:
                     del values[index]
         return runs
+
+    def _holdable(self, carry: Mapping[int, int]) -> tuple[dict[object, Sequence[int]], set[int]]:
+        """The carried outputs that go straight back into their own partition and nowhere else, and
+        the inputs that the rest become."""
+        holds: dict[object, Sequence[int]] = {}
+        others, inference = set(carry.values()), self._schedule.inference
+        reads = Counter(index for step in self._steps for index in step.inputs)
+        for lowered, partition in zip(self._schedule.partitions, self._partitions, strict=True):
+            converted = {(c.edge, c.position) for c in conversions(lowered, inference)}
+            inputs = {
+                i
+                for n, i in enumerate(lowered.inputs)
+                if reads[i] == 1 and ("input", n) not in converted
+            }
+            holds[partition] = [
+                n
+                for n, index in enumerate(lowered.outputs)
+                if carry.get(index) in inputs - {*inference.graph.outputs}
+                and not reads[index]
+                and ("output", n) not in converted
+            ]
+            others -= {carry[lowered.outputs[n]] for n in holds[partition]}
+        return holds, others
 
 
 def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Leg]:

@@ -1,11 +1,14 @@
 """One partition on a device, which finishes in this process whatever the device fails to run."""
 
+import math
 import threading
 import time
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from delegate.device.client.checked import Prepared
 from delegate.device.client.failures import (
@@ -16,6 +19,7 @@ from delegate.device.client.failures import (
     StillLostError,
 )
 from delegate.device.client.health import pause
+from delegate.device.client.held import Held, LoggedRun
 from delegate.device.protocol import Execution
 from delegate.errors import DelegateError, DeviceError, ResultCode
 from delegate.ir.graph import Graph
@@ -96,7 +100,12 @@ class Partition:
                     message = "the run has timed out, so the device was not called"
                     raise StillLostError(ResultCode.MISSED_DEADLINE_TRANSIENT, message)
                 prepared = self._prepared()
-                execution = self._link.execute(prepared, inputs, capture, progress.deadline)
+                hold = progress.holds.get(self)
+                execution = (
+                    self._holding(prepared, inputs, progress, hold)
+                    if hold
+                    else self._link.execute(prepared, inputs, capture, progress.deadline)
+                )
             except DeviceError as error:
                 if isinstance(error, DeadlineError):
                     progress.time_out()
@@ -130,6 +139,22 @@ class Partition:
                 break
         rest = list(zip(runs, progress, strict=True))[len(results) :]
         return results + [self.execute(inputs, (), own).outputs for inputs, own in rest]
+
+    def _holding(
+        self, prepared: Prepared, inputs: Sequence[Array], progress: Progress, hold: Sequence[int]
+    ) -> Execution:
+        """Asks the server to hold those outputs, and logs the run so that they can be had again."""
+        given: Sequence[object] = inputs
+        held = [x for x in given if isinstance(x, Held)]
+        logged = LoggedRun(inputs, lambda arrays: self._in_process(arrays, ()).outputs)
+        fetches = logged.should_fetch(sum(math.prod(x.shape) * x.dtype.itemsize for x in held))
+        execution = self._link.execute(
+            prepared, inputs, (), progress.deadline, hold=() if fetches else hold
+        )
+        for position, y in enumerate(list[object](execution.outputs)):
+            if isinstance(y, Held):
+                y.made_by, y.position = logged, position
+        return execution
 
     def _standing_in(
         self, inputs: Sequence[Array], capture: Sequence[int], progress: Progress, event: Fallback
@@ -174,7 +199,7 @@ class Partition:
             self._forget(prepared)
         if not self._target.options.may_fall_back:
             if error.code == ResultCode.BAD_DATA:
-                self._program.run(inputs)
+                self._in_process(inputs, ())
             raise blamed from None
         self._check_usable()
         unprepared = is_new and (prepared is None or isinstance(error, ReplayError))
@@ -199,7 +224,7 @@ class Partition:
             raise DelegateError("the Session is closed") from None
 
     def _in_process(self, inputs: Sequence[Array], capture: Sequence[int]) -> Execution:
-        outputs, captured = self._program.run(inputs, set(capture))
+        outputs, captured = self._program.run(list(map(np.asarray, inputs)), set(capture))
         return Execution(outputs, captured=captured)
 
     @cached_property

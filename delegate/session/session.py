@@ -1,6 +1,7 @@
 """Session: a model, prepared to run across a device and the CPU."""
 
 import threading
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -11,13 +12,16 @@ import numpy.typing as npt
 
 from delegate.errors import ConfigError, DelegateError, DeviceError, InputError
 from delegate.formats import ModelSource, load_model
+from delegate.formats.pytorch import as_file
 from delegate.host.custom import CustomOps
+from delegate.ir.dims import is_static
 from delegate.ir.graph import Signature
 from delegate.ir.tensors import Array
 from delegate.passes.host_ops import is_stateful
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.session.batching import run_in_batches
+from delegate.session.carry import Carry
 from delegate.session.delegate import Delegate
 from delegate.session.deployment import Deployment
 from delegate.session.fallbacks import Fallback, FallbackLog
@@ -57,6 +61,9 @@ class Session:
             `options` (the node's bytes) if it has such a parameter. It returns an array, or a list.
             Where the file gives an output no rank, the function is tried once on zeros, at load.
         max_loop_iterations: The most iterations that all the loops of one run may make together.
+        example_inputs: For a `torch.nn.Module`, which is exported on them.
+        carry: For an output, the input that it becomes in the next run. It is not returned, and
+            stays on the server where it can. The input starts empty, or as zeros, unless given.
     """
 
     def __init__(
@@ -69,6 +76,8 @@ class Session:
         max_shapes: ShapesByName | None = None,
         custom_ops: CustomOps | None = None,
         max_loop_iterations: int = MAX_LOOP_ITERATIONS,
+        example_inputs: Any = None,
+        carry: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(delegate, Delegate | None):
             raise ConfigError(
@@ -79,13 +88,15 @@ class Session:
         self._delegate = delegate  # an embedded server lives as long as its Delegate
         self._link = link = delegate._link if delegate else None
         planning = Planning(
-            load_model(model, custom_ops),
+            load_model(as_file(model, example_inputs), custom_ops),
             link.target if link else None,
             signature,
             input_shapes,
             max_shapes,
         )
         planning.check_runnable()
+        tensors = planning.inferences[planning.signature.graph].tensors
+        self._carry = Carry(carry, planning.signature, tensors) if carry else None
         runners: dict[int, Runner] = {}
         self._log = FallbackLog()
         deploy = partial(Deployment, link=link, log=self._log)
@@ -109,10 +120,12 @@ class Session:
         self._variables: dict[Hashable, Any] = {}
         self._most_iterations = max_loop_iterations
         stateful = any(is_stateful(inference.graph) for inference in planning.inferences.values())
-        self._turn = threading.RLock() if stateful else nullcontext()
+        self._turn = threading.RLock() if stateful or carry else nullcontext()
         self._reported: tuple[dict[int, Schedule], Plan] | None = None
         self._reporting = threading.RLock()
-        self._inputs, self._outputs = planning.interface()
+        self._inputs, outputs = planning.interface()
+        self._outputs = tuple(info for info in outputs if info.name not in (carry or ()))
+        self._holdable = self._holdable_pairs(planning)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -147,7 +160,7 @@ class Session:
     ) -> dict[str, Array]:
         """Takes a mapping, a list in input order, or one array. Results are the caller's own."""
         entry = self._entry(signature)
-        return self._run_one(entry, self._checked(entry, inputs))[0]
+        return self._run_one(entry, inputs)[0]
 
     def run_many(
         self, samples: Iterable[Inputs], *, signature: str | None = None
@@ -164,12 +177,17 @@ class Session:
             raise InputError(
                 f"run_many takes an iterable of samples, not a {type(samples).__name__}"
             )
-        given, done = (self._checked(entry, sample) for sample in samples), 0
-        graph = self._planning.model.graphs[entry.graph]
+        graph, done = self._planning.model.graphs[entry.graph], 0
         results: Iterator[_Result]
-        if graph.variables or any(map(is_on_host, graph.nodes)) or (link and not link.runs_many):
-            results = (self._run_one(entry, arrays) for arrays in given)
+        if (
+            self._carry
+            or graph.variables
+            or any(map(is_on_host, graph.nodes))
+            or (link and not link.runs_many)
+        ):
+            results = (self._run_one(entry, sample) for sample in samples)
         else:
+            given = (self._checked(entry, sample) for sample in samples)
             timeouts = (self._timeout, link and link.target.options.execute_timeout)
             seconds = min([_BATCH_SECONDS, *(limit / 20 for limit in timeouts if limit)])
             overlaps = bool(link and link.address)
@@ -195,23 +213,44 @@ class Session:
         )
 
     def _checked(self, entry: Signature, inputs: Inputs) -> Values:
-        if self._link:
-            self._link.check_usable()  # before any lock, which a fork may have copied while held
         return arrays_by_tensor(inputs, entry, self._planning.inferences[entry.graph].tensors)
 
-    def _run_one(self, entry: Signature, arrays: Values) -> _Result:
+    def _holdable_pairs(self, planning: Planning) -> dict[int, int]:
+        """The carried tensors that a server may hold: it must run the same model each time."""
+        inference = planning.inferences[planning.signature.graph]
+        is_fixed = all(
+            is_static(inference.tensors[index].shape) for index in inference.graph.inputs
+        )
+        is_plain = (is_fixed or not planning.per_shape) and not any(
+            map(is_on_host, inference.graph.nodes)
+        )
+        if not (self._carry and self._link and self._link.address and is_plain):
+            return {}
+        taken = Counter([*self._carry.rest.outputs.values(), *(a for a, _ in self._carry.pairs)])
+        return {output: target for output, target in self._carry.pairs if taken[output] == 1}
+
+    def _run_one(self, entry: Signature, inputs: Inputs) -> _Result:
         planning, runners = self._open()
+        carry = self._carry if entry == planning.signature else None
+        if self._link:
+            self._link.check_usable()  # before any lock, which a fork may have copied while held
         with self._turn:
+            arrays = (
+                carry.inputs(inputs, self._variables) if carry else self._checked(entry, inputs)
+            )
             graph = planning.model.graphs[entry.graph]
             setting = runners, self._variables, self._most_iterations
             watch = LookAhead(*setting, graph, arrays).on_iteration if self._looks_ahead else None
             run = Run(*setting, self._timeout, watch)
+            run.progress.carry = self._holdable if carry else {}
             values = run.execute(graph, arrays)
-            self._variables = run.variables
-        return _result(entry, values, run)
+            self._variables = run.variables | carry.kept(values) if carry else run.variables
+        return _result(carry.rest if carry else entry, values, run)
 
     def _run_batch(self, entry: Signature, batch: list[Values]) -> list[_Result]:
         _, runners = self._open()
+        if self._link:
+            self._link.check_usable()
         runs = [Run(runners, {}, 0, self._timeout) for _ in batch]
         return list(map(partial(_result, entry), runners[entry.graph].run_batch(batch, runs), runs))
 

@@ -19,6 +19,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from delegate import Delegate, Session, UnsupportedError
+from delegate.ir.tensors import widened
 from tests.support.exported import exported
 from tests.support.litert import LiteRt
 
@@ -116,6 +117,10 @@ def _compare(got, wanted, case):
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (
         f"{got.dtype}{got.shape} is not {wanted.dtype}{wanted.shape}"
     )
+    if got.dtype.name == "bfloat16":  # the tolerance of ONNX's own runner
+        np.testing.assert_allclose(got.astype("f"), wanted.astype("f"), 2**-6, case.atol)
+        return
+    got, wanted = (x.astype(widened(x.dtype)) for x in (got, wanted))
     if got.dtype.kind not in "fc":
         np.testing.assert_array_equal(got, wanted)
         return

@@ -17,8 +17,13 @@ KNOWN_FAILURES = {}
 """The cause of each core vector that fails, by name."""
 
 UNMAPPED = (
-    *("BOX_WITH_NMS_LIMIT", "GENERATE_PROPOSALS", "HEATMAP_MAX_KEYPOINT", "LSH_PROJECTION"),
-    *("RANDOM_MULTINOMIAL", "ROI_ALIGN", "ROI_POOLING"),
+    *(
+        "BOX_WITH_NMS_LIMIT of this kind",
+        "GENERATE_PROPOSALS",
+        "HEATMAP_MAX_KEYPOINT",
+        "LSH_PROJECTION",
+    ),
+    *("RANDOM_MULTINOMIAL", "ROI_ALIGN with unequal sampling", "ROI_POOLING"),
 )
 
 
@@ -69,7 +74,7 @@ def test_the_command_lists_each_failure_and_counts(tmp_path):
         write(
             tmp_path,
             vector("wrong", "ABS", X, Y),
-            vector("unmapped", "ROI_ALIGN", X, Y),
+            vector("unmapped", "ROI_POOLING", X, Y),
             vector("mistyped", "LOGICAL_NOT", X, Y),
             {},
             vector("right", "RELU", X, Y),
@@ -77,7 +82,7 @@ def test_the_command_lists_each_failure_and_counts(tmp_path):
     )
     assert done.stdout.splitlines() == [
         "wrong: output 0 is wrong in 1 of 2 elements: element 0 is 1.0, not 0.0",
-        "unmapped: ROI_ALIGN has no mapping",
+        "unmapped: ROI_POOLING has no mapping",
         "mistyped: refused: there is no LOGICAL_NOT from (float32) to (float32)",
         "line 4: cannot be translated: KeyError: 'name'",
         "1 passed, 4 failed",

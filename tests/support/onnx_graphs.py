@@ -19,7 +19,7 @@ class OnnxGraph:
 
     def op(self, op, *inputs, outputs=1, **attributes):
         names = [f"t{len(self.nodes)}_{i}" for i in range(outputs)]
-        given = [x if isinstance(x, str) else self._constant(x) for x in inputs]
+        given = [x or "" if isinstance(x, str | None) else self._constant(x) for x in inputs]
         self.nodes.append(helper.make_node(op, given, names, **attributes))
         return names[0] if outputs == 1 else names
 
@@ -27,6 +27,7 @@ class OnnxGraph:
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "graph", self._inputs, results, self._constants)
         opsets = [helper.make_opsetid("", self._opset)]
+        opsets += [helper.make_opsetid(d, 1) for d in {node.domain for node in self.nodes} if d]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
     def _constant(self, values):

@@ -7,16 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from delegate.device.client.checked import malformed
 from delegate.device.client.connection import Connection as Connection
 from delegate.device.client.constants import digest, upload
 from delegate.device.client.failures import LOST, Deadline, InterruptedStreamError, ReplayError
+from delegate.device.client.held import Held
 from delegate.device.client.stream import Stream
 from delegate.device.protocol import DeviceInfo, Execution, Verdict
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import encode_model
-from delegate.device.wire.tensors import encode_tensor, fits_a_message, in_runs
+from delegate.device.wire.tensors import decode_dtype, encode_tensor, fits_a_message, in_runs
 from delegate.errors import DeviceError, ModelError, ResultCode
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import MAX_TENSOR_BYTES, Array
@@ -87,19 +90,23 @@ class RemoteDevice:
         deadline: Deadline | None = None,
         **options: Any,
     ) -> Execution:
-        deadline, runs = (
-            deadline or Deadline("execute", self._execute_timeout),
-            options.get("runs", 0),
-        )
+        deadline = deadline or Deadline("execute", self._execute_timeout)
         _check_handle(handle)
         if not fits_a_message(inputs):
             message = f"the inputs are above the limit of {MAX_TENSOR_BYTES:,} bytes for one run"
             raise DeviceError(ResultCode.RESOURCE_EXHAUSTED_PERSISTENT, message)
         if capture and not all(0 <= index < len(handle.model.operands) for index in capture):
             raise DeviceError(ResultCode.BAD_DATA, "an operand to capture does not exist")
-        reply = _resent(self._execute, handle, inputs, capture, runs, deadline)
+        call = pb.Execute(capture=capture, runs=options.get("runs"), hold=options.get("hold"))
+        where, reply = _resent(self._execute, handle, inputs, call, deadline)
+
+        def held(tensor: pb.Tensor) -> Held:
+            if not call.hold:
+                raise ModelError("it holds an output that it was not asked to")
+            return Held(decode_dtype(tensor.dtype), tuple(tensor.shape), where, tensor.held)
+
         try:
-            return answers.decode_execution(_expect(reply, "executed").executed)
+            return answers.decode_execution(_expect(reply, "executed").executed, held)
         except ModelError as error:
             raise malformed(str(error)) from None
 
@@ -121,24 +128,24 @@ class RemoteDevice:
     def _execute(
         self,
         handle: _RemoteModel,
-        inputs: Sequence[Array],
-        capture: Sequence[int],
-        runs: int,
+        inputs: Sequence[Array | Held],
+        call: pb.Execute,
         deadline: Deadline,
-    ) -> pb.Reply:
+    ) -> tuple[object, pb.Reply]:
         if handle.is_gone:
             self._await_replay(handle, deadline)
-        request = pb.Request()
+        request = pb.Request(execute=call)
         stream, request.execute.handle = where = handle.where
-        request.execute.capture.extend(capture)
-        request.execute.runs = runs
         try:
             for array in inputs:
-                encode_tensor(array, request.execute.inputs.add())
+                if isinstance(array, Held) and array.where is where:
+                    request.execute.inputs.add(held=array.number)
+                else:
+                    encode_tensor(np.asarray(array), request.execute.inputs.add())
         except ModelError as error:
             raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
         try:
-            return stream.call(request, deadline)
+            return where, stream.call(request, deadline)
         except DeviceError as error:
             if error.code in (*LOST, ResultCode.BAD_STATE) and where is handle.where:
                 handle.dead = where

@@ -1,6 +1,6 @@
 """A device's answers and errors, to and from their wire form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar, cast, get_args
 
@@ -20,7 +20,7 @@ from delegate.device.protocol import (
     Verdict,
 )
 from delegate.device.wire.generated import accelerator_pb2 as pb
-from delegate.device.wire.tensors import decode_tensor, encode_tensor
+from delegate.device.wire.tensors import DTYPE_NUMBERS, decode_tensor, encode_tensor
 from delegate.errors import DeviceError, ResultCode
 from delegate.text import printable, quoted
 
@@ -110,17 +110,27 @@ def _record(kind: type[_Record], message: pb.Timing | pb.Cost) -> _Record:
     return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})
 
 
-def encode_execution(execution: Execution, message: pb.Executed) -> None:
+def encode_execution(
+    execution: Execution, message: pb.Executed, held: Mapping[int, int] | None = None
+) -> None:
+    """`held` has, by position, the numbers of the outputs that are not sent."""
     message.memory_plans = execution.memory_plans
-    for array in execution.outputs:
-        encode_tensor(array, message.outputs.add())
+    for position, array in enumerate(execution.outputs):
+        if held and position in held:
+            message.outputs.add(
+                dtype=DTYPE_NUMBERS[array.dtype], shape=array.shape, held=held[position]
+            )
+        else:
+            encode_tensor(array, message.outputs.add())
     for index, array in execution.captured.items():
         encode_tensor(array, message.captured[index])
 
 
-def decode_execution(message: pb.Executed) -> Execution:
+def decode_execution(
+    message: pb.Executed, held: Callable[[pb.Tensor], Any] = decode_tensor
+) -> Execution:
     return Execution(
-        [decode_tensor(tensor) for tensor in message.outputs],
+        [(held if tensor.held else decode_tensor)(tensor) for tensor in message.outputs],
         captured={index: decode_tensor(message.captured[index]) for index in message.captured},
         memory_plans=message.memory_plans,
     )

@@ -20,6 +20,7 @@ from delegate.formats.onnx.nodes import (
     decomposition_for,
     domain_of,
 )
+from delegate.formats.onnx.provenance import provenance
 from delegate.formats.onnx.tensors import declared_type, text
 from delegate.host.control_flow import Body
 from delegate.host.custom import Custom, CustomOps, with_options
@@ -180,7 +181,8 @@ class _Scope:
                 self._undeclared.update(self._problems.keys() & writes)
         except ModelError as error:
             raise ModelError(f"{describe(node_id, name, op_name)}: {error}") from None
-        return Node(node_id, op_name, name, Operation(op, tuple(reads), tuple(writes)))
+        operation = Operation(op, tuple(reads), tuple(writes))
+        return Node(node_id, op_name, name, operation, (), *provenance(node, name))
 
     def _body(self, proto: GraphProto, reads: list[int | None]) -> Body:
         """Appends what the graph captures to its caller's inputs."""

@@ -18,11 +18,14 @@ from delegate.formats.onnx import converters as converters
 from delegate.formats.onnx.registry import OnnxConverter, find_converter
 from delegate.formats.onnx.tensors import TensorProtoReader, text
 from delegate.host.control_flow import is_true
+from delegate.ir.tensors import widened
 from delegate.text import counted, printable, quoted
 
 FIRST_OPSET = 7
 MAX_NESTING = 16
+_MOST_UNROLLED = 256
 MAX_EXPANDED_NODES = 200_000
+_ON_SMALL_TYPES = ("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized")
 
 
 @dataclass(frozen=True)
@@ -87,9 +90,10 @@ def decomposition_for(node: NodeProto, library: Library) -> Decompose:
     schema = checked_schema(node, library)
     opset = library.opsets.get(domain, 1)
     if converter := find_converter(domain, op, opset):
-        return _converted(converter, node, opset, library.reader)
-    if not domain and op in ("Loop", "Scan"):
-        raise UnsupportedError(f"a {op} inside a function is not supported")
+        decompose = _converted(converter, node, opset, library.reader, has_schema=bool(schema))
+        return decompose if op in _ON_SMALL_TYPES else _widening(decompose, node, schema)
+    if not domain and op == "Loop":
+        raise UnsupportedError("a Loop inside a function is not supported")
     if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
         return _by_definition(schema, node, library)
     of = f" of the domain {printable(domain)}" if domain else ""
@@ -103,7 +107,7 @@ def checked_schema(node: NodeProto, library: Library) -> defs.OpSchema | None:
     if not domain and not 0 < opset <= defs.onnx_opset_version():
         raise UnsupportedError(f"opset {opset} is not one that onnx {onnx.__version__} knows")
     if (schema := _schema(op, opset, domain)) is None:
-        if domain:
+        if domain or find_converter(domain, op, opset):
             return None
         raise UnsupportedError(f"opset {opset} has no {printable(op)}")
     if not domain and opset < FIRST_OPSET:
@@ -162,7 +166,12 @@ def _schema(op: str, opset: int, domain: str) -> defs.OpSchema | None:
 
 
 def _converted(
-    converter: OnnxConverter, node: NodeProto, opset: int, reader: TensorProtoReader
+    converter: OnnxConverter,
+    node: NodeProto,
+    opset: int,
+    reader: TensorProtoReader,
+    *,
+    has_schema: bool,
 ) -> Decompose:
     parameters = converter.signature.parameters
     wanted = [position for position, name in enumerate(node.output) if name]
@@ -183,6 +192,11 @@ def _converted(
     def decompose(emit: Builder, *inputs: Value | None) -> list[Value]:
         try:
             results = converter.decompose(emit, *inputs[:given], **keywords)
+        except (TypeError, AttributeError) as error:
+            if has_schema:
+                raise
+            # No schema has checked which inputs and attributes it has.
+            raise UnsupportedError(f"this form of it is not supported: {error}") from None
         except (IndexError, ValueError, ArithmeticError) as error:
             # Decompositions index shapes and attributes freely, and a file may make those any
             # length.
@@ -192,6 +206,34 @@ def _converted(
         return [listed[position] for position in wanted if position < len(listed)]
 
     return decompose
+
+
+def _widening(decompose: Decompose, node: NodeProto, schema: defs.OpSchema | None) -> Decompose:
+    """Computes on small types in wider ones, and rounds each output that is to have such a type."""
+    takes, gives = (
+        ([x.type_str for x in side] for side in (schema.inputs, schema.outputs))
+        if schema
+        else (["T"], ["T"])
+    )
+    written = [
+        gives[min(position, len(gives) - 1)] for position, name in enumerate(node.output) if name
+    ]
+
+    def wide(emit: Builder, *inputs: Value | None) -> Any:
+        small = {
+            takes[min(i, len(takes) - 1)]: x.dtype
+            for i, x in enumerate(inputs)
+            if x and widened(x.dtype) != x.dtype
+        }
+        if not small:
+            return decompose(emit, *inputs)
+        results: Any = decompose(emit, *(x and emit.cast(x, widened(x.dtype)) for x in inputs))
+        return [
+            emit.cast(y, small.get(kind, y.dtype))
+            for y, kind in zip(results, written, strict=False)
+        ]
+
+    return wide
 
 
 def _without_trailing_gaps(names: Sequence[str]) -> int:
@@ -279,8 +321,9 @@ class _FunctionCall:
                 raise ModelError(
                     f"its function reads {quoted(unknown.pop())}, which nothing writes"
                 )
-            is_if = (domain_of(node.domain), node.op_type) == ("", "If")
-            step = self._choice(node, ready) if is_if else self._step(node)
+            nested = {("", "If"): self._choice, ("", "Scan"): self._unrolled}
+            make = nested.get((domain_of(node.domain), node.op_type))
+            step = make(node, ready) if make else self._step(node)
             steps.append((text(node.op_type), step, writes := list(filter(None, node.output))))
             ready.update(writes)
         if unknown := set(results) - ready:
@@ -300,6 +343,47 @@ class _FunctionCall:
         decompose: Callable[..., Any] = decomposition_for(node, self.library)
         reads = list(node.input)
         return lambda emit, values: decompose(emit, *map(values.get, reads))
+
+    def _unrolled(self, node: NodeProto, ready: Set[str]) -> _Block:
+        """A Scan in a function, forwards along the first axis, for a known number of steps."""
+        checked_schema(node, self.library)
+        if any(each.op_type == "Scan" for each in list(_with_nested([node]))[1:]):
+            raise UnsupportedError("a Scan inside a Scan inside a function is not supported")
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        if any(any(a.ints) for a in node.attribute):
+            raise UnsupportedError("a Scan inside a function must go forwards along axis 0")
+        graph, reads = attributes["body"].g, list(node.input)
+        carried, formals = (
+            len(reads) - attributes["num_scan_inputs"].i,
+            [x.name for x in graph.input],
+        )
+        constants = {tensor.name: self.library.reader.read(tensor) for tensor in graph.initializer}
+        body = self.block(
+            graph.node, {*ready, *constants, *formals}, [y.name for y in graph.output]
+        )
+
+        def run(emit: Builder, values: MutableMapping[str, Any]) -> list[Any]:
+            state, scanned = (
+                [values[name] for name in reads[:carried]],
+                [values[name] for name in reads[carried:]],
+            )
+            count = scanned[0].shape[0] if scanned and scanned[0].rank else None
+            if not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
+                raise UnsupportedError(
+                    f"a Scan inside a function needs from 1 to {_MOST_UNROLLED} steps"
+                )
+            own, rows = {name: emit.constant(data) for name, data in constants.items()}, []
+            for step in range(count):
+                given = [
+                    *state,
+                    *(emit.without_axis(emit.slice(x, 0, step, step + 1), 0) for x in scanned),
+                ]
+                results = body(emit, ChainMap(dict(zip(formals, given, strict=False)), own, values))
+                state = results[:carried]
+                rows.append([emit.unsqueeze(y, [0]) for y in results[carried:]])
+            return [*state, *(emit.concat(column, 0) for column in zip(*rows, strict=True))]
+
+        return run
 
     def _choice(self, node: NodeProto, ready: Set[str]) -> _Block:
         """A function is one node, so an If in it must be decided by shapes and constants."""

@@ -14,10 +14,25 @@ from delegate.formats.folder import is_inside
 from delegate.ir import dims
 from delegate.ir.allowance import Allowance
 from delegate.ir.dims import Dim
-from delegate.ir.tensors import DTYPES, Array, DType, TensorType, check_shape, format_shape
+from delegate.ir.tensors import (
+    DTYPES,
+    SMALL_TYPES,
+    Array,
+    DType,
+    TensorType,
+    check_shape,
+    format_shape,
+)
+from delegate.kernels.bit_packing import unpacked
 from delegate.text import quoted
 
-_RENAMED = {"float": "float32", "double": "float64"}
+_RENAMED = {
+    "float": "float32",
+    "double": "float64",
+    "float4e2m1": "float4_e2m1fn",
+    "float8e8m0": "float8_e8m0fnu",
+}
+_RENAMED |= {name.replace("_", ""): name for name in SMALL_TYPES}
 _TYPE_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
 _NO_NAME = re.compile(r"|\?|\*|-1|None")
 """What exporters write for unrelated dims."""
@@ -68,10 +83,12 @@ class TensorProtoReader:
         """`raw` has its bytes, if they were taken out of it."""
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         check_shape(shape, dtype)
+        count, bits = math.prod(shape), SMALL_TYPES.get(dtype.name, 8 * dtype.itemsize)
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
-                content = self._external(tensor, math.prod(shape) * dtype.itemsize)
-                array = np.frombuffer(content, dtype).reshape(shape)
+                raw = np.frombuffer(self._external(tensor, -(-count * bits // 8)), np.uint8)
+            if raw is not None and bits < 8:
+                array = unpacked(raw, bits, np.dtype(np.uint8))[:count].view(dtype).reshape(shape)
             elif raw is not None:
                 array = raw.view(dtype).reshape(shape)
             else:

@@ -6,22 +6,10 @@ import numpy as np
 
 from delegate.errors import ModelError
 from delegate.formats.tflite.schema import Table, schema
-from delegate.ir.tensors import Array, DType
+from delegate.ir.tensors import Array
 
 PACKED = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2)}
 """Constants of these types are held as that 8-bit type, and have so many bits in the file."""
-
-
-def packed(values: Array, bits: int) -> Array:
-    fields = np.pad(values.ravel().view(np.uint8) & (2**bits - 1), (0, -values.size % (8 // bits)))
-    shifted = fields.reshape(-1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
-    return np.asarray(np.bitwise_or.reduce(shifted, 1))
-
-
-def unpacked(raw: Array, bits: int, dtype: DType) -> Array:
-    """An 8-bit value for each field of `bits` bits. The low field of a byte comes first."""
-    at_the_top = raw[:, np.newaxis] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-    return np.asarray(at_the_top.view(dtype) >> (8 - bits)).ravel()
 
 
 def densified(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:

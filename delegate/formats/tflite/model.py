@@ -11,7 +11,7 @@ from delegate.formats.tflite.schema import OPERATORS, Table
 from delegate.formats.tflite.subgraph import Code, TfliteFile, import_subgraph
 from delegate.formats.tflite.tensors import TensorReader, text
 from delegate.host.custom import CustomOps
-from delegate.ir.graph import Graph, Model, Signature
+from delegate.ir.graph import Graph, Model, Node, OriginalNode, Signature
 from delegate.text import quoted
 
 MAX_NESTING = 16
@@ -56,7 +56,7 @@ class _Subgraphs:
             graph = import_subgraph(table, index, first_id, self._file)
             if self._originals:
                 pairs = zip(graph.nodes, self._originals[index], strict=True)
-                graph = replace(graph, nodes=tuple(replace(n, originals=o) for n, o in pairs))
+                graph = replace(graph, nodes=tuple(_with_originals(*pair) for pair in pairs))
             self._graphs[index] = graph
             self._callers.pop()
         for caller in self._callers[-1:]:
@@ -76,3 +76,10 @@ def _signature(definition: Table, graphs: Sequence[Graph]) -> Signature:
     if (index := definition.subgraphIndex) >= len(graphs):
         raise ModelError(f"the signature {quoted(text(definition.signatureKey))} has no graph")
     return Signature(index, inputs, outputs)
+
+
+def _with_originals(node: Node, originals: tuple[OriginalNode, ...]) -> Node:
+    """It has the module and the line of the first original that has any."""
+    known = (each for each in originals if each.module or each.source)
+    first = next(known, OriginalNode(0, "", ""))
+    return replace(node, originals=originals, module=first.module, source=first.source)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from delegate.errors import ModelError, UnsupportedError
+from delegate.formats.tflite.blockwise import on_blocks
 from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.schema import (
     NEWER_FIELDS,
@@ -15,11 +16,12 @@ from delegate.formats.tflite.schema import (
     snake_case,
 )
 from delegate.formats.tflite.source import Source
-from delegate.formats.tflite.tensors import TensorReader, ints, text
+from delegate.formats.tflite.tensors import Blocks, TensorReader, ints, text
 from delegate.host.custom import COMPILERS, Custom, CustomOps, with_options
 from delegate.host.resources import Variable
 from delegate.ir.graph import Graph, Node, describe
 from delegate.ir.model import Operation
+from delegate.ir.scopes import module_of
 from delegate.ir.tensors import Operand
 from delegate.ops.base import Op, UnknownOp
 from delegate.text import printable, quoted
@@ -64,6 +66,7 @@ class _SubgraphImporter:
         self._outputs = self._indices(ints(subgraph.outputs), "an output of the graph")
         self._tensors: list[Operand] = []
         self._problems: dict[int, str] = {}
+        self._tables, self._blocks = subgraph.tensors or [], dict[int, Blocks]()
         self._handles: dict[int | None, Variable] = {}
         self._ranked = [tensor.hasRank for tensor in subgraph.tensors or []]
         self._versions: dict[int, int] = {}
@@ -99,7 +102,15 @@ class _SubgraphImporter:
 
     def _read(self, index: int, tensor: Table, is_input: bool, is_written: bool) -> None:
         reader = self._file.reader
+        details = tensor.quantization and tensor.quantization.detailsType
         try:
+            if details == schema.QuantizationDetails.BlockwiseQuantization and not (
+                is_input or is_written
+            ):
+                operand, self._blocks[index] = reader.read_blocks(tensor, self._tables)
+                self._tensors.append(operand)
+                self._problems[index] = f"tensor {quoted(operand.name)} has blockwise quantization"
+                return
             self._tensors.append(reader.read(tensor, is_input=is_input, is_written=is_written))
         except UnsupportedError as error:
             self._tensors.append(reader.placeholder(tensor))
@@ -117,7 +128,13 @@ class _SubgraphImporter:
         outputs = self._indices(ints(operator.outputs), f"an output of node {node_id}")
         name = self._tensors[outputs[0]].name if outputs else ""
         try:
-            return Node(node_id, code.name, name, self._operation(operator, code, outputs))
+            return Node(
+                node_id,
+                code.name,
+                name,
+                self._operation(operator, code, outputs),
+                module=module_of(name),
+            )
         except ModelError as error:
             raise ModelError(f"{describe(node_id, name, code.name)}: {error}") from None
 
@@ -152,8 +169,12 @@ class _SubgraphImporter:
             if code.is_custom:
                 raise UnsupportedError(_no_custom_kernel(code.name))
             raise UnsupportedError(f"there is no kernel for {code.name}")
-        for index in (*source.inputs, *source.outputs):
-            if index in self._problems:
+        blocks = (
+            self._blocks.get(source.inputs[1] or 0) if source.input(1) and not function else None
+        )
+        blocks = blocks if code.name in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") else None
+        for position, index in enumerate((*source.inputs, *source.outputs)):
+            if index in self._problems and not (blocks and position == 1):
                 raise UnsupportedError(self._problems[index])
         if function:
             options = self._custom_options(operator) if code.is_custom else _fields(operator)
@@ -173,7 +194,8 @@ class _SubgraphImporter:
             source.options = self._custom_options(operator)
         elif converter.options:
             source.options = _options(operator, TABLES[converter.options])
-        return converter.convert(source)
+        op = converter.convert(source)
+        return on_blocks(op, source, blocks) if blocks else op
 
     def _custom_options(self, operator: Table) -> bytes:
         if (start := operator.largeCustomOptionsOffset) > 1:  # stored after the flatbuffer

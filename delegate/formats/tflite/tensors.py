@@ -1,18 +1,29 @@
 """Reads a TFLite tensor: its type, its quantization and its constant data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from delegate.errors import ModelError, UnsupportedError
-from delegate.formats.tflite.compression import PACKED, densified, unpacked
+from delegate.formats.tflite.compression import PACKED, densified
 from delegate.formats.tflite.schema import NEWER_FIELDS, TENSOR_TYPES, Table
 from delegate.ir import dims
 from delegate.ir.allowance import Allowance
 from delegate.ir.dims import Dim
-from delegate.ir.tensors import DTYPES, MAX_RANK, Array, DType, Operand, Quantization, TensorType
+from delegate.ir.tensors import (
+    DTYPES,
+    MAX_RANK,
+    SMALL_TYPES,
+    Array,
+    DType,
+    Operand,
+    Quantization,
+    TensorType,
+)
+from delegate.kernels.bit_packing import unpacked
 
 
 def text(raw: bytes | None) -> str:
@@ -21,6 +32,16 @@ def text(raw: bytes | None) -> str:
 
 def ints(vector: Array | None) -> list[int]:
     return [] if vector is None else list(np.asarray(vector).tolist())
+
+
+class Blocks(NamedTuple):
+    """How packed rows are read. The last two are tensors."""
+
+    element: Any
+    depth: int
+    block_size: int
+    scales: int
+    zero_points: int | None
 
 
 class TensorReader:
@@ -41,7 +62,7 @@ class TensorReader:
         bits, source_type = 0, type_name
         if type_name in PACKED and not varies:
             type_name, bits = PACKED[type_name]
-        if type_name not in DTYPES:
+        if type_name not in DTYPES or type_name in PACKED:
             raise UnsupportedError(f"is of type {type_name}")
         if tensor.sparsity is not None and varies:
             raise UnsupportedError("is sparse, and not a constant")
@@ -61,6 +82,32 @@ class TensorReader:
             return Operand(kind, None, name)
         shape = tuple(self._dim_sizes(tensor, kind, "d" if is_input else "t"))
         return Operand(kind.with_shape(shape), None, name, None if shape == stored else stored)
+
+    def read_blocks(self, tensor: Table, others: Sequence[Table]) -> tuple[Operand, Blocks]:
+        """A constant matrix with blockwise quantization, as rows of packed bytes."""
+        details, shape = tensor.quantization.details, self._stored_shape(tensor)
+        element: Any = TENSOR_TYPES.get(tensor.type, "").lower()
+        bits = SMALL_TYPES.get(element, 8)
+        is_plain = (
+            details.blockShape is None and tensor.sparsity is None and not details.has_newer_fields
+        )
+        if (
+            element not in (*PACKED, "int8")
+            or len(shape) != 2
+            or shape[1] * bits % 8
+            or not is_plain
+        ):
+            raise UnsupportedError("has blockwise quantization of a form that is not supported")
+        if not (
+            0 <= details.scales < len(others)
+            and details.zeroPoints < len(others)
+            and details.blockSize > 0
+        ):
+            raise ModelError("its blocks have no scales, or no size")
+        kind = TensorType(DTYPES["uint8"], (shape[0], shape[1] * bits // 8))
+        points = details.zeroPoints if details.zeroPoints >= 0 else None
+        blocks = Blocks(element, shape[1], details.blockSize, details.scales, points)
+        return Operand(kind, self._data(tensor, kind, 0), text(tensor.name)), blocks
 
     def placeholder(self, tensor: Table) -> Operand:
         """Stands for a tensor that only unsupported nodes can touch."""
@@ -124,7 +171,7 @@ class TensorReader:
 
 def _quantization(given: Table, dtype: DType, shape: tuple[int, ...]) -> Quantization | None:
     if given is not None and given.detailsType:
-        raise UnsupportedError("has blockwise or custom quantization")
+        raise UnsupportedError("has a custom quantization")
     if given is None or given.scale is None or not len(given.scale) or dtype.kind not in "iu":
         return None
     scales, zero_points = tuple(given.scale.tolist()), tuple(ints(given.zeroPoint)) or (0,)

@@ -13,7 +13,7 @@ from delegate.builder.network import Control, Network
 from delegate.builder.value import Value
 from delegate.errors import ConfigError
 from delegate.formats.tflite import op_map
-from delegate.formats.tflite.compression import PACKED, packed
+from delegate.formats.tflite.compression import PACKED
 from delegate.formats.tflite.flatbuffer import stream
 from delegate.formats.tflite.operators import CONVERTERS
 from delegate.formats.tflite.operators.recurrent import STATE_INPUTS
@@ -24,6 +24,7 @@ from delegate.ir import dims
 from delegate.ir.graph import OriginalNode
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand, Quantization, TensorType
+from delegate.kernels.bit_packing import packed
 from delegate.ops.detection import DetectionPostprocess
 from delegate.text import quoted
 

@@ -12,6 +12,7 @@ from delegate.ops.normalization import Softmax
 from delegate.ops.reduction import Mean
 from delegate.ops.transformer import Attention, LayerNorm, Norm
 from delegate.ops.unary import Erf, Rsqrt, Softplus
+from delegate.passes.composites import DefinedComposite
 from delegate.planner.lowerings.registry import lowers
 
 
@@ -55,3 +56,9 @@ def gelu(emit: Builder, x: Value) -> Value | None:
 @lowers(Mish, name="decompose")
 def mish(emit: Builder, x: Value) -> Value | None:
     return None if x.operand.is_quantized else x * emit(Tanh(), emit(Softplus(), x))
+
+
+@lowers(DefinedComposite, name="decompose")
+def composite(emit: Builder, *inputs: Value) -> list[Value]:
+    assert isinstance(emit.source, DefinedComposite)
+    return emit.source.inlined(emit, inputs)

@@ -10,6 +10,7 @@ import msgspec
 
 from delegate.errors import ConfigError
 from delegate.files import TRACE
+from delegate.ir.scopes import own_name
 from delegate.text import counted, printable, shortened, table
 
 FORMAT_VERSION = 1
@@ -153,7 +154,7 @@ def _node_rows(nodes: Sequence[EstimatedNode], total: int) -> Iterator[Sequence[
         yield (
             str(node.id),
             node.op,
-            shortened(node.name, _LONGEST_NAME),
+            shortened(own_name(node.name), _LONGEST_NAME),
             str(node.partition),
             f"{node.estimated_cycles:,}",
             f"{node.estimated_cycles / max(total, 1):.1%}",

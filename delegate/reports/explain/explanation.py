@@ -1,9 +1,11 @@
 """Plans a model, and works out why nodes are off the device and what to fix first."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from delegate.device.protocol import Reason
 from delegate.formats import ModelSource
+from delegate.formats.pytorch import as_file
 from delegate.host.custom import CustomOps
 from delegate.planner import workload
 from delegate.reports.explain.blockers import rank
@@ -24,10 +26,13 @@ def explain(
     signature: str | None = None,
     input_shapes: ShapesByName | None = None,
     custom_ops: CustomOps | None = None,
+    example_inputs: Any = None,
 ) -> Explanation:
     """Where each node would run and why. Nothing is prepared or run. None stands for the CPU."""
     target = target_of(delegate)
-    planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
+    planning = Planning(
+        load_uncompiled(as_file(model, example_inputs), custom_ops), target, signature, input_shapes
+    )
     schedules = planning.schedules()
     plan, work = planning.report(schedules), workload.node_work(schedules.values())
     reasons = {

@@ -9,9 +9,11 @@ import msgspec
 
 from delegate.device.protocol import Reason
 from delegate.errors import ConfigError
-from delegate.ir.graph import came_from, describe
+from delegate.ir.graph import written_in
+from delegate.ir.scopes import own_name
 from delegate.ir.tensors import format_shape
 from delegate.planner.plan import FORMAT_VERSION, Plan, PlannedNode, PlannedOperation
+from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.wiring import Wiring
 from delegate.text import counted, printable, quoted, suggestion, table
 
@@ -50,6 +52,14 @@ class Blocker:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModuleShare:
+    module: str | None
+    nodes: tuple[int, ...]
+    off_device: tuple[int, ...]
+    work: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Quantizing:
     """The advice for a float model on a device that takes integers."""
 
@@ -80,8 +90,7 @@ class NodeTrail:
 
     def __str__(self) -> str:
         node = self.node
-        named = describe(node.id, node.name, node.op) + came_from(node.originals)
-        lines = [f"{named}, with {self.device}"]
+        lines = [f"{node.title()}, with {self.device}"]
         shapes = " ".join(map(format_shape, node.output_shapes)) or "none"
         lines.append(f"Subgraph {node.subgraph}. Output: {shapes}")
         for number, attempt in enumerate(node.tried, 1):
@@ -152,10 +161,33 @@ class Explanation:
         return {
             **self.plan.to_dict(),
             "summary": summary,
+            "modules": _plain(self.modules()),
             **{key: _plain(getattr(self, key)) for key in found},
         }
 
-    def text(self, *, every_node: bool = False) -> str:
+    def modules(self) -> list[ModuleShare]:
+        """In the order of the model. A node counts for its innermost module alone."""
+        members: dict[str, list[PlannedNode]] = {}
+        for node in self.plan.nodes:
+            if node.placement != "folded":
+                members.setdefault(node.module or "", []).append(node)
+        return [
+            ModuleShare(
+                module=module or None,
+                nodes=tuple(n.id for n in nodes),
+                off_device=tuple(n.id for n in nodes if n.placement in OFF_DEVICE),
+                work=sum(self.node_work[n.id] for n in nodes),
+            )
+            for module, nodes in members.items()
+        ]
+
+    def _module_rows(self) -> Iterator[Sequence[str]]:
+        yield "Module", "Nodes", "Work", "Off the device"
+        for each in self.modules():
+            off = self._named(each.off_device) if each.off_device else ""
+            yield each.module or "(top)", f"{len(each.nodes):,}", share(each.work, self.work), off
+
+    def text(self, *, every_node: bool = False, by_module: bool = False) -> str:
         """The findings, and the plan's tables if the model is small or `every_node` is set."""
         plan = self.plan
         lines = [*[str(self.quantizing)] * bool(self.quantizing), plan.summary()]
@@ -166,6 +198,8 @@ class Explanation:
                 f" {counted(self.crossing_bytes, 'byte')} cross in a run."
             )
         lines += [*plan.cautions(), *self._group_lines(), *self._blocker_lines()]
+        if by_module:
+            return "\n".join([*lines, "", *table(self._module_rows())])
         if every_node or (len(plan.nodes) <= _SMALL_MODEL and not self.quantizing):
             return "\n".join([*lines, *plan.details()])
         if inexact := [node.id for node in plan.nodes if not node.exact]:
@@ -183,7 +217,13 @@ class Explanation:
         """Such as: 3 TANH, 1 ADD (nodes 2, 5, 7, ...)."""
         ops = Counter(self.plan.nodes[i].op for i in ids).most_common()
         kinds = _some([f"{count:,} {_short(op, 32)}" for op, count in ops])
-        return f"{kinds} (node{'s' * (len(ids) > 1)} {_some(list(map(str, ids)))})"
+        places = {
+            written_in(n.module, n.source).strip(): None
+            for n in map(self.plan.nodes.__getitem__, ids)
+            if n.source
+        }
+        where = f" {_some(list(places))}" * bool(places)
+        return f"{kinds} (node{'s' * (len(ids) > 1)} {_some(list(map(str, ids)))}){where}"
 
     def _group_lines(self) -> Iterator[str]:
         if self.reason_groups:
@@ -237,7 +277,10 @@ class SideBySide:
         lines = table(zip(labels, *map(_column, self.explanations), strict=True))
         rows = list(zip(*(plan.nodes for plan in plans), strict=True))
         if every_node or len(rows) <= _SMALL_MODEL:
-            cells = ((str(r[0].id), r[0].op, _short(r[0].name, 48), *map(_where, r)) for r in rows)
+            cells = (
+                (str(r[0].id), r[0].op, _short(own_name(r[0].name), 48), *map(_where, r))
+                for r in rows
+            )
             lines += ["", *table([("Node", "Op", "Name", *names), *cells])]
         else:
             lines += ["", *table([("Op", "Nodes", *names), *_by_op(rows)])]

@@ -41,6 +41,17 @@ class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FLOAT64: _ClassVar[DataType]
     COMPLEX64: _ClassVar[DataType]
     COMPLEX128: _ClassVar[DataType]
+    BFLOAT16: _ClassVar[DataType]
+    FLOAT8_E4M3FN: _ClassVar[DataType]
+    FLOAT8_E4M3FNUZ: _ClassVar[DataType]
+    FLOAT8_E5M2: _ClassVar[DataType]
+    FLOAT8_E5M2FNUZ: _ClassVar[DataType]
+    FLOAT8_E8M0FNU: _ClassVar[DataType]
+    FLOAT4_E2M1FN: _ClassVar[DataType]
+    INT4: _ClassVar[DataType]
+    UINT4: _ClassVar[DataType]
+    INT2: _ClassVar[DataType]
+    UINT2: _ClassVar[DataType]
 NO_ERROR: ResultCode
 OUT_OF_MEMORY: ResultCode
 INCOMPLETE: ResultCode
@@ -71,6 +82,17 @@ FLOAT32: DataType
 FLOAT64: DataType
 COMPLEX64: DataType
 COMPLEX128: DataType
+BFLOAT16: DataType
+FLOAT8_E4M3FN: DataType
+FLOAT8_E4M3FNUZ: DataType
+FLOAT8_E5M2: DataType
+FLOAT8_E5M2FNUZ: DataType
+FLOAT8_E8M0FNU: DataType
+FLOAT4_E2M1FN: DataType
+INT4: DataType
+UINT4: DataType
+INT2: DataType
+UINT2: DataType
 
 class ListDevicesRequest(_message.Message):
     __slots__ = ()
@@ -257,16 +279,18 @@ class Prepared(_message.Message):
     def __init__(self, handle: _Optional[int] = ...) -> None: ...
 
 class Execute(_message.Message):
-    __slots__ = ("handle", "inputs", "capture", "runs")
+    __slots__ = ("handle", "inputs", "capture", "runs", "hold")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
     handle: int
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     capture: _containers.RepeatedScalarFieldContainer[int]
     runs: int
-    def __init__(self, handle: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., capture: _Optional[_Iterable[int]] = ..., runs: _Optional[int] = ...) -> None: ...
+    hold: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, handle: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., capture: _Optional[_Iterable[int]] = ..., runs: _Optional[int] = ..., hold: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Executed(_message.Message):
     __slots__ = ("outputs", "captured", "memory_plans")
@@ -401,11 +425,13 @@ class AttributeList(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Attribute, _Mapping]]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data")
+    __slots__ = ("dtype", "shape", "data", "held")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     dtype: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    held: int
+    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., held: _Optional[int] = ...) -> None: ...

@@ -3,6 +3,7 @@
 import math
 from functools import reduce
 
+import ml_dtypes
 import numpy as np
 
 from delegate.builder.builder import Builder
@@ -11,7 +12,8 @@ from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts, one_of
 from delegate.formats.onnx.tensors import element_type
-from delegate.ops import Op, activations, elementwise, logic, unary
+from delegate.ir.tensors import DType
+from delegate.ops import Op, activations, elementwise, indexing, logic, unary
 from delegate.ops.indexing import Gather
 from delegate.ops.quantization import Bitcast
 
@@ -173,15 +175,32 @@ def gelu(emit: Builder, x: Value, *, approximate: str = "none") -> Value:
 
 @converts("Cast")
 def cast(emit: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The last two attributes concern only the 8-bit floats, which we lack."""
-    return emit.cast(x, element_type(to))
+    return narrowed(emit, x, element_type(to), saturate=bool(saturate), round_mode=round_mode)
 
 
 @converts("CastLike")
 def cast_like(
     emit: Builder, x: Value, other: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    return emit.cast(x, other.dtype)
+    return narrowed(emit, x, other.dtype, saturate=bool(saturate), round_mode=round_mode)
+
+
+def narrowed(
+    emit: Builder, x: Value, dtype: DType, *, saturate: bool, round_mode: str = "up"
+) -> Value:
+    """A cast. To a float of 8 bits, it may first clip to that type's range."""
+    if not dtype.name.startswith("float8") or x.dtype == dtype:
+        return emit.cast(x, dtype)
+    x, limits = emit.cast(x, np.float32), ml_dtypes.finfo(dtype)
+    is_power = dtype.name == "float8_e8m0fnu"
+    if saturate:
+        x = clip(emit, x, x.like(float(limits.min)), x.like(float(limits.max)))
+    if is_power and one_of("round_mode", round_mode, "up", "down", "nearest") != "nearest":
+        bits = emit(Bitcast(width=4), x, like=np.int32) + (2**23 - 1) * (round_mode == "up")
+        exponent = emit(elementwise.FloorDiv(), bits, bits.like(2**23))
+        places = emit.constant(np.arange(256, dtype=np.uint8).view(dtype), np.float32)
+        x = emit(indexing.Gather(), places, emit.cast(emit.cast(exponent, np.uint8), np.int32))
+    return emit.cast(x, dtype)
 
 
 @converts("BitCast")

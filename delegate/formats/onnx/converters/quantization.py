@@ -1,32 +1,38 @@
 """Quantization, and the products of integers.
 
 ONNX's tensors have no scales: each node that reads integers says what they mean. Where it says so
-with constants, a decomposition uses QUANTIZE and DEQUANTIZE, which graph/fusion.py can join to the
+with constants, a decomposition uses QUANTIZE and DEQUANTIZE, which QDQ fusion can join to the
 op between them. Otherwise it spells out the arithmetic.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
+import ml_dtypes
 import numpy as np
 
 from delegate.builder.builder import Builder
 from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
+from delegate.formats.onnx.converters.elementwise import narrowed
 from delegate.formats.onnx.converters.products import mat_mul
 from delegate.formats.onnx.converters.sliding import conv
 from delegate.formats.onnx.registry import converts
 from delegate.formats.onnx.tensors import element_type
 from delegate.ir import dims
 from delegate.ir.shape_env import resolve_axis
-from delegate.ir.tensors import DType, Quantization, TensorType
+from delegate.ir.tensors import SMALL_TYPES, DType, Quantization, TensorType, widened
+from delegate.kernels.bit_packing import packed_rows
 from delegate.ops import elementwise, indexing, logic, reduction, unary
+from delegate.ops.packed import BlockDequantize, Element
 from delegate.ops.quantization import Dequantize, Quantize
 
 _EXACT_IN_FLOAT32 = 2**24
 
 
+@converts("QuantizeLinear", domain="com.microsoft")
 @converts("QuantizeLinear")
 def quantize(
     emit: Builder,
@@ -40,18 +46,20 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    """`saturate` concerns only 8-bit floats."""
     named = element_type(output_dtype) if output_dtype else None
     dtype = zero_point.dtype if zero_point else named or np.dtype(np.uint8)
     if output_dtype and named != dtype:
         raise OpError(f"output_dtype is {named}, but the zero point is {dtype}")
-    if dtype.kind not in "iu" or dtype.itemsize > 2:
+    if widened(dtype).kind not in "iuf" or dtype.itemsize > 2 or dtype == np.float16:
         raise UnsupportedError(f"quantizing to {dtype} is not supported")
-    real = element_type(precision) if precision else scale.dtype
+    real = widened(element_type(precision) if precision else scale.dtype)
     if real.kind != "f":
         raise UnsupportedError(f"a division by the scale in {real} is not supported")
     x, scale = emit.cast(x, real), emit.cast(scale, real)
-    fixed = None if block_size else _quantization(x, scale, zero_point, axis)
+    zero_point = zero_point and emit.cast(zero_point, widened(dtype))
+    fixed = (
+        None if block_size or widened(dtype) != dtype else _quantization(x, scale, zero_point, axis)
+    )
     if fixed and fixed.axis is None:
         y = emit(Quantize(round_even=True), x, like=TensorType(dtype, (), fixed))
         return emit.relabel(y, None)
@@ -59,9 +67,13 @@ def quantize(
     if real == np.float16:  # kernels compute in float32, so the quotient is rounded by a cast
         steps = emit.cast(emit.cast(steps, np.float32), np.float16)
     offset = zero_point and _spread(emit, zero_point, x, axis, block_size)
+    if widened(dtype).kind == "f":
+        steps = emit.cast(steps, np.float32)
+        return narrowed(emit, steps + offset if offset else steps, dtype, saturate=bool(saturate))
     return _saturated(emit, steps, offset, dtype)
 
 
+@converts("DequantizeLinear", domain="com.microsoft")
 @converts("DequantizeLinear")
 def dequantize(
     emit: Builder,
@@ -74,16 +86,52 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     real = element_type(output_dtype) if output_dtype else scale.dtype
-    if x.dtype.kind not in "iu" or x.dtype.itemsize > 4 or real.kind != "f":
+    is_small = x.dtype.name in SMALL_TYPES
+    if not (is_small or x.dtype.kind in "iu") or x.dtype.itemsize > 4 or widened(real).kind != "f":
         raise UnsupportedError(f"dequantizing {x.dtype} to {real} is not supported")
     _check_zero_point(x, zero_point)
-    fixed = None if block_size else _quantization(x, scale, zero_point, axis)
+    stored, scale = x.dtype.name, emit.cast(scale, widened(scale.dtype))
+    zero_point = zero_point and emit.cast(zero_point, widened(x.dtype))
+    if weights := _kept_packed(emit, x, scale, zero_point, axis, block_size):
+        return emit.cast(weights, real)
+    x = emit.cast(x, widened(x.dtype))
+    fixed = None if block_size or x.dtype.kind == "f" else _quantization(x, scale, zero_point, axis)
+    if fixed and is_small:
+        fixed = replace(fixed, source_type=stored)
     is_activation = fixed and fixed.axis is None and x.dtype.itemsize <= 2
     if fixed and (is_activation or x.is_constant):
         return emit.cast(emit(Dequantize(), emit.relabel(x, fixed)), real)
     centred = _centred(emit, x, zero_point and _spread(emit, zero_point, x, axis, block_size))
     factor = emit.cast(_spread(emit, scale, x, axis, block_size), np.float32)
     return emit.cast(emit.cast(centred, np.float32) * factor, real)
+
+
+def _kept_packed(
+    emit: Builder, x: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int
+) -> Value | None:
+    """A constant matrix that no tensor's type can describe: in blocks, or of small floats."""
+    element: Any = x.dtype.name
+    if x.rank != 2 or x.data is None or not x.data.size or element not in get_args(Element):
+        return None
+    if not (block_size > 0 or "float" in element) or not scale.is_constant:
+        return None
+    # Rows run along the blocks, or else across the axis that has the scales.
+    along = resolve_axis(axis, 2) if block_size else 1 - resolve_axis(axis, 2)
+    rows = np.moveaxis(x.data, along, 1)
+    op = BlockDequantize(
+        element=element, depth=rows.shape[1], block_size=block_size or rows.shape[1]
+    )
+
+    def by_row(c: Value) -> Value:
+        if c.rank == 2:
+            return emit.move_axis(c, along, 1)
+        return emit.broadcast(emit.reshape(c, (-1, 1)), (len(rows), op.blocks))
+
+    data = emit.constant(packed_rows(rows, SMALL_TYPES.get(element, 8)))
+    points = zero_point and emit.cast(
+        zero_point, scale.dtype if "float" in element else zero_point.dtype
+    )
+    return emit.move_axis(emit(op, data, by_row(scale), points and by_row(points)), 1, along)
 
 
 @converts("DynamicQuantizeLinear")
@@ -267,13 +315,13 @@ def _check_zero_point(x: Value, zero_point: Value | None) -> None:
 
 def _centred(emit: Builder, x: Value, zero_point: Value | None) -> Value:
     _check_zero_point(x, zero_point)
-    wide = emit.cast(x, np.int32)
-    return wide - emit.cast(zero_point, np.int32) if zero_point else wide
+    wide = emit.cast(x, np.float32 if x.dtype.kind == "f" else np.int32)
+    return wide - emit.cast(zero_point, wide.dtype) if zero_point else wide
 
 
 def _saturated(emit: Builder, steps: Value, zero_point: Value | None, dtype: DType) -> Value:
     """Rounds with ties to even, and then adds the zero point."""
-    steps, limits = emit(unary.Round(), emit.cast(steps, np.float32)), np.iinfo(dtype)
+    steps, limits = emit(unary.Round(), emit.cast(steps, np.float32)), ml_dtypes.iinfo(dtype)
     if zero_point:
         steps += emit.cast(zero_point, np.float32)
     steps = emit(elementwise.Maximum(), steps, steps.like(limits.min))

@@ -1,14 +1,23 @@
 """Converters for control flow and resource variables."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+
+from flatbuffers import flexbuffers
 
 from delegate.errors import ModelError
 from delegate.formats.tflite.registry import converts
 from delegate.formats.tflite.source import Source
+from delegate.formats.tflite.tensors import text
 from delegate.host import control_flow, resources
 from delegate.host.control_flow import Body
-from delegate.ir.tensors import DType
+from delegate.ir.tensors import Array, DType
 from delegate.ops import Op, shapes
+from delegate.passes.composites import DefinedComposite, is_plain
+
+_MOST_ATTRIBUTE_BYTES = 4096
 
 
 def _types(s: Source, indices: Sequence[int | None]) -> list[DType]:
@@ -76,9 +85,24 @@ def _call_once(s: Source) -> Op:
 @converts("STABLEHLO_COMPOSITE", "StableHLOCompositeOptions")
 def _composite(s: Source) -> Op:
     given, wanted = _types(s, s.inputs), _types(s, s.outputs)
-    return control_flow.Call(
-        body=_callee(s, s.options.decompositionSubgraphIndex, given, wanted, 0)
-    )
+    body = _callee(s, s.options.decompositionSubgraphIndex, given, wanted, 0)
+    if not is_plain(body.graph) or (options := _as_json(s.options.compositeAttributes)) is None:
+        return control_flow.Call(body=body)
+    name, version = text(s.options.name), s.options.version
+    return DefinedComposite(composite=name, version=version, options=options, graph=body.graph)
+
+
+def _as_json(attributes: Array | None) -> str | None:
+    """None unless they are a small flexbuffer map of plain values."""
+    if attributes is None or not len(attributes):
+        return "{}"
+    with suppress(Exception):  # the decoder trusts its input, and fails in many ways
+        given = flexbuffers.GetRoot(bytes(attributes[:_MOST_ATTRIBUTE_BYTES])).AsMap
+        pairs = ((key.AsKey, given[key.AsKey]) for key in islice(given.Keys, len(attributes)))
+        plain = {key: x.Value if not (x.IsVector or x.IsMap) else None for key, x in pairs}
+        if None not in plain.values() and len(attributes) <= _MOST_ATTRIBUTE_BYTES:
+            return json.dumps(plain)
+    return None
 
 
 @converts("VAR_HANDLE", "VarHandleOptions")

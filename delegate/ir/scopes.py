@@ -1,0 +1,29 @@
+"""The module that a node belongs to, as far as its name tells."""
+
+import fnmatch
+
+
+def own_name(name: str) -> str:
+    """TFLite's converter joins the names of all that it fuses with ";". The node's own is first."""
+    return name.partition(";")[0]
+
+
+def module_of(name: str) -> str | None:
+    """A TFLite scope keeps its slashes. An ONNX name such as /layer1/layer1.0/conv/Conv, which
+    PyTorch's older exporter writes, gives layer1.0.conv."""
+    scope = own_name(name).rpartition("/")[0]
+    if not scope.startswith("/"):
+        return scope or None
+    parts: list[str] = []
+    for part in scope[1:].split("/"):
+        is_item = parts and part.startswith(f"{parts[-1]}.")
+        parts[len(parts) - bool(is_item) :] = [part]
+    return ".".join(parts) or None
+
+
+def is_within(module: str | None, pattern: str) -> bool:
+    """Whether the pattern, which may have * and ?, is the module or one of its ancestors."""
+    path, wanted = (
+        text.replace("/", ".").lower() for text in (module or "", pattern.replace("[", "[[]"))
+    )
+    return bool(module) and any(fnmatch.fnmatchcase(path, wanted + end) for end in ("", ".*"))
