@@ -28,10 +28,6 @@ from delegate.reports import estimate
 from delegate.text import table
 from tests.support.data import manifest, tflite_path
 
-OPTIONS = (
-    "--accelerator-config ethos-u55-128 --config Arm/vela.ini --memory-mode Shared_Sram"
-    " --system-config Ethos_U55_High_End_Embedded --verbose-cycle-estimate"
-)
 # One import serves all models. Each is compiled in a child, since some crash or hang Vela.
 DRIVER = """
 import os, signal, sys
@@ -52,14 +48,24 @@ for model in Path(sys.argv[1]).glob("*.tflite"):
 class Compiled:
     cpu_ops: Counter
     cycles: float
+    sram_bytes: float
+    flash_bytes: float
 
 
-def compile_all(python, models):
-    """What Vela makes of each model, or None where it fails."""
+def compile_all(python, models, chip="ethos-u55-128", *options):
+    """What Vela makes of each model in the chip's default system, or None where it fails."""
     with tempfile.TemporaryDirectory() as folder:
         for number, model in enumerate(models):
             Path(folder, f"{number}.tflite").write_bytes(model)
-        command = [python, "-c", DRIVER, folder, *OPTIONS.split()]
+        command = [
+            python,
+            "-c",
+            DRIVER,
+            folder,
+            f"--accelerator-config={chip}",
+            "--verbose-cycle-estimate",
+            *options,
+        ]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             sys.exit(f"{python} cannot run Vela; install ethos-u-vela\n{done.stderr}")
@@ -79,7 +85,14 @@ def read_output(folder):
     ops = Counter(names[op.opcodeIndex] for op in model.subgraphs[0].operators or ())
     del ops["ethos-u"]
     (summary,) = csv.DictReader(summaries[0].read_text().splitlines())
-    return Compiled(ops, float(summary["cycles_total"]))
+    weights = [
+        model.buffers[tensor.buffer].data
+        for tensor in model.subgraphs[0].tensors
+        if (tensor.name or b"").startswith(b"read_only")
+    ]
+    flash = sum(len(data) for data in weights if data is not None)
+    sram = 1024 * float(summary["sram_memory_used"])
+    return Compiled(ops, float(summary["cycles_total"]), sram, flash)
 
 
 def vela_figures():

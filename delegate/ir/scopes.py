@@ -8,6 +8,15 @@ def own_name(name: str) -> str:
     return name.partition(";")[0]
 
 
+def short_name(
+    name: str, module: str | None = None, source: str | None = None, most: int = 40
+) -> str:
+    """What a table calls a node. An exporter that records lines gives names such as node_conv_7,
+    so the module says more. A long name keeps its end, where it differs from its neighbours'."""
+    text = module if source and module else own_name(name)
+    return text if len(text) <= most else "..." + text[3 - most :]
+
+
 def module_of(name: str) -> str | None:
     """A TFLite scope keeps its slashes. An ONNX name such as /layer1/layer1.0/conv/Conv, which
     PyTorch's older exporter writes, gives layer1.0.conv."""

@@ -10,14 +10,13 @@ import msgspec
 
 from delegate.device.protocol import FloatPrecision, Reason, Rounding
 from delegate.ir.graph import OriginalNode, came_from, describe, written_in
-from delegate.ir.scopes import own_name
+from delegate.ir.scopes import short_name
 from delegate.ir.tensors import format_shape
 from delegate.planner.placement import Placement
 from delegate.planner.search import Attempt
-from delegate.text import counted, printable, quoted, shortened, table
+from delegate.text import counted, printable, quoted, table
 
 FORMAT_VERSION = 1
-_LONGEST_NAME = 48
 _MOST_NOTEBOOK_ROWS = 500
 
 
@@ -198,9 +197,7 @@ def _node_rows(nodes: Sequence[PlannedNode]) -> Iterator[Sequence[str]]:
     lowered = any(node.lowering for node in nodes)
     yield "Node", "Op", "Name", "Output", "Placement", *["Lowering"] * lowered
     for node in nodes:
-        name = shortened(
-            node.module if node.source and node.module else own_name(node.name), _LONGEST_NAME
-        )
+        name = short_name(node.name, node.module, node.source)
         shapes = " ".join(map(format_shape, node.output_shapes[:2])) + " ..." * (
             len(node.output_shapes) > 2
         )

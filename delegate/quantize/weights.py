@@ -17,7 +17,8 @@ def quantized(values: Array, kind: TensorType, name: str = "") -> Operand:
         np.reshape(x, along)
         for x in (np.array(q.scales, np.float32), np.array(q.zero_points, np.float32))
     )
-    steps = np.rint(np.nan_to_num(values) / scales + points).clip(limits.min, limits.max)
+    with np.errstate(over="ignore"):  # a value that stands for an infinity saturates
+        steps = np.rint(np.nan_to_num(values) / scales + points).clip(limits.min, limits.max)
     return Operand.constant(np.asarray(steps, kind.dtype, order="C"), q, name)
 
 

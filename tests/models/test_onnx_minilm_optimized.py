@@ -33,7 +33,7 @@ def in_four_bits(source, path):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     quantizer = MatMulNBitsQuantizer(
-        onnx.load(source),
+        onnx.version_converter.convert_version(onnx.load(source), 21),
         block_size=32,
         op_types_to_quantize=("MatMul", "Gather"),
         quant_axes=(("MatMul", 0), ("Gather", 1)),

@@ -139,6 +139,8 @@ class Comparer:
                 op=node.op,
                 name=node.name,
                 originals=node.originals,
+                module=node.module,
+                source=node.source,
                 placement=node.placement,
                 depth=self._depths.get(node.id, 0),
                 error=record.so_far.difference() if record else None,

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from delegate.ir.graph import OriginalNode, came_from, describe
+from delegate.ir.graph import OriginalNode, came_from, describe, written_in
+from delegate.ir.scopes import short_name
 from delegate.planner.placement import Placement
 from delegate.planner.plan import Plan
 from delegate.reports.wiring import Wiring
@@ -17,7 +18,6 @@ Against = Literal["cpu", "litert", "onnxruntime"]
 REFERENCES = {"cpu": "the CPU path", "litert": "LiteRT", "onnxruntime": "ONNX Runtime"}
 
 _MOST_ROWS = 40
-_LONGEST_NAME = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +87,8 @@ class ComparedNode:
     op: str
     name: str
     originals: tuple[OriginalNode, ...] = ()
+    module: str | None = None
+    source: str | None = None
     placement: Placement
     depth: int
     """How many nodes lie on the longest path to it."""
@@ -105,7 +107,8 @@ class ComparedNode:
     """The id of the node that answers for it, if they run as one operation."""
 
     def __str__(self) -> str:
-        return describe(self.id, self.name, self.op) + came_from(self.originals)
+        whence = came_from(self.originals) or written_in(self.module, self.source)
+        return describe(self.id, self.name, self.op) + whence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,8 +237,7 @@ def _node_rows(nodes: Sequence[ComparedNode]) -> Iterator[Sequence[str]]:
         "",
     )
     for node in nodes:
-        cut = len(node.name) > _LONGEST_NAME
-        name = "..." + node.name[3 - _LONGEST_NAME :] if cut else node.name
+        name = short_name(node.name, node.module, node.source)
         own = str(_own(node) or ""), str(node.tolerance or "")
         verdict = "diverges" if node.diverges else "inexact" * node.inexact
         yield str(node.id), node.op, name, *own, *_figures(node.error), verdict
