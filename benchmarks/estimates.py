@@ -1,205 +1,195 @@
-"""Compares ethos-u55's estimated cycles with Vela's, on public and on random models.
+"""Compares the Ethos-U estimates with Vela's, or fits the cost figures to them.
 
-Usage: python -m benchmarks.estimates [--vela COMMAND] [--macs N] [--layers N] [--seed N]
+Usage: python -m benchmarks.estimates [--fit] [--python PYTHON] [CHIP]...
+Figures are fitted on generated layers and networks and every other public model. They are judged
+on the rest, on the files that `fit` writes, and on a fresh draw of layers.
 """
 
 import argparse
-import csv
 import statistics
-import subprocess
-import tempfile
-from functools import partial
+import sys
+from collections import Counter
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
+import msgspec
 import numpy as np
+from scipy.optimize import approx_fprime, least_squares
 
+import accelerator_server.profiles
 from accelerator_server import SimulatedDevice
-from delegate import Delegate
+from accelerator_server.cost import weights
+from accelerator_server.cost.dataflow import Dataflow
+from accelerator_server.cost.estimator import Estimator
+from accelerator_server.cost.memory import SramPlanner
+from accelerator_server.profiles.profile import built_in_names, load_profile
+from benchmarks.agreement import left_on_the_cpu, random_models
+from benchmarks.generated import FAMILIES, random_layer, random_network
+from benchmarks.vela import compile_all, vela_figures
+from delegate import Delegate, fit
 from delegate.reports import estimate
-from delegate.testing import ModelBuilder
+from delegate.reports.source import load_uncompiled, target_of
+from delegate.session.planning import Planning
 from delegate.text import table
-from tests.support.data import manifest, tflite_path
+from tests.support.data import tflite_path
+from tests.support.fitting import MODELS, model_file, samples_for
 
-SYSTEM = (
-    "--config Arm/vela.ini --system-config Ethos_U55_High_End_Embedded --memory-mode Shared_Sram"
-)
-FAMILIES = [
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "BATCH_MATMUL"),
-    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN", "ADD", "MUL", "MAXIMUM", "RELU", "TANH"),
-    *("SOFTMAX", "CONCATENATION", "PAD", "TRANSPOSE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
-]
-
-
-def vela_cycles(command, path, macs):
-    """None if Vela leaves an op on the CPU."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = [f"--accelerator-config=ethos-u55-{macs}", f"--output-dir={folder}"]
-        done = subprocess.run(
-            [command, path, *SYSTEM.split(), *options, "--verbose-cycle-estimate"],
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        if "CPU operators = 0 " not in done.stdout:
-            return None
-        (summary,) = Path(folder).glob("*_summary_*.csv")
-        (row,) = csv.DictReader(summary.read_text().splitlines())
-        return float(row["cycles_total"])
-
-
-def random_layer(op, rng):
-    """A model of one op, in int8 or, one time in four, in int16."""
-    wide = rng.random() < 0.25 and op != "BATCH_MATMUL"
-    dtype, builder = "int16" if wide else "int8", ModelBuilder()
-    height, width = (int(2 ** rng.uniform(2, 6)) for _ in range(2))
-    depth, outputs = (int(rng.choice([3, 8, 16, 24, 32, 40, 64, 96, 128, 256])) for _ in range(2))
-    size, stride = int(rng.choice([1, 3, 3, 5])), int(rng.choice([1, 1, 2]))
-    image = [1, height, width, depth]
-
-    def tensor(shape, name="x"):
-        return builder.input(name, shape, dtype, scale=0.05)
-
-    def weights(*shape):
-        values = rng.normal(0, rng.uniform(5, 50), shape).clip(-127, 127).round()
-        return builder.constant(values, "int8", scale=0.01)
-
-    def bias(count):
-        return builder.constant(
-            rng.integers(-99, 99, count), "int64" if wide else "int32", scale=5e-4
-        )
-
-    def layer(*inputs, scale=0.05, **options):
-        return builder.build(builder.op(op, *inputs, dtype=dtype, scale=scale, **options))
-
-    window = {"stride": stride, "padding": "SAME"}
-    match op:
-        case "CONV_2D":
-            kernel = weights(outputs, size, size, depth)
-            return layer(tensor(image), kernel, bias(outputs), **window)
-        case "DEPTHWISE_CONV_2D":
-            kernel = weights(1, size, size, depth)
-            return layer(tensor(image), kernel, bias(depth), depth_multiplier=1, **window)
-        case "FULLY_CONNECTED":
-            x = tensor([int(rng.choice([1, 1, 4, 16])), 4 * depth])
-            return layer(x, weights(outputs, 4 * depth), bias(outputs))
-        case "TRANSPOSE_CONV":
-            shape, kernel = [1, 2 * height, 2 * width, outputs], weights(outputs, 3, 3, depth)
-            return layer(shape, kernel, tensor(image), bias(outputs), stride=2, padding="SAME")
-        case "BATCH_MATMUL":
-            return layer(tensor([1, height, depth]), tensor([1, depth, width], "y"))
-        case "MAX_POOL_2D" | "AVERAGE_POOL_2D":
-            return layer(tensor(image), size=max(size, 2), **window)
-        case "MEAN":
-            return layer(tensor(image), [1, 2], keep_dims=True)
-        case "ADD" | "MUL" | "MAXIMUM":
-            return layer(tensor(image), tensor(image, "y"))
-        case "CONCATENATION":
-            return layer(tensor(image), tensor(image, "y"), axis=3)
-        case "RELU":
-            return layer(tensor(image))
-        case "TANH":
-            return layer(tensor(image), scale=2**-15 if wide else 2**-7)
-        case "SOFTMAX":
-            scale, zero_point = (2**-15, 0) if wide else (2**-8, -128)
-            return layer(tensor([height, depth]), scale=scale, zero_point=zero_point, beta=1.0)
-        case "PAD":
-            return layer(tensor(image), [[0, 0], [1, 1], [1, 1], [0, 0]])
-        case "TRANSPOSE":
-            return layer(tensor(image), [0, 2, 1, 3])
-        case _:
-            return layer(tensor(image), [2 * height, 2 * width])
+CHIPS = [name for name in built_in_names() if name.count("-") == 2]
+KINDS = {"CONV_2D": "Conv2D", "DEPTHWISE_CONV_2D": "DepthwiseConv2D", "ADD": "Add", "MUL": "Mul"}
+KINDS |= {"MAX_POOL_2D": "MaxPool", "MEAN": "Mean", "FULLY_CONNECTED": "FullyConnected"}
+FIRST_GUESS = {
+    "sram_bytes_per_cycle": 8,
+    "flash_bytes_per_cycle": 1,
+    "burst_bytes": 4,
+    "latency_cycles": 64,
+    "layer_cycles": 20,
+    "elementwise_cycles": 10,
+    "gate_cycles": 10,
+    "channel_cycles": 2,
+    "weight_load_cycles": 8,
+    "output_cost": 64,
+    "wide_output_cost": 96,
+    "add_cost": 192,
+    "multiply_cost": 96,
+    "wide_cost": 160,
+    "lookup_cost": 128,
+    "pool_cost": 32,
+    "matmul_cost": 160,
+    "transpose_cost": 32,
+    **{f"{family}_factor": 1 for family in ("dense", "depthwise", "chain", "mean", "pad")},
+    **{f"{family}_factor": 1 for family in ("transpose", "channel_transpose", "bilinear", "nearest")},
+}
+WITH_DRAM = {"sram_bytes_per_cycle": 32, "flash_bytes_per_cycle": 10, "burst_bytes": 64}
+WITH_DRAM |= {"spill_factor": 2, "input_factor": 2, "output_factor": 1, "stream_factor": 1, "layer_cycles": 300, "channel_cycles": 15}
+WITH_DRAM |= {"latency_cycles": 150, "gate_cycles": 200, "elementwise_cycles": 50}
 
 
-def random_network(rng):
-    """An int8 classifier of random blocks, in which a compiler can fuse and prefetch."""
-    builder, side = ModelBuilder(), int(rng.choice([24, 32, 48, 64, 96]))
-    op = partial(builder.op, dtype="int8", scale=0.05)
-
-    def conv(x, outputs=None, size=1, stride=1, padding="SAME"):
-        """Depthwise, without `outputs`."""
-        depth = x.shape[-1]
-        values = rng.normal(0, rng.uniform(15, 45), (outputs or 1, size, size, depth))
-        kernel = builder.constant(values.clip(-127, 127).round(), "int8", scale=0.01)
-        bias = builder.constant(rng.integers(-99, 99, outputs or depth), "int32", scale=5e-4)
-        if outputs:
-            return op("CONV_2D", x, kernel, bias, stride=stride, padding=padding)
-        options = {"stride": stride, "padding": padding, "depth_multiplier": 1}
-        return op("DEPTHWISE_CONV_2D", x, kernel, bias, **options)
-
-    x = conv(builder.input("x", [1, side, side, 3], "int8", scale=0.05), 16, 3, 2)
-    for block in rng.integers(0, 7, rng.integers(3, 9)):
-        depth, outputs = x.shape[-1], int(rng.choice([16, 24, 32, 48, 64, 96]))
-        if block == 0:
-            x = op("ADD", x, conv(conv(conv(x, 4 * depth), size=3), depth))
-        elif block == 1:
-            padded = op("PAD", x, [[0, 0], [1, 1], [1, 1], [0, 0]])
-            x = conv(padded, outputs, 3, 2, "VALID")
-        elif block == 2:
-            x = op("CONCATENATION", conv(x, outputs), conv(x, outputs, 3), axis=3)
-        elif block == 3:
-            squeezed = conv(conv(op("MEAN", x, [1, 2], keep_dims=True), 8), depth)
-            x = op("MUL", x, op("LOGISTIC", squeezed, scale=2**-8, zero_point=-128))
-        elif block == 4:
-            x = op("HARD_SWISH", conv(conv(x, size=5), outputs))
-        elif block == 5:
-            x = op("MAX_POOL_2D", conv(x, outputs, 3), size=2, stride=2, padding="SAME")
-        else:
-            x = op("LEAKY_RELU", conv(x, outputs, 3), alpha=0.1)
-    scores = conv(op("MEAN", x, [1, 2], keep_dims=True), 10)
-    return builder.build(op("SOFTMAX", scores, scale=2**-8, zero_point=-128, beta=1.0))
+@cache
+def public_models():
+    return [tflite_path(name).read_bytes() for name in sorted(vela_figures())]
 
 
-def compare(arguments, npu, path):
-    """Our cycles and Vela's, if both place the whole model."""
-    ours = estimate(path, npu)
-    theirs = vela_cycles(arguments.vela, path, arguments.macs)
-    return (ours.estimated_cycles, theirs) if theirs and not ours.uncounted_nodes else None
+@cache
+def training_set():
+    """Each model, and its weight in the fit."""
+    rng = np.random.default_rng(0)
+    networks = [(random_network(rng), 3) for _ in range(20)]
+    layers = [(random_layer(op, rng), 1) for op in FAMILIES * 8]
+    seeds = argparse.Namespace(first_seed=0, seeds=60)
+    lstms = random_models(seeds, lambda case: case.op.endswith("L_SEQUENCE_LSTM") and case.kind == "qint8")
+    layers += [(model, 1) for _, model in lstms]
+    return [*((model, 5) for model in public_models()[::2]), *networks, *layers]
 
 
-def agreement(name, pairs):
-    errors = [abs(ours / theirs - 1) for ours, theirs in pairs]
-    figures = (statistics.median(errors), max(errors)) if errors else ()
-    return name, str(len(errors)), *([f"{figure:.0%}" for figure in figures] or ["", ""])
+@cache
+def held_out():
+    with Delegate(SimulatedDevice("ethos-u55")) as npu:
+        fitted = [fit(model_file(name), npu, samples_for(name, 10)).content for name in MODELS]
+    return [*public_models()[1::2], *fitted]
+
+
+def partitions(model, npu):
+    schedules = Planning(load_uncompiled(model), target_of(npu), None, None).schedules()
+    return [part.model for schedule in schedules.values() for part in schedule.partitions]
+
+
+def fit_figures(python, chip, npu):
+    base, cases = load_profile(chip).cost, []
+    models, importance = zip(*training_set(), strict=True)
+    for model, weight, vela in zip(
+        models, importance, compile_all(python, models, chip), strict=True
+    ):
+        if vela and vela.cycles and not vela.cpu_ops and (parts := partitions(model, npu)):
+            flow = Dataflow(base, parts[0])
+            cases.append((flow, SramPlanner(base, flow).plan(None), weight, vela))
+    guess = FIRST_GUESS | (WITH_DRAM if base.sram_cache_bytes else {})
+
+    def figures(logs):
+        return dict(zip(guess, (np.exp(logs) * [*guess.values()]).tolist(), strict=True))
+
+    def errors(logs):
+        trial, found = msgspec.structs.replace(base, **figures(logs)), []
+        for flow, layout, weight, vela in cases:
+            estimator, ours = Estimator(trial, flow, layout), Counter()
+            for position, (op, _) in enumerate(flow.operations):
+                ours[op.name] += estimator.cost(position).cycles
+            found.append(weight * np.log(ours.total() / vela.cycles))
+            # Or one kind's excess could make up for another's lack.
+            for name, kind in KINDS.items() if weight > 1 else ():
+                floor = vela.cycles / 5
+                found.append(weight * np.log((ours[name] + floor) / (vela.layers[kind] + floor)))
+        return np.array([*found, *0.1 * logs])  # a figure that nothing depends on stays as it is
+
+    def entropy(data, measure=weights._entropy, known={}):  # noqa: B006 (it is the cache)
+        return known.get(id(data)) or known.setdefault(id(data), measure(data))
+
+    with mock.patch.object(weights, "_entropy", entropy):
+        slopes = partial(approx_fprime, f=errors, epsilon=0.1)  # wide, to cross a maximum's kink
+        start = np.zeros(len(guess))
+        best = least_squares(errors, start, slopes, loss="soft_l1", f_scale=0.3, max_nfev=10)
+    lines = [f"{key} = {value:.4g}" for key, value in figures(best.x).items()]
+    family = chip.rpartition("-")[0]
+    name = family if load_profile(family).cost.macs_per_cycle == base.macs_per_cycle else chip
+    path = Path(accelerator_server.profiles.__file__).parent / "costs" / f"{name}.toml"
+    path.write_text("\n".join(["# Written by `python -m benchmarks.estimates --fit`.", *lines, ""]))
+
+
+def judged(python, chip, npu):
+    models = held_out()
+    fastest, smallest = (compile_all(python, models, chip, *o) for o in ((), ("--optimise=Size",)))
+    same = sum(
+        left_on_the_cpu(npu.plan(m)) == v.cpu_ops for m, v in zip(models, fastest, strict=True)
+    )
+    rows = [(estimate(m, npu), *vela) for m, *vela in zip(models, fastest, smallest, strict=True)]
+    cycles = [abs(e.estimated_cycles / v.cycles - 1) for e, v, _ in rows if not v.cpu_ops]
+    sram = [e.min_sram_bytes / s.sram_bytes - 1 for e, _, s in rows if s.sram_bytes]
+    flash = [abs(e.flash_bytes / v.flash_bytes - 1) for e, v, _ in rows if v.flash_bytes]
+    rng = np.random.default_rng(1)
+    layers = [random_layer(op, rng) for op in FAMILIES * 3]
+    pairs = zip(
+        (estimate(m, npu).estimated_cycles for m in layers),
+        compile_all(python, layers, chip),
+        strict=True,
+    )
+    single = [abs(ours / v.cycles - 1) for ours, v in pairs if ours and v and v.cycles]
+    return [
+        chip,
+        f"{same} of {len(models)}",
+        f"{statistics.median(cycles):.0%}",
+        f"{sum(e <= 0.25 for e in cycles)} of {len(cycles)}",
+        f"{statistics.median(single):.0%}",
+        f"{sum(abs(e) <= 0.15 for e in sram)} of {len(sram)}",
+        str(sum(e < -0.05 for e in sram)),
+        f"{statistics.median(flash):.0%}",
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vela", default="vela")
-    parser.add_argument("--macs", type=int, choices=[32, 64, 128, 256], default=128)
-    parser.add_argument(
-        "--layers", type=int, default=10, help="random layers of each op; twice as many networks"
-    )
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("chips", nargs="*", default=CHIPS)
+    parser.add_argument("--python", default=sys.executable, help="one that has ethos-u-vela")
+    parser.add_argument("--fit", action="store_true", help="rewrite the profiles' cost figures")
     arguments = parser.parse_args()
-    rng = np.random.default_rng(arguments.seed)
-    with tempfile.TemporaryDirectory() as folder:
-        profile, scratch = Path(folder, "u55.toml"), Path(folder, "layer.tflite")
-        profile.write_text(f'extends = "ethos-u55"\ncost.macs_per_cycle = {arguments.macs}\n')
-        npu = Delegate(SimulatedDevice(profile))
-        models = {
-            name: pair
-            for name, entry in manifest().items()
-            if "vela_ethos_u55_128" in entry
-            and (pair := compare(arguments, npu, tflite_path(name)))
-        }
-        networks = []
-        for _ in range(2 * arguments.layers):
-            scratch.write_bytes(random_network(rng))
-            networks += filter(None, [compare(arguments, npu, scratch)])
-        layers = {op: [] for op in FAMILIES}
-        for op in FAMILIES * arguments.layers:
-            scratch.write_bytes(random_layer(op, rng))
-            layers[op] += filter(None, [compare(arguments, npu, scratch)])
-    rows = [(name, f"{a:,}", f"{b:,.0f}", f"{a / b - 1:+.0%}") for name, (a, b) in models.items()]
-    print(*table([("Model", "Ours", "Vela", "Error"), *rows]), "", sep="\n")
-    groups = {
-        "models": models.values(),
-        "networks": networks,
-        "layers": [p for ps in layers.values() for p in ps],
-        **layers,
-    }
-    rows = [agreement(name, pairs) for name, pairs in groups.items()]
-    print(*table([("Group", "Count", "Median error", "Worst"), *rows]), sep="\n")
+    rows = [
+        [
+            "Chip",
+            "Same placement",
+            "Cycle error",
+            "Within 25%",
+            "Single layers",
+            "SRAM within 15%",
+            "5% below",
+            "Flash error",
+        ]
+    ]
+    for chip in arguments.chips:
+        with Delegate(SimulatedDevice(chip)) as npu:
+            if arguments.fit:
+                fit_figures(arguments.python, chip, npu)
+            else:
+                rows.append(judged(arguments.python, chip, npu))
+    print(*table(rows * (not arguments.fit)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -65,18 +65,21 @@ def random_layer(op, rng):
             return layer(tensor(image), scale=2**-15 if wide else 2**-7)
         case "SOFTMAX":
             scale, zero_point = (2**-15, 0) if wide else (2**-8, -128)
-            return layer(tensor([height, depth]), scale=scale, zero_point=zero_point, beta=1.0)
+            shape = [height, depth] if stride == 1 else [1, height * width, size + 1]
+            return layer(tensor(shape), scale=scale, zero_point=zero_point, beta=1.0)
         case "PAD":
             return layer(tensor(image), [[0, 0], [1, 1], [1, 1], [0, 0]])
-        case "TRANSPOSE":
+        case "TRANSPOSE" if stride == 1 and size != 3:
             return layer(tensor(image), [0, 2, 1, 3])
+        case "TRANSPOSE":  # as at the start of a channels-first model
+            return layer(tensor([1, size, 4 * height, 4 * width]), [0, 2, 3, 1])
         case _:
             return layer(tensor(image), [2 * height, 2 * width])
 
 
 def random_network(rng):
     """An int8 classifier of random blocks, in which a compiler can fuse and prefetch."""
-    builder, side = ModelBuilder(), int(rng.choice([24, 32, 48, 64, 96]))
+    builder, side = ModelBuilder(), int(rng.choice([24, 32, 48, 64, 96, 160]))
     op = partial(builder.op, dtype="int8", scale=0.05)
 
     def conv(x, outputs=None, size=1, stride=1, padding="SAME"):
@@ -90,7 +93,7 @@ def random_network(rng):
         options = {"stride": stride, "padding": padding, "depth_multiplier": 1}
         return op("DEPTHWISE_CONV_2D", x, kernel, bias, **options)
 
-    x = conv(builder.input("x", [1, side, side, 3], "int8", scale=0.05), 16, 3, 2)
+    x = conv(builder.input("x", [1, side, side, int(rng.choice([1, 3, 3]))], "int8", scale=0.05), 16, 3, 2)
     for block in rng.integers(0, 7, rng.integers(3, 9)):
         depth, outputs = x.shape[-1], int(rng.choice([16, 24, 32, 48, 64, 96]))
         if block == 0:

@@ -50,6 +50,8 @@ class Compiled:
     cycles: float
     sram_bytes: float
     flash_bytes: float
+    layers: Counter
+    """The cycles of each kind of layer."""
 
 
 def compile_all(python, models, chip="ethos-u55-128", *options):
@@ -63,7 +65,7 @@ def compile_all(python, models, chip="ethos-u55-128", *options):
             DRIVER,
             folder,
             f"--accelerator-config={chip}",
-            "--verbose-cycle-estimate",
+            "--verbose-cycle-estimate", "--verbose-performance",
             *options,
         ]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
@@ -92,7 +94,11 @@ def read_output(folder):
     ]
     flash = sum(len(data) for data in weights if data is not None)
     sram = 1024 * float(summary["sram_memory_used"])
-    return Compiled(ops, float(summary["cycles_total"]), sram, flash)
+    layers = Counter()
+    for path in folder.glob("*per-layer.csv"):
+        for row in csv.DictReader(path.read_text(errors="replace").splitlines()):
+            layers[row["Original Operator"]] += float(row["Op Cycles"])
+    return Compiled(ops, float(summary["cycles_total"]), sram, flash, layers)
 
 
 def vela_figures():

@@ -94,7 +94,7 @@ def _slots(chip: CostFigures, layer: LayerShape) -> float:
     if layer.kind == "pool":
         return max(layer.taps, steps) * width * chip.pool_cost
     if layer.kind == "depthwise":
-        return whole(layer.taps, steps) * width * lanes
-    along_channels = whole(layer.inputs * width, lanes * steps) * layer.taps
+        return whole(layer.taps, steps) * width * lanes * chip.depthwise_factor
+    along_channels = whole(layer.inputs * width, lanes * (chip.channel_steps or steps)) * layer.taps
     along_taps = whole(layer.inputs, lanes) * whole(layer.taps * width, steps)
-    return min(along_channels, along_taps)
+    return min(along_channels, along_taps) * chip.dense_factor

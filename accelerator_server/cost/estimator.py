@@ -1,21 +1,27 @@
 """Estimates each operation of a model: what it asks of the chip's engines and memories."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
+from itertools import compress
 
 import numpy as np
 
 from accelerator_server.cost import engines
-from accelerator_server.cost.engines import LayerShape, whole
+from accelerator_server.cost.dataflow import Dataflow, image
+from accelerator_server.cost.engines import LayerShape
 from accelerator_server.cost.figures import CostFigures
+from accelerator_server.cost.memory import Share, SramLayout, SramPlanner
+from accelerator_server.cost.weights import weight_bytes
 from delegate.device.protocol import Cost
-from delegate.ir.model import AcceleratorModel, Operation
-from delegate.ir.tensors import Array, Operand
+from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Operand
 from delegate.kernels.context import PrepareContext
 from delegate.ops import Op
 from delegate.ops.activations import Rectifier
-from delegate.ops.elementwise import Arithmetic, Elementwise, Extreme, Linear
+from delegate.ops.elementwise import Elementwise, Extreme, Linear
 from delegate.ops.layers import Weighted
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.normalization import AlongAxis
@@ -31,70 +37,75 @@ from delegate.ops.unary import Unary
 _FREE = Cost(compute_cycles=0)
 _MOST = 2**63 - 1
 """Counts cross the protocol in 64 bits."""
-_SAMPLE = 2**16
-_SLICES = frozenset({"SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK"})
+_BUFFERED_GROUPS = 8
+"""Of output channels, whose weights are in SRAM at once."""
+_SHORTEST_RUN = 3
+"""In bytes. Pixels that are shorter are read several at a time."""
 _NORMALIZING_PASSES = 5
 """Softmax and its kin: find the peak, subtract it, apply the curve, sum, and scale."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Demand:
     cycles: float = 0
     sram_bytes: float = 0
     flash_bytes: float = 0
-    macs: int = 0
+    macs: float = 0
     serial_cycles: float = 0
     """Computing that no fetch can overlap."""
+    buffer: float = 0
+    """The SRAM that it would copy its weights to."""
 
     def __add__(self, other: "_Demand") -> "_Demand":
-        return _Demand(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return _Demand(*map(operator.add, _figures(self), _figures(other)))
 
-    def __mul__(self, times: int) -> "_Demand":
-        return _Demand(*(a * times for a in vars(self).values()))
+    def __mul__(self, times: float) -> "_Demand":
+        return _Demand(*[figure * times for figure in _figures(self)])
+
+
+_figures = operator.attrgetter(*(field.name for field in fields(_Demand)))
 
 
 def costs(
-    chip: CostFigures, model: AcceleratorModel, accepted: Sequence[bool]
+    chip: CostFigures, model: AcceleratorModel, accepted: Sequence[bool], sram: int | None = None
 ) -> list[Cost | None]:
     """A cost for each accepted operation. The others may be ill typed, and are not looked into."""
-    estimator = _Estimator(chip, model)
-    return [
-        estimator.cost(operation) if wanted else None
-        for operation, wanted in zip(model.operations, accepted, strict=True)
-    ]
+    flow = Dataflow(chip, model)
+    chosen = smallest = SramLayout()
+    if all(accepted):
+        planner = SramPlanner(chip, flow)
+        chosen, smallest = planner.plan(sram), planner.plan(sram if chip.sram_cache_bytes else 0)
+    estimator = Estimator(chip, flow, chosen)
+    found: list[Cost | None] = [None] * len(accepted)
+    for position in compress(range(len(accepted)), accepted):
+        cost = estimator.cost(position)
+        least = round(smallest.shares.get(position, Share()).used_bytes)
+        least = cost.sram_bytes if chip.sram_cache_bytes else min(least, _MOST)
+        found[position] = replace(cost, min_sram_bytes=least)
+    return found
 
 
-class _Estimator:
-    def __init__(self, chip: CostFigures, model: AcceleratorModel) -> None:
-        self._chip = chip
-        # Operands are told apart by identity here, and a model may list one object twice.
-        self._operands = operands = [replace(operand) for operand in model.operands]
-        self._edges = {operands[index] for index in (*model.inputs, *model.outputs)}
-        self._varying = {operands[index] for index in model.inputs}
-        self._writers: dict[Operand, Op] = {}
-        self._readers: dict[Operand, list[Op]] = {}
-        for operation in model.operations:
-            reads = [operands[index] for index in operation.reads]
-            writes = [operands[index] for index in operation.outputs]
-            for operand in reads:
-                self._readers.setdefault(operand, []).append(operation.definition)
-            self._writers.update(dict.fromkeys(writes, operation.definition))
-            if not self._varying.isdisjoint(reads):
-                self._varying.update(writes)
-        self._entropies: dict[Operand, float] = {}
+class Estimator:
+    def __init__(self, chip: CostFigures, flow: Dataflow, layout: SramLayout) -> None:
+        self._chip, self._flow, self._layout = chip, flow, layout
+        self._edges, self._varying = flow.edges, flow.varying
+        self._share, self._weight_bytes = Share(), cache(partial(weight_bytes, chip))
+        self._stored: set[Operand] = set()
+        self._results: Sequence[Operand] = ()
 
-    def cost(self, operation: Operation[int]) -> Cost:
-        prep = PrepareContext(*operation.operands(self._operands))
+    def cost(self, position: int) -> Cost:
+        (op, prep), share = (
+            self._flow.operations[position],
+            self._layout.shares.get(position, Share()),
+        )
         reads = [operand for operand in prep.inputs if operand]
         if self._varying.isdisjoint(reads) or not any(o.expected_size for o in prep.outputs):
             return _FREE
+        chip, self._share, self._results = self._chip, share, prep.outputs
         if not reads[0].expected_size or not prep.outputs[0].expected_size:
             demand = self._copy(prep.outputs)
         else:
-            demand = self._demand(operation.definition, prep, reads)
-        chip = self._chip
+            demand = self._demand(op, prep, reads)
         memory = max(
             demand.sram_bytes / (chip.sram_bytes_per_cycle or math.inf),
             demand.flash_bytes / (chip.flash_bytes_per_cycle or math.inf),
@@ -102,9 +113,25 @@ class _Estimator:
         return Cost(
             compute_cycles=demand.cycles + demand.serial_cycles,
             memory_cycles=memory and memory + demand.serial_cycles,
-            macs=min(demand.macs, _MOST),
+            macs=min(round(demand.macs), _MOST),
             memory_bytes=min(round(demand.sram_bytes + demand.flash_bytes), _MOST),
+            sram_bytes=min(round(share.used_bytes + min(demand.buffer, share.room)), _MOST),
+            flash_bytes=round(sum(self._constants(op, prep))),
         )
+
+    def _constants(self, op: Op, prep: PrepareContext) -> Iterator[float]:
+        """What it adds to the flash. A layer's bias is stored with its weights."""
+        weights = (1,) if isinstance(op, Weighted | BatchMatMul) else op.weight_inputs
+        for position, x in enumerate(prep.inputs):
+            if not x or x in self._varying or x in self._stored or not x.expected_size:
+                continue
+            self._stored.add(x)
+            if position in weights:
+                is_layer = isinstance(op, Weighted | BatchMatMul)
+                channels = image(prep.outputs[0])[-1] if is_layer else x.expected_shape[0]
+                yield self._weight_bytes(x, channels)
+            elif not weights and position not in op.shape_inputs:
+                yield x.expected_size * x.dtype.itemsize
 
     def _demand(self, op: Op, prep: PrepareContext, reads: list[Operand]) -> _Demand:
         chip, x, out = self._chip, reads[0], prep.outputs[0]
@@ -120,25 +147,32 @@ class _Estimator:
             taps = math.prod(map(min, op.size, x.expected_shape[1:3]))
             return self._over_image("pool", x, out, taps=taps)
         if isinstance(op, Reduction | SaturatingSum):
-            return self._reduction(op, x, out)
+            return self._reduction(op, x, out) * (chip.mean_factor if op.name == "MEAN" else 1)
         if isinstance(op, Resize):
-            return self._over_image("pool", x, out, taps=4)
+            factor = chip.bilinear_factor if op.name == "RESIZE_BILINEAR" else chip.nearest_factor
+            return self._over_image("pool", x, out, taps=4) * factor
         if isinstance(op, AlongAxis):
             return self._elementwise(reads, out, chip.wide_cost) * _NORMALIZING_PASSES
         if isinstance(op, Rectifier | Unary | Table):
             return self._activation(op, reads, out)
         if op.name == "QUANTIZE":
             return self._over_image("pool", x, out)
-        if op.name in _SLICES and chip.free_slices:
+        if self._flow.is_free_slice(op):
             return self._copy([part for part in prep.outputs if part in self._edges])
-        if op.name == "PAD" and chip.fuses_padding and out not in self._edges:
-            readers = self._readers.get(out, ())
-            if _image(x)[-1] == _image(out)[-1] and all(map(_pads_itself, readers)):
-                return _Demand()
-        if op.name == "TRANSPOSE":  # it only changes addresses, so the array stays idle
-            return _Demand(chip.latency_cycles, self._bytes(x) + self._bytes(out))
+        if self._flow.is_fused_padding(op, x, out):
+            return _Demand()
+        if op.name == "PAD":  # each border is filled by a pass of its own
+            borders = np.count_nonzero(reads[1].data) if reads[1].data is not None else 0
+            return self._copy([out]) * chip.pad_factor + _Demand(int(borders) * chip.latency_cycles)
+        if op.name == "TRANSPOSE":
+            cycles = chip.latency_cycles + out.expected_size * chip.transpose_cost / chip.macs_per_cycle
+            keeps_depth = image(x)[-1] == image(out)[-1]
+            factor = chip.transpose_factor if keeps_depth else chip.channel_transpose_factor
+            return _Demand(cycles) + self._moved(x, out) * factor
         if op.name == "CONCATENATION":
-            return self._copy(reads)
+            return self._copy([x for x in reads if not self._flow.is_written_in_place(op, x)])
+        if isinstance(op, Elementwise) and self._flow.is_chained(reads):
+            return self._elementwise(reads, out, self._element_cost(op, x)) * chip.chain_factor
         if isinstance(op, Elementwise):
             return self._elementwise(reads, out, self._element_cost(op, x))
         visits = max(op.work(prep) / sum(o.expected_size for o in prep.outputs), 1)
@@ -178,7 +212,7 @@ class _Estimator:
         chip, columns = self._chip, out.expected_shape[-1]
         if b in self._varying and chip.matmul_cost is not None:
             cycles = macs * chip.matmul_cost / chip.macs_per_cycle + columns * chip.latency_cycles
-            return _Demand(cycles, sum(map(self._bytes, (a, b, out))), macs=macs)
+            return _Demand(cycles, macs=macs) + self._moved(a, b, out)
         demand = self._dense(a, b, out, out.expected_size // columns, macs // out.expected_size)
         return replace(demand, macs=macs)
 
@@ -196,15 +230,15 @@ class _Estimator:
                     (inputs + units) * x.dtype.itemsize,
                     self._weight_bytes(weights, units),
                     weights.expected_size,
-                    engines.run(chip, gate).cycles,
+                    engines.run(chip, gate).cycles + chip.gate_cycles,
                 )
         return step * (out.expected_size // out.expected_shape[-1])
 
     def _reduction(self, op: Reduction | SaturatingSum, x: Operand, out: Operand) -> _Demand:
         count, itemsize = max(x.expected_size // out.expected_size, 1), x.dtype.itemsize
-        depth = _image(x)[-1]
+        depth = image(x)[-1]
         # A reduction over the channels leaves one, and the array's other lanes idle.
-        outputs = depth if _image(out)[-1] == depth and out.expected_size % depth == 0 else 1
+        outputs = depth if image(out)[-1] == depth and out.expected_size % depth == 0 else 1
         width = out.expected_size // outputs
         layer = LayerShape(
             kind="pool", height=1, width=width, outputs=outputs, taps=count, itemsize=itemsize
@@ -217,27 +251,20 @@ class _Estimator:
 
     def _activation(self, op: Op, reads: list[Operand], out: Operand) -> _Demand:
         chip, x = self._chip, reads[0]
-        tables = sum(self._bytes(o) for o in reads if o not in self._varying)
+        tables = self._moved(*(o for o in reads if o not in self._varying))
         cost = chip.output_cost if isinstance(op, Rectifier) else chip.lookup_cost
-        if (
-            chip.fuses_activations
-            and isinstance(self._writers.get(x), Weighted | Pool | Arithmetic)
-            and len(self._readers[x]) == 1
-            and x not in self._edges
-        ):
+        if self._flow.is_fused_activation(op, x):
             extra = max(cost - chip.output_cost, 0) * out.expected_size / chip.macs_per_cycle
-            return _Demand(extra, flash_bytes=tables)
+            return _Demand(extra) + tables
         alone = self._over_image("pool", x, out)
         cycles = max(alone.cycles, cost * out.expected_size / chip.macs_per_cycle)
-        return replace(alone, cycles=cycles, flash_bytes=tables)
+        return replace(alone, cycles=cycles) + tables
 
     def _elementwise(self, reads: Sequence[Operand], out: Operand, cost: float) -> _Demand:
-        elements = self._bytes(out) / out.dtype.itemsize
-        return _Demand(
-            elements * cost / self._chip.macs_per_cycle,
-            sum(self._bytes(o) for o in (*reads, out) if o in self._varying),
-            sum(o.expected_size * o.dtype.itemsize for o in reads if o not in self._varying),
-        )
+        elements = self._flow.stored_bytes(out) / out.dtype.itemsize
+        cycles = elements * cost / self._chip.macs_per_cycle + self._chip.elementwise_cycles
+        moved = self._moved(*reads, out)
+        return _Demand(cycles, moved.sram_bytes, moved.flash_bytes * self._chip.stream_factor)
 
     def _copy(self, tensors: Sequence[Operand]) -> _Demand:
         copies = (self._over_image("pool", x, x) for x in tensors if x.expected_size)
@@ -254,7 +281,7 @@ class _Estimator:
         inputs: int = 1,
         groups: int = 1,
     ) -> _Demand:
-        images, height, width, depth = _image(out)
+        images, height, width, depth = image(out)
         layer = LayerShape(
             kind=kind,
             height=height,
@@ -269,58 +296,47 @@ class _Estimator:
     def _layer(
         self, layer: LayerShape, passes: int, x: Operand, out: Operand, weights: Operand | None
     ) -> _Demand:
-        chip = self._chip
+        chip, stripes = self._chip, self._share.stripes
         done = engines.run(chip, layer)
-        cycles, flash = done.cycles * passes, 0.0
-        sram: float = self._bytes(x) * done.input_reads + self._bytes(out)
-        if weights and weights in self._varying:
-            sram += self._bytes(weights) * done.weight_reads
-        elif weights:
-            channels = _image(out)[-1]
-            flash = self._weight_bytes(weights, channels)
-            if done.weight_reads > 1:  # they are copied to SRAM once, and reread from there
-                sram += flash * (1 + done.weight_reads)
-                if x in self._edges:  # no earlier operation hides the first group's copy
-                    first = flash * min(chip.channel_group / channels, 1)
-                    cycles += first / (chip.flash_bytes_per_cycle or math.inf)
-        return _Demand(cycles, sram, flash)
+        cycles = (done.cycles + (stripes - 1) * chip.latency_cycles) * passes
+        demand = (
+            _Demand(cycles)
+            + self._moved(x) * done.input_reads
+            + self._moved(out)
+        )
+        if not weights:
+            return demand
+        reads = max(done.weight_reads, stripes)
+        if weights in self._varying:
+            return demand + self._moved(weights) * reads
+        channels = image(out)[-1]
+        size = self._weight_bytes(weights, channels)
+        demand.cycles = max(cycles, channels * chip.channel_cycles) + chip.layer_cycles
+        group = size * min(chip.channel_group / channels, 1)
+        if reads == 1 or group > self._share.room:  # a cache takes them a little ahead all the same
+            ahead = min(size, 2 * group) if chip.sram_cache_bytes else 0
+            return demand + _Demand(flash_bytes=size * reads, buffer=ahead)
+        # They are copied to SRAM, and reread from there. At the start nothing hides the first copy.
+        wait = group / (chip.flash_bytes_per_cycle or math.inf) * (x in self._edges)
+        fetches = 1 if size <= self._share.room else stripes
+        buffer = min(size, _BUFFERED_GROUPS * group)
+        return demand + _Demand(wait, size * (1 + reads), size * fetches, buffer=buffer)
 
-    def _bytes(self, operand: Operand) -> int:
-        *outer, depth = _image(operand)
-        if operand in self._varying and operand not in self._edges:
-            depth = whole(depth, self._chip.channel_group)
-        return math.prod(outer) * depth * operand.dtype.itemsize
-
-    def _weight_bytes(self, weights: Operand, channels: int) -> float:
-        chip = self._chip
-        size: float = weights.expected_size * weights.dtype.itemsize
-        if chip.weight_coding and weights.data is not None and weights.dtype.itemsize == 1:
-            if weights not in self._entropies:
-                self._entropies[weights] = _entropy(weights.data)
-            # The zeros that fill the last block of channels take a bit each.
-            filling = whole(channels, chip.block_outputs) / channels - 1
-            size *= (self._entropies[weights] * chip.weight_coding + filling) / 8
-        return size + channels * chip.channel_bytes
-
-
-def _pads_itself(op: Op) -> bool:
-    """Whether the op can read a border of zeros that is not stored."""
-    windowed = op.op_name in ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D")
-    return windowed and op.attributes()["padding"] == "VALID"
-
-
-def _image(operand: Operand) -> tuple[int, int, int, int]:
-    """A shape as images, height, width and channels."""
-    *outer, height, width, depth = (1, 1, 1, *operand.expected_shape)
-    return math.prod(outer), height, width, depth
-
-
-def _entropy(data: Array) -> float:
-    """The bits that an ideal code spends on each byte, from a sample if there are many."""
-    flat = data.reshape(-1).view(np.uint8)
-    if flat.size > _SAMPLE:
-        # A stride could fall in step with the channels. Steps of the golden ratio never do.
-        flat = flat[(np.arange(_SAMPLE) * 0.6180339887498949 % 1 * flat.size).astype(np.intp)]
-    counts = np.bincount(flat)
-    shares = counts[counts > 0] / flat.size
-    return float(-(shares * np.log2(shares)).sum())
+    def _moved(self, *operands: Operand) -> _Demand:
+        """Reading or writing each once."""
+        chip, sram, flash = self._chip, 0.0, 0.0
+        for operand in operands:
+            size, factor = float(self._flow.stored_bytes(operand)), chip.spill_factor
+            if operand in self._flow.unpadded and operand.rank > 2 and operand.dtype.itemsize < 4:
+                # A run of channels that is shorter than a burst takes a whole one.
+                is_result, depth = operand in self._results, image(operand)[-1]
+                run = min(depth, chip.channel_group) if is_result else depth
+                size *= max(chip.burst_bytes / max(run * operand.dtype.itemsize, _SHORTEST_RUN), 1)
+                factor = chip.output_factor if is_result else chip.input_factor
+            if operand in self._layout.spilled:
+                flash += size * factor
+            elif operand in self._varying:
+                sram += size
+            else:
+                flash += size
+        return _Demand(0, sram, flash)

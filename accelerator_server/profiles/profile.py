@@ -103,8 +103,8 @@ def _load(path: Path, depth: int) -> Profile:
         if not (given := read_toml(path)):
             raise ConfigError('it has no keys; begin with extends = "reference"')
         keys = {"name": printable(path.stem), "description": "", **_spelled(given)}
-        if path.parent == _FOLDER and (figures := _FOLDER / "costs" / path.name).is_file():
-            keys["cost"] = read_toml(figures)["cost"]
+        if path.parent == _FOLDER and (fitted := _FOLDER / "costs" / path.name).is_file():
+            keys["cost"] = keys.get("cost", {}) | read_toml(fitted)
         cost = keys.pop("cost", {})
         own = _convert(keys, Profile)
         if depth == MAX_EXTENDS:

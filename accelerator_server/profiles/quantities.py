@@ -200,6 +200,11 @@ _PROPERTIES: dict[str, tuple[str, Domain, Callable[[Operand], Iterable[Any]]]] =
     "present": ("operand", "flag", lambda o: [True]),
     "constant": ("constant", "flag", lambda o: [o.data is not None]),
     "value": ("value", "number", lambda o: [None] if o.data is None else _distinct(o)),
+    "distinct": (
+        "value",
+        "flag",
+        lambda o: [None if o.data is None else len(_distinct(o)) == o.data.size],
+    ),
     "largest": ("value", "number", lambda o: [None if o.data is None else _largest(o)]),
     "quantized": ("quantization", "flag", lambda o: [o.type.quantization is not None]),
     "quantization": ("quantization", "other", lambda o: filter(None, [o.type.quantization])),
@@ -212,7 +217,7 @@ _PROPERTIES: dict[str, tuple[str, Domain, Callable[[Operand], Iterable[Any]]]] =
 }
 
 
-def _distinct(operand: Operand) -> Iterable[Any]:
+def _distinct(operand: Operand) -> list[Any]:
     return typing.cast(list[Any], np.unique(operand.value.real).tolist())
 
 

@@ -149,7 +149,7 @@ class Rule:
 def _state(words: str, value: bool) -> str:
     """A flag in words, such as: weights not constant."""
     subject, _, last = words.rpartition(" ")
-    if last in ("constant", "present", "quantized", "padded"):
+    if last in ("constant", "present", "quantized", "padded", "distinct"):
         return words if value else f"{subject} not {last}"
     return f"{words} {'on' if value else 'off'}"
 

@@ -59,7 +59,8 @@ class SimulatedDevice:
         verdicts = self._verdicts(model)
         if (chip := self._profile.cost) is None:
             return verdicts
-        costs = estimator.costs(chip, model, [verdict.accepted for verdict in verdicts])
+        accepted = [verdict.accepted for verdict in verdicts]
+        costs = estimator.costs(chip, model, accepted, options.get("sram_bytes"))
         return [replace(verdict, cost=cost) for verdict, cost in zip(verdicts, costs, strict=True)]
 
     def prepare(self, model: AcceleratorModel, **options: Any) -> int:

@@ -37,6 +37,19 @@ class Timing:
     launch_cycles: float = 0
     transfer_cycles_per_byte: float = 0
     """For a partition's inputs and outputs."""
+    macs_per_cycle: float = 0
+    """Its size, by which chips are put in order."""
+    basis: str = ""
+    """What its figures follow, such as "Vela's estimate"."""
+    host: str = ""
+    """The core that runs the other nodes. Without one, the next four are not used."""
+    host_mac_cycles: float = 0
+    """For a multiply-add of integers. All are in the device's cycles."""
+    host_float_mac_cycles: float = 0
+    host_element_cycles: float = 0
+    """For each element that any other op visits."""
+    crossing_cycles: float = 0
+    """To hand a partition to the device and be woken again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +61,12 @@ class Cost:
     macs: int = 0
     memory_bytes: int = 0
     """The bytes that it reads and writes."""
+    sram_bytes: int = 0
+    """All the SRAM that is in use while it runs, at these cycles."""
+    min_sram_bytes: int = 0
+    """The same, if the model were compiled to take the least."""
+    flash_bytes: int = 0
+    """Its constants as they are stored, but for those that an earlier operation has."""
 
     @property
     def cycles(self) -> float:
@@ -124,10 +143,11 @@ class Device(Protocol):
     """An accelerator. Calls may come from several threads, and fail with DeviceError.
 
     Options are passed only where the user has set them: `allow_fp16`, `preference` and `priority`
-    to `supported_operations` and `prepare`. A server also passes `abandoned` to those and to
-    `execute`: a callable that turns true when nobody waits for the answer any more, so that the
-    device can give up. To `prepare` it passes `budget`, its limits on working memory, in the form
-    that the executor takes. Later releases may pass more, so implementations take `**options`.
+    to `supported_operations` and `prepare`, and `sram_bytes`, the SRAM that costs are to assume, to
+    the first. A server also passes `abandoned` to those and to `execute`: a callable that turns
+    true when nobody waits for the answer any more, so that the device can give up. To `prepare` it
+    passes `budget`, its limits on working memory, in the form that the executor takes. Later
+    releases may pass more, so implementations take `**options`.
     """
 
     def info(self) -> DeviceInfo:

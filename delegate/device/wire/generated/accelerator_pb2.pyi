@@ -141,14 +141,28 @@ class Names(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("clock_hz", "launch_cycles", "transfer_cycles_per_byte")
+    __slots__ = ("clock_hz", "launch_cycles", "transfer_cycles_per_byte", "macs_per_cycle", "basis", "host", "host_mac_cycles", "host_float_mac_cycles", "host_element_cycles", "crossing_cycles")
     CLOCK_HZ_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_CYCLES_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_CYCLES_PER_BYTE_FIELD_NUMBER: _ClassVar[int]
+    MACS_PER_CYCLE_FIELD_NUMBER: _ClassVar[int]
+    BASIS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    HOST_MAC_CYCLES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FLOAT_MAC_CYCLES_FIELD_NUMBER: _ClassVar[int]
+    HOST_ELEMENT_CYCLES_FIELD_NUMBER: _ClassVar[int]
+    CROSSING_CYCLES_FIELD_NUMBER: _ClassVar[int]
     clock_hz: float
     launch_cycles: float
     transfer_cycles_per_byte: float
-    def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ...) -> None: ...
+    macs_per_cycle: float
+    basis: str
+    host: str
+    host_mac_cycles: float
+    host_float_mac_cycles: float
+    host_element_cycles: float
+    crossing_cycles: float
+    def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ..., macs_per_cycle: _Optional[float] = ..., basis: _Optional[str] = ..., host: _Optional[str] = ..., host_mac_cycles: _Optional[float] = ..., host_float_mac_cycles: _Optional[float] = ..., host_element_cycles: _Optional[float] = ..., crossing_cycles: _Optional[float] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel")
@@ -199,14 +213,16 @@ class Query(_message.Message):
     def __init__(self, device: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
 
 class CompileOptions(_message.Message):
-    __slots__ = ("allow_fp16", "preference", "priority")
+    __slots__ = ("allow_fp16", "preference", "priority", "sram_bytes")
     ALLOW_FP16_FIELD_NUMBER: _ClassVar[int]
     PREFERENCE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
     allow_fp16: bool
     preference: str
     priority: str
-    def __init__(self, allow_fp16: bool = ..., preference: _Optional[str] = ..., priority: _Optional[str] = ...) -> None: ...
+    sram_bytes: int
+    def __init__(self, allow_fp16: bool = ..., preference: _Optional[str] = ..., priority: _Optional[str] = ..., sram_bytes: _Optional[int] = ...) -> None: ...
 
 class Verdicts(_message.Message):
     __slots__ = ("verdicts",)
@@ -225,16 +241,22 @@ class Verdict(_message.Message):
     def __init__(self, reasons: _Optional[_Iterable[_Union[Reason, _Mapping]]] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., permanent: bool = ...) -> None: ...
 
 class Cost(_message.Message):
-    __slots__ = ("compute_cycles", "memory_cycles", "macs", "memory_bytes")
+    __slots__ = ("compute_cycles", "memory_cycles", "macs", "memory_bytes", "sram_bytes", "min_sram_bytes", "flash_bytes")
     COMPUTE_CYCLES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_CYCLES_FIELD_NUMBER: _ClassVar[int]
     MACS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MIN_SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FLASH_BYTES_FIELD_NUMBER: _ClassVar[int]
     compute_cycles: float
     memory_cycles: float
     macs: int
     memory_bytes: int
-    def __init__(self, compute_cycles: _Optional[float] = ..., memory_cycles: _Optional[float] = ..., macs: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+    sram_bytes: int
+    min_sram_bytes: int
+    flash_bytes: int
+    def __init__(self, compute_cycles: _Optional[float] = ..., memory_cycles: _Optional[float] = ..., macs: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., sram_bytes: _Optional[int] = ..., min_sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("code", "message")
