@@ -58,10 +58,22 @@ FIRST_GUESS = {
     "matmul_cost": 160,
     "transpose_cost": 32,
     **{f"{family}_factor": 1 for family in ("dense", "depthwise", "chain", "mean", "pad")},
-    **{f"{family}_factor": 1 for family in ("transpose", "channel_transpose", "bilinear", "nearest")},
+    **{
+        f"{family}_factor": 1
+        for family in ("transpose", "channel_transpose", "bilinear", "nearest")
+    },
+    **{f"{family}_factor": 1 for family in ("shallow", "wide", "transposed_conv")},
+    "wide_lookup_cost": 256,
 }
 WITH_DRAM = {"sram_bytes_per_cycle": 32, "flash_bytes_per_cycle": 10, "burst_bytes": 64}
-WITH_DRAM |= {"spill_factor": 2, "input_factor": 2, "output_factor": 1, "stream_factor": 1, "layer_cycles": 300, "channel_cycles": 15}
+WITH_DRAM |= {
+    "spill_factor": 2,
+    "input_factor": 2,
+    "output_factor": 1,
+    "stream_factor": 1,
+    "layer_cycles": 300,
+    "channel_cycles": 15,
+}
 WITH_DRAM |= {"latency_cycles": 150, "gate_cycles": 200, "elementwise_cycles": 50}
 
 
@@ -77,7 +89,9 @@ def training_set():
     networks = [(random_network(rng), 3) for _ in range(20)]
     layers = [(random_layer(op, rng), 1) for op in FAMILIES * 8]
     seeds = argparse.Namespace(first_seed=0, seeds=60)
-    lstms = random_models(seeds, lambda case: case.op.endswith("L_SEQUENCE_LSTM") and case.kind == "qint8")
+    lstms = random_models(
+        seeds, lambda case: case.op.endswith("L_SEQUENCE_LSTM") and case.kind == "qint8"
+    )
     layers += [(model, 1) for _, model in lstms]
     return [*((model, 5) for model in public_models()[::2]), *networks, *layers]
 

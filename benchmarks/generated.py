@@ -62,7 +62,8 @@ def random_layer(op, rng):
         case "RELU":
             return layer(tensor(image))
         case "TANH":
-            return layer(tensor(image), scale=2**-15 if wide else 2**-7)
+            x = builder.input("x", image, dtype, scale=2**-12 if wide else 0.05)
+            return layer(x, scale=2**-15 if wide else 2**-7)
         case "SOFTMAX":
             scale, zero_point = (2**-15, 0) if wide else (2**-8, -128)
             shape = [height, depth] if stride == 1 else [1, height * width, size + 1]
@@ -93,7 +94,12 @@ def random_network(rng):
         options = {"stride": stride, "padding": padding, "depth_multiplier": 1}
         return op("DEPTHWISE_CONV_2D", x, kernel, bias, **options)
 
-    x = conv(builder.input("x", [1, side, side, int(rng.choice([1, 3, 3]))], "int8", scale=0.05), 16, 3, 2)
+    x = conv(
+        builder.input("x", [1, side, side, int(rng.choice([1, 3, 3]))], "int8", scale=0.05),
+        16,
+        3,
+        2,
+    )
     for block in rng.integers(0, 7, rng.integers(3, 9)):
         depth, outputs = x.shape[-1], int(rng.choice([16, 24, 32, 48, 64, 96]))
         if block == 0:

@@ -65,7 +65,8 @@ def compile_all(python, models, chip="ethos-u55-128", *options):
             DRIVER,
             folder,
             f"--accelerator-config={chip}",
-            "--verbose-cycle-estimate", "--verbose-performance",
+            "--verbose-cycle-estimate",
+            "--verbose-performance",
             *options,
         ]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")

@@ -46,7 +46,9 @@ class Dataflow:
                 self.varying.update(prep.outputs)
             self.unpadded.update(_reshaped(op, reads, prep.outputs))
             # Such as the sums of a softmax, one for each row.
-            self.unpadded.update(y for y in prep.outputs if y.dtype.itemsize == 4 and image(y)[-1] == 1)
+            self.unpadded.update(
+                y for y in prep.outputs if y.dtype.itemsize == 4 and image(y)[-1] == 1
+            )
 
     def stored_bytes(self, operand: Operand) -> int:
         *outer, depth = image(operand)

@@ -97,4 +97,5 @@ def _slots(chip: CostFigures, layer: LayerShape) -> float:
         return whole(layer.taps, steps) * width * lanes * chip.depthwise_factor
     along_channels = whole(layer.inputs * width, lanes * (chip.channel_steps or steps)) * layer.taps
     along_taps = whole(layer.inputs, lanes) * whole(layer.taps * width, steps)
-    return min(along_channels, along_taps) * chip.dense_factor
+    factor = chip.dense_factor * (chip.shallow_factor if 2 * layer.inputs <= lanes else 1)
+    return min(along_channels, along_taps) * factor * (chip.wide_factor if width > 1 else 1)

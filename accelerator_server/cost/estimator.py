@@ -80,8 +80,9 @@ def costs(
     for position in compress(range(len(accepted)), accepted):
         cost = estimator.cost(position)
         least = round(smallest.shares.get(position, Share()).used_bytes)
-        least = cost.sram_bytes if chip.sram_cache_bytes else min(least, _MOST)
-        found[position] = replace(cost, min_sram_bytes=least)
+        if chip.sram_cache_bytes:  # a compiler fills a cache, whatever it is asked to spare
+            least = min(cost.sram_bytes, chip.sram_cache_bytes)
+        found[position] = replace(cost, min_sram_bytes=min(least, _MOST))
     return found
 
 
@@ -138,7 +139,8 @@ class Estimator:
         if op.storage == "view":
             return self._copy([out]) if {x, out} <= self._edges else _Demand()
         if isinstance(op, Weighted):
-            return replace(self._weighted(op, x, reads[1], out), macs=op.work(prep))
+            factor = chip.transposed_conv_factor if op.name == "TRANSPOSE_CONV" else 1
+            return replace(self._weighted(op, x, reads[1], out) * factor, macs=op.work(prep))
         if isinstance(op, BatchMatMul):
             return self._matmul(op.work(prep), x, reads[1], out)
         if isinstance(op, Recurrent | Svdf | Sequential):
@@ -165,7 +167,9 @@ class Estimator:
             borders = np.count_nonzero(reads[1].data) if reads[1].data is not None else 0
             return self._copy([out]) * chip.pad_factor + _Demand(int(borders) * chip.latency_cycles)
         if op.name == "TRANSPOSE":
-            cycles = chip.latency_cycles + out.expected_size * chip.transpose_cost / chip.macs_per_cycle
+            cycles = (
+                chip.latency_cycles + out.expected_size * chip.transpose_cost / chip.macs_per_cycle
+            )
             keeps_depth = image(x)[-1] == image(out)[-1]
             factor = chip.transpose_factor if keeps_depth else chip.channel_transpose_factor
             return _Demand(cycles) + self._moved(x, out) * factor
@@ -253,6 +257,8 @@ class Estimator:
         chip, x = self._chip, reads[0]
         tables = self._moved(*(o for o in reads if o not in self._varying))
         cost = chip.output_cost if isinstance(op, Rectifier) else chip.lookup_cost
+        if out.dtype.itemsize == 4 and isinstance(op, Table):
+            cost = chip.wide_lookup_cost or cost
         if self._flow.is_fused_activation(op, x):
             extra = max(cost - chip.output_cost, 0) * out.expected_size / chip.macs_per_cycle
             return _Demand(extra) + tables
@@ -299,11 +305,7 @@ class Estimator:
         chip, stripes = self._chip, self._share.stripes
         done = engines.run(chip, layer)
         cycles = (done.cycles + (stripes - 1) * chip.latency_cycles) * passes
-        demand = (
-            _Demand(cycles)
-            + self._moved(x) * done.input_reads
-            + self._moved(out)
-        )
+        demand = _Demand(cycles) + self._moved(x) * done.input_reads + self._moved(out)
         if not weights:
             return demand
         reads = max(done.weight_reads, stripes)

@@ -81,6 +81,8 @@ class CostFigures(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     multiply_cost: _Amount = 1
     wide_cost: _Amount = 1
     lookup_cost: _Amount = 1
+    wide_lookup_cost: _Amount | None = None
+    """For a table of 32-bit values. None if it is as for the others."""
     pool_cost: _Amount = 1
     transpose_cost: _Amount = 0
     matmul_cost: _Amount | None = None
@@ -96,6 +98,11 @@ class CostFigures(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
     dense_factor: _Amount = 1
     """This and the next ones scale the time of a family of ops."""
+    shallow_factor: _Amount = 1
+    """For a layer whose input channels fill at most half a block."""
+    wide_factor: _Amount = 1
+    """For a layer on values wider than `mac_bytes`."""
+    transposed_conv_factor: _Amount = 1
     depthwise_factor: _Amount = 1
     chain_factor: _Amount = 1
     """For an elementwise op that takes a layer's results as they come."""
@@ -129,4 +136,5 @@ class CostFigures(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
             crossing_cycles=self.crossing_cycles,
             macs_per_cycle=self.macs_per_cycle,
             basis=self.basis,
+            shares_sram=bool(self.host) and self.sram_cache_bytes is None,
         )

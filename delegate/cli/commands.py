@@ -1,6 +1,5 @@
 """The list of commands, and the short ones. Data goes to stdout, messages to stderr."""
 
-import json
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +12,7 @@ from delegate import __version__
 from delegate.cli.check import check
 from delegate.cli.compare import compare
 from delegate.cli.conform import CaFile, conform
+from delegate.cli.estimate import estimate
 from delegate.cli.evaluate import evaluate
 from delegate.cli.explain import explain
 from delegate.cli.export import export
@@ -21,10 +21,9 @@ from delegate.cli.flags import Flags, Mean, ModelPath, Std, with_flags
 from delegate.data.arrays import read_inputs, write_outputs
 from delegate.data.images import ImageReader
 from delegate.data.labels import Labels, top_classes
-from delegate.files import ARRAYS, TRACE
+from delegate.files import ARRAYS
 from delegate.ir.tensors import format_shape
 from delegate.session.link import connect
-from delegate.session.planning import Planning
 from delegate.session.samples import random_inputs
 from delegate.session.session import Session
 from delegate.text import printable, table
@@ -108,35 +107,7 @@ app.command()(compare)
 app.command()(export)
 app.command()(fit)
 app.command()(evaluate)
-
-
-@app.command()
-@with_flags
-def estimate(
-    flags: Flags,
-    model: ModelPath,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the estimate as JSON.")] = False,
-    trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save a timeline that Perfetto opens.")
-    ] = None,
-) -> None:
-    """Estimate the cycles, time, MACs and memory that a run would take on the device."""
-    from delegate.reports.estimate.estimation import estimate_planned
-    from delegate.reports.source import load_uncompiled, target_of
-
-    flags.check_output(TRACE, trace, model)
-    shapes = flags.input_shapes()
-    with flags.delegate() as npu:
-        target = target_of(npu)
-        planning = Planning(load_uncompiled(model), target, flags.signature, shapes)
-        result = estimate_planned(planning, target, planning.schedules())
-    if trace and result.estimated_cycles is None:
-        print("No trace is written, as there is no estimate.", file=sys.stderr)
-    elif trace:
-        result.write_trace(trace)
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
-
-
+app.command()(estimate)
 app.command()(conform)
 
 

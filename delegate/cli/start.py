@@ -21,7 +21,15 @@ def likely_server(arguments: Sequence[str]) -> AbstractContextManager[None]:
             device = word.removeprefix("--device=")
     if device.lower() == "cpu" or is_address(device):
         return nullcontext()
-    return starting_early(device)
+    return starting_early(None if is_pattern(device) else device)
+
+
+def is_pattern(device: str) -> bool:
+    return (
+        not device.lower().endswith(".toml")
+        and not is_address(device)
+        and bool({*device} & {*"*?["})
+    )
 
 
 @contextmanager

@@ -50,6 +50,8 @@ class Timing:
     """For each element that any other op visits."""
     crossing_cycles: float = 0
     """To hand a partition to the device and be woken again."""
+    shares_sram: bool = False
+    """Whether the host keeps its tensors in the device's SRAM too."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,10 +41,21 @@ def crossing_bytes(schedules: Iterable[Schedule]) -> int:
     return sum(operand.expected_size * operand.dtype.itemsize for operand in edges)
 
 
+def multiplies(inference: ShapeInference, node: Node) -> bool:
+    """Whether its work is multiply-adds."""
+    return not _is_opaque(inference, node) and any(
+        step.definition.multiplies for step in inference.fragment(node).steps
+    )
+
+
+def _is_opaque(inference: ShapeInference, node: Node) -> bool:
+    is_unknown = node.id in inference.unsupported or node.id in inference.untyped
+    return is_unknown or isinstance(node.operation.definition, HostOp)
+
+
 def _work(inference: ShapeInference, node: Node) -> int:
     operation = node.operation
-    is_unknown = node.id in inference.unsupported or node.id in inference.untyped
-    if is_unknown or isinstance(operation.definition, HostOp):
+    if _is_opaque(inference, node):
         tensors = (inference.tensors[i] for i in (*operation.reads[:1], *operation.outputs))
         return max((tensor.expected_size for tensor in tensors), default=0)
     return sum(

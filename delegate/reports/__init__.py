@@ -4,6 +4,7 @@ from delegate.reports.check.checking import Check, Finding, check
 from delegate.reports.compare.comparison import compare
 from delegate.reports.compare.differences import ComparedNode, Comparison, Difference
 from delegate.reports.estimate.estimation import estimate
+from delegate.reports.estimate.family import Choice
 from delegate.reports.estimate.figures import Estimate, EstimatedNode, EstimatedPartition
 from delegate.reports.explain.explanation import explain
 from delegate.reports.explain.findings import Blocker, Explanation, Quantizing, SideBySide
@@ -12,6 +13,7 @@ from delegate.reports.html import write_html
 __all__ = [
     "Blocker",
     "Check",
+    "Choice",
     "ComparedNode",
     "Comparison",
     "Difference",

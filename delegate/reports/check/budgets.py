@@ -1,16 +1,13 @@
 """Holds a plan to budgets of cycles and memory. A budget fails if its figure has a hole."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from delegate.errors import ConfigError
 from delegate.ir import dims
-from delegate.passes.host_ops import HostOp
-from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.workload import OFF_DEVICE
-from delegate.reports.estimate.estimation import reached_graphs, some_nodes
+from delegate.reports.estimate.estimation import some_nodes
 from delegate.reports.estimate.figures import Estimate
 from delegate.session.planning import Planning
 from delegate.text import counted, quoted
@@ -35,21 +32,22 @@ def memory_budget(planning: Planning, plan: Plan, most: int) -> Budgets:
 
 
 def cycle_budget(
-    planning: Planning,
-    schedules: Mapping[int, Schedule],
-    plan: Plan,
-    cost: Estimate,
-    most: int,
-    accepted: Collection[int],
+    planning: Planning, plan: Plan, cost: Estimate, most: int, accepted: Collection[int]
 ) -> Budgets:
     """`accepted` has the nodes that a plan file already shows off the device."""
-    if (cycles := cost.estimated_cycles) is None:
+    if (cycles := cost.total_cycles) is None:
         raise ConfigError(f"the cycle budget cannot be checked: {cost.summary()}")
-    holes = [*_repetitions(planning, schedules), *_open_shapes(planning, plan)]
+    holes = [
+        f"{plan.nodes[loop.node].title()} is a loop of unknown length, whose body is counted once"
+        for loop in cost.loops
+        if loop.trips is None
+    ]
+    holes += _open_shapes(planning, plan)
     uncounted = (plan.nodes[i] for i in cost.uncounted_nodes if i not in accepted)
-    if on_cpu := [node for node in uncounted if node.placement in OFF_DEVICE]:
+    if (on_cpu := [node for node in uncounted if node.placement in OFF_DEVICE]) and not cost.host:
         holes.insert(0, f"the CPU's time is not known, and it runs {some_nodes(on_cpu)}")
     found = f"a run takes an estimated {counted(cycles, 'cycle')}"
+    found += f", {cost.host_cycles:,} of them on the host" if cost.host_cycles else ""
     return _judged("max_cycles", found, cycles, most, holes, cost.notes)
 
 
@@ -63,20 +61,6 @@ def _judged(
     return Budgets(
         code, figure <= most, "; ".join([f"{found}, {side} the budget of {most:,}", *notes])
     )
-
-
-def _repetitions(planning: Planning, schedules: Mapping[int, Schedule]) -> Iterator[str]:
-    """An estimate counts each graph once."""
-    calls: Counter[int] = Counter()
-    for index in sorted(reached_graphs(schedules, planning.signature.graph)):
-        for node in schedules[index].assembler.nodes:
-            if isinstance(op := node.operation.definition, HostOp):
-                calls.update({callee.index for callee in op.callees})
-                if op.repeats:
-                    yield f"{node} is a loop, whose body is counted once"
-    for index, count in calls.items():
-        if count > 1:
-            yield f"subgraph {index} has {count} callers, and is counted once"
 
 
 def _open_shapes(planning: Planning, plan: Plan) -> Iterator[str]:

@@ -118,7 +118,7 @@ def check(
     if max_cycles is not None:
         cost = estimate_planned(planning, target, schedules)
         accepted = {i for i, j in pairs.items() if earlier and earlier.nodes[j].placement == "cpu"}
-        budgets.append(cycle_budget(planning, schedules, plan, cost, max_cycles, accepted))
+        budgets.append(cycle_budget(planning, plan, cost, max_cycles, accepted))
     met, missed = (
         [Finding(code=b.code, message=b.message) for b in budgets if b.is_met == wanted]
         for wanted in (True, False)

@@ -3,34 +3,42 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from delegate.device.client.checked import malformed
-from delegate.device.protocol import Cost, Timing, Verdict
-from delegate.errors import ConfigError, DeviceError, ResultCode
+from delegate.device.client import checked
+from delegate.device.protocol import Cost, Timing
+from delegate.errors import ConfigError
 from delegate.formats import ModelSource
-from delegate.host.control_flow import CallOnce
 from delegate.host.custom import CustomOps
 from delegate.ir.dims import is_static
 from delegate.ir.graph import Graph, Node
 from delegate.ir.model import AcceleratorModel
-from delegate.passes.host_ops import callees_of
+from delegate.planner import workload
 from delegate.planner.demands import require_kernels
-from delegate.planner.linker import LoweredPartition, side_by_side
+from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import PlannedNode
 from delegate.planner.target import Target
-from delegate.reports.estimate.figures import Bound, Estimate, EstimatedNode, EstimatedPartition
+from delegate.reports.estimate.answers import checked_cost, checked_timing
+from delegate.reports.estimate.figures import (
+    Bound,
+    Estimate,
+    EstimatedLoop,
+    EstimatedNode,
+    EstimatedPartition,
+    HostNode,
+)
+from delegate.reports.estimate.host import host_cycles, host_sram
+from delegate.reports.estimate.loops import run_counts
 from delegate.reports.source import load_uncompiled
 from delegate.runtime.storage import footprint
 from delegate.session.delegate import Delegate
 from delegate.session.interface import ShapesByName
 from delegate.session.planning import Planning
-from delegate.text import counted, printable
+from delegate.text import counted, printable, quoted
 
-_LARGEST_FIGURE = 1e38
-"""Far above any real cost, and low enough that sums and products of figures stay finite."""
 _OFF_DEVICE = {"cpu": "on the CPU", "host": "on the host", "unsupported": "with no kernel"}
 _FUSED_AWAY = ("DequantizeLinear", "QuantizeLinear")
 """Fused with the op between them, these only state its scales, and the cost is that op's."""
@@ -43,83 +51,204 @@ def estimate(
     signature: str | None = None,
     input_shapes: ShapesByName | None = None,
     custom_ops: CustomOps | None = None,
+    sram: int | None = None,
 ) -> Estimate:
-    """What one run of the model would cost the delegate's device. Nothing is prepared or run."""
+    """What one run of the model would cost the delegate's device, with at most `sram` bytes of
+    SRAM.
+
+    Nothing is prepared or run.
+    """
+    if sram is not None and not (isinstance(sram, int) and 0 < sram < 2**48):
+        raise ConfigError(f"sram: expected a number of bytes above 0, but got {quoted(sram)}")
     if not isinstance(delegate, Delegate):
         raise ConfigError(f"estimate needs a Delegate, not a {type(delegate).__name__}")
     target = delegate._link.target
     planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
-    return estimate_planned(planning, target, planning.schedules())
+    return estimate_planned(planning, target, planning.schedules(), sram)
 
 
 def estimate_planned(
-    planning: Planning, target: Target | None, schedules: Mapping[int, Schedule]
+    planning: Planning,
+    target: Target | None,
+    schedules: Mapping[int, Schedule],
+    sram: int | None = None,
+    *,
+    sweep: bool = False,
 ) -> Estimate:
     if target is None:
         return Estimate(device="cpu", notes=("only a device has cost figures",))
-    reached = reached_graphs(schedules, planning.signature.graph)
-    off_device = {
-        schedules[index].inference.graph.node(node_id): placement
-        for index in sorted(reached)
-        for node_id, (placement, _) in schedules[index].placements.items()
-        if placement in _OFF_DEVICE
-    }
-    uncounted = tuple(node.id for node in off_device)
-
-    def none(why: str) -> Estimate:
-        return Estimate(device=target.info.name, uncounted_nodes=uncounted, notes=(why,))
-
-    if target.info.timing is None:
-        return none("it gives no cost figures, which a profile holds in its [cost] table")
-    timing = _checked_timing(target.info.timing)
-    planned = (
-        (schedules[index].inference.graph, lowered)
-        for index in sorted(schedules)
-        for lowered in schedules[index].partitions
-    )
-    parts = [
-        (i, graph, lowered) for i, (graph, lowered) in enumerate(planned) if graph.index in reached
-    ]
-    if not parts:
-        require_kernels(planning.model.name, planning.inferences.values())
-        return none("no node of this model runs on it")
-    answers = list(map(_checked_cost, _ask(target, [lowered.model for *_, lowered in parts])))
-    if missing := answers.count(None):
-        return none(f"it gave no cost for {missing:,} of {counted(len(answers), 'operation')}")
-
-    costs = filter(None, answers)
-    nodes: list[EstimatedNode] = []
-    partitions = []
-    for number, graph, lowered in parts:
-        rows = list(_node_rows(number, graph, lowered, costs, timing))
-        partitions.append(_partition(number, graph, lowered.model, rows, timing))
-        nodes += rows
-    cycles = sum(partition.estimated_cycles for partition in partitions)
-    return Estimate(
-        device=target.info.name,
-        estimated_cycles=cycles,
-        estimated_seconds=cycles / timing.clock_hz,
-        clock_hz=timing.clock_hz,
-        macs=sum(node.macs for node in nodes),
-        memory_bytes=sum(node.memory_bytes for node in nodes),
-        nodes=tuple(nodes),
-        partitions=tuple(partitions),
-        uncounted_nodes=uncounted,
-        notes=(*_notes(planning, reached, off_device), *_lacking_macs(parts, nodes)),
-    )
+    estimation = _Estimation(planning, target, schedules)
+    result = estimation.within(sram)
+    if not (sweep and result.min_sram_bytes and result.sram_bytes):
+        return result
+    # A cache serves in any size, and then the least is all that it uses.
+    least, most = result.min_sram_bytes, result.sram_bytes
+    limits = np.unique(np.geomspace(least if least < most else most / 8, most, 6).round() + 1)
+    points = ((int(n), estimation.within(int(n))) for n in limits)
+    curve = tuple((n, e.total_seconds or 0) for n, e in points if not e.unfit_nodes)
+    return replace(result, sram_curve=curve)
 
 
-def reached_graphs(schedules: Mapping[int, Schedule], entry: int) -> set[int]:
-    """The graphs that a run may execute, once the session has been initialized."""
-    reached, pending = {entry}, [entry]
-    while pending:
-        for node in schedules[pending.pop()].assembler.nodes:
-            if not isinstance(node.operation.definition, CallOnce):
-                # A branch that its constant condition rules out has no schedule.
-                fresh = {c.index for c in callees_of(node) if c.index in schedules} - reached
-                reached |= fresh
-                pending += fresh
-    return reached
+class _Estimation:
+    def __init__(
+        self, planning: Planning, target: Target, schedules: Mapping[int, Schedule]
+    ) -> None:
+        self._planning, self._target, self._schedules = planning, target, schedules
+        self._runs, self._loops = run_counts(schedules, planning.signature.graph)
+        self._off_device = {
+            schedules[index].inference.graph.node(node_id): placement
+            for index in sorted(self._runs)
+            for node_id, (placement, _) in schedules[index].placements.items()
+            if placement in _OFF_DEVICE
+        }
+        planned = (
+            (schedules[i].inference.graph, p)
+            for i in sorted(schedules)
+            for p in schedules[i].partitions
+        )
+        self._parts = [
+            (i, graph, p) for i, (graph, p) in enumerate(planned) if graph.index in self._runs
+        ]
+
+    def within(self, sram: int | None) -> Estimate:
+        info, parts = self._target.info, self._parts
+        blank = Estimate(
+            device=info.name,
+            sram_limit=sram,
+            uncounted_nodes=tuple(node.id for node in self._off_device),
+        )
+        if info.timing is None:
+            return replace(
+                blank,
+                notes=("it gives no cost figures, which a profile holds in its [cost] table",),
+            )
+        timing = checked_timing(info.timing)
+        if not parts:
+            require_kernels(self._planning.model.name, self._planning.inferences.values())
+            return replace(blank, notes=("no node of this model runs on it",))
+        options = self._target.compile_options | ({"sram_bytes": sram} if sram else {})
+        verdicts = (checked.verdicts(self._target.device, p.model, **options) for *_, p in parts)
+        answers = [checked_cost(verdict) for own in verdicts for verdict in own]
+        if missing := answers.count(None):
+            return replace(
+                blank,
+                notes=(f"it gave no cost for {missing:,} of {counted(len(answers), 'operation')}",),
+            )
+
+        costs = list(filter(None, answers))
+        nodes, partitions, left = list[EstimatedNode](), [], iter(costs)
+        for number, graph, lowered in parts:
+            runs = self._runs[graph.index]
+            rows = list(_node_rows(number, graph, lowered, left, timing, runs))
+            partitions.append(_partition(number, graph, lowered.model, rows, timing, runs))
+            nodes += rows
+        cycles = sum(partition.estimated_cycles for partition in partitions)
+        needs = list(self._sram_needs(costs, timing))
+        work = workload.node_work(self._schedules[index] for index in self._runs)
+        on_device = replace(
+            blank,
+            estimated_cycles=cycles,
+            estimated_seconds=cycles / timing.clock_hz,
+            clock_hz=timing.clock_hz,
+            macs=sum(node.macs for node in nodes),
+            memory_bytes=sum(node.memory_bytes for node in nodes),
+            min_sram_bytes=max(least for _, least, _ in needs),
+            sram_bytes=max(used for *_, used in needs),
+            flash_bytes=sum(cost.flash_bytes for cost in costs),
+            unfit_nodes=tuple(
+                sorted({i for ids, least, _ in needs if sram and least > sram for i in ids})
+            ),
+            device_share=1
+            - workload.total(work, blank.uncounted_nodes) / (sum(work.values()) or 1),
+            macs_per_cycle=timing.macs_per_cycle or None,
+            basis=timing.basis,
+            nodes=tuple(nodes),
+            partitions=tuple(partitions),
+            notes=(*self._notes(timing), *_lacking_macs(parts, nodes)),
+            holes=tuple(self._holes(timing)),
+        )
+        return self._with_host(on_device, timing)
+
+    def _sram_needs(
+        self, costs: Sequence[Cost], timing: Timing
+    ) -> Iterator[tuple[Sequence[int], int, int]]:
+        """Some nodes, the least SRAM while they run, and what these cycles take."""
+        left = iter(costs)
+        for index in sorted(self._runs):
+            schedule = self._schedules[index]
+            lowered = iter(schedule.partitions)
+            for node_id, held in host_sram(schedule):
+                held *= timing.shares_sram
+                if node_id is not None:
+                    yield [node_id], held, held
+                    continue
+                for origin, cost in zip(next(lowered).op_map, left, strict=False):
+                    yield origin.nodes, held + cost.min_sram_bytes, held + cost.sram_bytes
+
+    def _with_host(self, on_device: Estimate, timing: Timing) -> Estimate:
+        times = host_cycles(self._schedules, self._runs, timing) if timing.host else {}
+        rows = tuple(
+            HostNode(id=node.id, op=node.op, name=node.name, estimated_cycles=times[node.id])
+            for node in self._off_device
+            if node.id in times
+        )
+        crossing = math.ceil(timing.crossing_cycles) * bool(timing.host)
+        by_graph: Counter[int] = Counter()
+        for part in on_device.partitions:
+            by_graph[part.subgraph] += part.estimated_cycles + crossing * part.runs
+        for index in self._runs:
+            own = (
+                node.id
+                for node in self._schedules[index].inference.graph.nodes
+                if node in self._off_device
+            )
+            by_graph[index] += workload.total(times, own)
+        # Every run starts the device once. Only further starts are crossings.
+        total = max(by_graph.total() - crossing, on_device.estimated_cycles or 0)
+        loops = (
+            EstimatedLoop(
+                node=loop.node.id,
+                trips=loop.trips,
+                cycles_per_iteration=sum(by_graph[g] // max(self._runs[g], 1) for g in loop.graphs),
+            )
+            for loop in self._loops
+        )
+        return replace(
+            on_device,
+            host=timing.host or None,
+            host_cycles=total - (on_device.estimated_cycles or 0) if timing.host else None,
+            total_cycles=total,
+            total_seconds=total / timing.clock_hz,
+            host_nodes=rows,
+            loops=tuple(loops),
+        )
+
+    def _holes(self, timing: Timing) -> Iterator[str]:
+        for loop in self._loops:
+            if loop.trips is None:
+                yield f"{loop.node} is a loop of unknown length, whose body is counted once"
+        on_cpu = [node for node, own in self._off_device.items() if own in workload.OFF_DEVICE]
+        if on_cpu and not timing.host:
+            yield f"the CPU's time is not known, and it runs {some_nodes(on_cpu)}"
+
+    def _notes(self, timing: Timing) -> Iterator[str]:
+        inferences = self._planning.inferences
+        for placement, where in _OFF_DEVICE.items():
+            if nodes := [node for node, own in self._off_device.items() if own == placement]:
+                whose = "the device's cycles leave" if timing.host else "it leaves"
+                yield f"{whose} out {counted(len(nodes), 'node')} {where}: {some_nodes(nodes)}"
+        if any(loop.trips is None for loop in self._loops):
+            yield "a loop of unknown length is counted once, however often it runs"
+        if self._runs.keys() - {
+            self._planning.signature.graph,
+            *(g for loop in self._loops for g in loop.graphs),
+        }:
+            yield "each branch is counted as if it were taken"
+        if left_out := len(inferences) - len(self._runs):
+            yield f"other signatures and initializers are left out: {counted(left_out, 'subgraph')}"
+        tensors = (tensor for index in self._runs for tensor in inferences[index].tensors)
+        if not all(is_static(tensor.shape) for tensor in tensors):
+            yield "dynamic dims are taken as the file stores them, or else as small as will do"
 
 
 def some_nodes(nodes: Sequence[Node | PlannedNode | EstimatedNode]) -> str:
@@ -145,68 +274,13 @@ def _lacking_macs(
         yield f"the device counts no MACs for {some_nodes([r for r in rows if r.id in lacking])}"
 
 
-def _notes(planning: Planning, reached: set[int], off_device: Mapping[Node, str]) -> Iterator[str]:
-    for placement, where in _OFF_DEVICE.items():
-        if nodes := [node for node, own in off_device.items() if own == placement]:
-            yield f"it leaves out {counted(len(nodes), 'node')} {where}: {some_nodes(nodes)}"
-    if len(reached) > 1:
-        yield "each loop body and each branch is counted once, however often it runs"
-    if left_out := len(planning.inferences) - len(reached):
-        yield f"other signatures and initializers are left out: {counted(left_out, 'subgraph')}"
-    tensors = (tensor for index in reached for tensor in planning.inferences[index].tensors)
-    if not all(is_static(tensor.shape) for tensor in tensors):
-        yield "dynamic dims are taken as the file stores them, or else as small as will do"
-
-
-def _ask(target: Target, models: Sequence[AcceleratorModel]) -> list[Verdict]:
-    """One query, unless partitions that each fit the device's memory do not fit it together."""
-    try:
-        return list(target.verdicts(side_by_side(models)))
-    except DeviceError as error:
-        if error.code != ResultCode.OUT_OF_MEMORY or len(models) == 1:
-            raise
-    middle = len(models) // 2
-    return _ask(target, models[:middle]) + _ask(target, models[middle:])
-
-
-def _checked_timing(timing: object) -> Timing:
-    if not isinstance(timing, Timing):
-        raise malformed(f"its timing is a {type(timing).__name__}, not a Timing")
-    figures = _figures(timing)
-    if figures["clock_hz"] < 1:
-        raise malformed(f"clock_hz is {timing.clock_hz}, which is below 1")
-    return Timing(**figures)
-
-
-def _checked_cost(verdict: Verdict) -> Cost | None:
-    cost: object = verdict.cost
-    if not verdict.accepted:
-        raise malformed("it refuses an operation that it accepted while the model was planned")
-    if cost is None:
-        return None
-    if not isinstance(cost, Cost):
-        raise malformed(f"a cost is a {type(cost).__name__}, not a Cost")
-    figures = _figures(cost)
-    return Cost(
-        compute_cycles=figures["compute_cycles"],
-        memory_cycles=figures["memory_cycles"],
-        macs=int(cost.macs),
-        memory_bytes=int(cost.memory_bytes),
-    )
-
-
-def _figures(record: Cost | Timing) -> dict[str, float]:
-    """The fields as Python's own floats, whatever kind of number the device gave."""
-    for name, value in vars(record).items():
-        if not isinstance(value, int | float | np.integer | np.floating):
-            raise malformed(f"{name} is a {type(value).__name__}, not a number")
-        if not 0 <= value <= _LARGEST_FIGURE:
-            raise malformed(f"{name} is not a number from 0 to {_LARGEST_FIGURE:g}")
-    return {name: float(value) for name, value in vars(record).items()}
-
-
 def _node_rows(
-    number: int, graph: Graph, lowered: LoweredPartition, costs: Iterator[Cost], timing: Timing
+    number: int,
+    graph: Graph,
+    lowered: LoweredPartition,
+    costs: Iterator[Cost],
+    timing: Timing,
+    runs: int,
 ) -> Iterator[EstimatedNode]:
     """Takes the partition's costs off `costs`. Shares are whole numbers that add up exactly."""
     totals: dict[int, Counter[str]] = defaultdict(Counter)
@@ -220,7 +294,7 @@ def _node_rows(
             fused.setdefault(node_id, set()).update(set(origin.nodes) - set(payers))
             for key, amount in amounts.items():
                 share, rest = divmod(amount, len(payers))
-                totals[node_id][key] += share + (position < rest)
+                totals[node_id][key] += (share + (position < rest)) * runs
     for node_id, total in sorted(totals.items()):
         node, cycles = graph.node(node_id), total["compute"] + total["memory"]
         bound: Bound = "memory" if total["memory"] > total["compute"] else "compute"
@@ -239,19 +313,25 @@ def _node_rows(
 
 
 def _partition(
-    number: int, graph: Graph, model: AcceleratorModel, rows: list[EstimatedNode], timing: Timing
+    number: int,
+    graph: Graph,
+    model: AcceleratorModel,
+    rows: list[EstimatedNode],
+    timing: Timing,
+    runs: int,
 ) -> EstimatedPartition:
     sizes = [
         sum(model.operands[i].expected_size * model.operands[i].dtype.itemsize for i in edge)
         for edge in (model.inputs, model.outputs)
     ]
-    launch = math.ceil(timing.launch_cycles)
-    inward, outward = (math.ceil(size * timing.transfer_cycles_per_byte) for size in sizes)
+    launch = math.ceil(timing.launch_cycles) * runs
+    inward, outward = (math.ceil(size * timing.transfer_cycles_per_byte) * runs for size in sizes)
     memory = footprint(model)
     return EstimatedPartition(
         id=number,
         subgraph=graph.index,
         estimated_cycles=launch + inward + sum(row.estimated_cycles for row in rows) + outward,
+        runs=runs,
         launch_cycles=launch,
         input_cycles=inward,
         output_cycles=outward,

@@ -10,11 +10,10 @@ import msgspec
 
 from delegate.errors import ConfigError
 from delegate.files import TRACE
-from delegate.ir.scopes import own_name
-from delegate.text import counted, printable, shortened, table
+from delegate.ir.scopes import short_name
+from delegate.text import counted, duration, printable, size, table
 
 FORMAT_VERSION = 1
-_LONGEST_NAME = 40
 
 Bound = Literal["compute", "memory"]
 
@@ -39,12 +38,32 @@ class EstimatedNode:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HostNode:
+    """A node that the host's core runs."""
+
+    id: int
+    op: str
+    name: str
+    estimated_cycles: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimatedLoop:
+    node: int
+    trips: int | None
+    """None if only the data can tell. The totals then hold one iteration."""
+    cycles_per_iteration: int
+    """On the device and on the host, without the loops inside it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class EstimatedPartition:
     id: int
     """Its position in the plan."""
     subgraph: int
     estimated_cycles: int
-    """Its nodes, its launch and both transfers."""
+    """Its nodes, its launch and both transfers, for all its runs."""
+    runs: int = 1
     launch_cycles: int
     input_cycles: int
     output_cycles: int
@@ -66,10 +85,33 @@ class Estimate:
     clock_hz: float | None = None
     macs: int | None = None
     memory_bytes: int | None = None
+    min_sram_bytes: int | None = None
+    """The SRAM that it takes when compiled for size."""
+    sram_bytes: int | None = None
+    """The SRAM that these cycles take. Without a limit, that at which it is fastest."""
+    flash_bytes: int | None = None
+    sram_limit: int | None = None
+    unfit_nodes: tuple[int, ...] = ()
+    """The ids of those that need more SRAM than the limit. The cycles are then for the least."""
+    sram_curve: tuple[tuple[int, float], ...] = ()
+    """If a sweep was asked for, some sizes of SRAM and the total seconds with each."""
+    host: str | None = None
+    host_cycles: int | None = None
+    """For the nodes on the CPU and each crossing. None if the device states no host."""
+    total_cycles: int | None = None
+    total_seconds: float | None = None
+    device_share: float = 0
+    """Of the work."""
+    macs_per_cycle: float | None = None
+    basis: str = ""
     nodes: tuple[EstimatedNode, ...] = ()
+    host_nodes: tuple[HostNode, ...] = ()
+    loops: tuple[EstimatedLoop, ...] = ()
     partitions: tuple[EstimatedPartition, ...] = ()
     uncounted_nodes: tuple[int, ...] = ()
     """The ids of the nodes that a run needs and the device does not take."""
+    holes: tuple[str, ...] = ()
+    """The time that `total_cycles` lacks, in words."""
     notes: tuple[str, ...] = ()
     """What the figures leave out, or why there are none."""
 
@@ -83,17 +125,51 @@ class Estimate:
             return f"{device} has no estimate: {'; '.join(self.notes)}"
         return (
             f"Estimate for {device}: {self.estimated_cycles:,} cycles,"
-            f" {_duration(self.estimated_seconds)} at {self.clock_hz / 1e6:,g} MHz,"
+            f" {duration(self.estimated_seconds)} at {self.clock_hz / 1e6:,g} MHz,"
             f" {self.macs:,} MACs, {self.memory_bytes:,} bytes moved"
         )
 
     def __str__(self) -> str:
         if self.estimated_cycles is None:
             return self.summary()
-        lines = [self.summary(), "These are a cost model's estimates, not measurements."]
+        lines = [self.summary(), *self._totals(), self.caveat()]
         lines += [f"Note: {note}." for note in self.notes]
         lines += ["", *table(_node_rows(self.nodes, self.estimated_cycles))]
+        if self.host_nodes:
+            rows = (
+                (str(n.id), n.op, short_name(n.name), f"{n.estimated_cycles:,}")
+                for n in self.host_nodes
+            )
+            lines += ["", *table([("Node", "Op", "Name", "Cycles on the host"), *rows])]
         return "\n".join([*lines, "", *table(_partition_rows(self.partitions))])
+
+    def caveat(self) -> str:
+        if basis := printable(self.basis):
+            return f"These figures are not measurements: they model {basis}, not silicon."
+        return "These are a cost model's estimates, not measurements."
+
+    def _totals(self) -> Iterator[str]:
+        if self.host_nodes:
+            yield (
+                f"With {counted(len(self.host_nodes), 'node')} on {printable(self.host or '')}:"
+                f" roughly {self.total_cycles:,} cycles, {duration(self.total_seconds or 0)}"
+            )
+        if self.sram_bytes:
+            which = "within the limit" if self.sram_limit else "to be fastest"
+            used = "" if self.unfit_nodes else f", {size(self.sram_bytes)} {which}"
+            least, flash = size(self.min_sram_bytes or 0), size(self.flash_bytes or 0)
+            yield f"SRAM: {least} at least{used}. Flash: {flash}"
+        if self.unfit_nodes:
+            ids = ", ".join(map(str, self.unfit_nodes[:20])) + ", ..." * (
+                len(self.unfit_nodes) > 20
+            )
+            yield f"It does not fit in {size(self.sram_limit or 0)}. These nodes need more: {ids}"
+        for loop in self.loops:
+            trips = (
+                "an unknown number of times" if loop.trips is None else counted(loop.trips, "time")
+            )
+            each = counted(loop.cycles_per_iteration, "cycle")
+            yield f"Node {loop.node} loops {trips}, at {each} per iteration"
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline in Chrome's trace format, which Perfetto opens."""
@@ -142,23 +218,17 @@ class Estimate:
                 now += cycles
 
 
-def _duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:,.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
-
-
 def _node_rows(nodes: Sequence[EstimatedNode], total: int) -> Iterator[Sequence[str]]:
     yield "Node", "Op", "Name", "Partition", "Cycles", "Share", "Time", "MACs", "Bytes", "Bound"
     for node in nodes:
         yield (
             str(node.id),
             node.op,
-            shortened(own_name(node.name), _LONGEST_NAME),
+            short_name(node.name),
             str(node.partition),
             f"{node.estimated_cycles:,}",
             f"{node.estimated_cycles / max(total, 1):.1%}",
-            _duration(node.estimated_seconds),
+            duration(node.estimated_seconds),
             f"{node.macs:,}",
             f"{node.memory_bytes:,}",
             node.bound or "",

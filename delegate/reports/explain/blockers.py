@@ -16,6 +16,9 @@ from delegate.planner.partitioning import cut
 from delegate.planner.placement import Schedule, place
 from delegate.planner.target import Target
 from delegate.planner.workload import OFF_DEVICE, delegated, total
+from delegate.reports.estimate.answers import checked_timing
+from delegate.reports.estimate.host import host_cycles
+from delegate.reports.estimate.loops import run_counts
 from delegate.reports.explain.causes import (
     Cause,
     cause_of,
@@ -58,6 +61,8 @@ class _Gain(NamedTuple):
     nodes: int = 0
     partitions: int = 0
     """How many more there are, so below zero where some join."""
+    cycles: int = 0
+    """Those that the host no longer spends."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,10 @@ class _Waiving(Target):
 class _BlockedGraph:
     """One graph's schedule, and what would change it."""
 
-    def __init__(self, schedule: Schedule, target: Target, work: Mapping[int, int]) -> None:
-        self._schedule, self._target, self._work = schedule, target, work
+    def __init__(
+        self, schedule: Schedule, target: Target, work: Mapping[int, int], times: Mapping[int, int]
+    ) -> None:
+        self._schedule, self._target, self._work, self._times = schedule, target, work, times
         assembler = schedule.assembler
         self._members = {i: assembler.native(g.node).nodes for i, g in assembler.groups.items()}
         self._accepted: set[int] = set()
@@ -118,6 +125,7 @@ class _BlockedGraph:
             total(self._work, new) - total(self._work, old),
             len(new) - len(old),
             len(after.partitions) - len(before.partitions),
+            total(self._times, new) - total(self._times, old),
         )
 
     def _refusals(self) -> Iterator[tuple[int, Sequence[Reason]]]:
@@ -156,19 +164,26 @@ class _BlockedGraph:
         parts.sort(key=lambda part: -total(self._work, part))
         parts = parts[: options.max_partitions][: info.max_partitions]
         kept = set[int]().union(*parts)
-        return _Gain(total(self._work, kept), len(kept), len(parts))
+        return _Gain(total(self._work, kept), len(kept), len(parts), total(self._times, kept))
 
 
 def rank(
-    schedules: Collection[Schedule], target: Target, work: Mapping[int, int]
+    schedules: Collection[Schedule], entry: int, target: Target, work: Mapping[int, int]
 ) -> tuple[Blocker, ...]:
-    graphs = [graph for s in schedules if (graph := _BlockedGraph(s, target, work)).ways]
+    """By time where the device states a host core, and else by work."""
+    timing = checked_timing(target.info.timing) if target.info.timing else None
+    times, crossing = {}, None
+    if timing and timing.host:
+        by_graph = {schedule.inference.graph.index: schedule for schedule in schedules}
+        runs = dict.fromkeys(by_graph, 1) | run_counts(by_graph, entry)[0]
+        times, crossing = host_cycles(by_graph, runs, timing), round(timing.crossing_cycles)
+    graphs = [graph for s in schedules if (graph := _BlockedGraph(s, target, work, times)).ways]
     size = sum(len(schedule.placements) for schedule in schedules) or 1
     gains = {
         fix: _sum([graph.cut_again(fix) for graph in graphs])
-        for fix in _candidates(graphs, work, max(_LEAST_CANDIDATES, _NODES_TO_CUT // size))
+        for fix in _candidates(graphs, times or work, max(_LEAST_CANDIDATES, _NODES_TO_CUT // size))
     }
-    gains = {fix: gains[fix] for fix in _best(gains, _SHORTLIST)}
+    gains = {fix: gains[fix] for fix in _best(gains, _SHORTLIST, crossing)}
     waivable = [fix for fix in gains if _NOT_A_VERDICT.isdisjoint(code for code, _ in fix)]
     replanned = waivable[: _NODES_TO_REPLAN // size]
     gains.update({fix: _sum([graph.plan_again(fix) for graph in graphs]) for fix in replanned})
@@ -181,10 +196,11 @@ def rank(
             nodes=tuple(sorted(node_id for graph in graphs for node_id in graph.freed(fix))),
             gained_work=gains[fix].work,
             gained_nodes=gains[fix].nodes,
+            gained_cycles=None if crossing is None else _saved(gains[fix], crossing),
             partitions_after=sum(len(s.partitions) for s in schedules) + gains[fix].partitions,
             replanned=fix in replanned,
         )
-        for fix in _best(gains, _MOST_BLOCKERS)
+        for fix in _best(gains, _MOST_BLOCKERS, crossing)
     )
 
 
@@ -209,12 +225,12 @@ def _ever_longer(fixes: Iterable[Fix]) -> Iterator[Fix]:
             yield together
 
 
-def _best(gains: Mapping[Fix, _Gain], most: int) -> list[Fix]:
-    """By work gained for each cause removed, and then by the fewest partitions."""
+def _best(gains: Mapping[Fix, _Gain], most: int, crossing: int | None) -> list[Fix]:
+    """By what is gained for each cause removed, and then by the fewest partitions."""
 
     def merit(fix: Fix) -> tuple[float, int, int, list[Cause]]:
         gain = gains[fix]
-        return -gain.work / len(fix), gain.partitions, -gain.nodes, sorted(fix)
+        return -_saved(gain, crossing) / len(fix), gain.partitions, -gain.nodes, sorted(fix)
 
     best: list[Fix] = []
     for fix in sorted(gains, key=merit):
@@ -224,6 +240,10 @@ def _best(gains: Mapping[Fix, _Gain], most: int) -> list[Fix]:
         if helps and not is_needless and len(best) < most:
             best.append(fix)
     return best
+
+
+def _saved(gain: _Gain, crossing: int | None) -> int:
+    return gain.work if crossing is None else gain.cycles - crossing * gain.partitions
 
 
 def _sum(gains: Sequence[_Gain]) -> _Gain:

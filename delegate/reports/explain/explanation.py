@@ -43,7 +43,9 @@ def explain(
     if later := forecast(planning, plan, work):
         blockers = later.blockers
     else:
-        blockers = rank(schedules.values(), target, work) if target else ()
+        blockers = (
+            rank(schedules.values(), planning.signature.graph, target, work) if target else ()
+        )
     return Explanation(
         plan=plan,
         node_work=tuple(work.get(node.id, 0) for node in plan.nodes),

@@ -46,6 +46,8 @@ class Blocker:
     """Those that nothing else would hold back, but for limits on partitions."""
     gained_work: int
     gained_nodes: int
+    gained_cycles: int | None = None
+    """Roughly what the host and the crossings would save. None if the device states no host."""
     partitions_after: int
     replanned: bool
     """Whether the device was asked again. If not, its memory and inserted ops are left out."""
@@ -253,6 +255,11 @@ class Explanation:
                 f"      gains {share(blocker.gained_work, self.work)} of the work,"
                 f" {blocker.gained_nodes:+,} node{'s' * (abs(blocker.gained_nodes) != 1)},"
                 f" partitions {len(self.plan.partitions):,} -> {blocker.partitions_after:,}"
+                + (
+                    f", about {blocker.gained_cycles:,} cycles"
+                    if (blocker.gained_cycles or 0) > 0
+                    else ""
+                )
             )
 
 

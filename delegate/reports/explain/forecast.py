@@ -72,7 +72,7 @@ def forecast(planning: Planning, plan: Plan, work: Mapping[int, int]) -> Forecas
             gained_nodes=len(owners),
         )
 
-    ranked = map(in_source_terms, rank(answer.schedules.values(), answer.target, own_work))
+    ranked = map(in_source_terms, rank(answer.schedules.values(), 0, answer.target, own_work))
     name = planning.model.name if Path(planning.model.name).exists() else "MODEL"
     words = [
         "delegate",

@@ -141,7 +141,7 @@ class Names(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("clock_hz", "launch_cycles", "transfer_cycles_per_byte", "macs_per_cycle", "basis", "host", "host_mac_cycles", "host_float_mac_cycles", "host_element_cycles", "crossing_cycles")
+    __slots__ = ("clock_hz", "launch_cycles", "transfer_cycles_per_byte", "macs_per_cycle", "basis", "host", "host_mac_cycles", "host_float_mac_cycles", "host_element_cycles", "crossing_cycles", "shares_sram")
     CLOCK_HZ_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_CYCLES_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_CYCLES_PER_BYTE_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,7 @@ class Timing(_message.Message):
     HOST_FLOAT_MAC_CYCLES_FIELD_NUMBER: _ClassVar[int]
     HOST_ELEMENT_CYCLES_FIELD_NUMBER: _ClassVar[int]
     CROSSING_CYCLES_FIELD_NUMBER: _ClassVar[int]
+    SHARES_SRAM_FIELD_NUMBER: _ClassVar[int]
     clock_hz: float
     launch_cycles: float
     transfer_cycles_per_byte: float
@@ -162,7 +163,8 @@ class Timing(_message.Message):
     host_float_mac_cycles: float
     host_element_cycles: float
     crossing_cycles: float
-    def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ..., macs_per_cycle: _Optional[float] = ..., basis: _Optional[str] = ..., host: _Optional[str] = ..., host_mac_cycles: _Optional[float] = ..., host_float_mac_cycles: _Optional[float] = ..., host_element_cycles: _Optional[float] = ..., crossing_cycles: _Optional[float] = ...) -> None: ...
+    shares_sram: bool
+    def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ..., macs_per_cycle: _Optional[float] = ..., basis: _Optional[str] = ..., host: _Optional[str] = ..., host_mac_cycles: _Optional[float] = ..., host_float_mac_cycles: _Optional[float] = ..., host_element_cycles: _Optional[float] = ..., crossing_cycles: _Optional[float] = ..., shares_sram: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel")
