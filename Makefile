@@ -70,7 +70,7 @@ $(BIN)/pip:
 
 $(VENV)-oldest/.test: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	sed -n '/^dependencies/,/^bench/p' $< | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' = >$(@D)/floors.txt
+	sed -n '/^dependencies/,/^bench/p' $< | sed 's/\[toml]//' | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' = >$(@D)/floors.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable ".[test]"
 	touch $@
 

@@ -1,13 +1,12 @@
-"""Compares `ethos-u55` with Vela: placement and cycles on public models, and single-op models.
+"""Compares an Ethos-U's placement with Vela's, on public models and on models of one op.
 
-Usage: python -m benchmarks.vela [--python PYTHON] [--seeds N] [--first-seed N] [PART]...
-The parts are models, limits and random. PYTHON is an interpreter that has ethos-u-vela;
+Usage: python -m benchmarks.vela [--chip CHIP] [--python PYTHON] [--seeds N] [--first-seed N]
+[PART]... The parts are models, limits and random. PYTHON is an interpreter that has ethos-u-vela;
 by default, this one.
 """
 
 import argparse
 import csv
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,8 +23,6 @@ from benchmarks.agreement import add_seeds, compare_single_ops, left_on_the_cpu,
 from delegate import Delegate
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.schema import OPERATORS
-from delegate.reports import estimate
-from delegate.text import table
 from tests.support.data import manifest, tflite_path
 
 # One import serves all models. Each is compiled in a child, since some crash or hang Vela.
@@ -112,48 +109,47 @@ def vela_figures():
     }
 
 
-def compare_models(python, npu):
-    paths = [tflite_path(name) for name in vela_figures()]
-    rows = [["Model", "Only Vela refuses", "Only we refuse", "Vela's cycles", "Our error"]]
-    same, errors = 0, []
-    for path, vela in zip(paths, compile_all(python, [p.read_bytes() for p in paths]), strict=True):
-        ours, error = left_on_the_cpu(npu.plan(path)), ""
-        same += ours == vela.cpu_ops
-        if not vela.cpu_ops:
-            errors.append(estimate(path, npu).to_dict()["estimated_cycles"] / vela.cycles - 1)
-            error = f"{errors[-1]:+.1%}"
-        differences = (", ".join(a - b) for a, b in ((vela.cpu_ops, ours), (ours, vela.cpu_ops)))
-        rows.append([path.stem, *differences, f"{vela.cycles:,.0f}", error])
-    print(*table(rows), sep="\n")
-    print(f"The same ops stay on the CPU in {same} of {len(paths)} models.")
-    median = statistics.median(map(abs, errors))
-    print(f"Median error in cycles on the {len(errors)} that Vela places whole: {median:.1%}\n")
+def compare_models(python, chip, npu):
+    paths, same = [tflite_path(name) for name in vela_figures()], 0
+    for path, vela in zip(
+        paths, compile_all(python, [p.read_bytes() for p in paths], chip), strict=True
+    ):
+        if (ours := left_on_the_cpu(npu.plan(path))) == vela.cpu_ops:
+            same += 1
+        else:
+            print(
+                f"{path.stem}: only Vela refuses {dict(vela.cpu_ops - ours)}; only we {dict(ours - vela.cpu_ops)}"
+            )
+    print(f"The same ops stay on the CPU in {same} of {len(paths)} models.\n")
 
 
 def is_integer(case):
-    return case.kind[0] == "q" or case.kind == "int32"
+    return case.kind[0] == "q" or case.kind in ("int32", "bool")
 
 
-def judge(python, models):
-    return [vela and not vela.cpu_ops for vela in compile_all(python, models)]
+def judge(python, chip, models):
+    return [vela and not vela.cpu_ops for vela in compile_all(python, models, chip)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["models", "limits", "random"])
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--chip", default="ethos-u55-128")
     add_seeds(parser)
     arguments = parser.parse_args()
-    python = arguments.python
-    with Delegate(SimulatedDevice("ethos-u55")) as npu:
+    python, chip = arguments.python, arguments.chip
+    with Delegate(SimulatedDevice(chip)) as npu:
         if "models" in arguments.parts:
-            compare_models(python, npu)
+            compare_models(python, chip, npu)
         if "limits" in arguments.parts:
             limits = vela_limits.models(np.random.default_rng(0))
-            compare_single_ops(npu, "Both sides of each limit", limits, partial(judge, python))
+            compare_single_ops(
+                npu, "Both sides of each limit", limits, partial(judge, python, chip)
+            )
         if "random" in arguments.parts:
             models = random_models(arguments, is_integer)
-            compare_single_ops(npu, "Random", models, partial(judge, python))
+            compare_single_ops(npu, "Random", models, partial(judge, python, chip))
 
 
 if __name__ == "__main__":

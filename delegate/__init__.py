@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from delegate.ir.model import AcceleratorModel, Operation
     from delegate.ir.tensors import Operand, Quantization, TensorType
     from delegate.planner.plan import Plan, PlannedNode, PlannedOperation, PlannedPartition
+    from delegate.probing.probe import Probed, probe
     from delegate.reports.evaluate.evaluation import evaluate
     from delegate.reports.evaluate.findings import Evaluation
     from delegate.session.delegate import Delegate
@@ -72,6 +73,7 @@ __all__ = [
     "PlannedNode",
     "PlannedOperation",
     "PlannedPartition",
+    "Probed",
     "Quantization",
     "Reason",
     "ResultCode",
@@ -84,6 +86,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "probe",
 ]
 
 _HOMES = (
@@ -101,6 +104,7 @@ _HOMES = (
     "reports.evaluate.evaluation",
     "fitting.report",
     "fitting.fit",
+    "probing.probe",
 )
 
 

@@ -58,6 +58,7 @@ PAGE = OutputKind("an HTML page", (".html", ".htm"), b"<!doctype html>")
 TRACE = OutputKind("a trace", (".json",), b'{"traceEvents"')
 PLAN = OutputKind("a plan file", (".json", ".JSON"), b"{")
 TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), b"\0" * 64)
+PROFILE = OutputKind("a profile that `probe` wrote", (), b"# Written by `delegate probe`")
 ARRAYS = OutputKind("an .npz file", (".npz",), b"PK")
 
 

@@ -11,13 +11,14 @@ import typer
 from delegate import __version__
 from delegate.cli.check import check
 from delegate.cli.compare import compare
-from delegate.cli.conform import CaFile, conform
+from delegate.cli.conform import conform
 from delegate.cli.estimate import estimate
 from delegate.cli.evaluate import evaluate
 from delegate.cli.explain import explain
 from delegate.cli.export import export
 from delegate.cli.fit import fit
-from delegate.cli.flags import Flags, Mean, ModelPath, Std, with_flags
+from delegate.cli.flags import CaFile, Flags, Mean, ModelPath, Std, with_flags
+from delegate.cli.probe import probe
 from delegate.data.arrays import read_inputs, write_outputs
 from delegate.data.images import ImageReader
 from delegate.data.labels import Labels, top_classes
@@ -108,6 +109,7 @@ app.command()(export)
 app.command()(fit)
 app.command()(evaluate)
 app.command()(estimate)
+app.command()(probe)
 app.command()(conform)
 
 

@@ -9,14 +9,10 @@ from typing import Annotated
 
 import typer
 
+from delegate.cli.flags import AsJson, CaFile, DeviceName
 from delegate.errors import ConfigError
 from delegate.session.link import connect
 from delegate.text import printable
-
-CaFile = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="Certificates to trust. A token goes in DELEGATE_TOKEN."),
-]
 
 _MOST_SECONDS = 86_400
 
@@ -28,12 +24,10 @@ def conform(
             metavar="D", help="A server's address, a built-in device, or a profile (.toml)."
         ),
     ] = "reference",
-    device_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which of a server's devices.")
-    ] = None,
+    device_name: DeviceName = None,
     ca_file: CaFile = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each answer.")] = 30,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check that a server and its device keep the contract of accelerator.proto."""
     # These would slow every command.

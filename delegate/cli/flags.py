@@ -32,6 +32,11 @@ Truth = Annotated[
     Path | None, Option(metavar="FILE", help="A table of each file of the folder and its class.")
 ]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Save the report as a page.")]
+DeviceName = Annotated[str | None, Option(metavar="NAME", help="Which of a server's devices.")]
+CaFile = Annotated[
+    str | None,
+    Option(metavar="FILE", help="Certificates to trust. A token goes in DELEGATE_TOKEN."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
@@ -48,9 +53,7 @@ class Flags:
         list[str] | None,
         Option(metavar="NAME=2x32x32x3", help="Fix or resize an input's shape. Repeatable."),
     ] = None
-    device_name: Annotated[
-        str | None, Option(metavar="NAME", help="Which of a server's devices.")
-    ] = None
+    device_name: DeviceName = None
     max_partitions: Annotated[
         int | None, Option(metavar="N", help="Keep those with the most work.")
     ] = None
@@ -87,10 +90,7 @@ class Flags:
     cache_dir: Annotated[
         str | None, Option(metavar="DIR", help="Keep the device's answers to planning here.")
     ] = None
-    ca_file: Annotated[
-        str | None,
-        Option(metavar="FILE", help="Certificates to trust. A token goes in DELEGATE_TOKEN."),
-    ] = None
+    ca_file: CaFile = None
 
     def delegate(self) -> AbstractContextManager[Delegate | None]:
         if self.device.lower() == "cpu":
