@@ -125,9 +125,12 @@ def fit_figures(python, chip, npu):
     def errors(logs):
         trial, found = msgspec.structs.replace(base, **figures(logs)), []
         for flow, layout, weight, vela in cases:
-            estimator, ours = Estimator(trial, flow, layout), Counter()
+            estimator, ours, compute = Estimator(trial, flow, layout), Counter(), 1
             for position, (op, _) in enumerate(flow.operations):
-                ours[op.name] += estimator.cost(position).cycles
+                ours[op.name] += (cost := estimator.cost(position)).cycles
+                compute += cost.compute_cycles
+            if weight == 1:  # or a slow memory would hide what the array takes
+                found.append(np.log(compute / (vela.compute_cycles + 1)))
             found.append(weight * np.log(ours.total() / vela.cycles))
             # Or one kind's excess could make up for another's lack.
             for name, kind in KINDS.items() if weight > 1 else ():

@@ -49,6 +49,8 @@ class Compiled:
     flash_bytes: float
     layers: Counter
     """The cycles of each kind of layer."""
+    compute_cycles: float
+    """Without the waits for memory."""
 
 
 def compile_all(python, models, chip="ethos-u55-128", *options):
@@ -92,11 +94,12 @@ def read_output(folder):
     ]
     flash = sum(len(data) for data in weights if data is not None)
     sram = 1024 * float(summary["sram_memory_used"])
-    layers = Counter()
+    layers, compute = Counter(), 0
     for path in folder.glob("*per-layer.csv"):
         for row in csv.DictReader(path.read_text(errors="replace").splitlines()):
             layers[row["Original Operator"]] += float(row["Op Cycles"])
-    return Compiled(ops, float(summary["cycles_total"]), sram, flash, layers)
+            compute += float(row["NPU"])
+    return Compiled(ops, float(summary["cycles_total"]), sram, flash, layers, compute)
 
 
 def vela_figures():
@@ -117,9 +120,8 @@ def compare_models(python, chip, npu):
         if (ours := left_on_the_cpu(npu.plan(path))) == vela.cpu_ops:
             same += 1
         else:
-            print(
-                f"{path.stem}: only Vela refuses {dict(vela.cpu_ops - ours)}; only we {dict(ours - vela.cpu_ops)}"
-            )
+            theirs = vela.cpu_ops
+            print(f"{path.stem}: only Vela refuses {theirs - ours}; only we {ours - theirs}")
     print(f"The same ops stay on the CPU in {same} of {len(paths)} models.\n")
 
 

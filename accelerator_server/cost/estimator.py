@@ -81,7 +81,9 @@ def costs(
         cost = estimator.cost(position)
         least = round(smallest.shares.get(position, Share()).used_bytes)
         if chip.sram_cache_bytes:  # a compiler fills a cache, whatever it is asked to spare
-            least = min(cost.sram_bytes, chip.sram_cache_bytes)
+            filled = (sram or math.inf) if chosen.overflows else cost.sram_bytes
+            least = int(min(filled, chip.sram_cache_bytes))
+            cost = replace(cost, sram_bytes=max(cost.sram_bytes, least))
         found[position] = replace(cost, min_sram_bytes=min(least, _MOST))
     return found
 

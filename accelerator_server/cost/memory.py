@@ -69,6 +69,8 @@ class SramLayout:
     """By the position of each operation that uses memory."""
     spilled: set[Operand] = field(default_factory=set)
     """The tensors that are kept in external memory."""
+    overflows: bool = False
+    """Whether the cache is too small for whole tensors."""
 
 
 class SramPlanner:
@@ -135,6 +137,7 @@ class SramPlanner:
                 for i in span:
                     used[i] = max(used[i] - block.size, 0)
         layout = self._layout(used, stripes, limit)
+        layout.overflows = max(live, default=0) > target
         layout.spilled = {x for x, block in self._blocks.items() if block in outside}
         return layout
 

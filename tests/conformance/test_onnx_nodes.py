@@ -49,9 +49,17 @@ def test_a_case_of_another_onnx_release_is_right_or_refused(npu):
             check(cases()[name], npu)
 
 
+@pytest.mark.thorough
 def test_every_op_has_a_case(npu):
     beside_litert = {name for case in CASES for name in (case.op, *case.emits.split())}
     lacking = OPS.keys() - beside_litert - set(GENERAL.values()) - {op for op, _ in PATTERNS}
+    # test_onnx_runtime_ops.py holds these to ONNX Runtime, and to the statistics of a draw.
+    lacking -= {
+        "BLOCK_DEQUANTIZE",
+        "BLOCK_FULLY_CONNECTED",
+        "RANDOM_UNIFORM",
+        "RANDOM_STANDARD_NORMAL",
+    }
     for name in passing("plain"):
         if lacking and "_expanded" not in name:
             plan = npu.plan(case_named(name).model.SerializeToString())

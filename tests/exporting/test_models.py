@@ -101,13 +101,10 @@ def test_a_convolutional_model_has_transposes_only_at_its_edges(name, tolerance,
     )
     results = LiteRt(content, resolver).run([x])
     if "qdq" in name and resolver == REFERENCE:
-        # These kernels round twice, and 50 layers spread each flipped tie. So the file is held to
-        # be as near the float model as ONNX Runtime's own result is.
-        real = runtime(model_file("onnx/ultraface_slim_320_simplified.onnx")).run(
-            None, {"input": x}
-        )
-        for got, expected, truth in zip(results, wanted, real, strict=True):
-            assert np.linalg.norm(got - truth) <= 1.1 * np.linalg.norm(expected - truth)
+        # These kernels round twice where ONNX rounds once, and 50 layers spread each flipped tie.
+        # XNNPACK's run holds the file to ONNX Runtime, and this one holds our reading of it.
+        for got, ours in zip(results, Session(content).run(x).values(), strict=True):
+            np.testing.assert_array_equal(got, ours)
     else:
         for got, expected in zip(results, wanted, strict=True):
             assert_close(got, expected, tolerance)

@@ -63,6 +63,6 @@ def test_a_fused_convolution_bears_its_whole_cost():
 
 def test_an_estimate_of_nothing_names_the_unsupported_nodes():
     g = OnnxGraph()
-    model = g.build(g.op("RandomNormalLike", g.input("x", [2])))
-    with pytest.raises(UnsupportedError, match="RandomNormalLike"):
+    model = g.build(g.op("StringNormalizer", g.input("x", [2])))
+    with pytest.raises(UnsupportedError, match="StringNormalizer"):
         estimate(model, Delegate(SimulatedDevice("ethos-u55")))

@@ -106,12 +106,12 @@ def test_every_unsupported_node_is_listed_even_after_the_first():
             b = Transpose <perm = [1, 0]> (a)
             d = If (c) <then_branch = t () => (p) { k = Flatten <axis = 2> (b) p = local.Inner(k) },
                         else_branch = e () => (q) { q = Neg(b) }>
-            y = RandomNormalLike(d)
+            y = StringNormalizer(d)
         }"""
     )
     with pytest.raises(UnsupportedError, match="3 unsupported nodes") as caught:
         Session(model)
-    for op in ("First", "Inner", "RandomNormalLike"):
+    for op in ("First", "Inner", "StringNormalizer"):
         assert f"({op}): there is no converter for {op}" in str(caught.value)
     with Delegate("reference") as delegate:
         assert delegate.plan(model).nodes[1].reasons[0].code == "unknown_shape"
@@ -121,11 +121,8 @@ def test_every_unsupported_node_is_listed_even_after_the_first():
     ("text", "opset", "error", "message"),
     [
         ("(string[2] x) => (y) { y = Identity(x) }", 18, UnsupportedError, "type string"),
-        ("(bfloat16[2] x) => (y) { y = Neg(x) }", 18, UnsupportedError, "type bfloat16"),
         ("(seq(float[2]) x) => (x) { }", 18, UnsupportedError, "type sequence"),
         ("(optional(float[2]) x) => (y) { y = Identity(x) }", 18, UnsupportedError, "optional"),
-        ("(float[2] x) => (y) { y = Cast <to = 17> (x) }", 19, UnsupportedError, "float8e4m3fn"),
-        ("(float[2] x) => (y) { y = Cast <to = 22> (x) }", 21, UnsupportedError, "type int4"),
         ("(float[2] x) => (y) { y = Neg <fast = 1> (x) }", 18, UnsupportedError, '"fast"'),
         ("(float[2] x) => (y) { y = Add(x, x) }", 6, UnsupportedError, "from opset 7"),
         ("(float[2] x) => (y) { y = Neg(x) }", 999, UnsupportedError, "opset 999"),

@@ -27,7 +27,6 @@ HARMLESS = {
         QuantizationParameters.details""",
     "The decomposition computes the same": """
         StableHLOCompositeOptions.name StableHLOCompositeOptions.version
-        StableHLOCompositeOptions.compositeAttributes
         StableHLOCompositeOptions.compositeAttributesFormat""",
     "It asks only for a check on the order of the indices": "SparseToDenseOptions.validateIndices",
     "It is read where a file needs it, as none of these does": """

@@ -9,7 +9,7 @@ from delegate.formats.tflite.flatbuffer import pack, unpack
 from delegate.formats.tflite.schema import TABLES, schema
 from delegate.testing import ModelBuilder
 from tests.support.exported import exported
-from tests.support.litert import LiteRt
+from tests.support.litert import XNNPACK, LiteRt
 from tests.support.onnx_graphs import operations
 from tests.support.onnx_models import floats
 
@@ -45,7 +45,7 @@ def test_blockwise_weights_stay_packed(npu):
         y, x @ (STEPS * np.repeat(SCALES, 32, 1).astype("f")).T + floats(6), 1e-4, 1e-4
     )
     np.testing.assert_allclose(
-        y, LiteRt(blockwise()).run([x])[0], 0, 0.02 * abs(y).max()
+        y, LiteRt(blockwise(), XNNPACK).run([x])[0], 0, 0.02 * abs(y).max()
     )  # it quantizes x
 
 

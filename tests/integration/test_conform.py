@@ -15,7 +15,6 @@ import pytest
 import trustme
 
 from accelerator_server import SimulatedDevice, serve
-from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc import client_state
 from accelerator_server.rpc.capacity import Job
 from accelerator_server.rpc.client_state import ClientState
@@ -26,6 +25,7 @@ from delegate.device.client.connection import Connection
 from delegate.device.wire import models
 from delegate.ops import OPS
 from delegate.testing.contract.suite import CHECKS, Suite
+from tests.support.models import distinct_devices
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def not_passed(suite):
     return {r.name: r.status for r in suite.results() if r.status != "passed"}
 
 
-@pytest.mark.parametrize("name", built_in_names())
+@pytest.mark.parametrize("name", distinct_devices())
 def test_built_in_devices_pass(suite_for, name):
     device = SimulatedDevice(name)
     skipped = {} if device.info().dynamic_shapes else {"dynamic_shapes": "skipped"}

@@ -68,11 +68,11 @@ def test_rows_and_partitions_add_up(device):
         result.estimated_cycles = 0
 
 
-def test_it_takes_one_query_more_than_planning(device):
+def test_it_takes_one_more_query_for_each_partition(device):
     planned, estimated = device(), device()
     Delegate(planned).plan(split_model())
     estimate(split_model(), Delegate(estimated))
-    assert estimated.supported_operations.call_count == planned.supported_operations.call_count + 1
+    assert estimated.supported_operations.call_count == planned.supported_operations.call_count + 2
 
 
 def test_a_shared_operation_is_split_among_its_owners(device):

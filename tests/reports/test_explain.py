@@ -226,7 +226,7 @@ def test_side_by_side_counts_ops_of_a_large_model(on):
 
 
 def test_a_plan_is_an_escaped_table_in_notebooks(on):
-    name, b = "<script>alert(1)</script>&amp;", ModelBuilder()
+    name, b = "<script>alert(1)</script>&amp", ModelBuilder()
     html = on(
         b.build(b.op("TANH", b.input("x", [1]), name=name)), without=["TANH"]
     ).plan._repr_html_()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from accelerator_server import SimulatedDevice
-from accelerator_server.profiles.profile import built_in_names, load_profile
+from accelerator_server.profiles.profile import load_profile
 from benchmarks import devices
 from benchmarks.agreement import left_on_the_cpu
 from benchmarks.vela import vela_figures
@@ -15,6 +15,7 @@ from benchmarks.vela_limits import bias, constant, single
 from delegate import Delegate, ModelError, Session, UnsupportedError
 from delegate.testing import ModelBuilder
 from tests.support.data import ROOT, tflite_path
+from tests.support.models import distinct_devices
 
 
 def on(device):
@@ -80,7 +81,7 @@ def test_a_compiled_file_is_refused_with_a_request_for_the_original(op, compiler
 
 def test_the_manual_has_every_device_and_its_profiles_load(tmp_path):
     page = (ROOT / "docs" / "devices.md").read_text()
-    assert [name for name in built_in_names() if f"| `{name}` |" not in page] == []
+    assert [name for name in distinct_devices() if f"| `{name}` |" not in page] == []
     examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert examples
     for example in examples:
@@ -107,10 +108,10 @@ def test_the_ethos_u55_leaves_the_ops_on_the_cpu_that_vela_does():
 def test_a_public_model_on_every_device(name, whole, split):
     """`python -m benchmarks.devices` does this for all of them."""
     inputs, wanted = devices.on_the_cpu(name)
-    for device in built_in_names():
+    for device in distinct_devices():
         plan = devices.check(name, on(device), inputs, wanted)
         expected = {"device", "cpu"} if device in split.split() else {"cpu"}
-        if device in whole.split():
+        if re.sub("ethos-u.5", "ethos-u55", device) in whole.split():
             expected = {"device"}
         assert {node.placement for node in plan.nodes} == expected, device
         assert devices.is_exact(plan) or device == "gpu-fp16", device

@@ -1,6 +1,7 @@
 """The simulated device's cost model: its arithmetic, its figures, and its agreement with Vela."""
 
 import itertools
+import json
 import statistics
 
 import numpy as np
@@ -19,6 +20,8 @@ from tests.support.data import ROOT, manifest, tflite_path
 from tests.support.rewrites import with_constants_as_inputs, with_unknown_dims
 
 IDEAL = {"clock_hz": 1e6, "macs_per_cycle": 64}
+TEXTS = ("basis", "host")
+FIGURES = [key for key in CostFigures.__struct_fields__ if key not in TEXTS]
 BLOCKS = {**IDEAL, "block_inputs": 8, "block_outputs": 8}
 
 
@@ -28,7 +31,10 @@ def chip(tmp_path):
 
     def make(extends="reference", **figures):
         path = tmp_path / f"chip{next(numbers)}.toml"
-        lines = [f"{key} = {str(value).lower()}" for key, value in figures.items()]
+        lines = [
+            f"{key} = {json.dumps(value) if isinstance(value, str) and key in TEXTS else str(value).lower()}"
+            for key, value in figures.items()
+        ]
         path.write_text("\n".join([f'extends = "{extends}"', "[cost]", *lines]))
         return Delegate(SimulatedDevice(path))
 
@@ -121,7 +127,7 @@ def test_only_what_nobody_else_reads_is_fused(chip, exposed):
     assert [node.estimated_cycles > 0 for node in nodes] == [exposed, True, exposed]
 
 
-@pytest.mark.parametrize("key", CostFigures.__struct_fields__)
+@pytest.mark.parametrize("key", FIGURES)
 def test_a_bad_figure_is_named(chip, key):
     for value in ("nan", "inf", -1, 1e300):
         with pytest.raises(ConfigError, match=key):
@@ -136,7 +142,7 @@ def test_clock_and_macs_are_needed(chip, key):
         chip(**{k: v for k, v in IDEAL.items() if k != key})
 
 
-@pytest.mark.parametrize("key", CostFigures.__struct_fields__)
+@pytest.mark.parametrize("key", FIGURES)
 def test_any_figure_that_loads_gives_an_estimate(chip, key):
     results = []
     for value in (0, 1e-6, 1, 2**24, 1e9, True):

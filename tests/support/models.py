@@ -1,5 +1,6 @@
 """The public TFLite models that run, and what each is compared with."""
 
+from accelerator_server.profiles.profile import built_in_names
 from tests.support.data import random_array, tflite_path
 from tests.support.litert import REFERENCE, XNNPACK, LiteRt
 from tests.support.rewrites import with_a_product_for_each_column
@@ -76,3 +77,8 @@ def sample_inputs(details, rng):
         else rng.integers(1, 4, d["shape"], d["dtype"])  # indices and counts
         for d in details
     ]
+
+
+def distinct_devices():
+    """The built-in ones, without a chip's other sizes, which differ only in their costs."""
+    return [name for name in built_in_names() if name.count("-") < 2]

@@ -89,7 +89,10 @@ class TensorReader:
         element: Any = TENSOR_TYPES.get(tensor.type, "").lower()
         bits = SMALL_TYPES.get(element, 8)
         is_plain = (
-            details.blockShape is None and tensor.sparsity is None and not details.has_newer_fields
+            details is not None
+            and details.blockShape is None
+            and tensor.sparsity is None
+            and not details.has_newer_fields
         )
         if (
             element not in (*PACKED, "int8")

@@ -243,7 +243,7 @@ class _Estimation:
             self._planning.signature.graph,
             *(g for loop in self._loops for g in loop.graphs),
         }:
-            yield "each branch is counted as if it were taken"
+            yield "each branch is counted once, as if it were taken"
         if left_out := len(inferences) - len(self._runs):
             yield f"other signatures and initializers are left out: {counted(left_out, 'subgraph')}"
         tensors = (tensor for index in self._runs for tensor in inferences[index].tensors)

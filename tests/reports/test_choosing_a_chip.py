@@ -1,0 +1,154 @@
+"""The Ethos-U family: cycles and memory beside Vela's, the host's share, loops, and the choice."""
+
+import json
+
+import numpy as np
+import pytest
+
+from accelerator_server import SimulatedDevice
+from delegate import Delegate
+from delegate.reports import check, estimate, explain
+from delegate.testing import ModelBuilder
+from tests.support.data import tflite_path
+
+INT8 = {"dtype": "int8", "scale": 0.05}
+# From Vela 5.2: cycles by default, SRAM with --optimise Size, and the bytes of its constants.
+VELA = [
+    ("ethos-u55-32", "mlperf_resnet_int8", 705_368, 35_840, 79_216),
+    ("ethos-u55", "mlperf_resnet_int8", 201_747, 35_840, 79_248),
+    ("ethos-u55", "mlperf_vww_int8", 220_870, 49_152, 76_000),
+    ("ethos-u55", "mobilenet_v2_224_int8", 7_860_707, 361_984, 3_474_560),
+    ("ethos-u65", "mlperf_vww_int8", 152_904, 74_480, 75_872),
+    ("ethos-u65", "mobilenet_v2_224_int8", 3_631_023, 389_184, 3_474_448),
+    ("ethos-u85-512", "mlperf_vww_int8", 190_612, 74_624, 79_184),
+]
+
+
+def on(chip, **options):
+    return Delegate(SimulatedDevice(chip), **options)
+
+
+@pytest.mark.parametrize(("chip", "name", "cycles", "sram", "flash"), VELA)
+def test_the_figures_follow_vela(chip, name, cycles, sram, flash):
+    found = estimate(tflite_path(name), on(chip))
+    assert found.estimated_cycles == pytest.approx(cycles, rel=0.25)
+    assert 0.95 * sram <= found.min_sram_bytes <= 1.15 * sram
+    assert found.flash_bytes == pytest.approx(flash, rel=0.15)
+    assert "Vela's estimate, not silicon" in str(found)
+
+
+def test_less_sram_costs_cycles_until_nodes_do_not_fit():
+    path, npu = tflite_path("mlperf_resnet_int8"), on("ethos-u55")
+    free = estimate(path, npu)
+    tight, short = (estimate(path, npu, sram=free.min_sram_bytes - less) for less in (0, 100))
+    assert tight.sram_bytes <= free.min_sram_bytes < free.sram_bytes
+    assert tight.estimated_cycles / free.estimated_cycles == pytest.approx(1.68, rel=0.2)  # Vela's
+    assert not tight.unfit_nodes
+    assert set(short.unfit_nodes) == {1, 2}  # the first residual block, on the largest images
+
+
+def test_a_cache_of_any_size_serves_and_a_small_one_is_slower():
+    path, npu = tflite_path("mlperf_vww_int8"), on("ethos-u65")
+    small = estimate(path, npu, sram=4096)
+    assert not small.unfit_nodes
+    assert small.sram_bytes <= 4096
+    assert small.estimated_cycles > estimate(path, npu).estimated_cycles
+
+
+def test_the_hosts_tensors_count_where_it_shares_the_sram():
+    found = estimate(tflite_path("yamnet_int8"), on("ethos-u55"))
+    assert found.min_sram_bytes == pytest.approx(394_752, rel=0.05)  # Vela's, set by the FFT
+
+
+def test_the_u85_takes_what_the_u55_refuses():
+    b = ModelBuilder()
+    x, y = (b.input(name, [1, 8], **INT8) for name in "xy")
+    model = b.build(b.op("SELECT", b.op("LESS", x, y), x, y))
+    for chip, placement in (("ethos-u55", "cpu"), ("ethos-u65", "cpu"), ("ethos-u85", "device")):
+        assert {node.placement for node in on(chip).plan(model).nodes} == {placement}
+
+
+def with_two_islands():
+    """The matrix product does more work, and the sines take the host longer."""
+    b = ModelBuilder()
+    x, y, z = b.input("x", [1, 8], **INT8), b.input("y", [40, 8], **INT8), b.input("z", [1000])
+    weights = b.constant(np.ones((8, 8)), **INT8)
+    product = b.op("FULLY_CONNECTED", y, weights, None, **INT8)
+    return b.build(b.op("RELU", x), product, b.op("SIN", z))
+
+
+def test_the_host_is_in_totals_budgets_and_advice():
+    model, npu = with_two_islands(), on("ethos-u55", exclude="FULLY_CONNECTED")
+    found = estimate(model, npu)
+    assert {n.op: n.estimated_cycles for n in found.host_nodes} == {
+        "FULLY_CONNECTED": 1280,
+        "SIN": 8000,
+    }
+    assert found.total_cycles == found.estimated_cycles + 9280
+    assert check(model, npu, max_cycles=found.total_cycles).passed
+    assert not check(model, npu, max_cycles=found.total_cycles - 1).passed
+    first, second = explain(model, npu).blockers
+    assert first.gained_work < second.gained_work
+    assert first.gained_cycles > second.gained_cycles
+
+
+def counting(comparison, start, limit, step):
+    b = ModelBuilder()
+    condition, body = b.subgraph(), b.subgraph()
+    i, _ = condition.input("i", [], "int32"), condition.input("x", [1, 64], **INT8)
+    condition.output(condition.op(comparison, i, np.int32(limit)))
+    i, x = body.input("i", [], "int32"), body.input("x", [1, 64], **INT8)
+    body.output(body.op("ADD", i, np.int32(step)), body.op("RELU", x))
+    first = b.input("i", [], "int32") if start is None else np.int32(start)
+    graphs = {"cond_subgraph_index": 1, "body_subgraph_index": 2}
+    outputs = [b.tensor([], "int32"), b.tensor([1, 64], **INT8)]
+    return b.build(b.node("WHILE", [first, b.input("x", [1, 64], **INT8)], outputs, **graphs)[1])
+
+
+@pytest.mark.parametrize(
+    ("comparison", "start", "limit", "step", "trips"),
+    [
+        ("LESS", 0, 10, 1, 10),
+        ("LESS", 1, 10, 4, 3),
+        ("LESS_EQUAL", 2, 10, 4, 3),
+        ("LESS", None, 9, 1, None),
+    ],
+)
+def test_a_loop_counts_by_its_trips(comparison, start, limit, step, trips):
+    npu = on("ethos-u55")
+    once, found = (
+        estimate(counting(*form), npu)
+        for form in (("LESS", 0, 1, 1), (comparison, start, limit, step))
+    )
+    assert [loop.trips for loop in found.loops] == [trips]
+    assert found.estimated_cycles == (trips or 1) * once.estimated_cycles
+    assert "cycles per iteration" in str(found)
+    assert check(counting(comparison, start, limit, step), npu, max_cycles=10**9).passed == bool(
+        trips
+    )
+
+
+def test_the_command_marks_the_smallest_chip_that_serves(cli, tmp_path):
+    path, page = tflite_path("mlperf_kws_int8"), tmp_path / "chips.html"
+    line = "estimate --device ethos-u[56]5* --sram 32K --max-latency 0.25ms --json --html"
+    code, out, _ = cli(line, page, path)
+    found = json.loads(out)
+    assert (code, found["smallest"]) == (0, "ethos-u55-128")
+    assert [each["device"][6:] for each in found["devices"] if not each["serves"]] == [
+        "u55-32",
+        "u55-64",
+    ]
+    assert len(found["devices"]) == 6
+    assert page.read_text().count("<svg") == 2
+    code, out, _ = cli("estimate --device ethos-u55 --sram 1K", path)
+    assert code == 1
+    assert "does not fit in 1.0 KiB" in out
+
+
+@pytest.mark.parametrize(
+    "flags", ["--sram lots", "--sram 0", "--max-latency 20", "--device nothing*"]
+)
+def test_a_bad_limit_or_pattern_is_bad_usage(cli, flags):
+    code, out, err = cli(f"estimate {flags}", tflite_path("mlperf_kws_int8"))
+    assert (code, out) == (2, "")
+    assert "expected a" in err or "no built-in device matches" in err
