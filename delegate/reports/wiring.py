@@ -4,10 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from delegate.ir.graph import Graph
+from delegate.host.control_flow import If, While
+from delegate.ir.graph import Graph, Node
 from delegate.ir.tensors import format_shape
 from delegate.passes.host_ops import callees_of
 from delegate.session.planning import Planning
+
+_ROLES: dict[type, tuple[str, ...]] = {
+    While: ("condition", "body"),
+    If: ("then branch", "else branch"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,8 @@ class WiredGraph:
     ports: tuple[Port, ...]
     edges: tuple[tuple[int, int], ...]
     """From a writer to a reader, each a node or a port."""
-    calls: tuple[tuple[int, int], ...]
-    """From a node to a graph."""
+    calls: tuple[tuple[int, int, str], ...]
+    """From a node to a graph, with what the graph is to it."""
     constant: frozenset[int]
     """The nodes that read only constants."""
 
@@ -70,6 +76,12 @@ def _wired(planning: Planning, graph: Graph, ids: Iterator[int]) -> WiredGraph:
         signatures=tuple(key for key, signature in signatures if signature.graph == graph.index),
         ports=(*inputs.values(), *outputs.values()),
         edges=tuple(dict.fromkeys(edges)),
-        calls=tuple((node.id, callee.index) for node in graph.nodes for callee in callees_of(node)),
+        calls=tuple(call for node in graph.nodes for call in _calls(node)),
         constant=frozenset(inference.folded).union(node.id for node in inference.deferred.values()),
     )
+
+
+def _calls(node: Node) -> Iterator[tuple[int, int, str]]:
+    roles = _ROLES.get(type(node.operation.definition), ("body",))
+    for callee, role in zip(callees_of(node), roles, strict=False):
+        yield node.id, callee.index, role

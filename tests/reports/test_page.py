@@ -1,67 +1,28 @@
 """Writing the page, and using it in headless Chromium with no network."""
 
 import json
-import os
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate
 from delegate.reports import compare, estimate, explain, write_html
 from delegate.testing import ModelBuilder
 from delegate.text import printable
+from tests.reports.browser import box
 from tests.reports.planted import Planted
-from tests.support.data import lacking, model_file
+from tests.support.data import model_file
 
-QUIET = (
-    "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    " --disable-component-update --disable-sync"
-)
 ODD_NAMES = [
     "</script><script>document.title='taken'</script>",
     "<img src=x onerror=\"document.title='taken'\"><!--",
     "[bold red]{{ 7 * 7 }}[/] &amp; '\"",
     "\x1b[2J\x1b]0;title\x07\n\u202e\u2028\x9b",
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        lacking("chromium is not on PATH")
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(
-            executable_path=program, args=QUIET.split(), chromium_sandbox=not is_root
-        )
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a result's page. It must ask for nothing else, and log no error."""
-    path, requests, errors = tmp_path / "page.html", [], []
-    page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("pageerror", lambda error: errors.append(error))
-
-    def open_page(result, **options):
-        write_html(result, path, **options)
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert (requests, errors) == ([path.as_uri()], [])
-
-
-def box(page, node_id):
-    return page.locator(f'.box[data-id="{node_id}"]')
 
 
 def data_of(path):
@@ -106,7 +67,11 @@ def test_a_click_and_a_search(visit, profile):
     page.click("#results .row")
     expect(card).to_contain_text(re.compile("#0 DEQUANTIZE.*not drawn.*#1 MUL scaled"))
     page.fill("#search", "exclude option")
-    assert page.locator("#results .row").all_inner_texts() == ["#2 TANH gate"]
+    assert (
+        page.locator("#results .row")
+        .all_inner_texts()[0]
+        .startswith("#2 TANH gate\nwhy: the exclude")
+    )
     page.keyboard.press("Escape")
     expect(page.locator(".faded")).to_have_count(0)
 
@@ -158,7 +123,7 @@ def test_the_plot_marks_the_first_divergence(visit, wrong, words):
     marker = page.locator("#plot line.first").bounding_box()
     assert points[2]["x"] < marker["x"] < points[2]["x"] + points[2]["width"]
     page.click('#plot .own[data-id="0"]')
-    expect(page.locator("#card")).to_contain_text(re.compile("#0 NEG.*Within"))
+    expect(page.locator("#card")).to_contain_text(re.compile("#0 NEG.*own error is within"))
 
 
 def test_subgraphs_have_frames_and_callers_lead_to_them(visit):
@@ -170,13 +135,19 @@ def test_subgraphs_have_frames_and_callers_lead_to_them(visit):
     b.output(*b.node("IF", inputs, [b.tensor([8])], then_subgraph_index=1, else_subgraph_index=2))
     b.signature("main")
     page = visit(explain(b.build(), Delegate(SimulatedDevice("reference"))))
-    titles = ["Subgraph 0: signature main", "Subgraph 1", "Subgraph 2"]
+    titles = [
+        "Subgraph 0: signature main",
+        "Subgraph 1: then branch of #0 IF",
+        "Subgraph 2: else branch of #0 IF",
+    ]
     assert page.locator("#subgraphs option").all_text_contents() == titles
     page.click(".box.host")
     page.click("#card >> text=Subgraph 2")
     expect(box(page, 2)).to_be_in_viewport()
     expect(box(page, 0)).not_to_be_in_viewport()
-    assert page.input_value("#subgraphs") == "Subgraph 2"
+    assert page.input_value("#subgraphs") == titles[2]
+    page.click(f".title >> text={titles[2]}")
+    expect(box(page, 0)).to_be_in_viewport()
 
 
 def test_two_thousand_nodes(visit):

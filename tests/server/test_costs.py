@@ -31,10 +31,8 @@ def chip(tmp_path):
 
     def make(extends="reference", **figures):
         path = tmp_path / f"chip{next(numbers)}.toml"
-        lines = [
-            f"{key} = {json.dumps(value) if isinstance(value, str) and key in TEXTS else str(value).lower()}"
-            for key, value in figures.items()
-        ]
+        shown = {k: json.dumps(v) if k in TEXTS else str(v).lower() for k, v in figures.items()}
+        lines = [f"{key} = {value}" for key, value in shown.items()]
         path.write_text("\n".join([f'extends = "{extends}"', "[cost]", *lines]))
         return Delegate(SimulatedDevice(path))
 

@@ -13,8 +13,9 @@ from delegate.reports.compare.differences import REFERENCES, Comparison
 from delegate.reports.estimate.figures import Estimate
 from delegate.reports.explain.findings import Explanation
 from delegate.reports.explain.findings import share as share
-from delegate.reports.html.cards import cards
+from delegate.reports.html.cards import cards, module_card, operations
 from delegate.reports.html.drawing import drawing
+from delegate.reports.html.folding import foldings
 from delegate.reports.html.rendering import render
 from delegate.text import counted as counted
 from delegate.text import printable as printable
@@ -48,12 +49,27 @@ def _render(result: Explanation | Comparison, estimate: Estimate | None) -> byte
     plan = result.plan
     comparison = result if isinstance(result, Comparison) else None
     diverging = [node.id for node in comparison.nodes if node.diverges] if comparison else []
-    picture = drawing(plan, result._wiring, set(diverging))
+    emitted = list(operations(plan))
+    boxes = cards(result, estimate, emitted)
+    picture, folded = drawing(plan, result._wiring, set(diverging), {}), []
+    for folding in foldings(plan.nodes, picture["places"]):
+        boxes_of = {}
+        for module, members in folding:
+            boxes_of.update(dict.fromkeys(members, len(boxes)))
+            boxes.append(module_card(module, [boxes[i] for i in members], members))
+        folded.append(drawing(plan, result._wiring, set(diverging), boxes_of))
     data = {
         **picture,
-        "cards": cards(result, estimate),
+        "folded": folded,
+        "cards": boxes,
+        "operations": emitted,
         "first": comparison and comparison.first_divergence,
     }
+    costs = {node.id: cost for node in plan.nodes if (cost := boxes[node.id]["cost"])}
+    added: dict[str, list[dict[str, Any]]] = {}
+    for operation in (each for each in emitted if each["kind"] != "own"):
+        noun = "conversion" if operation["kind"] == "conversion" else f"inserted {operation['op']}"
+        added.setdefault(noun, []).append(operation)
     drawn = Counter(node.placement for node in plan.nodes if node.id in picture["places"])
     context: dict[str, Any] = {
         "model": PurePath(result._wiring.model).name,
@@ -64,7 +80,15 @@ def _render(result: Explanation | Comparison, estimate: Estimate | None) -> byte
         "diverging": diverging,
         "estimate": estimate,
         "drawn": drawn,
+        "cards": boxes,
+        "ranked": sorted(costs, key=lambda node_id: -costs[node_id]),
+        "whole_cost": sum(costs.values()),
+        "added": [
+            (noun, len(own), sorted({i for o in own for i in o["owners"]}))
+            for noun, own in added.items()
+        ],
+        "inexact": [node.id for node in plan.nodes if not node.exact],
         "hidden": len(plan.nodes) - drawn.total(),
     }
-    scripts = "graph.js", "plot.js", "page.js"
+    scripts = "graph.js", "plot.js", "card.js", "search.js", "page.js"
     return render("page.html", ("theme.css", "page.css"), scripts, data=data, **context)

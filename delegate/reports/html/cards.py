@@ -1,12 +1,13 @@
 """Words what the page says of each node when it is clicked."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from delegate.device.protocol import Reason
+from delegate.ir.scopes import own_name
 from delegate.ir.tensors import format_shape
-from delegate.planner.plan import Plan, PlannedNode, PlannedOperation
+from delegate.planner.plan import Plan, PlannedConversion, PlannedNode
 from delegate.reports.compare.differences import ComparedNode, Comparison, Difference
 from delegate.reports.estimate.figures import Estimate, EstimatedNode
 from delegate.reports.explain.findings import Explanation, lowered_by, share
@@ -14,14 +15,20 @@ from delegate.reports.wiring import Port
 from delegate.text import counted, printable
 
 
-def cards(result: Explanation | Comparison, estimate: Estimate | None) -> list[dict[str, Any]]:
+def cards(
+    result: Explanation | Comparison, estimate: Estimate | None, emitted: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
     """One for each node and then each port, so that an id is a position."""
     plan, graphs = result.plan, result._wiring.graphs
-    emitted, costs, callees = _emitted(plan), defaultdict(list), defaultdict(list)
+    owned, costs, callees = defaultdict(list), defaultdict(list), defaultdict(list)
+    for position, operation in enumerate(emitted):
+        for node_id in operation["owners"]:
+            owned[node_id].append(position)
+    on_host = {row.id: row.estimated_cycles for row in estimate.host_nodes} if estimate else {}
     for row in estimate.nodes if estimate else ():
         costs[row.id].append(row)
     for graph in graphs:
-        for node_id, callee in graph.calls:
+        for node_id, callee, _ in graph.calls:
             callees[node_id].append(callee)
     cycles = estimate.estimated_cycles or 0 if estimate else 0
     work = result.work if isinstance(result, Explanation) else 0
@@ -31,67 +38,112 @@ def cards(result: Explanation | Comparison, estimate: Estimate | None) -> list[d
         sections = {
             "Output shapes": shapes,
             "Why": list(map(_reason, node.reasons)),
-            "Emitted operations": emitted[node.id],
             "Lowerings": list(_trail(node)),
             "Cost": list(_cost(costs[node.id], cycles)),
         }
+        if node.id in on_host:
+            sections["Cost"].append(f"Roughly {counted(on_host[node.id], 'cycle')} on the host")
         extra: dict[str, Any] = {}
+        cost = on_host.get(node.id, 0) + sum(row.estimated_cycles for row in costs[node.id])
         if isinstance(result, Comparison):
             compared = result.nodes[node.id]
             sections = {"Error": list(_errors(compared)), **sections}
             extra = {"diverges": compared.diverges, "plot": _plotted(compared)}
         elif own := result.node_work[node.id]:
             sections["Cost"].append(f"Work: {own:,}, {share(own, work)} of the model's")
+            cost = cost if cycles else own
         return {
             "op": printable(node.op),
             "name": printable(node.name),
+            "label": printable(node.module if node.source and node.module else own_name(node.name)),
+            "whence": printable(" at ".join(filter(None, (node.module, node.source)))),
+            "isNode": True,
+            "subgraph": node.subgraph,
+            "operations": owned[node.id],
+            "inexact": not node.exact,
+            "cost": cost,
             "originals": list(map(str, node.originals)),
             "shape": printable(" ".join(shapes[:2])),
             "placement": node.placement,
             "partitions": node.partitions,
             "calls": callees[node.id],
             "sections": [
-                (k, list(map(printable, lines))) for k, lines in sections.items() if lines
+                (k, list(map(printable, lines)))
+                for k, lines in sections.items()
+                if lines or (k == "Output shapes" and owned[node.id])
             ],
             **extra,
         }
 
-    return [*map(card, plan.nodes), *(_port(port) for graph in graphs for port in graph.ports)]
+    return [
+        *map(card, plan.nodes),
+        *(_port(port, graph.index) for graph in graphs for port in graph.ports),
+    ]
 
 
-def _port(port: Port) -> dict[str, Any]:
+def _port(port: Port, subgraph: int) -> dict[str, Any]:
     return {
         "op": "Input" if port.is_input else "Output",
         "name": printable(port.name),
+        "subgraph": subgraph,
         "shape": printable(port.type),
         "placement": "port",
-        "partitions": [],
-        "calls": [],
         "sections": [("Type", [printable(port.type)])],
     }
 
 
-def _emitted(plan: Plan) -> defaultdict[int, list[str]]:
-    lines = defaultdict(list)
+def module_card(
+    module: str, members: Sequence[dict[str, Any]], ids: Sequence[int]
+) -> dict[str, Any]:
+    """It takes the colour of its worst placement, so that folding hides no fallback."""
+    counts = Counter(card["placement"] for card in members)
+    return {
+        "op": "Module",
+        "name": printable(module),
+        "members": ids,
+        "subgraph": members[0]["subgraph"],
+        "shape": counted(len(ids), "node"),
+        "placement": next(
+            p for p in ("unsupported", "cpu", "host", "device", "folded") if p in counts
+        ),
+        "summary": ", ".join(f"{count:,} {placement}" for placement, count in counts.most_common()),
+        "partitions": sorted({n for card in members for n in card["partitions"]})
+        * (len(counts) == 1),
+        "diverges": any(card.get("diverges") for card in members),
+        "sections": [
+            ("Ops", [f"{n:,} {op}" for op, n in Counter(c["op"] for c in members).most_common()])
+        ],
+    }
+
+
+def operations(plan: Plan) -> Iterator[dict[str, Any]]:
+    """What the device runs, and what the host converts for it, in order."""
     for partition in plan.partitions:
+        edges = [_conversion(each) for each in partition.conversions]
+        yield from (each for each in edges if each["op"] == "convert input")
         for operation in partition.operations:
-            line = _operation(operation)
-            for node_id in operation.nodes:
-                lines[node_id].append(line)
-        for conversion in partition.conversions:
-            line = f"The host converts its {conversion.edge} from {conversion.source}"
-            how = (
-                f", transposing by {list(conversion.permutation)}" if conversion.permutation else ""
-            )
-            for node_id in conversion.nodes:
-                lines[node_id].append(f"{line} to {conversion.target}{how}")
-    return lines
+            why = f", inserted for {operation.inserted}" if operation.inserted else ""
+            kind = "inserted" if operation.inserted else "own"
+            yield {
+                "op": printable(operation.op),
+                "text": printable(operation.op + why),
+                "kind": kind,
+                "owners": operation.nodes,
+            }
+        yield from (each for each in edges if each["op"] != "convert input")
 
 
-def _operation(operation: PlannedOperation) -> str:
-    inserted = f", inserted for {operation.inserted}" if operation.inserted else ""
-    others = len(operation.nodes) - 1
-    return operation.op + inserted + f", shared with {counted(others, 'other node')}" * bool(others)
+def _conversion(conversion: PlannedConversion) -> dict[str, Any]:
+    how = f", transposing by {list(conversion.permutation)}" if conversion.permutation else ""
+    text = (
+        f"The host converts its {conversion.edge} from {conversion.source} to {conversion.target}"
+    )
+    return {
+        "op": f"convert {conversion.edge}",
+        "text": printable(text + how),
+        "kind": "conversion",
+        "owners": conversion.nodes,
+    }
 
 
 def _reason(reason: Reason) -> str:
@@ -118,14 +170,16 @@ def _cost(rows: Iterable[EstimatedNode], cycles: int) -> Iterator[str]:
 
 def _errors(node: ComparedNode) -> Iterator[str]:
     if node.tolerance:
-        verdict = "Diverges: beyond" if node.diverges else "Within"
+        verdict = (
+            "Diverges: its own error is beyond" if node.diverges else "Its own error is within"
+        )
         yield f"{verdict} its tolerance of {node.tolerance} ({node.tolerance.reason})"
     if node.fused_into is not None:
         yield f"Fused into node {node.fused_into}, which answers for it"
     for label, error in (
         ("Own, on the reference's inputs", node.own_error),
         ("Own, in the run", node.own_error_in_run),
-        ("So far", node.error),
+        ("So far, with what it inherits, which has no tolerance", node.error),
     ):
         if error:
             yield f"{label}: {', '.join(_figures(error))}"
@@ -149,4 +203,10 @@ def _plotted(node: ComparedNode) -> dict[str, Any]:
         return max((error.relative for error in known), default=None)
 
     own = height(node.own_error, node.own_error_in_run)
-    return {"depth": node.depth, "total": height(node.error), "own": own}
+    allowed = node.tolerance and node.tolerance.relative
+    stepped = next((e for e in (node.own_error, node.error) if e and e.steps), None)
+    if node.tolerance and node.tolerance.steps is not None:  # a step's height shows in an error
+        allowed = (
+            node.tolerance.steps * stepped.relative / (stepped.steps or 1) if stepped else None
+        )
+    return {"depth": node.depth, "total": height(node.error), "own": own, "tolerance": allowed}

@@ -1,12 +1,15 @@
 // Draws the part of the graph that is in view, so that its size does not slow the page.
 
-const { cards, places, edges, frames, first } = JSON.parse(byId("data").textContent);
+const data = JSON.parse(byId("data").textContent);
+const { cards, first } = data;
+const drawings = [data, ...data.folded];
 const [WIDTH, HEIGHT, COLUMN, ROW] = [204, 52, 244, 88];
 const [LEAST_ZOOM, MOST_ZOOM, LEGIBLE_ZOOM] = [0.04, 2.5, 0.3];
 const [graph, scene] = [byId("graph"), byId("scene")];
 const view = { x: 0, y: 0, zoom: 1 }; // the point in the middle of the screen
-const marks = { chosen: null, found: null };
-let painted = null;
+const marks = { chosen: null, focused: null, found: null, colour: "" };
+const MOST_OPENED = 12;
+let painted, boxes, wires, frames, whole;
 
 function byId(id) {
   return document.getElementById(id);
@@ -20,6 +23,7 @@ function add(parent, tag, attributes = {}, text = "") {
   return parent.appendChild(element);
 }
 
+const counted = (number) => number.toLocaleString("en");
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const scaled = ([column, row]) => ({ x: column * COLUMN, y: row * ROW });
 const around = ({ x, y }, dx, dy) => ({ left: x - dx, right: x + dx, top: y - dy, bottom: y + dy });
@@ -34,25 +38,47 @@ const union = (areas) =>
   }));
 
 cards.forEach((card, id) => {
-  Object.assign(card, { id, reads: [], feeds: [], at: places[id] && scaled(places[id]) });
+  const members = card.members?.map((member) => cards[member]) ?? [];
+  const most = (key) => members.reduce((a, member) => Math.max(a, member[key]), 0);
+  card.id = id;
+  card.isDrawn = Boolean(data.places[id] ?? card.members);
+  card.label ??= card.name;
+  card.partitions ??= [];
+  card.calls ??= [];
+  card.operations = (card.operations ?? []).map((position) => data.operations[position]);
+  card.cost ??= members.reduce((sum, member) => sum + member.cost, 0);
+  card.error = Number(card.plot?.own ?? most("error"));
+  const has = (kind) => card.operations.some((operation) => operation.kind === kind);
+  const own = [has("inserted") && "+", has("conversion") && "⇄", card.inexact && "≈"];
+  card.tags = [...new Set([...own, ...members.flatMap((member) => member.tags)])].filter(Boolean);
 });
-const boxes = cards.filter((card) => card.at);
-const wires = [];
-for (const [from, to, bends] of edges) {
-  const [a, b] = [cards[from], cards[to]];
-  a.feeds.push(b);
-  b.reads.push(a);
-  if (!a.at || !b.at) continue;
-  const via = (bends ?? []).map(scaled);
-  const area = union([a.at, ...via, b.at].map((point) => around(point, WIDTH, HEIGHT)));
-  wires.push({ a, b, via, area, far: !bends });
+
+function useDrawing({ places, edges, frames: outlines }) {
+  for (const card of cards) Object.assign(card, { reads: [], feeds: [], at: places[card.id] && scaled(places[card.id]) });
+  [boxes, wires, frames, painted] = [cards.filter((card) => card.at), [], outlines, null];
+  for (const [from, to, bends] of edges) {
+    const [a, b] = [cards[from], cards[to]];
+    a.feeds.push(b);
+    b.reads.push(a);
+    if (!a.at || !b.at) continue;
+    const via = (bends ?? []).map(scaled);
+    const area = union([a.at, ...via, b.at].map((point) => around(point, WIDTH, HEIGHT)));
+    wires.push({ a, b, via, area, far: !bends });
+  }
+  for (const frame of frames) {
+    const reach = Math.max(frame.reach * COLUMN + WIDTH / 2 + 40, frames.length > 1 ? frame.title.length * 5 : 0);
+    const [top, bottom] = [(frame.top - 0.9) * ROW, (frame.top + frame.rows - 0.4) * ROW];
+    frame.area = { left: -reach, right: reach, top, bottom };
+  }
+  whole = union(frames.map((frame) => frame.area));
 }
-for (const frame of frames) {
-  const reach = frame.reach * COLUMN + WIDTH / 2 + 40;
-  const [top, bottom] = [(frame.top - 0.9) * ROW, (frame.top + frame.rows - 0.4) * ROW];
-  frame.area = { left: -reach, right: reach, top, bottom };
+
+// From 0 to 1. Errors are spread over four powers of ten.
+function heats() {
+  const key = marks.colour;
+  const most = boxes.reduce((a, card) => (Number.isFinite(card[key]) ? Math.max(a, card[key]) : a), 0) || 1;
+  return (card) => clamp(key === "cost" ? card.cost / most : 1 + Math.log10(card.error / most) / 4, 0, 1);
 }
-const whole = union(frames.map((frame) => frame.area));
 
 function route({ a, b, via, far }) {
   let [x, y] = [a.at.x, a.at.y + HEIGHT / 2];
@@ -94,27 +120,54 @@ function cut(text, most, keepEnd = false) {
   return keepEnd ? `…${text.slice(1 - most)}` : `${text.slice(0, most - 1)}…`;
 }
 
-function paintBox(card, legible) {
+function paintBox(card, legible, heat) {
   const isPort = card.placement === "port";
   const classes = ["box", card.placement];
   if (card.diverges) classes.push("diverges");
+  if (card === marks.focused) classes.push("focused");
+  const isFound = (card.members ?? [card.id]).some((id) => marks.found?.has(cards[id]));
   if (card === marks.chosen) classes.push("chosen");
-  else if (marks.found && !marks.found.has(card)) classes.push("faded");
+  else if (marks.found && !isFound) classes.push("faded");
   const transform = `translate(${card.at.x - WIDTH / 2},${card.at.y - HEIGHT / 2})`;
   const box = add(scene, "g", { class: classes.join(" "), "data-id": card.id, transform });
+  if (marks.colour) box.style.cssText = `--fill: color-mix(in srgb, var(--hot) ${100 * heat(card)}%, var(--paper)); --text: var(--ink)`;
+  if (card.members) add(box, "rect", { x: 4, y: 4, width: WIDTH, height: HEIGHT, rx: 5 });
   add(box, "rect", { width: WIDTH, height: HEIGHT, rx: isPort ? 16 : 5 });
-  if (card === marks.chosen) {
+  if (card === marks.chosen || card === marks.focused) {
     add(box, "rect", { class: "ring", x: -5, y: -5, width: WIDTH + 10, height: HEIGHT + 10, rx: 9 });
   }
-  add(box, "title", {}, `${card.op} ${card.name}`);
+  add(box, "title", {}, `${card.op} ${card.label}`);
   if (!legible) return;
   const where = card.partitions.length ? `device P${card.partitions[0]}` : isPort ? "" : card.placement;
-  const id = isPort ? "" : `#${card.id}`;
+  const id = card.isNode ? `#${card.id}` : "";
   add(box, "text", { class: "op", x: 9, y: 16 }, cut(card.op, 25 - id.length));
   add(box, "text", { class: "where", x: WIDTH - 8, y: 16 }, id);
-  add(box, "text", { x: 9, y: 31 }, cut(card.name, 28, true));
+  add(box, "text", { x: 9, y: 31 }, cut(card.label, 28, true));
   add(box, "text", { x: 9, y: 45 }, cut(card.shape, 27 - where.length));
   add(box, "text", { class: "where", x: WIDTH - 8, y: 45 }, where);
+  card.tags.forEach((tag, position) => {
+    add(box, "circle", { class: "badge", cx: WIDTH - 14 - 19 * position, cy: -4, r: 8 });
+    add(box, "text", { class: "tag", x: WIDTH - 14 - 19 * position, y: 0 }, tag);
+  });
+}
+
+// The chosen node opens to the right, into what the device runs for it.
+function paintOpened({ at, operations }) {
+  const shown = operations.slice(0, MOST_OPENED);
+  const rest = operations.length - shown.length;
+  const opened = add(scene, "g", { id: "opened", transform: `translate(${at.x + WIDTH / 2 + 22},${at.y - HEIGHT / 2})` });
+  add(opened, "path", { class: "edge chosen", d: `M-17,${HEIGHT / 2}h17` });
+  add(opened, "rect", { class: "frame", width: 184, height: Math.max(28 + 24 * (shown.length + (rest > 0)), HEIGHT), rx: 6 });
+  add(opened, "text", { x: 8, y: 16 }, "runs as");
+  shown.forEach(({ op, text, kind, owners }, position) => {
+    const attributes = { class: `operation ${kind}`, "data-nodes": owners.join(), transform: `translate(6,${23 + 24 * position})` };
+    const row = add(opened, "g", attributes);
+    add(row, "rect", { width: 172, height: 20, rx: 4 });
+    const sign = { inserted: "+ ", conversion: "⇄ ", own: "" }[kind];
+    add(row, "text", { x: 6, y: 14 }, cut(sign + op, 19) + (owners.length > 1 ? ` ×${owners.length}` : ""));
+    add(row, "title", {}, text);
+  });
+  if (rest) add(opened, "text", { x: 8, y: 38 + 24 * shown.length }, `and ${rest} more, on its card`);
 }
 
 function paint(area, legible) {
@@ -123,7 +176,8 @@ function paint(area, legible) {
     if (!meets(frame.area, area)) continue;
     const { left, right, top, bottom } = frame.area;
     add(scene, "rect", { class: "frame", x: left, y: top, width: right - left, height: bottom - top, rx: 12 });
-    add(scene, "text", { class: "title", x: left + 14, y: top + 24 }, frame.title);
+    const back = frame.callers.length ? { "data-id": frame.callers[0] } : {};
+    add(scene, "text", { class: "title", x: left + 14, y: top + 24, ...back }, frame.title);
   }
   const shownBoxes = boxes.filter((card) => meets(around(card.at, WIDTH, HEIGHT), area));
   const shownWires = wires.filter((wire) => meets(wire.area, area));
@@ -134,7 +188,9 @@ function paint(area, legible) {
   stroke("near", shownWires.filter((wire) => !wire.far).map(route));
   stroke("far", shownWires.filter((wire) => wire.far).map(stubs));
   stroke("chosen", shownWires.filter(isChosen).map(route));
-  for (const card of shownBoxes) paintBox(card, legible);
+  const heat = heats();
+  for (const card of shownBoxes) paintBox(card, legible, heat);
+  if (legible && marks.chosen?.at && marks.chosen.operations.length) paintOpened(marks.chosen);
   painted = { area, legible };
 }
 
@@ -186,7 +242,7 @@ function paintOverview() {
       context.fillRect(left, (at.y - ROW / 2 - whole.top) * scale, canvas.width, ROW * scale + 1.5);
     }
   };
-  const colours = { device: "#7dbfe8", host: "#a6497d", cpu: "#e69f00", unsupported: "#000" };
+  const colours = { device: "#7dbfe8", host: "#a6497d", cpu: "#e69f00", unsupported: getComputedStyle(canvas).color };
   for (const [placement, colour] of Object.entries(colours)) {
     stripe(colour, placement === "device" ? 0 : 7, boxes.filter((card) => card.placement === placement));
   }

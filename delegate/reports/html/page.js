@@ -1,83 +1,85 @@
-// Answers the mouse and the keyboard: moving about, searching, and a node's card.
+// Answers the mouse, the fingers and the keyboard, and keeps what is shown in the URL.
 
-const MOST_LISTED = 200;
-const search = byId("search");
+const [search, fold, colour] = ["search", "fold", "colour"].map(byId);
+const hint = [...byId("card").children];
 
-function list(parent, among) {
-  for (const card of among.slice(0, MOST_LISTED)) {
-    const label = `${card.placement === "port" ? "" : `#${card.id} `}${card.op} ${card.name}`;
-    add(parent, "button", { class: "link row", "data-id": card.id, title: label }, label);
-  }
-  if (among.length > MOST_LISTED) add(parent, "p", { class: "quiet" }, `and ${among.length - MOST_LISTED} more`);
+function remember(how) {
+  const shown = { node: marks.chosen?.id ?? "", q: search.value, fold: fold.selectedIndex || "", colour: colour.value };
+  const hash = `#${new URLSearchParams(Object.entries(shown).filter(([, value]) => value !== ""))}`;
+  if (hash !== (location.hash || "#")) history[how](null, "", hash);
 }
 
-function choose(card) {
-  const panel = byId("card");
-  panel.replaceChildren();
-  add(panel, "h2", {}, card.placement === "port" ? card.op : `#${card.id} ${card.op}`);
-  add(panel, "p", { id: "name" }, card.name);
-  for (const original of card.originals ?? []) add(panel, "p", {}, `From the original's ${original}`);
-  if (card.placement !== "port") {
-    const where = card.placement + card.partitions.map((number) => `, partition ${number}`).join("");
-    add(add(panel, "p"), "span", { class: `chip ${card.placement}` }, where);
-  }
-  if (!card.at) add(panel, "p", { class: "quiet" }, "It is constant or folded, and so is not drawn.");
-  for (const [heading, lines] of card.sections) {
-    add(panel, "h3", {}, heading);
-    const items = add(panel, "ul");
-    for (const line of lines) add(items, "li", {}, line);
-  }
-  const called = frames.filter((frame) => card.calls.includes(frame.index));
-  if (called.length) add(panel, "h3", {}, "Calls");
-  for (const frame of called) {
-    add(panel, "button", { class: "link row", "data-frame": frames.indexOf(frame) }, frame.title);
-  }
-  for (const [heading, among] of [["Reads from", card.reads], ["Feeds", card.feeds]]) {
-    if (among.length) add(panel, "h3", {}, heading);
-    list(panel, among);
-  }
-  mark({ chosen: card });
+function recall() {
+  const saved = new URLSearchParams(location.hash.slice(1));
+  const card = cards[saved.has("node") ? Number(saved.get("node")) : first];
+  search.value = saved.get("q") ?? "";
+  colour.value = [...colour.options].find(({ value }) => value === saved.get("colour"))?.value ?? "";
+  setFold(drawings[Number(saved.get("fold"))] ? Number(saved.get("fold")) : 0);
+  recolour();
+  find();
+  if (card) return reveal(card);
+  byId("card").replaceChildren(...hint);
+  mark({ chosen: null });
 }
 
-function goTo(card) {
+function setFold(level) {
+  fold.selectedIndex = level;
+  useDrawing(drawings[level]);
+  byId("far").hidden = !wires.some((wire) => wire.far);
+  fit(whole, 0.7);
+  paintOverview();
+}
+
+function recolour() {
+  byId("scale").hidden = !colour.value;
+  mark({ colour: colour.value });
+}
+
+function select(card) {
+  paintCard(card);
+  mark({ chosen: card, focused: card });
+  markCurrentRow();
+}
+
+function reveal(card) {
+  if (card.isDrawn && !card.at) setFold(drawings.findIndex(({ places }) => places[card.id]));
   const at = card.at ?? card.feeds.find((reader) => reader.at)?.at;
-  if (at) show({ ...at, zoom: Math.max(view.zoom, 0.8) });
-  choose(card);
+  const zoom = Math.max(view.zoom, 0.8);
+  if (at) show({ x: at.x + (card.operations.length ? 100 : 0), y: at.y, zoom });
+  select(card);
 }
 
-function setFound(found) {
-  const panel = byId("results");
-  panel.replaceChildren();
-  panel.hidden = !found;
-  if (found) {
-    const heading = add(panel, "h3", {}, `${found.length.toLocaleString("en")} found `);
-    add(heading, "button", { class: "link", "data-clear": "" }, "clear");
-    list(add(panel, "div"), found);
-  }
-  mark({ found: found && new Set(found) });
+function goTo(card, how = reveal) {
+  how(card);
+  remember("pushState");
 }
+
+const find = () => setFound(search.value.trim() ? matches(search.value) : null);
 
 function clear() {
   search.value = "";
-  setFound(null);
+  find();
+  remember("replaceState");
 }
 
-// Whole ids, names and ops come before parts of them. Failing those, the cards are searched.
-function matches(query) {
-  const has = (text) => text.toLowerCase().includes(query);
-  const byNumber = cards.filter((card) => card.placement !== "port" && `${card.id}` === query.replace(/^#/, ""));
-  const exact = cards.filter((card) => [card.name, card.op, card.placement].some((t) => t.toLowerCase() === query));
-  const partly = cards.filter((card) => has(card.name) || has(card.op));
-  const named = [...new Set([...byNumber, ...exact, ...partly.filter((card) => card.at), ...partly])];
-  return named.length ? named : cards.filter((card) => card.sections.some(([, lines]) => lines.some(has)));
+function showAmong(found) {
+  search.value = "";
+  setFound(found);
+  goTo([...found.keys()].find((card) => card.isDrawn) ?? found.keys().next().value);
+}
+
+function ranking() {
+  const costed = cards.filter((card) => card.isNode && card.cost).sort((a, b) => b.cost - a.cost);
+  const sum = costed.reduce((a, card) => a + card.cost, 0);
+  return new Map(costed.map((card) => [card, `${((100 * card.cost) / sum).toFixed(1)}% of the cost`]));
 }
 
 search.addEventListener("input", () => {
-  const query = search.value.trim().toLowerCase();
-  setFound(query ? matches(query) : null);
+  find();
+  remember("replaceState");
 });
 search.addEventListener("keydown", (event) => {
-  const found = [...(marks.found ?? [])];
+  const found = [...(marks.found?.keys() ?? [])];
   if (event.key !== "Enter" || !found.length) return;
   const position = found.indexOf(marks.chosen);
   goTo(found.at(event.shiftKey ? Math.max(position, 0) - 1 : (position + 1) % found.length));
@@ -85,18 +87,22 @@ search.addEventListener("keydown", (event) => {
 
 let dragged = 0;
 document.addEventListener("click", ({ target }) => {
-  const { id, nodes, frame, clear: clears } = target.closest("[data-id], button")?.dataset ?? {};
-  if (id && graph.contains(target)) {
-    if (dragged < 5) choose(cards[id]);
-  } else if (id) goTo(cards[id]);
-  else if (frame) fit(frames[frame].area, 0.7);
-  else if (clears === "") clear();
-  else if (nodes) {
-    const found = nodes.split(",").map((each) => cards[each]);
-    search.value = "";
-    setFound(found);
-    goTo(found.find((card) => card.at) ?? found[0]);
-  }
+  const { id, nodes, frame, ranked, clear: clears } = target.closest("[data-id], [data-nodes], button")?.dataset ?? {};
+  const [isAdvice, isInCard] = ["findings", "card"].map((name) => byId(name).contains(target));
+  if (graph.contains(target) && dragged >= 5) return;
+  if (id) goTo(cards[id], target.closest(".box") ? select : reveal);
+  else if (nodes) showAmong(new Map(nodes.split(",").map((each) => [cards[each], ""])));
+  else if (ranked === "") showAmong(ranking());
+  else if (frame) return fit(frames[frame].area, 0.7);
+  else return clears === "" && clear();
+  if (isAdvice || isInCard) byId("card").focus({ preventScroll: true });
+  if (isAdvice) document.querySelector("main").scrollIntoView({ block: "start" }); // on a narrow screen it is below
+});
+byId("side").addEventListener("keydown", (event) => {
+  const next = { ArrowDown: event.target.nextElementSibling, ArrowUp: event.target.previousElementSibling }[event.key];
+  if (!next?.matches(".rows .row")) return;
+  event.preventDefault();
+  next.focus();
 });
 
 function onDrag(element, move) {
@@ -125,17 +131,25 @@ function zoomBy(factor, dx = 0, dy = 0) {
   show({ zoom, x: view.x + dx * shift, y: view.y + dy * shift });
 }
 
-onDrag(graph, (_, dx, dy) => {
+// One finger drags. With two, the distance between them zooms.
+const fingers = new Map();
+onDrag(graph, ({ pointerId, clientX: x, clientY: y }, dx, dy) => {
+  fingers.set(pointerId, { x, y });
   dragged += Math.abs(dx) + Math.abs(dy);
-  pan(-dx, -dy);
+  pan(-dx / fingers.size, -dy / fingers.size);
+  const other = [...fingers].find(([id]) => id !== pointerId)?.[1];
+  if (!other) return;
+  const [now, before] = [Math.hypot(x - other.x, y - other.y), Math.hypot(x - dx - other.x, y - dy - other.y)];
+  const { left, top, width, height } = graph.getBoundingClientRect();
+  if (now && before) zoomBy(now / before, (x + other.x) / 2 - left - width / 2, (y + other.y) / 2 - top - height / 2);
 });
+for (const end of ["pointerup", "pointercancel"]) addEventListener(end, ({ pointerId }) => fingers.delete(pointerId));
 onDrag(byId("overview"), ({ clientY }) => {
   const { top, height } = byId("overview").getBoundingClientRect();
   const y = whole.top + ((clientY - top) / height) * (whole.bottom - whole.top);
-  const distance = ({ at }) => Math.abs(at.y - y) * 100 + Math.abs(at.x - view.x);
-  const nearest = boxes.reduce((a, b) => (distance(b) < distance(a) ? b : a), boxes[0]);
-  const isAside = nearest && Math.abs(nearest.at.x - view.x) * view.zoom > graph.clientWidth / 2;
-  show({ y, x: isAside ? nearest.at.x : view.x });
+  const box = nearest(boxes, { x: view.x, y });
+  const isAside = box && Math.abs(box.at.x - view.x) * view.zoom > graph.clientWidth / 2;
+  show({ y, x: isAside ? box.at.x : view.x });
 });
 graph.addEventListener("wheel", (event) => {
   event.preventDefault();
@@ -144,20 +158,50 @@ graph.addEventListener("wheel", (event) => {
   const factor = Math.exp(-clamp(event.deltaY, -30, 30) / 100);
   zoomBy(factor, event.clientX - left - width / 2, event.clientY - top - height / 2);
 });
-graph.addEventListener("keydown", ({ key }) => {
-  const step = { ArrowLeft: [-80, 0], ArrowRight: [80, 0], ArrowUp: [0, -80], ArrowDown: [0, 80] }[key];
-  if (step) pan(...step);
+
+function nearest(among, { x, y }) {
+  const distance = ({ at }) => Math.hypot(at.x - x, (at.y - y) * 3);
+  return among.reduce((a, b) => (distance(b) < distance(a) ? b : a), among[0]);
+}
+
+graph.addEventListener("focus", () => {
+  if (!graph.matches(":focus-visible")) return;
+  const screen = around(view, graph.clientWidth / 2 / view.zoom, graph.clientHeight / 2 / view.zoom);
+  if (!(marks.focused?.at && meets(around(marks.focused.at, 1, 1), screen))) mark({ focused: nearest(boxes, view) });
 });
-addEventListener("keydown", ({ key }) => key === "Escape" && clear());
+graph.addEventListener("keydown", (event) => {
+  const from = marks.focused?.at ? marks.focused : nearest(boxes, view);
+  const [dx, dy] = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
+  if (!from || (dx === undefined && event.key !== "Enter")) return;
+  event.preventDefault();
+  if (event.key === "Enter") {
+    goTo(from, select);
+    return byId("card").focus();
+  }
+  const next = nearest(boxes.filter(({ at }) => (at.x - from.at.x) * dx + (at.y - from.at.y) * dy > 1), from.at) ?? from;
+  show(next.at);
+  mark({ focused: next });
+});
+addEventListener("keydown", ({ key, target }) => key === "Escape" && (byId("card").contains(target) ? graph.focus() : clear()));
 byId("in").addEventListener("click", () => zoomBy(1.4));
 byId("out").addEventListener("click", () => zoomBy(1 / 1.4));
 byId("fit").addEventListener("click", () => fit(whole, LEAST_ZOOM));
 
 const subgraphs = byId("subgraphs");
-for (const frame of frames) add(subgraphs, "option", {}, frame.title);
-subgraphs.hidden = frames.length < 2;
+for (const frame of data.frames) add(subgraphs, "option", {}, frame.title);
+subgraphs.hidden = data.frames.length < 2;
 subgraphs.addEventListener("change", () => fit(frames[subgraphs.selectedIndex].area, 0.7));
-byId("far").hidden = !wires.some((wire) => wire.far);
+for (const { places } of data.folded) add(fold, "option", {}, `Modules: ${counted(Object.keys(places).length)} boxes`);
+fold.hidden = !data.folded.length;
+fold.addEventListener("change", () => {
+  setFold(fold.selectedIndex);
+  mark({ chosen: null });
+  remember("pushState");
+});
+colour.addEventListener("change", () => {
+  recolour();
+  remember("replaceState");
+});
 
 function resized() {
   paintOverview();
@@ -166,6 +210,6 @@ function resized() {
 }
 
 addEventListener("resize", resized);
-fit(whole, 0.7);
+addEventListener("popstate", recall);
+recall();
 resized();
-if (first !== null) goTo(cards[first]);

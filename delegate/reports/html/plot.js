@@ -4,7 +4,7 @@ function paintPlot(plot) {
   plot.replaceChildren();
   const [left, right, top, bottom] = [62, plot.clientWidth - 18, 46, plot.clientHeight - 34];
   const points = cards.flatMap((card) =>
-    ["total", "own"]
+    ["total", "own", "tolerance"]
       .filter((series) => (card.plot?.[series] ?? null) !== null)
       .map((series) => ({ card, series, depth: card.plot.depth, error: Number(card.plot[series]) })),
   );
@@ -33,7 +33,7 @@ function paintPlot(plot) {
     add(plot, "text", { x: left - 6, y: yOf(error) + 4, "text-anchor": "end" }, label);
   };
   const symbol = (series, x, y, attributes = {}) => {
-    const shape = series === "own" ? "m0,-4l4,7h-8z" : "m-3,0a3,3 0 1 0 6,0a3,3 0 1 0 -6,0";
+    const shape = { own: "m0,-4l4,7h-8z", total: "m-3,0a3,3 0 1 0 6,0a3,3 0 1 0 -6,0", tolerance: "m-5,0h10" }[series];
     return add(plot, "path", { class: series, d: `M${x},${y}${shape}`, ...attributes });
   };
 
@@ -47,12 +47,13 @@ function paintPlot(plot) {
   }
   add(plot, "text", { x: (left + right) / 2, y: bottom + 29, "text-anchor": "middle" }, "depth");
   add(plot, "text", { x: 12, y: 18, "font-weight": "bold" }, "Error, as a share of the peak");
-  for (const [series, label, x] of [["total", "so far", right - 105], ["own", "own", right - 35]]) {
+  const keys = [["total", "so far", right - 235], ["own", "own", right - 178], ["tolerance", "tolerance for own", right - 125]];
+  for (const [series, label, x] of keys) {
     symbol(series, x, 14);
     add(plot, "text", { x: x + 9, y: 18 }, label);
   }
 
-  const [totals, owns] = ["total", "own"].map((name) => shown.filter(({ series }) => series === name));
+  const [totals, owns, limits] = ["total", "own", "tolerance"].map((name) => shown.filter(({ series }) => series === name));
   add(plot, "polyline", { class: "trend", points: totals.map((p) => `${xOf(p.depth)},${yOf(p.error)}`).join(" ") });
   if (first !== null) {
     const x = xOf(cards[first].plot.depth);
@@ -60,7 +61,7 @@ function paintPlot(plot) {
     const side = x > (left + right) / 2 ? { x: x - 5, "text-anchor": "end" } : { x: x + 5 };
     add(plot, "text", { class: "first", y: top - 9, "data-id": first, ...side }, `first divergence: node ${first}`);
   }
-  for (const { card, series, depth, error } of [...totals, ...owns]) {
+  for (const { card, series, depth, error } of [...limits, ...totals, ...owns]) {
     const point = symbol(series, xOf(depth), yOf(error), { "data-id": card.id });
     add(point, "title", {}, `node ${card.id} (${card.op}): ${error.toPrecision(2)}`);
   }

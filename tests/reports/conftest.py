@@ -1,0 +1,1 @@
+from tests.reports.browser import browser, visit  # noqa: F401 (fixtures)
