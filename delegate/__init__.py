@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         FallbackWarning,
         InputError,
         ModelError,
+        NoReproducerError,
         PlacementError,
         ResultCode,
         UnsupportedError,
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
     from delegate.session.fallbacks import Fallback
     from delegate.session.interface import TensorInfo
     from delegate.session.session import Session
+    from delegate.shrinking.reproducer import Reproducer
+    from delegate.shrinking.shrink import shrink
 
 __all__ = [
     "AcceleratorModel",
@@ -66,6 +69,7 @@ __all__ = [
     "Handle",
     "InputError",
     "ModelError",
+    "NoReproducerError",
     "Operand",
     "Operation",
     "PlacementError",
@@ -76,6 +80,7 @@ __all__ = [
     "Probed",
     "Quantization",
     "Reason",
+    "Reproducer",
     "ResultCode",
     "Session",
     "TensorInfo",
@@ -87,6 +92,7 @@ __all__ = [
     "export",
     "fit",
     "probe",
+    "shrink",
 ]
 
 _HOMES = (
@@ -105,6 +111,8 @@ _HOMES = (
     "fitting.report",
     "fitting.fit",
     "probing.probe",
+    "shrinking.reproducer",
+    "shrinking.shrink",
 )
 
 

@@ -73,6 +73,10 @@ class DeviceError(DelegateError):
         return f"{self.message} [{self.code}]"
 
 
+class NoReproducerError(DelegateError):
+    """The model does not fail on the device, or fails only with values that must not be shared."""
+
+
 class FallbackWarning(RuntimeWarning):
     """A device call failed, and the CPU did the work. `Session.fallbacks` has the event."""
 

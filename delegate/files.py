@@ -59,6 +59,7 @@ TRACE = OutputKind("a trace", (".json",), b'{"traceEvents"')
 PLAN = OutputKind("a plan file", (".json", ".JSON"), b"{")
 TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), b"\0" * 64)
 PROFILE = OutputKind("a profile that `probe` wrote", (), b"# Written by `delegate probe`")
+TEST = OutputKind("a test that `shrink` wrote", (), b'"""Written by `delegate shrink`')
 ARRAYS = OutputKind("an .npz file", (".npz",), b"PK")
 
 

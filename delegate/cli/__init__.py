@@ -5,7 +5,7 @@ import os
 import sys
 
 from delegate.cli.start import importing, likely_server
-from delegate.errors import DelegateError, DeviceError, PlacementError
+from delegate.errors import DelegateError, DeviceError, NoReproducerError, PlacementError
 
 
 def main() -> None:
@@ -32,5 +32,9 @@ def main() -> None:
     except DelegateError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(
-            3 if isinstance(error, DeviceError) else 1 if isinstance(error, PlacementError) else 2
+            3
+            if isinstance(error, DeviceError)
+            else 1
+            if isinstance(error, PlacementError | NoReproducerError)
+            else 2
         )

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from delegate.cli.flags import Flags, ModelPath, with_flags
+from delegate.cli.flags import AsJson, Flags, ModelPath, with_flags
 
 
 @with_flags
@@ -28,7 +28,7 @@ def check(
         int | None,
         typer.Option(min=0, metavar="BYTES", help="A budget for a partition's working memory."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Fail if the plan is worse than a committed one, or over a budget."""
     from delegate import reports

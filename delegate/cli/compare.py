@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
-from delegate.cli.flags import Flags, Html, Mean, ModelPath, Std, with_flags
+from delegate.cli.flags import AsJson, Flags, Html, Mean, ModelPath, Seed, Std, with_flags
 from delegate.cli.page import write_page
 from delegate.data.arrays import read_inputs
 from delegate.data.dataset import Dataset, Preparation
@@ -47,7 +47,7 @@ def compare(
     ] = None,
     mean: Mean = None,
     std: Std = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the random input.")] = 0,
+    seed: Seed = 0,
     against: Annotated[Against, typer.Option(help="The reference.")] = "cpu",
     tolerance: Annotated[
         float | None,
@@ -60,7 +60,7 @@ def compare(
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Repeat under each rounding rule, and in float16.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every node, as JSON.")] = False,
+    as_json: AsJson = False,
     html: Html = None,
 ) -> None:
     """Find the first node whose numbers on the device differ from a reference's."""
@@ -88,7 +88,7 @@ def compare(
         if html:
             write_page(html, result, model, npu, flags)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
-    if result.first_divergence is not None:
+    if not result.passed:
         raise typer.Exit(1)
 
 

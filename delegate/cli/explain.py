@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from delegate.cli.flags import Flags, Html, ModelPath, with_flags
+from delegate.cli.flags import AsJson, Flags, Html, ModelPath, with_flags
 from delegate.cli.page import write_page
 from delegate.errors import ConfigError
 from delegate.files import PAGE
@@ -34,7 +34,7 @@ def explain(
     every_node: Annotated[
         bool, typer.Option("--all", help="List every node and operation, however many.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON.")] = False,
+    as_json: AsJson = False,
     html: Html = None,
 ) -> None:
     """Show where each node would run and why, and what to fix first."""

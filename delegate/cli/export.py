@@ -1,12 +1,13 @@
 """The command `export`."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from delegate.cli.flags import Flags, ModelPath, with_flags
+from delegate.cli.flags import AsJson, Flags, ModelPath, with_flags
 from delegate.errors import ConfigError
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT.tflite", help="The file to write.")]
@@ -27,6 +28,7 @@ def export(
         int | None, Option(metavar="N", min=0, help="Write only this partition of the device's.")
     ] = None,
     channels_last: ChannelsLast = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write a model as a standard TFLite file."""
     from delegate.exporting import exporter
@@ -35,13 +37,12 @@ def export(
         raise ConfigError("export writes every signature, so it takes no --signature")
     with replace(flags, device=device).delegate() as npu:
         shapes = flags.input_shapes()
-        print(
-            exporter.export(
-                model,
-                output,
-                npu,
-                partition=partition,
-                input_shapes=shapes,
-                channels_last=channels_last,
-            )
+        result = exporter.export(
+            model,
+            output,
+            npu,
+            partition=partition,
+            input_shapes=shapes,
+            channels_last=channels_last,
         )
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)

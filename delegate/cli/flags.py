@@ -27,6 +27,15 @@ Mean = Annotated[
     Option(metavar="V[,V,V]", help="An image's pixels, 0 to 255, become (pixel - mean) / std."),
 ]
 Std = Annotated[str | None, Option(metavar="V[,V,V]", help="One value, or one per channel.")]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        metavar="[NAME=]FILE",
+        help="A .npy, .npz or image file. Repeatable. Default: random.",
+    ),
+]
+Seed = Annotated[int, Option(min=0, metavar="N", help="For the random input.")]
 LabelsFile = Annotated[Path | None, Option(metavar="FILE", help="The name of each class.")]
 Truth = Annotated[
     Path | None, Option(metavar="FILE", help="A table of each file of the folder and its class.")

@@ -54,6 +54,9 @@ class Exported:
     """The inputs and outputs whose channels have moved from the second axis to the last."""
     notes: tuple[str, ...]
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, **vars(self), "path": str(self.path)}
+
     def __str__(self) -> str:
         contents = f"{counted(self.operators, 'operator')}, {self.size:,} bytes"
         lines = [f"Wrote {printable(str(self.path))}: {contents}."]

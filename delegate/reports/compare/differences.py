@@ -152,9 +152,17 @@ class Comparison:
     """What ran where. It is not part of `to_dict()`."""
     _wiring: Wiring = field(repr=False, compare=False)
 
+    @property
+    def passed(self) -> bool:
+        return self.first_divergence is None
+
     def to_dict(self) -> dict[str, Any]:
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
-        return {"format_version": FORMAT_VERSION, **msgspec.json.decode(msgspec.json.encode(own))}
+        return {
+            "format_version": FORMAT_VERSION,
+            "passed": self.passed,
+            **msgspec.json.decode(msgspec.json.encode(own)),
+        }
 
     def summary(self) -> str:
         """One line: the first divergence, or else the worst inexact lowering, if any."""

@@ -1,0 +1,1 @@
+"""Cuts a model that fails on a device down to a reproducer."""
