@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LITERT_TESTS ?= tests/litert tests/server/test_litert_device.py
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-all test-oldest test-extension test-install lint bench studies docs stubs
+.PHONY: demo data test test-all test-oldest test-extension test-install lint bench studies docs generated
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -21,11 +22,15 @@ data: $(VENV)/.test
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --dist worksteal -m "not thorough"
 
-test-all: $(VENV)/.test
+test-all: $(VENV)/.test-torch
 	DELEGATE_SEEDS=20 $(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q tests/pytorch/test_*.py
 
+# LiteRT is also the oracle, so its floor is used only for the code that calls it.
+test-oldest: OLDEST = $(VENV)-oldest/bin/pytest -q -n auto --dist worksteal -m "not thorough"
 test-oldest: $(VENV)-oldest/.test
-	$(VENV)-oldest/bin/pytest -q -n auto --dist worksteal -m "not thorough" $(TESTS)
+	$(OLDEST) $(TESTS)
+	PYTHONPATH=$(abspath $(VENV)-oldest)/litert $(OLDEST) $(LITERT_TESTS)
 
 # In an environment of its own, since an extension changes what every device takes.
 test-extension:
@@ -52,15 +57,19 @@ bench: $(VENV)/.test
 studies: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.vela
-	$(BIN)/python -m benchmarks.estimates --vela $(BIN)/vela
+	$(BIN)/python -m benchmarks.xnnpack
+	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.fit
+	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.soak
 
-docs: $(VENV)/.runtime
-	$(BIN)/python docs/generate_operators.py
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 # Stubs refuse any runtime that is older than the protoc that made them.
-stubs: $(VENV)/.test $(VENV)-oldest/.test
+generated: $(VENV)/.test $(VENV)-oldest/.test
+	$(BIN)/python docs/generate_operators.py
 	$(BIN)/python -m tools.tflite_schema
 	$(VENV)-oldest/bin/python -m grpc_tools.protoc -Idelegate/device/wire/generated=protos \
 		--python_out=. --pyi_out=. --grpc_python_out=. delegate/device/wire/generated/accelerator.proto
@@ -71,13 +80,15 @@ $(BIN)/pip:
 $(VENV)-oldest/.test: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	sed -n '/^dependencies/,/^bench/p' $< | sed 's/\[toml]//' | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' = >$(@D)/floors.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable ".[test]"
+	grep -v litert $(@D)/floors.txt >$(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable ".[test]"
+	$(@D)/bin/pip install --quiet --no-deps --target $(@D)/litert $$(grep litert $(@D)/floors.txt)
 	touch $@
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(addprefix $(VENV)/.,test test-torch lint docs bench): $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@

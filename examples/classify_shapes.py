@@ -2,9 +2,13 @@
 
 The convolution's filters are fixed edge detectors. The last layer is solved by least squares on
 features that the model itself computes.
+
+Usage: python classify_shapes.py [FOLDER]
+The folder, by default demo, gets the float model, its data and the fitted model.
 """
 
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -57,15 +61,22 @@ def train(images, labels):
     return builder.build(builder.op("SOFTMAX", scores, name="probabilities"))
 
 
-def main():
+def main(folder="demo"):
+    (folder := Path(folder)).mkdir(exist_ok=True)
+    model, calibration, test = (
+        folder / n for n in ("shapes.tflite", "calibration.npy", "test.npz")
+    )
     rng = np.random.default_rng(0)
-    model = train(*draw(1000, rng))
-    calibration, test = draw(200, rng)[0], list(zip(*draw(500, rng), strict=True))
+    model.write_bytes(train(*draw(1000, rng)))
+    np.save(calibration, draw(200, rng)[0])
+    images, labels = draw(500, rng)
+    np.savez(test, image=images, labels=labels)
+
     with Delegate("ethos-u55") as npu:
         fitted = fit(model, npu, calibration, data=test)
     print(fitted)
-    fitted.save(sys.argv[1] if len(sys.argv) > 1 else "shapes_int8.tflite")
+    fitted.save(folder / "shapes_int8.tflite")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,6 +1,6 @@
 """Writes the layout of TFLite's flatbuffer schema as data, from the installed LiteRT.
 
-With that file, reading and writing a model needs no LiteRT. `make stubs` runs this.
+With that file, reading and writing a model needs no LiteRT. `make generated` runs this.
 """
 
 import inspect

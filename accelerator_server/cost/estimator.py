@@ -1,4 +1,22 @@
-"""Estimates each operation of a model: what it asks of the chip's engines and memories."""
+"""Estimates each operation of a model: what it asks of the chip's engines and memories.
+
+An operation takes the largest of its compute time, its SRAM time and its flash time. Operations run
+one after another. One that reads only constants costs nothing per run.
+
+- Convolutions, FULLY_CONNECTED: whole blocks of pixels and channels, so thin layers waste MACs. The
+  array overlaps the output stage, and the slower sets the pace.
+- Depthwise, MEAN, SUM: the same, on one input lane of each block.
+- Pools, other reductions, resizes: `pool_cost` for each tap.
+- Elementwise ops and activations: a cost for each element.
+- LSTM, RNN, SVDF: each step fetches and applies every matrix, and then its gate.
+- Reshapes: free, unless they join a partition's input to its output.
+- TRANSPOSE: `transpose_cost` for each element.
+- Anything else: a copy of its outputs, as a pool of one tap.
+
+Tensors that vary are in SRAM, and constants in flash. A layer that does not fit the accumulators
+runs in tiles: it rereads its input for each tile of channels, and its weights, from a copy in SRAM,
+for each tile of pixels. Compressed weights take their entropy, so pruning shows.
+"""
 
 import math
 import operator

@@ -17,7 +17,8 @@ class CostFigures(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     """A profile's `[cost]` table. The defaults describe an ideal chip, which wastes no MAC.
 
     Only `clock_hz` is in seconds, so it changes the time and not the cycles. Each `_cost` counts
-    multiply-adds, so that the whole chip grows with `macs_per_cycle`.
+    multiply-adds, so that the whole chip grows with `macs_per_cycle`. Under `extends`, keys are
+    inherited one by one.
     """
 
     clock_hz: _Clock
@@ -32,6 +33,7 @@ class CostFigures(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     transfer_bytes_per_cycle: _Rate | None = None
     """For a partition's inputs and outputs."""
     launch_cycles: _Amount = 0
+    """For each partition."""
     latency_cycles: _Amount = 0
     """From the start of a pass over the MAC array until data flows."""
     channel_group: _Size = 1
@@ -70,20 +72,28 @@ class CostFigures(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     accumulators_per_mac: _Size | None = None
     """Sizes the tile of outputs that is summed at once."""
     fuses_activations: bool = False
+    """Whether an activation or a table runs in the output stage of its only producer."""
     fuses_padding: bool = False
+    """Whether a PAD is free before VALID convolutions and average pools."""
     free_slices: bool = False
     """Whether an operation can read and write part of a tensor where it lies."""
 
     output_cost: _Amount = 1
-    """To rescale and store one sum. The rest are for one element, as the manual lists."""
+    """To rescale and store one sum; also for an element of RELU, MAXIMUM and MINIMUM."""
     wide_output_cost: _Amount = 1
+    """The same for values wider than `mac_bytes`."""
     add_cost: _Amount = 1
+    """For an element of ADD and SUB."""
     multiply_cost: _Amount = 1
+    """For one of MUL and the other elementwise ops."""
     wide_cost: _Amount = 1
+    """For one of 32 bits, and for each of five passes of a native SOFTMAX."""
     lookup_cost: _Amount = 1
+    """For one of a table or a curve."""
     wide_lookup_cost: _Amount | None = None
     """For a table of 32-bit values. None if it is as for the others."""
     pool_cost: _Amount = 1
+    """For one tap of a pool."""
     transpose_cost: _Amount = 0
     matmul_cost: _Amount | None = None
     """For each product of two tensors that vary. None if the array takes those like weights."""

@@ -1,4 +1,40 @@
-"""What a fault is, and how one is read from keywords or from a TOML file."""
+"""What a fault is, and how one is read from keywords or from a TOML file.
+
+`on` is the call to strike: `info`, `supported_operations`, `prepare`, `execute` or `release`. Names
+may be in any letter case. A wrong name or key raises `ConfigError` at once.
+
+- `fail(on, code="OP_FAILED", message=)`: the call fails with that NNAPI result code. With `op=`,
+  the error names those operations, so `fail("prepare", op="GREATER")` accepts an op and then
+  refuses it.
+- `refuse(*ops, message=)`: `supported_operations` refuses the ops. Unless there is a trigger, so
+  does `prepare`.
+- `delay(on, seconds)`: the call is answered late. At most a day.
+- `hang(on)`: the call is not answered while its client waits; set `execute_timeout` or
+  `prepare_timeout`. `info` and `release`, which a client cannot cancel, fail after 60 s.
+- `drop(on)`: the caller's stream ends, and its models are freed. Other clients go on.
+- `crash(on)`: the server dies during the call: every socket closes, and new connections are
+  refused. `crash()` does it now.
+- `miscount(by=-1)`: `supported_operations` gives `by` verdicts too many, or too few. Within ±1,000.
+- `corrupt(what="values")`: `execute` flips every bit of its outputs, which no client can detect.
+  `"shape"`, `"dtype"` and `"count"` make the answer malformed instead.
+
+Each takes these triggers. With none it strikes every call; with several, all must hold.
+
+- `call=n`: the nth call, from 1.
+- `first=n`: the first n calls. Not with `call`.
+- `probability=p`, `seed=`: each call with that chance. Every fault has its own generator, seeded by
+  default with its position in the script, so the same calls give the same faults.
+- `op="NAME"`: calls whose model has that op. Only these are counted. It is the op that the device
+  is sent, after lowering.
+
+- A fault counts calls from when it is scripted, over all clients. It can be scripted while they
+  run.
+- A run makes an `execute` call for each partition, and a retry is a call too. Planning may query
+  several times.
+- When a stream ends, the server makes a `release` call for each model left on it.
+- When several faults are due on a call, delays and hangs come first. Then the first `fail`, `drop`
+  or `crash` ends it. Only a call that is answered can be refused, miscounted or corrupted.
+"""
 
 import os
 from collections.abc import Collection, Mapping

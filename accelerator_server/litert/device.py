@@ -1,4 +1,9 @@
-"""The `litert` device: it writes each model as a TFLite file, and has LiteRT run that."""
+"""The `litert` device: it writes each model as a TFLite file, and has LiteRT run that.
+
+It answers a support query by asking that runtime. LiteRT runs in a child process, so a crash in
+native code is an ordinary device failure. A vendor's library is named on the server's command line
+alone, and never by a client.
+"""
 
 import itertools
 from collections.abc import Sequence

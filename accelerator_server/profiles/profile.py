@@ -1,4 +1,29 @@
-"""Device profiles: TOML files that say what a simulated device can do."""
+"""Device profiles: TOML files that say what a simulated device can do.
+
+- `name`, `description` (default: the file's name, and none). Not inherited.
+- `format_version` (default: 1).
+- `extends` (default: none). A built-in name, or a path from this file's folder. A key given here
+  replaces the inherited one; `rules` and `cost` merge by name.
+- `only`, `also`, `without` (default: all ops). The ops; ops added to those; ops then removed. An op
+  with parts goes too if one of those is removed or has a rule, unless `only` or `also` names it.
+- `dtypes` (default: all). Element types, including those of weights and biases, but not of constant
+  parameters.
+- `signedness` (default: from `dtypes`). `"signed"`, `"unsigned"` or `"any"`, for 8-bit tensors with
+  one scale. Per-channel weights are exempt.
+- `min_rank`, `max_rank` (default: 0, no limit). For every tensor but constant parameters.
+- `broadcast`, `equal_ranks` (default: true, false). Whether elementwise ops broadcast, and whether
+  their inputs need one rank.
+- `dynamic_shapes` (default: true). If false, the device is asked and prepared for each shape.
+- `max_working_bytes`, `max_constant_bytes` (default: no limit). For each partition. One that does
+  not fit is split.
+- `max_partitions`, `prefix_only` (default: no limit, false). With `prefix_only`, nothing after the
+  first refused node is delegated.
+- `lowerings` (default: all). The lowerings that the chip's toolchain would apply.
+- `float_precision` (default: `"float32"`). Or `"float16"`.
+- `rounding` (default: `"reference"`). LiteRT's rule for each op; or `"single"`, `"double"`.
+- `[rules.NAME]` (default: none). A rule.
+- `[cost]` (default: none). The figures for estimates.
+"""
 
 import os
 from collections.abc import Collection

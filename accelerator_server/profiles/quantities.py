@@ -1,4 +1,58 @@
-"""What a profile's rules can measure: operands' properties, attributes and derived figures."""
+"""What a profile's rules can measure: operands' properties, attributes and derived figures.
+
+**Attributes** go by their names in the op's definition: `stride`, `dilation`, `padding` (`SAME`,
+`VALID` or `EXPLICIT`), `activation`, `keep_dims`, `align_corners`, `beta` and so on.
+
+**Operands** are written `OPERAND.PROPERTY`.
+
+- `input`, `output`: the first of each.
+- `input0`, `input1`, ...: an input by its position in our op, where the data comes first.
+- `parameters`: shapes, axes, paddings and other inputs that configure the op.
+- `inputs`, `outputs`, `tensors`: all inputs but constant parameters; all outputs; both.
+- `weights`, `bias`: a layer's. `weights` also covers recurrent ops and BATCH_MATMUL's second input.
+- `stored_weights`: the weights, or what the DEQUANTIZE that writes them reads.
+- `activations`: for an op with weights or a table, the first input and the outputs; otherwise
+  `tensors`.
+
+The properties are:
+
+- `type`: `float32`, `int8` and so on. `int8` matches quantized tensors too; `qint8` only those with
+  one scale, and `qint8/channel` those with a scale per channel.
+- `source_type`: the element type in the model's file, such as `int4`, or `int8` for a tensor that
+  the host converts.
+- `rank`, `extent`, `elements`: the number of axes; each dim; their product.
+- `height`, `width`, `depth`: the last three dims. A missing one is 1.
+- `batch`, `area`, `rows`: the product of the dims before those; height times width; all but the
+  depth.
+- `present`, `constant`, `quantized`: true or false.
+- `distinct`: whether no value of a constant repeats.
+- `value`, `largest`: each stored value of a constant; its largest real value.
+- `scale`, `zero_point`, `quantization`: the last is both together, for `same_as` and `all_equal`.
+
+**Derived quantities** are:
+
+- `kernel`, `dilated_kernel`: the window of a 2-D convolution or pool.
+- `padded`: whether that window reaches past the input. SAME may pad nothing.
+- `groups`, `depth_multiplier`: of a convolution; of a depthwise one.
+- `weight_sum`: the largest sum of magnitudes, less the zero point, in one output channel of
+  constant weights.
+- `along`, `along_from_end`: each axis that the op reduces, joins, splits, pads, normalizes or steps
+  over, counted from 0 or back from -1.
+- `reduced_extent`, `reduced_elements`: each dim that a reduction, ARG_MAX, ARG_MIN, SOFTMAX or
+  matrix product runs over; their product.
+- `resize_factor`: output size over input size, of a resize or TRANSPOSE_CONV. With `align_corners`,
+  both less 1.
+- `output_padding`: how far a TRANSPOSE_CONV's output reaches past its last window, down and across.
+- `overlap`: a window's span less its stride, down and across.
+- `scale_ratio`, `input_scale_ratio`: input scale over output scale, for the first input; for each.
+- `product_scale_ratio`, `slope_scale_ratio`: that ratio times each scale of the weights or of MUL's
+  second input; times LEAKY_RELU's slope.
+- `broadcasts`: whether an elementwise op's inputs, or BATCH_MATMUL's batches, differ in shape.
+- `input_count`, `output_count`, `op`: the number of `inputs`; of outputs; the op's name.
+
+`kernel`, `dilated_kernel`, `resize_factor`, `stride`, `dilation` and `size` are pairs, which also
+have `.height`, `.width` and `.area`.
+"""
 
 import dataclasses
 import math

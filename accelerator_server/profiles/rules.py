@@ -1,4 +1,30 @@
-"""A profile's rules: how they are applied to an operation, and put in words."""
+"""A profile's rules: how they are applied to an operation, and put in words.
+
+Rules apply to the operations that reach the device, after lowering. A rule replaces the inherited
+rule of its name, and `rules.NAME = false` drops that one.
+
+- `require`: a table of tests that must all pass.
+- `ops`, `except`: the ops that it binds, by default all, and those that it does not.
+- `when`, `unless`: a table of tests that must all hold for the rule to apply, or not to apply. In a
+  list of tables, any one is enough.
+- `hint`: text to end each reason with.
+- `lowering`: the rule then refuses no operation. It says when a refused one may take this lowering.
+
+A test is a quantity and a limit. A quantity may have several values, as `stride` or `inputs.rank`
+does, and each must pass.
+
+With Q for a quantity, a test passes if the value is as follows.
+
+- `Q = 2`, `Q = [1, 2]`: is that, or one of those.
+- `Q.not = 2`, `Q.not = [1, 2]`: is none of those.
+- `Q.min = 1`, `Q.max = 8`, `Q.multiple_of = 4`: is at least, at most, or a multiple of that.
+- `Q.same_as = "OTHER"`: equals every value of another quantity.
+- `Q.all_equal = true`: equals the quantity's other values.
+
+An op that lacks a quantity, as RELU lacks `stride`, passes a requirement on it and does not meet a
+condition on it. A value that is not known in advance, such as a dynamic dim, counts against the
+operation: it fails `require`, meets `when`, and does not meet `unless`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,10 @@
-"""TLS and the bearer token."""
+"""TLS and the bearer token.
+
+The token travels as the metadata `authorization: Bearer TOKEN`, is compared in constant time, and
+is never logged. It is up to 4,096 printable ASCII characters without spaces. White space around it
+and a UTF-8 or UTF-16 byte order mark in its file are ignored. Only `grpc.health.v1` answers without
+it. There is one token for all clients, and a new token or certificate needs a restart.
+"""
 
 import codecs
 import hashlib

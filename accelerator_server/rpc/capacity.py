@@ -1,4 +1,13 @@
-"""What all of a server's clients share: quotas, and the queue for workers."""
+"""What all of a server's clients share: quotas, and the queue for workers.
+
+Waiting requests are served by `priority`, then by arrival. A run has the priority that its model
+was prepared with. Nothing running is pre-empted, and uploads and releases never wait. `priority`
+and `preference` reach the device as keywords; the simulated device computes alike for all of them.
+
+A request is abandoned when it is cancelled, its deadline passes, or its stream is lost. It leaves
+the queue at once, and a running model stops before its next operation. A device of your own can
+poll the keyword `abandoned`.
+"""
 
 import bisect
 import itertools

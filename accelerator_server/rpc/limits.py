@@ -1,4 +1,44 @@
-"""A server's limits, and the checks of a model against them."""
+"""A server's limits, and the checks of a model against them.
+
+A request past a limit gets `RESOURCE_EXHAUSTED_PERSISTENT` in its reply, or
+`RESOURCE_EXHAUSTED_TRANSIENT` if it could succeed later, and its stream goes on. Too many clients,
+or too large a request, ends the stream with gRPC's status `RESOURCE_EXHAUSTED`.
+
+- `message_bytes` (default: 1,088 MiB). One request, or the results of one run. It can only be
+  lowered.
+- `structure_bytes` (default: 64 MiB). One request, less the data of its inputs or upload. Checked
+  before it is parsed.
+- `tensor_bytes` (default: 1 GiB). One constant, input or intermediate. It can only be lowered.
+- `operands` (default: 400,000). One model.
+- `operations` (default: 100,000). One model.
+- `model_bytes` (default: 8 GiB). One model's constants, each counted once for each use.
+- `arena_bytes` (default: 16 GiB). One run's working memory; likewise its captures, and a model's
+  folded constants.
+- `total_arena_bytes` (default: 32 GiB). All clients' arenas and folded constants.
+- `models` (default: 10,000). One client's prepared models.
+- `total_models` (default: 100,000). All clients' prepared models.
+- `constant_bytes` (default: 8 GiB). One client's stored constants, counted in full from the first
+  chunk.
+- `total_constant_bytes` (default: 16 GiB). All clients' stored constants.
+- `clients` (default: 256). Open streams.
+- `workers` (default: 32). Queries, prepares and runs worked on at once. Others wait.
+- `requests` (default: 256). One client's requests that are running or waiting.
+- `queue` (default: 1,024). All waiting requests.
+- `queue_bytes` (default: 4 GiB). Their size.
+- `unread_bytes` (default: 2 GiB). One client's unread replies, past which its work is refused. At
+  256 replies its stream is read no further.
+- `idle_seconds` (default: 600). How long a stream may do nothing, or read nothing. 0 is for ever.
+- `keepalive_seconds` (default: 30). The time between pings, and the wait for an answer. 0 sends
+  none.
+- `shutdown_seconds` (default: 5). How long SIGTERM or SIGINT waits for calls in flight.
+
+Sizes are checked before memory is allocated, except for an output such as `WHERE`'s, whose size
+only computing it tells. Kernels' temporaries and prepared weights are outside the arena, so leave
+room for them when you lower the totals to suit a machine. For a device of your own, the server
+checks declared shapes, inputs and results; its working memory is its own affair.
+
+An embedded server has the same limits, but no idle timeout, keepalive or log.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -17,8 +57,6 @@ _CEILINGS = {"message_bytes": MAX_MESSAGE_BYTES, "tensor_bytes": MAX_TENSOR_BYTE
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """docs/server.md says what each bounds."""
-
     message_bytes: int = MAX_MESSAGE_BYTES
     structure_bytes: int = 2**26
     tensor_bytes: int = MAX_TENSOR_BYTES

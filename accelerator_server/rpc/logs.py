@@ -1,4 +1,11 @@
-"""The server's log: named events with fields, which the command writes as lines of JSON."""
+"""The server's log: named events with fields, which the command writes as lines of JSON.
+
+The command writes a JSON object a line to stderr, with `time`, `level` and `event`: `listening`,
+`stream_opened`, `stream_refused`, `stream_failed`, `stream_ended`, `unauthenticated`,
+`request_failed`, `release_failed`, `device_raised` or `stopping`. Clients' text is escaped, and cut
+at 1,000 characters. If nobody reads stderr, lines are dropped. `serve` logs the same events to the
+Python logger `accelerator_server`.
+"""
 
 import json
 import logging

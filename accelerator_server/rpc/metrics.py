@@ -1,4 +1,13 @@
-"""Prometheus metrics over HTTP. No label holds a client's text, so their number is fixed."""
+"""Prometheus metrics over HTTP. No label holds a client's text, so their number is fixed.
+
+Each name begins with `accelerator_`.
+
+- `requests_total{call, code}`: requests answered. `code` is `NO_ERROR` or the result code.
+- `request_seconds{call}`: a histogram of wall time from arrival to reply, which is no estimate of a
+  chip's time.
+- `streams_ended_total{reason}`: the reasons above, `refused` and `unauthenticated`.
+- `clients`, `models`, `constant_bytes`, `arena_bytes`, `running`, `queued`: what is in use now.
+"""
 
 from accelerator_server.rpc.capacity import Capacity
 from delegate.device.wire.addresses import host_and_port

@@ -105,7 +105,8 @@ def serve(
 
     Args:
         listen: `HOST:PORT`, where port 0 picks a free one, or `unix:PATH`.
-        tls_cert, tls_key: PEM files: the certificate with its chain, and its key.
+        tls_cert: A PEM file with the certificate and its chain.
+        tls_key: A PEM file with its unencrypted key.
         token_file: Holds the token that clients must send.
         limits: Those to change, by key.
         faults: A TOML file of faults for the devices to suffer. A `crash` kills this process.

@@ -1,4 +1,16 @@
-"""One client's stream: reads its requests, answers them side by side, and ends it."""
+"""One client's stream: reads its requests, answers them side by side, and ends it.
+
+The log gives a `reason` for each end:
+
+- `closed`: the client closed the stream, died or missed a ping.
+- `idle`: it did nothing for `idle_seconds`. The status is `OK`.
+- `shutdown`: SIGTERM or SIGINT. The status is `OK` if its calls in flight are answered in time.
+- `unread`: replies were unread for `idle_seconds`. The status is `CANCELLED`.
+- `dropped`: a scripted `drop`. The status is `CANCELLED`.
+
+`OK` means that nothing failed: a client opens another stream, prepares again, and sends what had no
+reply.
+"""
 
 import logging
 import threading

@@ -1,4 +1,29 @@
-"""What the `accelerator` fixture is: a real server that a test can script, crash and question."""
+"""What the `accelerator` fixture is: a real server that a test can script, crash and question.
+
+- `address`: for `Delegate(...)`, in this process or another. A private Unix socket.
+- `device`: the `Device` that is served, with its faults and records. `device.wrapped` has neither.
+- `restart()`: kills the server if it is up, and starts it empty at the same address. Faults, their
+  counts and the records carry on. The next run in this process is on the device; another process
+  calls `npu.wait_for_device()`.
+- `heal()`: ends the faults scripted so far. Calls that they hold go on.
+- `load(path)`: scripts the faults in a file.
+- `calls(name=None)`: the calls that reached the device, in order. They survive a crash.
+- `redirect()`: points the application's own `Delegate(...)` here.
+
+A recorded call has `name`, `model` (the `AcceleratorModel`; for `execute` and `release`, the one
+that was prepared), `ops` (its op names), `inputs`, `options` and `faults` (those that fired on it).
+Records stay in memory until the test ends.
+
+`redirect()` lasts until the test ends, or as `with accelerator.redirect():` until the block does.
+It applies to every `Delegate` created meanwhile on any thread of this process.
+
+- A profile, by name or path: that profile, whatever the marker says.
+- A `Device` object: that object, behind a server.
+- An address: the built-in profile that `device_name` names, or else the fixture's device.
+
+A crash takes all of them down until `restart()`. An embedded server, in contrast, is restarted by
+its `Delegate`.
+"""
 
 import os
 import shutil

@@ -1,4 +1,23 @@
-"""Turns an image file into a model's input: resized, laid out, scaled and quantized."""
+"""Turns an image file into a model's input: resized, laid out, scaled and quantized.
+
+BMP, GIF, JPEG, PNG, PPM, TIFF and WebP are read, up to 67,108,864 pixels. An image is turned as its
+EXIF tag says, and stretched to the input's size with a bilinear filter; nothing is cropped. A dim
+that the model leaves open follows the image.
+
+The input's shape tells the layout: the first of NHWC, NCHW, HWC, CHW, NHW and HW that has 1, 3 or 4
+channels, which are grey, RGB or RGBA. Without an alpha channel, what is transparent lies on white.
+
+Pixels go from 0 to 255, in 16-bit images too. A note on stderr says how they were scaled:
+
+- A float input gets (pixel - 127.5) / 127.5.
+- A quantized or int8 one gets them spread over its type's range: uint8 as they are, int8 less 128.
+- Other integers get them as they are.
+- With `--mean` (0) or `--std` (1), any input gets (pixel - mean) / std, quantized or rounded if its
+  type needs that.
+
+`--mean` and `--std` each take one value, or one per channel. torchvision's models want `--mean
+123.675,116.28,103.53 --std 58.395,57.12,57.375`.
+"""
 
 import math
 import sys

@@ -1,4 +1,10 @@
-"""Reads a file of class names, and lists an output's top classes by them."""
+"""Reads a file of class names, and lists an output's top classes by them.
+
+The file is UTF-8, up to 16 MiB, with a name on each line. Lines may start with the class's number,
+as in `0 tench`, `0: tench` or `0,tench`. A `.json` file holds a list of names, or names by number.
+If the count is off by a background class, or the numbers start at 1, a warning says what was
+assumed. Any other mismatch is an error. Scores are dequantized, and no softmax is applied.
+"""
 
 import re
 import sys

@@ -4,6 +4,16 @@ A decomposition wraps a channels-last op in TRANSPOSEs. Here those only rename a
 them work in whatever layout comes, and data is reordered where an op cannot take it as it lies.
 Constants and the model's inputs and outputs can have any layout, since the host arranges them. It
 takes three sweeps: what producers give, what readers wish for, and the choice.
+
+What a device then gets:
+
+- Data is reordered, as by a flatten before a dense layer: a TRANSPOSE, inserted for the node that
+  reads it. If it is refused, the partition ends there and the host transposes.
+- Only axes of 1 move: a RESHAPE.
+- A Transpose node that the layout cancels, as in a detection head: a RESHAPE that changes nothing.
+- Any other Transpose node, and all of a TFLite graph's: a TRANSPOSE.
+
+A slice or a padding whose amounts are computed as the model runs takes the file's order.
 """
 
 from collections.abc import Hashable, Iterator, Sequence

@@ -1,7 +1,13 @@
-"""Finds the ops that exporters spell out, such as a layer norm, so that a device can get them
-whole.
+"""Finds the ops that exporters spell out, in any format, so that a device can get them whole.
 
-Patterns are matched on our own ops, so they are found in a file of any format.
+- LAYER_NORM and RMS_NORM are the means, root and products that PyTorch and Keras write.
+- ATTENTION is two matrix products around a softmax, with a scale and a mask.
+- GELU is x · ½ · (1 + erf(x/√2)), and HARD_SWISH is x · HardSigmoid(x).
+- A layer with packed weights is a product that reads a blockwise dequantization.
+
+A recognised op belongs to all the nodes that spell it. If the device refuses it, or `exclude` names
+one of them, those nodes are offered one by one. Nothing is recognised across a tensor that has
+another reader.
 """
 
 import math

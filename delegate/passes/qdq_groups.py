@@ -1,4 +1,33 @@
-"""Finds the groups of nodes, from DEQUANTIZEs to a QUANTIZE, that can run as integer operations."""
+"""Finds the groups of nodes, from DEQUANTIZEs to a QUANTIZE, that can run as integer operations.
+
+In ONNX, a group of DequantizeLinear nodes, one op and a QuantizeLinear becomes integer operations
+that belong to all those nodes. Ops that only move values may come before or after the op, and Relu
+or Clip after it. The result is rounded once, with ties to even: the operation has the attribute
+`round_even`. A device with `single` or `double` rounding uses its own rule for convolutions, matrix
+products, ADD, SUB, MUL and DIV.
+
+The members stand alone if:
+
+- a float tensor inside the group is an output, or has another reader;
+- two ops compute, with no QuantizeLinear between them;
+- a scale is not a float32 constant, is blocked, or is per axis anywhere but on the weights' output
+  channels;
+- the bias does not fit int32 in units of the input's scale times the weights', or would have to be
+  rounded to units that are coarser than the output's scale;
+- the input and the output have different types, and the op has no kernel for that;
+- `exclude` names a member, or the device refuses the group. `tried` then lists it as `fusion`.
+
+If the device then refuses the op in float too, its first reason says what kept it from being fused:
+
+- If it is the model, the code is `fusion`, as in "it is not fused into an integer op: its bias is
+  not an int32 multiple of ...".
+- If it is the device, its own reason follows "as an integer op:".
+
+A DequantizeLinear that several groups read belongs to each. If anything else reads it too, it runs
+by itself and belongs to none. QLinearConv and QLinearMatMul with constant scales are integer
+operations too, and a MaxPool, Reshape or the like on their results keeps the scale. Integers that
+are read with another scale than they were written with pass through a BITCAST, or through the host.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -3,6 +3,23 @@
 Planning is a function of those answers, so replaying them gives the same plan. Only answers that
 cannot go stale unnoticed are kept. A session prepares what was accepted, which shows if the device
 has changed its mind. Nothing would show that of a refusal, so the device must call it permanent.
+
+With `cache_dir`, a second `Session` makes no support query. It still prepares. A file's name is the
+SHA-256 of the operations asked about (with their weights and shapes), all of the device's info with
+its `version`, the options that steer placement or compilation, and the version of the cache's
+format.
+
+- The device fails to prepare what the cache says it accepts: it is asked again, and the files are
+  replaced.
+- The device refuses an operation: kept only if the `Verdict` is `permanent`, as a profile's rules
+  are and a lack of memory is not.
+- `plan`, `explain`, `check` and `estimate`: always ask, since they prepare nothing that would show
+  a stale answer.
+- A file is damaged, or from another version: the device is asked, and the answer is stored.
+- Several processes share the folder: Safe: files are written aside and renamed.
+- The folder cannot be written: planning goes on without storing.
+- It passes 64 MiB or 4,096 files: those used least recently are deleted. Any file may be deleted at
+  any time.
 """
 
 import hashlib

@@ -1,4 +1,19 @@
-"""The plan: where each source node runs and why, and what each emitted operation came from."""
+"""The plan: where each source node runs and why, and what each emitted operation came from.
+
+`nodes` lists every node of the file, the main graph's first. Each operation of a partition lists
+the `nodes` that it came from, and an `inserted` one says why it was added. Among the keys are:
+
+- A node's `module` and `source` (`file:line`), which are null where the file has none.
+- Its `lowering`: the names of those that put it on the device, in order, or null. `exact` says
+  whether they are all exact, and `note` how results can differ if not.
+- Its `reasons`: every reason for the first refusal, then up to three new ones from later lowerings.
+- Its `tried`: each refused attempt, as `{"lowering", "reasons"}`, also for a node on the device.
+- A partition's `conversions`, which the host makes: `tensor`, `edge`, `source`, `target`, `nodes`,
+  and `permutation` or null.
+
+`str(plan)` has a column for the lowerings, a line for each conversion, and the notes under "Not
+exact".
+"""
 
 import html
 from collections import Counter

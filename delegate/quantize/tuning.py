@@ -1,4 +1,8 @@
-"""Calibrates a network, and keeps each refinement that measures better on held-out samples."""
+"""Calibrates a network, and keeps each refinement that measures better on held-out samples.
+
+One sample in five is held out, and at most 48. The refinements are ranges that are chosen by the
+error that they cause, cross-layer equalization and bias correction.
+"""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence

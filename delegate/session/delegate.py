@@ -29,7 +29,8 @@ class Delegate:
         device_name: Which of a server's devices to use, if it has several.
         max_partitions: The most partitions per graph. Those with the most work are kept.
         min_partition_nodes: Smaller partitions stay on the CPU.
-        exclude: Op names and node ids that stay on the CPU.
+        exclude: Op names, node ids and module paths with wildcards that stay on the CPU. A name
+            that matches no node gives a warning with the nearest ones.
         require_full: Raise PlacementError if any node's placement is `cpu`. The CPU never stands in
             for the device either: a failed run raises DeviceError, whatever `on_error` says.
         hybrid: For a float input with quantized weights: only "dequantize", only "qd8", or, with
@@ -46,7 +47,7 @@ class Delegate:
             "sustained_speed".
         priority: "low", "medium" or "high", among the calls that wait for a server.
         cache_dir: A folder that keeps the device's answers to planning. Processes may share it.
-        token: The bearer token for a server. By default, $DELEGATE_TOKEN.
+        token: The bearer token for a server. By default, $DELEGATE_TOKEN. "" sends none.
         ca_file: The PEM certificates to trust for `grpcs://`, in place of the public ones.
     """
 

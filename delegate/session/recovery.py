@@ -1,4 +1,55 @@
-"""One partition on a device, which finishes in this process whatever the device fails to run."""
+"""One partition on a device, which finishes in this process whatever the device fails to run.
+
+## What falls back
+
+- If `execute` fails, the CPU runs the partition's accelerator model, with the same lowerings. The
+  plan does not change, and the next run tries the device.
+- If a prepare or a query fails, the CPU takes the nodes that it names, with the reason
+  `device_failed`. If it names none, the CPU takes the partition of a prepare, or the graph of a
+  query. That lasts for the session, or after a transient code until a later run plans again.
+- If the device is lost in a prepare or a query, the CPU takes the graph until the first run after
+  the device is back.
+- A failed `release` changes nothing, and leaves no event.
+
+Until a passing failure is over, each run leaves an event for each partition or graph that it
+affects. A loop leaves one, and stays on the CPU for the rest of that run. A graph that still fails
+after 32 rounds of moving nodes goes to the CPU whole.
+
+## Retries and deadlines
+
+A call that fails with `RESOURCE_EXHAUSTED_TRANSIENT` or `MISSED_DEADLINE_TRANSIENT` is made up to 3
+more times, after 10, 50 and 200 ms. A retry that succeeds leaves no event.
+
+`prepare_timeout` and `execute_timeout` each cover a whole call: connecting, uploads, retries, and
+preparing again on a new stream. When one passes, the code is `MISSED_DEADLINE_TRANSIENT` and the
+server is told to stop. Preparing again goes on in the background for up to `prepare_timeout`, so a
+model that is slow to prepare still returns. A `Device` in this process is never interrupted.
+
+After a timeout, the rest of that run does not call the device, so a hang costs a run one timeout.
+`run_timeout` is a deadline for all the partitions of a run together.
+
+From the third timeout, loss or failed prepare in a row, a partition tries the device only after a
+pause that doubles up to 4 seconds. After a timeout while planning, the graph is planned again when
+the server returns from an outage, or else after 10 times `prepare_timeout`.
+
+## A lost server
+
+`DEAD_OBJECT`, `UNAVAILABLE_DEVICE` or a timeout starts a thread that probes the device at once, and
+then at intervals that double from 50 ms to 4 seconds. Runs wait up to a second for the first probe.
+After that they go straight to the CPU until one succeeds. With `"raise"`, each call has a probe
+made and waits for it, unless the last one hung. `npu.wait_for_device(timeout=60)` sleeps until the
+device answers, and the next run then tries it.
+
+- The server ended an idle stream, or was restarted between two runs: models are prepared on a new
+  stream, with no event.
+- The connection breaks during a call: the call is sent again if a server answers, as another
+  replica may.
+- The peer vanishes without a word: the call's timeout notices, or keepalive within 330 seconds. A
+  stock gRPC server would cut off a client that pinged more often.
+- An embedded server dies, or misses 3 probes in a row: it is started again on the same address.
+- The server comes back with a device whose info differs: it counts as lost, with
+  `UNAVAILABLE_DEVICE` and a message that names the change. A new `Delegate` can use it.
+"""
 
 import math
 import threading

@@ -50,7 +50,7 @@ newest_litert = pytest.mark.skipif(
 
 @newest_litert
 def test_the_committed_layout_equals_a_regeneration():
-    assert json.loads(TARGET.read_text()) == layout(), "run `make stubs`"
+    assert json.loads(TARGET.read_text()) == layout(), "run `make generated`"
 
 
 @newest_litert

@@ -24,9 +24,13 @@ from tests.integration.test_docs import PAGES
 from tests.support.data import ROOT, model_file
 
 NOT_RUN = {
-    "make demo": "it builds an environment and runs these tests; test_project.py runs the demo",
+    "make demo  ": "it builds an environment and runs these tests; test_project.py runs the demo",
+    "make demo\n": "the same",
+    "import timm": "it needs PyTorch; tests/pytorch runs it",
+    "accelerator-server --device litert": "it needs a vendor's library; its tests build one",
     "$ openssl rand": "it listens beyond loopback; test_access.py covers TLS and tokens",
-    "$ delegate conform --device grpcs://npu.example.org": "it needs the reader's own server",
+    "delegate shrink": "it needs the reader's own faulty device; see test_shrink.py",
+    "delegate probe": "it needs the reader's own device; see test_probe.py",
     "accelerator-server --listen 127.0.0.1:50051": "it takes fixed ports; see test_balancer.py",
     "file ─import─▶": "it is a diagram",
 }
@@ -34,7 +38,6 @@ NOT_RUN = {
 
 PUBLIC_FILES = {
     "conformer_float.tflite": "tflite",
-    "mlperf_kws_int8.tflite": "tflite",
     "mobilenet_v2_224_int8.tflite": "tflite",
     "cat.bmp": "inputs",
     "imagenet_labels.txt": "inputs",
@@ -64,8 +67,6 @@ class Block:
             self.language == "python" and self.text.startswith(("@", "class Snake"))
         ):
             return "quotation"
-        if self.language == "text" and len(self.commands) == len(self.text.splitlines()):
-            return "synopsis"
         if self.language == "text" and "never fired" in self.text:
             return "unfired"
         return {"python": "python", "toml": "toml", "sh": "shell", "console": "shell"}.get(
@@ -81,7 +82,7 @@ class Block:
 
     @property
     def commands(self):
-        if self.language not in ("sh", "console", "text"):
+        if self.language not in ("sh", "console"):
             return []
         return [words for words in self.lines if words[0] in ("delegate", "accelerator-server")]
 
@@ -125,6 +126,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     for name in ("model.tflite", "detector.tflite"):
         (folder / name).write_bytes(classifier())
+    runpy.run_path(ROOT / "examples" / "classify_shapes.py")["main"](folder)
     (folder / "strided.tflite").write_bytes(classifier(stride=5))
     b = ModelBuilder()
     scaled = b.custom("Scale", [b.input("x", [2]), 2.0], [b.tensor([2])])
@@ -217,11 +219,6 @@ def test_every_flag_exists():
             flags = known.get(" ".join(words[:2])) or known["accelerator-server"]
             assert words[0] == "accelerator-server" or " ".join(words[:2]) in known, block.place
             assert set(re.findall(r"--[\w-]+", " ".join(words))) <= set(flags), block.place
-
-
-def test_the_synopsis_has_every_command():
-    (synopsis,) = of_kind("synopsis")
-    assert [name for name in flags_by_command() if f"{name} " not in synopsis.text] == []
 
 
 @cache

@@ -15,11 +15,12 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_demo_fits_a_float_classifier_whole(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr("sys.argv", ["demo", str(tmp_path / "out.tflite")])
+    monkeypatch.setattr("sys.argv", ["demo", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples" / "classify_shapes.py"), run_name="__main__")
     assert float(re.search(r"Top-1 +\S+ +([\d.]+)%", capsys.readouterr().out)[1]) > 95
     with Delegate("ethos-u55") as npu:
-        assert {n.placement for n in Session(tmp_path / "out.tflite", npu).plan.nodes} == {"device"}
+        plan = Session(tmp_path / "shapes_int8.tflite", npu).plan
+    assert {node.placement for node in plan.nodes} == {"device"}
 
 
 def test_the_wheel_holds_the_source_and_its_data(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Models built in PyTorch match PyTorch with every node delegated. `make test-all` runs these."""
 
 import inspect
+import re
+import runpy
 import sys
 from functools import partial
 
@@ -17,7 +19,7 @@ from accelerator_server import SimulatedDevice
 from benchmarks.vela import compile_all
 from delegate import Delegate, Session, fit, reports
 from delegate.data.dataset import adapted
-from tests.support.data import data_file
+from tests.support.data import ROOT, data_file
 
 
 class Detector(nn.Module):
@@ -125,23 +127,18 @@ def test_a_planted_op_is_found_by_module_and_line_also_after_a_fit():
         assert place in str(reports.explain(model, npu))
 
 
-def test_a_pretrained_resnet_goes_to_a_file_that_vela_takes_whole_and_names_the_cat():
-    module = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    photos, scaling = (
-        data_file("data/photos/chelsea.jpg").parent,
-        {"mean": (124, 116, 104), "std": (58, 57, 57)},
-    )
-    npu = Delegate(SimulatedDevice("ethos-u55"))
-    fitted = fit(
-        module,
-        npu,
-        photos,
-        example_inputs=torch.zeros(1, 3, 224, 224),
-        channels_last=True,
-        **scaling,
-    )
-    assert not compile_all(sys.executable, [fitted.content])[0].cpu_ops
-    session = Session(fitted.content, npu)
+def test_the_tutorial_takes_a_resnet_to_a_file_that_vela_takes_whole_and_names_the_cat(
+    tmp_path, monkeypatch
+):
+    photos = data_file("data/photos/chelsea.jpg").parent
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").symlink_to(photos)
+    (block,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text())
+    (tmp_path / "block.py").write_text(block)
+    scaling = runpy.run_path("block.py")["options"]
+    content = (tmp_path / "resnet18.tflite").read_bytes()
+    assert not compile_all(sys.executable, [content])[0].cpu_ops
+    session = Session(content, Delegate(SimulatedDevice("ethos-u55"), require_full=True))
     pixels = (
         np.asarray(Image.open(photos / "chelsea.jpg").resize((224, 224)), "f") - scaling["mean"]
     ) / scaling["std"]

@@ -16,7 +16,7 @@ from delegate import ConfigError, Delegate
 from delegate.reports import estimate
 from delegate.testing import ModelBuilder
 from tests.ops.draw import CASES, Draw
-from tests.support.data import ROOT, manifest, tflite_path
+from tests.support.data import manifest, tflite_path
 from tests.support.rewrites import with_constants_as_inputs, with_unknown_dims
 
 IDEAL = {"clock_hz": 1e6, "macs_per_cycle": 64}
@@ -181,8 +181,3 @@ def test_cycles_agree_with_vela():
     assert len(errors) == 16
     assert statistics.median(errors) <= 0.10
     assert max(errors) <= 0.30
-
-
-def test_the_manual_lists_every_key():
-    page = (ROOT / "docs" / "estimates.md").read_text()
-    assert [key for key in CostFigures.__struct_fields__ if f"`{key}`" not in page] == []

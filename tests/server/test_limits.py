@@ -1,5 +1,6 @@
 """Each limit refuses what passes it, takes what does not, and gives its room back."""
 
+import inspect
 import threading
 from dataclasses import fields
 
@@ -20,7 +21,6 @@ from delegate.ops import OPS
 from delegate.runtime import binding
 from tests.server.samples import X, eventually, tensor, unary
 from tests.server.talk import about, describe, run_of
-from tests.support.data import ROOT
 
 FOR_GOOD, FOR_NOW = pb.RESOURCE_EXHAUSTED_PERSISTENT, pb.RESOURCE_EXHAUSTED_TRANSIENT
 N = symbol("n")
@@ -292,9 +292,9 @@ def test_a_wrong_limit(setting, words):
         make_limits(parse_limits([setting]))
 
 
-def test_the_manual_states_every_limit():
-    page = (ROOT / "docs" / "server.md").read_text()
+def test_the_reference_states_every_limit():
+    page = inspect.getmodule(Limits).__doc__
     for field in fields(Limits):
         value = field.default
         spellings = [f"{value:,}", f"{value / 2**20:,g} MiB", f"{value / 2**30:g} GiB"]
-        assert any(f"| `{field.name}` | {text} |" in page for text in spellings), field.name
+        assert any(f"- `{field.name}` (default: {text})" in page for text in spellings), field.name

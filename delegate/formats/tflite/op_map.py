@@ -1,4 +1,9 @@
-"""The op map that travels in an exported file: the original nodes behind each of its operators."""
+"""The op map that travels in an exported file: the original nodes behind each of its operators.
+
+It is JSON in the metadata entry "npu-delegate op map". It has `format_version` 1, the original
+`nodes`, and for each of `subgraphs` a list with each operator's `nodes`, its first `output` and, if
+it was `inserted`, why. A map that no longer fits the file's operators is ignored.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,17 @@
-"""Lowerings that give an elementwise op's operands leading axes of 1, the least change first."""
+"""Lowerings that give an elementwise op's operands leading axes of 1, the least change first.
+
+Four steps are tried, each adding leading axes of 1:
+
+1. Scalar constants become `[1]`.
+2. Inputs take the output's rank. A constant is sent so, and any other input gets a RESHAPE.
+3. All operands take the output's rank, or rank 1 for scalars.
+4. All operands take rank 4.
+
+In steps 3 and 4 the host reshapes at the partition's edge, and neighbours of equal rank need no
+RESHAPE between them. Where one is needed and refused, the padded node stays on the CPU. These two
+allow one unknown dim in each tensor. No constant is ever tiled, so a device with `broadcast =
+false` still refuses `[2, 5] + [5]`, and the scalars in `hard_swish`, `cos` and `leaky_relu`.
+"""
 
 from dataclasses import replace
 

@@ -1,7 +1,18 @@
 """Puts 8-bit tensors that have one scale into the only signedness that a device has.
 
-Adding 128 to the stored values and to the zero point keeps every real value, so no operation is
-needed. What remains is to know the ops whose results depend on the stored values.
+If a device has only one of int8 and uint8, each 8-bit tensor with one scale is sent in that type,
+with its stored values and zero point moved by 128. The host converts a partition's inputs and
+outputs. Per-channel weights stay signed, so a chip that takes them beside uint8 activations is
+described by `signedness = "unsigned"`, with int8 left in its `dtypes`.
+
+- AVERAGE_POOL_2D (unless its window is odd and unpadded), L2_NORMALIZATION, a CONCATENATION that
+  rescales: Marked: up to 1 step off.
+- RESIZE_BILINEAR: int8 places samples in fixed point, and uint8 in float. If the places are equal,
+  as for a factor of 2, 4 or 8, marked: up to 1 step off. Otherwise on the CPU.
+- BITCAST, CAST, WHERE; an EMBEDDING_LOOKUP that dequantizes a table whose uint8 zero point is 0: on
+  the CPU: they work on stored values.
+- Those with a kernel for one type only, such as BATCH_MATMUL and integer LSTMs: on the CPU.
+- All others: exact.
 """
 
 from dataclasses import replace

@@ -1,4 +1,14 @@
-"""Lowers quantized SOFTMAX to integer primitives and tables, in the passes that Vela uses."""
+"""Lowers quantized SOFTMAX to integer primitives and tables, in the passes that Vela uses.
+
+They have no division, no int64 and no change of rank. The device needs REDUCE_MAX, ADD, SUB, TABLE,
+RESCALE, LEFT_SHIFT, COUNT_LEADING_ZEROS and SATURATING_SUM, with int32 tensors and broadcasting;
+for an int16 input, MUL too. An 8-bit result is exact at any depth. An int16 result is exact for
+rows of up to 65,538 scores, or 4,095 if the input has 8 bits; longer rows, and rows of unknown
+length, are marked.
+
+A fused ONNX Softmax is lowered only between 8-bit tensors, and only if its output has the scale
+1/256 and its type's lowest value for a zero point. Otherwise a `no_lowering` reason says so.
+"""
 
 from dataclasses import replace
 

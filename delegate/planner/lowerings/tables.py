@@ -1,4 +1,15 @@
-"""Lowers a function of one quantized tensor to a lookup table, filled by the op's own kernel."""
+"""Lowers a function of one quantized tensor to a lookup table, filled by the op's own kernel.
+
+An elementwise op with one varying quantized input becomes one TABLE, filled by running the op's own
+kernel on every possible input. That includes a requantizing QUANTIZE, `x * x`, and a binary op
+whose other input is a constant of one value. Equal tables in a partition are stored once. An op for
+which some input is an error gets no table, nor does an int16 op whose table would be more than 128
+steps off, which is half a step of 8 bits.
+
+An 8-bit input gets 256 entries of any quantized type, which is exact. An int16 input gets 512
+uint32 words, each a slope (high half) and a base (low half) for 128 inputs. That is exact for EXP,
+GELU, LOG and RSQRT with zero points of 0.
+"""
 
 import numpy as np
 

@@ -2,6 +2,11 @@
 
 It holds nothing that retraining changes, so no messages and no notes. It holds no node ids or
 partition numbers either, so that a new node is one new line in a diff.
+
+Nodes are in the order of their ids, one a line. `reasons` holds sorted codes. `subgraph` is left
+out where it is 0, `exact` where it is true, and lists where they are empty. `--expect` also takes
+the output of `explain --json`. `--update` replaces a damaged file only if its name ends in `.json`,
+and never a newer one.
 """
 
 import json

@@ -1,4 +1,21 @@
-"""Runs a model on a device and on a reference, and finds the first node whose numbers change."""
+"""Runs a model on a device and on a reference, and finds the first node whose numbers change.
+
+A sweep keeps the device's plan, and computes its partitions in this process under `reference`,
+`single` and `double` rounding, and in float16. Each row has how many nodes change, the first of
+them, the first divergence, the outputs' errors and top-1 agreement. The rows do not affect the exit
+status.
+
+Its limits:
+
+- LiteRT and ONNX Runtime show only the graph that a run enters. Nodes in subgraphs are held to the
+  CPU path, and their caller's outputs to the runtime if the plan is exact. The CPU path also gives
+  LiteRT the values of variable tensors, and stands in for custom ops other than detection
+  post-processing.
+- LiteRT gives the largest float where an op's result is infinite. That counts as infinity.
+- `error` and `own_error` cover a subgraph's first 100 calls in each run, and `own_error_in_run`
+  all.
+- Memory holds a few copies of every tensor of one run, however many inputs there are.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping

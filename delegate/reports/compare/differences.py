@@ -1,4 +1,46 @@
-"""What `compare` finds: each node's error against a reference, and the first that is too large."""
+"""What `compare` finds: each node's error against a reference, and the first that is too large.
+
+The partitions that a `Session` would prepare are run with `execute(capture=...)`, so any `Device`
+or server will do.
+
+Each node has three errors:
+
+- `error` is the error so far: its outputs in the run, against those of the reference's run.
+- `own_error_in_run` holds the same outputs to what the reference makes of the node's inputs in that
+  run.
+- `own_error` feeds both the node and the reference the reference's inputs.
+
+A node `diverges` if either own error is beyond its tolerance. The first catches faults that show
+only in the real run. The second sees past a NaN upstream. For it, each partition that has gone
+astray is prepared once more, with the same operations but with every node reading inputs of the
+model. If a device has no room for that, a note says so.
+
+A node does not answer for an overflow that it inherits. One in float16 is not fed reference inputs
+beyond that type's range, so its `own_error` is null. One that reads a NaN or an infinity that the
+reference's run lacks has its `own_error_in_run` taken against the CPU path, since runtimes disagree
+on such values.
+
+Each error has these figures, over all of the node's outputs and all inputs:
+
+- `max_abs`, `relative`: the largest finite difference, dequantized, and its share of the
+  reference's peak.
+- `steps`: the largest difference between stored integers; null for floats.
+- `sqnr_db`: the reference's power over the error's; null if either is 0.
+- `saturation`, `reference_saturation`: the share of 8-bit or 16-bit values at a limit of their
+  type.
+- `nans`, `infinities`: places where only one side has one.
+- `same_shape`: false if shapes that depend on data came out differently.
+
+Where one side alone has a NaN or an infinity, the table gives `NaN` or `inf` as the largest
+difference, and no SQNR.
+
+`first_divergence` goes by the order of execution, so a loop's body comes before the nodes after the
+loop. A fused ONNX group answers by its first float node, such as the `Conv`, which its other
+members name in `fused_into`. Those, and nodes that were folded or never reached, have null errors.
+
+`top1_agreement` is the share of examples whose best class is the reference's, by the first output
+that has one score for each class. It is null if there is no such output.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields

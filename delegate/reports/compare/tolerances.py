@@ -1,4 +1,22 @@
-"""How much error of its own a node may have, by the numerics contract and by the plan."""
+"""How much error of its own a node may have, by the numerics contract and by the plan.
+
+Each node's `tolerance` has its `steps`, `relative` and `reason`. A NaN, an infinity or a shape that
+differs from the reference's always diverges.
+
+- An exact node may be off by 2e-4 of the peak in floats, and not at all in integers.
+- One that is computed in float16 gets 1e-2 of the peak, and in 8 or 16 bits at least 1 step.
+- A fused ONNX group gets 1 step. So does a node from floats to 8 or 16 bits, against another
+  runtime.
+- A lowering that the plan marks inexact, or a device that declares other rounding, gets 1 step if
+  it costs any.
+- A hybrid gets what it costs, up to 0.1 of the peak, on top of those.
+
+*What it costs* is measured: the emitted operations are computed in this process, by the declared
+rounding and on the same inputs. So a hybrid node that is 1% from the CPU's by design is still
+blamed for 3%. A node whose lowering changes its results is marked `inexact`, and the summary names
+the worst even when all are within tolerance. `--tolerance 0` finds the first node that differs at
+all.
+"""
 
 from dataclasses import dataclass
 

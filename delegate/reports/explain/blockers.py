@@ -1,8 +1,21 @@
 """Ranks what keeps nodes off the device by what removing it would gain.
 
-Each candidate is first tried on the partitioner alone, which costs one pass over the graph. The
-best are then planned again in full, with the device's objections waived, which also takes in its
-memory, fusions and inserted operations.
+A blocker is one reason, or several that must go together: those of one node, or those that end a
+prefix-only device's prefix. The best five are listed, by the time or, without cost figures, the
+work gained per reason and then by the fewest partitions. Prefix-only cuts, `max_partitions` and
+`min_partition_nodes` stay in force, so a gain includes the nodes that a limit would stop holding
+back.
+
+Gains are found in two steps:
+
+1. Each candidate is tried on the partitioner alone: 300,000 / nodes candidates, and at least 16.
+2. The best eight, or 6,000 / nodes if that is fewer, are planned again on the device with their
+   reasons waived. This also takes in its memory, fusions and inserted operations, and sets
+   `replanned` in the JSON. A reason that is not the device's verdict, such as a missing kernel,
+   gets only the first step.
+
+A gain assumes that the device has no objection that it has not yet given. One that lacks an op says
+nothing of the limits that it would put on it.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

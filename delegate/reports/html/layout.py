@@ -1,4 +1,9 @@
-"""Puts a graph in rows with fast-sugiyama, and keeps each call of it small."""
+"""Puts a graph in rows with fast-sugiyama, and keeps each call of it small.
+
+It lays out 2,500 nodes at a time. An edge becomes two dashed stubs if it joins two such slabs,
+skips more than 60 rows, or is among the longest once a slab's edges have skipped 8,000 rows in all.
+A click on either end draws it in full.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,35 @@
-"""Runs the checks against a server, each on a connection of its own."""
+"""Runs the checks against a server, each on a connection of its own.
+
+After two checks have run out of time, the rest are skipped. `--json` prints `format_version`,
+`device`, `passed` and `checks`, each with `name`, `status` and `message`. The suite asks about
+small models of 17 common ops in 6 types, and builds its checks on the first that the device
+accepts. A check is skipped if the device refuses what it needs; a device that accepts no model
+fails. It tests the protocol, and not each op's arithmetic.
+
+- `info`: the device has a name, known traits, and timing figures in range.
+- `verdicts`: there is one for each operation, the same each time. Reasons have a code and a
+  message, and costs are finite and not negative.
+- `accepted_models_run`: every model that is accepted can be prepared, and gives the right result.
+- `unknown_ops`, `attributes`: what is not understood is refused, and fails a prepare with
+  `BAD_DATA`. An attribute that is left out has its default.
+- `invalid_models`, `vast_models`: an invalid model gets `BAD_DATA`, and one of 2⁵⁰ elements is
+  neither accepted nor prepared.
+- `options`: each `preference` and `priority`, and `allow_fp16`, is taken.
+- `statelessness`, `threads`, `reply_ids`: no run affects another, in turn or at once. Each request
+  gets one reply with its id, in any order.
+- `capture`: exactly the operands asked for come back, with their values.
+- `handles`, `released_handles`: a handle that is released or unknown gets `BAD_STATE`, and others
+  go on.
+- `bad_inputs`, `bad_requests`: they get `BAD_DATA`, or `UNAVAILABLE_DEVICE` for an unknown device,
+  and the stream goes on.
+- `dynamic_shapes`: a symbolic dim takes any size, 0 included.
+- `large_tensors`: messages above gRPC's default of 4 MiB get through.
+- `uploads`, `hashes`: a constant is missing until its last chunk. Chunks may repeat. A wrong hash
+  or order gets `BAD_DATA`.
+- `private_models`, `private_constants`: a stream cannot use another's.
+- `deadlines`, `cancelling`: a run past its deadline fails, and a release does not. A cancel gets no
+  reply, and its request gets one.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing

@@ -23,4 +23,6 @@ def test_the_stubs_are_up_to_date(tmp_path):
         pending += message.nested_type
         for field in message.field:
             field.ClearField("json_name")  # the stubs leave it out
-    assert fresh.SerializeToString() == accelerator_pb2.DESCRIPTOR.serialized_pb, "run `make stubs`"
+    assert fresh.SerializeToString() == accelerator_pb2.DESCRIPTOR.serialized_pb, (
+        "run `make generated`"
+    )

@@ -1,1 +1,1 @@
-"""Written by `make stubs` from protos/accelerator.proto."""
+"""Written by `make generated` from protos/accelerator.proto."""
