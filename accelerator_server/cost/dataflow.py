@@ -75,7 +75,7 @@ class Dataflow:
     def is_fused_padding(self, op: Op, x: Operand, out: Operand) -> bool:
         return (
             self._chip.fuses_padding
-            and op.name == "PAD"
+            and op.op_name == "PAD"
             and out not in self.edges
             and image(x)[-1] == image(out)[-1]
             and all(map(_pads_itself, self._readers.get(out, ())))
@@ -85,14 +85,14 @@ class Dataflow:
         """Whether an input of a concatenation is written straight to its place in the result."""
         return (
             self._chip.free_slices
-            and op.name == "CONCATENATION"
+            and op.op_name == "CONCATENATION"
             and isinstance(self._writers.get(x), Weighted | Pool | Elementwise | Table)
             and len(self._readers[x]) == 1
             and x not in self.edges
         )
 
     def is_free_slice(self, op: Op) -> bool:
-        return self._chip.free_slices and op.name in _SLICES
+        return self._chip.free_slices and op.op_name in _SLICES
 
 
 def image(operand: Operand) -> tuple[int, int, int, int]:
@@ -109,7 +109,7 @@ def _pads_itself(op: Op) -> bool:
 
 def _reshaped(op: Op, reads: Sequence[Operand], outputs: Sequence[Operand]) -> Sequence[Operand]:
     """Those of its tensors whose channels it takes for something else."""
-    if op.name == "FULLY_CONNECTED":
+    if op.op_name == "FULLY_CONNECTED":
         return () if reads[0].expected_shape[-1:] == reads[1].expected_shape[-1:] else reads[:1]
     is_view = op.storage == "view" and reads and image(reads[0])[2:] != image(outputs[0])[2:]
-    return (reads[0], outputs[0]) if is_view or op.name == "TRANSPOSE" else ()
+    return (reads[0], outputs[0]) if is_view or op.op_name == "TRANSPOSE" else ()

@@ -243,11 +243,11 @@ class SramPlanner:
             block, joined = self._blocks[part], step.writes[0]
             joined.first, block.size = min(joined.first, block.first), 0
             self._writers[block].streams = self._writers[block].in_place = False
-        if isinstance(op, Convolution | Pool) and op.name != "TRANSPOSE_CONV":
+        if isinstance(op, Convolution | Pool) and op.op_name != "TRANSPOSE_CONV":
             weights = prep.inputs[1] if isinstance(op, Convolution) else None
             window = op.window if isinstance(op, Pool) else op.window(weights or x)
             step.span, step.stride, step.streams = window.span(0), window.stride[0], True
-        elif isinstance(op, Elementwise) or op.name in ("QUANTIZE", "TABLE", "RESCALE"):
+        elif isinstance(op, Elementwise) or op.op_name in ("QUANTIZE", "TABLE", "RESCALE"):
             step.reads.sort(key=lambda block: (-block.size, -block.first))
             step.streams, step.in_place = True, x.dtype == out.dtype
         elif isinstance(op, Recurrent):  # four gates in 16 bits

@@ -11,7 +11,7 @@ from delegate.builder.network import Network
 from delegate.builder.rewriting import compose
 from delegate.builder.value import Value, spelled
 from delegate.ir.layout import NEW, Layout, arranged, data_order, inverse, own_order
-from delegate.ir.tensors import Operand, TensorType
+from delegate.ir.tensors import Operand, TensorType, widened
 from delegate.ops.quantization import Bitcast
 from delegate.ops.rearranging import Transpose
 from delegate.ops.shapes import ExpandDims, Squeeze
@@ -114,6 +114,8 @@ def _converted(
         return None, x
 
     def rule(emit: Builder, y: Value) -> list[Value]:
+        if (wide := widened(y.dtype)) != y.dtype:  # only a CAST takes a small type
+            (y,) = emit.insert(RETYPE, Cast(), y, like=TensorType(wide, y.shape))
         old, new = ([axis for axis in layout if axis != NEW] for layout in (have, want))
         source = [y.shape[have.index(axis)] for axis in range(len(old))]
         if data_order(tuple(source), have) == data_order(tuple(source), want) and spelled(

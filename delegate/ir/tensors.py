@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias, final
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -17,7 +17,7 @@ from delegate.ir.dims import Dim, Shape, static
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
-DTYPES: dict[str, DType] = {
+_NUMPY_TYPES: dict[str, DType] = {
     name: np.dtype(name)
     for name in (
         *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
@@ -38,10 +38,38 @@ SMALL_TYPES: dict[str, int] = {
     "uint2": 2,
 }
 """The bits of each type that values are stored in, and that only a CAST computes with."""
-DTYPES.update({name: np.dtype(getattr(ml_dtypes, name)) for name in SMALL_TYPES})
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` is slow
 MAX_RANK = 16
 MAX_TENSOR_BYTES = 2**30
+
+
+class _ElementTypes(Mapping[str, DType]):
+    """By name. ml_dtypes takes up to a second to import, so that waits for the first small type."""
+
+    def __getitem__(self, name: str) -> DType:
+        if name not in SMALL_TYPES:
+            return _NUMPY_TYPES[name]
+        import ml_dtypes
+
+        dtype: DType = np.dtype(getattr(ml_dtypes, name))
+        return dtype
+
+    def __contains__(self, name: object) -> bool:
+        return name in _NUMPY_TYPES or name in SMALL_TYPES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*_NUMPY_TYPES, *SMALL_TYPES])
+
+    def __len__(self) -> int:
+        return len(_NUMPY_TYPES) + len(SMALL_TYPES)
+
+
+DTYPES = _ElementTypes()
+
+
+@lru_cache(256)  # `dtype.name` is slow
+def type_name(dtype: DType) -> str:
+    """Its key in DTYPES, or "" if no tensor can have it."""
+    return dtype.name if dtype.name in DTYPES and dtype.isnative else ""
 
 
 @dataclass(frozen=True)
@@ -94,7 +122,7 @@ class TensorType:
 
         A bias's scale is implied by its op, so 32-bit and 64-bit integers go by their plain names.
         """
-        name = _NAMES[self.dtype]
+        name = type_name(self.dtype)
         if self.quantization is None or self.dtype.itemsize > 2:
             return name
         return f"q{name}" if self.quantization.axis is None else f"q{name}/channel"
@@ -104,7 +132,7 @@ class TensorType:
 
     def validate(self) -> None:
         """Raises OpError for a type that no tensor can have, or that is past a limit."""
-        if self.dtype not in _NAMES:
+        if not (isinstance(self.dtype, np.dtype) and type_name(self.dtype)):
             raise OpError(f"{self.dtype} is not a tensor type")
         check_shape(self.shape, self.dtype)
         if (quantization := self.quantization) is None:
@@ -209,6 +237,6 @@ def check_shape(shape: Shape, dtype: DType) -> None:
 
 def widened(dtype: DType) -> DType:
     """The ordinary type that holds every value of a small one."""
-    if (name := _NAMES[dtype]) not in SMALL_TYPES:
+    if (name := type_name(dtype)) not in SMALL_TYPES:
         return dtype
     return np.dtype("float32" if "float" in name else f"{name[:-1]}8")

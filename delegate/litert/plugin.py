@@ -84,7 +84,7 @@ def _tflite_bytes(source: ModelSource, name: str) -> bytes:
     return content
 
 
-class _Choice(NamedTuple):
+class _ChosenNodes(NamedTuple):
     claim: Claim
     groups: Sequence[NodeSubset]
 
@@ -109,9 +109,9 @@ class _ModelClaimant:
             for index, inference in self._planning.first_inferences().items()
         }
         self._planning.check_placement(with_litert(p.first) for p in self._placers.values())
-        self._choices: dict[int, _Choice] = {}
+        self._choices: dict[int, _ChosenNodes] = {}
         """By subgraph, for the next interpreter to share."""
-        self._used: dict[int, _Choice] = {}
+        self._used: dict[int, _ChosenNodes] = {}
         """By subgraph, those of the interpreter that has used the plug-in last."""
         self._groups: weakref.WeakSet[NodeSubset] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -161,7 +161,7 @@ class _ModelClaimant:
             for group in list(self._groups):
                 group.close()
 
-    def _choose(self, index: int, available: frozenset[int], offer: native.Offer) -> _Choice:
+    def _choose(self, index: int, available: frozenset[int], offer: native.Offer) -> _ChosenNodes:
         placer = self._placers[index]
         first, claim = placer.first, Chooser(placer, self._file, available, offer.preview).choose()
         self._planning.check_placement([claim.schedule])
@@ -171,4 +171,4 @@ class _ModelClaimant:
             for subset in claim.subsets
         ]
         self._groups.update(groups)
-        return _Choice(claim, groups)
+        return _ChosenNodes(claim, groups)

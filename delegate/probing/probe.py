@@ -14,7 +14,7 @@ from delegate.ir.model import AcceleratorModel
 from delegate.ops import OPS
 from delegate.planner.linker import side_by_side
 from delegate.planner.target import Target
-from delegate.probing.samples import Sample
+from delegate.probing.samples import Question
 from delegate.probing.variations import Variation, in_each_type, variations
 from delegate.progress import tracked
 from delegate.reports.source import target_of
@@ -107,7 +107,7 @@ class _Asker:
     def __init__(self, target: Target) -> None:
         self._target, self.questions = target, 0
 
-    def accepts(self, samples: Sequence[Sample]) -> list[bool | None]:
+    def accepts(self, samples: Sequence[Question]) -> list[bool | None]:
         """None for a sample that is no valid operation."""
         models = [sample.model() for sample in samples]
         valid = list(filter(None, models))
@@ -136,7 +136,7 @@ class _Asker:
         return self._ask(models[:middle]) + self._ask(models[middle:]) if middle else [False]
 
 
-def _type_rules(samples: Sequence[Sample], taken: Sequence[Sample]) -> Iterator[_Table]:
+def _type_rules(samples: Sequence[Question], taken: Sequence[Question]) -> Iterator[_Table]:
     yield from _only("input.type", [s.kinds[0] for s in samples], [s.kinds[0] for s in taken], {})
     for kind in dict.fromkeys(s.kinds[0] for s in taken):
         asked, accepted = ([s for s in each if s.kinds[0] == kind] for each in (samples, taken))
@@ -175,7 +175,7 @@ def _given(kinds: list[str]) -> _Table:
     }
 
 
-def _limit_rules(taken: Sequence[Sample], asker: _Asker) -> Iterator[_Table]:
+def _limit_rules(taken: Sequence[Question], asker: _Asker) -> Iterator[_Table]:
     bases = [
         next(s for s in taken if s.kinds[0] == k)
         for k in _VARIED_KINDS

@@ -46,7 +46,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Question:
     op: Op
     inputs: tuple[Given | None, ...]
     kinds: tuple[str, ...] = ()
@@ -200,7 +200,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
 }
 
 
-def plain_use(name: str, rank: int) -> Sample | None:
+def plain_use(name: str, rank: int) -> Question | None:
     """The op on an input of that rank, as yet without kinds. None if we know no such use."""
     definition, shape, attributes = OPS[name], SHAPES[rank], _ATTRIBUTES.get(name, {})
     others: Sequence[Given | None] = []
@@ -222,4 +222,4 @@ def plain_use(name: str, rank: int) -> Sample | None:
             [*others, numbers([1, 16, 16, 4])],
             {"stride": (2, 2), "padding": "SAME"},
         )
-    return Sample(definition(**attributes), (Given(shape), *others))
+    return Question(definition(**attributes), (Given(shape), *others))

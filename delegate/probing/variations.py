@@ -13,7 +13,7 @@ from delegate.ops.elementwise import Elementwise
 from delegate.ops.layers import Convolution
 from delegate.ops.pooling import Pool
 from delegate.ops.reduction import Reduction
-from delegate.probing.samples import SHAPES, Given, Sample, numbers, ones, plain_use
+from delegate.probing.samples import SHAPES, Given, Question, numbers, ones, plain_use
 
 KINDS = (
     *("float32", "int32", "qint8", "quint8", "qint8/channel", "quint8/channel", "qint16"),
@@ -32,10 +32,10 @@ class Variation(NamedTuple):
     quantity: str
     """As a profile's rules name it."""
     value: Any
-    sample: Sample
+    sample: Question
 
 
-def in_each_type(name: str) -> Iterator[Sample]:
+def in_each_type(name: str) -> Iterator[Question]:
     """At the first rank that suits the op."""
     for use in filter(None, (plain_use(name, rank) for rank in _RANKS)):
         typed = (replace(use, kinds=kinds, results=results) for kinds, results in _kinds(use))
@@ -45,7 +45,7 @@ def in_each_type(name: str) -> Iterator[Sample]:
             return
 
 
-def _kinds(use: Sample) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+def _kinds(use: Question) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
     count, seen = len(use.inputs), set()
     for inputs, outputs in use.op.signatures.rows():
         slots = [*(inputs[min(i, len(inputs) - 1)] for i in range(count)), *outputs]
@@ -63,7 +63,7 @@ def _kinds(use: Sample) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
                 yield chosen[:count], chosen[count:]
 
 
-def variations(base: Sample) -> Iterator[Variation]:
+def variations(base: Question) -> Iterator[Variation]:
     """Some are no valid operation, and so have no model."""
     x = base.inputs[0]
     assert x
@@ -90,16 +90,16 @@ def variations(base: Sample) -> Iterator[Variation]:
             yield Variation("along_from_end", axis - len(x.shape), _with(base, position, given))
 
 
-def _ranks(sample: Sample) -> list[int]:
+def _ranks(sample: Question) -> list[int]:
     model = sample.model()
     return [model.operands[i].rank for i in (*model.inputs, *model.outputs)] if model else []
 
 
-def _with(base: Sample, position: int, given: Given | None) -> Sample:
+def _with(base: Question, position: int, given: Given | None) -> Question:
     return replace(base, inputs=(*base.inputs[:position], given, *base.inputs[position + 1 :]))
 
 
-def _of_inputs(base: Sample, x: Given) -> Iterator[Variation]:
+def _of_inputs(base: Question, x: Given) -> Iterator[Variation]:
     for position, given in enumerate(base.inputs[:4]):
         if given and position:
             yield Variation(f"input{position}.present", False, _with(base, position, None))
@@ -117,7 +117,7 @@ def _of_inputs(base: Sample, x: Given) -> Iterator[Variation]:
         yield Variation("input.batch", 2, _with(base, 0, Given((2, *x.shape[1:]))))
 
 
-def _of_attributes(base: Sample) -> Iterator[Variation]:
+def _of_attributes(base: Question) -> Iterator[Variation]:
     hints = typing.get_type_hints(OPS[base.op.name])
     for field in dataclasses.fields(base.op):
         name, now = field.name, getattr(base.op, field.name)
@@ -142,7 +142,7 @@ def _words(hint: Any) -> list[str]:
     return [word for part in typing.get_args(hint) for word in _words(part)]
 
 
-def _of_filters(base: Sample, depth: int) -> Iterator[Variation]:
+def _of_filters(base: Question, depth: int) -> Iterator[Variation]:
     weights = base.inputs[1]
     assert weights
     count, *_, last = weights.shape

@@ -46,6 +46,13 @@ def test_no_server_starts_for_a_command_that_needs_none(started, line):
         started.assert_not_called()
 
 
-def test_the_commands_load_without_the_reports():
-    code = "import sys, delegate.cli.commands; sys.exit('delegate.reports' in sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "slow"),
+    [
+        ("delegate.cli.commands", "delegate.reports"),
+        ("delegate.session.session, accelerator_server.simulator.device", "ml_dtypes"),
+    ],
+)
+def test_a_start_waits_for_no_slow_import(module, slow):
+    code = f"import sys, {module}; sys.exit({slow!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

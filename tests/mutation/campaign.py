@@ -32,7 +32,8 @@ from delegate.device.client.constants import digest
 from delegate.device.client.embedded import EmbeddedServer
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import decode_model, encode_model
-from delegate.device.wire.tensors import DTYPE_NUMBERS, encode_tensor
+from delegate.device.wire.tensors import encode_dtype, encode_tensor
+from delegate.ir.tensors import DTYPES
 from delegate.ops import OPS
 from delegate.session.samples import random_inputs
 from tests.conformance.onnx_nodes import cases
@@ -43,7 +44,7 @@ from tests.support.rewrites import edited, with_constants_as_inputs, with_unknow
 MEMORY_CAP = 4 * 2**30
 PATIENCE_SECONDS = 60
 MOST_INPUT_ELEMENTS = 10**6
-_ITEM_SIZES = {number: dtype.itemsize for dtype, number in DTYPE_NUMBERS.items()}
+_ITEM_SIZES = {encode_dtype(dtype): dtype.itemsize for dtype in DTYPES.values()}
 
 NNEF = """version 1.0;
 extension KHR_enable_operator_expressions;

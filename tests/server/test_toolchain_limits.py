@@ -55,6 +55,12 @@ PAIRS = {
         "resize": [resize(2), resize(1)],
         "no axes": [one("MEAN", INT8, np.array(a, "int32"), shape=(1, 2, 2, 2)) for a in ([], [1])],
     },
+    "ethos-u85": {
+        "wide activation": [
+            one("ADD", {"dtype": "int32"}, ..., shape=(batch, 2, 2, 2), activation="RELU")
+            for batch in (2, 1)
+        ],
+    },
     "xnnpack": {
         "concatenation": [one("CONCATENATION", FLOAT, *[...] * count) for count in (5, 4)],
         "scales": [one("ADD", INT8, ..., scale=scale) for scale in (1e-4, 0.5)],

@@ -20,7 +20,7 @@ from delegate.device.protocol import (
     Verdict,
 )
 from delegate.device.wire.generated import accelerator_pb2 as pb
-from delegate.device.wire.tensors import DTYPE_NUMBERS, decode_tensor, encode_tensor
+from delegate.device.wire.tensors import decode_tensor, encode_dtype, encode_tensor
 from delegate.errors import DeviceError, ResultCode
 from delegate.text import printable, quoted
 
@@ -118,7 +118,7 @@ def encode_execution(
     for position, array in enumerate(execution.outputs):
         if held and position in held:
             message.outputs.add(
-                dtype=DTYPE_NUMBERS[array.dtype], shape=array.shape, held=held[position]
+                dtype=encode_dtype(array.dtype), shape=array.shape, held=held[position]
             )
         else:
             encode_tensor(array, message.outputs.add())

@@ -10,7 +10,7 @@ import numpy as np
 
 from delegate import extensions
 from delegate.device.wire.generated import accelerator_pb2 as pb
-from delegate.device.wire.tensors import DTYPE_NUMBERS, decode_array, decode_dtype
+from delegate.device.wire.tensors import decode_array, decode_dtype, encode_dtype
 from delegate.errors import ModelError
 from delegate.ir import dims
 from delegate.ir.model import AcceleratorModel, Operation
@@ -20,7 +20,6 @@ from delegate.ops.base import UnknownOp
 from delegate.text import printable, quoted
 
 MOST_INLINE_BYTES = 1024
-_ITEM_SIZES = {number: dtype.itemsize for dtype, number in DTYPE_NUMBERS.items()}
 
 
 def encode_model(
@@ -46,7 +45,7 @@ def _encode_model(
         if data is not None and (data.dtype, data.shape) != (operand.dtype, operand.shape):
             raise ValueError("a constant's bytes would be read as another type")
         encoded = message.operands.add(
-            dtype=DTYPE_NUMBERS[operand.dtype],
+            dtype=encode_dtype(operand.dtype),
             name=operand.name,
             planned_shape=operand.planned_shape,
         )
@@ -80,7 +79,7 @@ def named_sizes(message: pb.Model) -> dict[bytes, int]:
     """The bytes declared for each hash that a model names. Decoding checks the declarations."""
     return {
         operand.sha256: math.prod(dim.size for dim in operand.shape[:MAX_RANK])
-        * _ITEM_SIZES.get(operand.dtype, 0)
+        * decode_dtype(operand.dtype).itemsize
         for operand in message.operands
         if operand.HasField("sha256")
     }

@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.errors import ModelError
-from delegate.ir.tensors import DTYPES, MAX_TENSOR_BYTES, Array, DType, check_shape, format_shape
+from delegate.ir.tensors import (
+    DTYPES,
+    MAX_TENSOR_BYTES,
+    Array,
+    DType,
+    check_shape,
+    format_shape,
+    type_name,
+)
 
 MAX_MESSAGE_BYTES = MAX_TENSOR_BYTES + 2**26
 CHANNEL_OPTIONS = (
@@ -15,23 +24,26 @@ CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 )
 
-DTYPE_NUMBERS: dict[DType, pb.DataType] = {
-    d: getattr(pb, name.upper()) for name, d in DTYPES.items()
-}
-_DTYPES = {int(number): dtype for dtype, number in DTYPE_NUMBERS.items()}
+_NUMBERS: dict[str, pb.DataType] = {name: getattr(pb, name.upper()) for name in DTYPES}
+_NAMES = {int(number): name for name, number in _NUMBERS.items()}
 
 
+def encode_dtype(dtype: DType) -> pb.DataType:
+    if (number := _NUMBERS.get(type_name(dtype))) is None:
+        raise ModelError(f"{dtype} is not a tensor type")
+    return number
+
+
+@cache
 def decode_dtype(number: int) -> DType:
-    if number not in _DTYPES:
+    if number not in _NAMES:
         raise ModelError(f"{number} is not a data type")
-    return _DTYPES[number]
+    return DTYPES[_NAMES[number]]
 
 
 def encode_tensor(array: Array, message: pb.Tensor) -> None:
     """Fills `message` in place, which saves protobuf a copy of the data."""
-    if (number := DTYPE_NUMBERS.get(array.dtype)) is None:
-        raise ModelError(f"{array.dtype} is not a tensor type")
-    message.dtype = number
+    message.dtype = encode_dtype(array.dtype)
     message.shape.extend(array.shape)
     message.data = array.tobytes()
 

@@ -22,31 +22,35 @@ _WIDTHS = {1: 8, 5: 4}
 
 def without_weights(file: BinaryIO, size: int) -> tuple[bytes, dict[int, Array]]:
     """The rest of the file, and by the position of each initializer the bytes taken from it."""
-    weights: dict[int, Array] = {}
-    fields, initializer = 0, -1
+    reader = _WireReader(file)
+    return reader.message(size, 0), reader.weights
 
-    def message(end: int, depth: int) -> bytes:
-        nonlocal fields, initializer
-        kept = bytearray()
-        while (start := file.tell()) < end and (fields := fields + 1) < _MOST_FIELDS:
+
+class _WireReader:
+    def __init__(self, file: BinaryIO) -> None:
+        self.weights: dict[int, Array] = {}
+        self._file, self._fields, self._initializer = file, 0, -1
+
+    def message(self, end: int, depth: int) -> bytes:
+        file, kept = self._file, bytearray()
+        while (start := file.tell()) < end and self._fields < _MOST_FIELDS:
+            self._fields += 1
             number, kind = divmod(tag := _varint(file), 8)
             length = _WIDTHS[kind] if kind in _WIDTHS else _varint(file) * (kind == 2)
             if kind not in (0, 2, *_WIDTHS) or (stop := file.tell() + length) > end:
                 raise ValueError("a field is malformed")
             is_on_the_way = kind == 2 and number == _TO_THE_DATA[depth]
-            initializer += is_on_the_way and depth == 1
+            self._initializer += is_on_the_way and depth == 1
             if not is_on_the_way or (depth and length < _LEAST_BYTES):
                 file.seek(start)
                 kept += file.read(stop - start)
             elif depth == 2:
-                weights[initializer] = data = allocate(length)
+                self.weights[self._initializer] = data = allocate(length)
                 file.readinto(data.data)  # type: ignore[attr-defined]
             else:
-                inner = message(stop, depth + 1)
+                inner = self.message(stop, depth + 1)
                 kept += _encoded(tag) + _encoded(len(inner)) + inner
         return bytes(kept + file.read(end - file.tell()))
-
-    return message(size, 0), weights
 
 
 def _varint(file: BinaryIO) -> int:

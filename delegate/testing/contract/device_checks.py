@@ -197,7 +197,8 @@ def threads(subject: DeviceUnderTest) -> None:
 
 
 def _are_amounts(record: object) -> bool:
-    return all(0 <= value < math.inf for value in vars(record).values())
+    numbers = (value for value in vars(record).values() if not isinstance(value, str))
+    return all(0 <= value < math.inf for value in numbers)
 
 
 def _invalid(sample: Sample) -> dict[str, AcceleratorModel]:

@@ -257,7 +257,7 @@ def test_a_redirected_delegate_keeps_its_profile_and_gets_the_faults(accelerator
             assert "scripted" in str(plan.nodes[0])
             assert (npu.address == accelerator.address) == (name == "reference")
     with pytest.raises(ConfigError, match='did you mean "ethos-u55"'):
-        Delegate("ethos-u56")
+        Delegate("ethos_u55")
 
 
 def test_a_crash_takes_down_redirected_devices_too(accelerator):
