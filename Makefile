@@ -6,7 +6,7 @@ LITERT_TESTS ?= tests/litert tests/server/test_litert_device.py
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-all test-oldest test-extension test-install lint bench studies docs generated
+.PHONY: demo data test test-slow test-all test-oldest test-extension test-install lint bench studies docs generated
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -20,7 +20,10 @@ data: $(VENV)/.test
 	$(BIN)/python -m tests.support.data
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --dist worksteal -m "not thorough"
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow and not thorough"
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -q -n auto --dist worksteal -m "slow and not thorough"
 
 test-all: $(VENV)/.test-torch
 	DELEGATE_SEEDS=20 $(BIN)/pytest -q -n auto --dist worksteal

@@ -25,8 +25,15 @@ def passing(form):
     return [name for name, forms in PINNED.items() if form in forms]
 
 
-@pytest.mark.parametrize("name", passing("plain"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in passing("plain") if "_expanded" not in name])
 def test_a_case_passes_on_the_device(npu, name):
+    check(case_named(name), npu)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [name for name in passing("plain") if "_expanded" in name])
+def test_the_expansion_of_a_case_passes_on_the_device(npu, name):
     check(case_named(name), npu)
 
 

@@ -20,6 +20,7 @@ RNG = np.random.default_rng(0)
 NOT_IN_THE_REFERENCE_KERNELS = {"tflm_person_detect_int8", "mediapipe_selfie_segmentation"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -75,6 +76,7 @@ def cat(shape):
     return (np.asarray(photo, np.float32).transpose(2, 0, 1)[np.newaxis, : shape[1]] - 127) / 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resolver", [REFERENCE, XNNPACK])
 @pytest.mark.parametrize(
     ("name", "tolerance"),
@@ -112,6 +114,7 @@ def test_a_convolutional_model_has_transposes_only_at_its_edges(name, tolerance,
     assert "TRANSPOSE" not in operators(exported(path, channels_last=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resolver", [REFERENCE, XNNPACK])
 @pytest.mark.parametrize(("rate", "length"), [(16000, 576), (8000, 288)])
 def test_silero_streams_through_its_branches(rate, length, resolver):

@@ -37,11 +37,13 @@ def case_named(name):
     return onnx_nodes.cases().get(name) or pytest.skip("the installed onnx lacks this case")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", some_of(n for n, forms in PINNED.items() if "litert" in forms))
 def test_an_onnx_case_passes(name):
     onnx_nodes.check_in_litert(case_named(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", some_of(n for n, forms in PINNED.items() if "plain" in forms and "litert" not in forms)
 )

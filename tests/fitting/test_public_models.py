@@ -13,6 +13,7 @@ from tests.support.litert import LiteRt
 SLOW = ("mobilenet", "squeezenet", "ultraface")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=[pytest.mark.thorough] * any(s in n for s in SLOW)) for n in MODELS],

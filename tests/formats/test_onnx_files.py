@@ -28,6 +28,7 @@ def test_a_file_that_is_cut_short_is_a_model_error():
             Session(MODEL[:length])
 
 
+@pytest.mark.slow
 def test_damage_anywhere_gives_one_of_our_errors_or_a_model_that_runs():
     original = model_bytes(
         """g (float[2, 4] x, bool c) => (y) {

@@ -185,6 +185,7 @@ def test_toml(block, tmp_path):
         assert SimulatedDevice(path).info().limits
 
 
+@pytest.mark.slow
 @each(of_kind("shell"))
 def test_shell(block, folder, cli):
     for name in public_files(block):

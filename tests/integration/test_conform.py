@@ -43,6 +43,7 @@ def not_passed(suite):
     return {r.name: r.status for r in suite.results() if r.status != "passed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", distinct_devices())
 def test_built_in_devices_pass(suite_for, name):
     device = SimulatedDevice(name)
@@ -50,6 +51,7 @@ def test_built_in_devices_pass(suite_for, name):
     assert not_passed(suite_for(device)) == skipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "skipped"),
     [
@@ -245,6 +247,7 @@ def test_a_device_that_hangs_costs_two_timeouts(accelerator):
     assert {r.status for r in results[2:]} == {"skipped"}
 
 
+@pytest.mark.slow
 def test_a_request_that_is_never_answered(accelerator):
     suite = Suite(partial(Connection, accelerator.address), None, 3)
     accelerator.hang("execute")
@@ -261,6 +264,7 @@ def command(*arguments, **environment):
     )
 
 
+@pytest.mark.slow
 def test_the_commands_over_tls_with_a_token(tmp_path, profile):
     authority, files = trustme.CA(), {n: tmp_path / n for n in ("ca", "pem", "token")}
     authority.cert_pem.write_to_path(files["ca"])

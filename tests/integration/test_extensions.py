@@ -32,6 +32,7 @@ def installed(tmp_path, profile):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -53,6 +54,7 @@ def test_a_mistake_names_the_extension(installed, source, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_conform_fails_a_lowering_that_is_wrong(installed):
     done = installed(
         "extend.lowers(ops.Square, name='doubled')(lambda emit, x: x + x)",

@@ -41,6 +41,7 @@ def test_a_model_runs_through_grpc(bare):
     assert "1 on reference" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extra", "line"),
     [

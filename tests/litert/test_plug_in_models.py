@@ -25,6 +25,7 @@ def error(got, wanted):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=pytest.mark.thorough) if name in SLOW else name for name in NAMES],

@@ -38,6 +38,7 @@ def test_one_session_agrees_with_onnx_runtime_at_three_shapes(model, npu):
     assert len(session.plan.partitions) == 1
 
 
+@pytest.mark.slow
 def test_the_example_pairs_sentences_by_meaning(model, capsys):
     names = runpy.run_path(str(ROOT / "examples" / "embed_sentences.py"), run_name="__main__")
     nearest = [line.split("  ->  ")[1] for line in capsys.readouterr().out.splitlines()[2:]]

@@ -120,6 +120,7 @@ def test_each_hybrid_node_follows_its_oracles(name, address):
     assert as_qd8 >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hybrid", [None, "dequantize", "qd8"])
 @pytest.mark.parametrize("name", models.DYNAMIC_RANGE)
 def test_whole_dynamic_range_models_stay_near_litert(name, hybrid, address):

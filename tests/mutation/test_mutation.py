@@ -13,6 +13,7 @@ from tests.mutation import campaign
 from tests.support.data import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "count", "reached"),
     [("tflite", 300, ("ran", "ModelError")), ("requests", 200, ("executed", "BAD_DATA"))],

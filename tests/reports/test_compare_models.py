@@ -31,6 +31,7 @@ def diverging(result):
     return [node.id for node in result.nodes if node.diverges]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(SITES)))
 def test_a_planted_error_is_blamed_on_its_node(seed):
     name, profile = SITES[seed]
@@ -74,6 +75,7 @@ def test_a_fused_group_answers_by_its_convolution():
     assert result.nodes[max(members)].fused_into == blamed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "profile", "against"),
     [

@@ -31,6 +31,7 @@ PAIRS = list(zip(SAMPLES, LABELS, strict=True))
 TOP1 = np.mean((SAMPLES @ floats(7, 8).T).argmax(1) == LABELS)
 
 
+@pytest.mark.slow
 def test_keywords_score_as_in_litert():
     path, data = tflite_path("mlperf_kws_int8"), data_file("data/keywords_test.npz")
     litert, arrays = LiteRt(path), np.load(data)
@@ -78,6 +79,7 @@ def test_samples_that_fell_back_do_not_count(accelerator):
     assert (untouched.top1, untouched.fell_back) == (None, 400)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["threads", "processes"])
 def test_workers_give_the_serial_result(kind):
     spawning = multiprocessing.get_context("spawn")
@@ -95,6 +97,7 @@ def test_workers_give_the_serial_result(kind):
         )
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_serial_result_although_a_worker_is_killed():
     settings = {
         "n_workers": 2,

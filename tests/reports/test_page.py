@@ -150,6 +150,7 @@ def test_subgraphs_have_frames_and_callers_lead_to_them(visit):
     expect(box(page, 0)).to_be_in_viewport()
 
 
+@pytest.mark.slow
 def test_two_thousand_nodes(visit):
     page = visit(explain(chain(f"layer{i}" for i in range(2000)), None))
     assert 5 < page.locator(".box").count() < 100
@@ -219,6 +220,7 @@ def test_the_commands(command, tmp_path, monkeypatch, cli, address):
         assert (status, "one device" in message) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

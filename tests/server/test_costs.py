@@ -140,6 +140,7 @@ def test_clock_and_macs_are_needed(chip, key):
         chip(**{k: v for k, v in IDEAL.items() if k != key})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("key", FIGURES)
 def test_any_figure_that_loads_gives_an_estimate(chip, key):
     results = []
@@ -152,6 +153,7 @@ def test_any_figure_that_loads_gives_an_estimate(chip, key):
     assert min(results) > 0
 
 
+@pytest.mark.slow
 def test_every_op_has_a_cost(chip):
     ethos = load_profile("ethos-u55").cost
     figures = {k: v for k in ethos.__struct_fields__ if (v := getattr(ethos, k)) is not None}

@@ -45,6 +45,7 @@ def test_contract(device, check):
     check(DeviceUnderTest(device))
 
 
+@pytest.mark.slow
 def test_conform(cli):
     status, out, _ = cli("conform --device litert")
     assert (status, "failed" in out) == (0, False), out

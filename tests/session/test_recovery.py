@@ -77,6 +77,7 @@ def test_a_stateful_stream_survives_sigkill_and_a_restart(socket, mocker):
     assert {event.code for event in session.fallbacks} == {"DEAD_OBJECT"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
 def test_an_embedded_server_is_restarted_on_its_address(mocker, monkeypatch, profile, ending):
     popen = mocker.spy(subprocess, "Popen")

@@ -29,6 +29,7 @@ IN_ONE_TYPE = {"BATCH_MATMUL", "SVDF", "LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
 ROUND_DIFFERENTLY = {"AVERAGE_POOL_2D", "CONCATENATION", "L2_NORMALIZATION", "RESIZE_BILINEAR"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [c for c in CASES if c.kind in Q8], ids=str)
 def test_every_op_is_exact_in_the_other_type_or_says_that_it_is_not(case):
     """tests/ops holds the CPU path to LiteRT on these cases."""

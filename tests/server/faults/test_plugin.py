@@ -59,6 +59,7 @@ def test_never_released(accelerator):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["-n2"]], ids=["plain", "xdist"])
 def test_a_user_s_suite(tmp_path, flags):
     (tmp_path / "test_app.py").write_text(SUITE)
