@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-LITERT_TESTS ?= tests/litert tests/server/test_litert_device.py
+RUNTIME_TESTS ?= tests/litert tests/reports/test_compare.py
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,11 +29,11 @@ test-all: $(VENV)/.test-torch
 	DELEGATE_SEEDS=20 $(BIN)/pytest -q -n auto --dist worksteal
 	$(BIN)/pytest -q tests/pytorch/test_*.py
 
-# LiteRT is also the oracle, so its floor is used only for the code that calls it.
-test-oldest: OLDEST = $(VENV)-oldest/bin/pytest -q -n auto --dist worksteal -m "not thorough"
+# LiteRT and ONNX Runtime are also oracles, so their floors are only for the code that calls them.
+test-oldest: OLDEST = $(VENV)-oldest/bin/pytest -q -n auto --dist worksteal
 test-oldest: $(VENV)-oldest/.test
-	$(OLDEST) $(TESTS)
-	PYTHONPATH=$(abspath $(VENV)-oldest)/litert $(OLDEST) $(LITERT_TESTS)
+	$(OLDEST) -m "not thorough" $(TESTS)
+	PYTHONPATH=$(abspath $(VENV)-oldest)/runtimes $(OLDEST) -m "not slow and not thorough" $(RUNTIME_TESTS)
 
 # In an environment of its own, since an extension changes what every device takes.
 test-extension:
@@ -83,9 +83,9 @@ $(BIN)/pip:
 $(VENV)-oldest/.test: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	sed -n '/^dependencies/,/^bench/p' $< | sed 's/\[toml]//' | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' = >$(@D)/floors.txt
-	grep -v litert $(@D)/floors.txt >$(@D)/constraints.txt
+	grep -vE 'litert|runtime' $(@D)/floors.txt >$(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable ".[test]"
-	$(@D)/bin/pip install --quiet --no-deps --target $(@D)/litert $$(grep litert $(@D)/floors.txt)
+	$(@D)/bin/pip install --quiet --no-deps --target $(@D)/runtimes $$(grep -E 'litert|runtime' $(@D)/floors.txt)
 	touch $@
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip

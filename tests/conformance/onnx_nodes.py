@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.loader import load_model_tests
 
 from delegate import Delegate, Session, UnsupportedError
@@ -36,6 +37,11 @@ def cases():
         warnings.simplefilter("ignore")
         loaded = load_model_tests(kind="node")
     return {c.name: c for c in sorted(loaded, key=lambda c: c.name) if not LEFT_OUT.search(c.name)}
+
+
+def case_named(name):
+    pytest.importorskip("onnx", minversion="1.24")  # older cases expect some wrong values
+    return cases().get(name) or pytest.skip("the installed onnx lacks this case")
 
 
 def pinned():

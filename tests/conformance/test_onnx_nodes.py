@@ -7,18 +7,12 @@ import pytest
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from delegate import UnsupportedError
 from delegate.ops import OPS
-from tests.conformance.onnx_nodes import cases, check, check_as_exported, pinned
+from tests.conformance.onnx_nodes import case_named, cases, check, check_as_exported, pinned
 from tests.formats.test_onnx_recurrent import GENERAL
 from tests.ops.draw import CASES
 from tests.passes.test_patterns import CASES as PATTERNS
 
 PINNED = pinned()
-
-
-def case_named(name):
-    if name not in cases():
-        pytest.skip("the installed onnx lacks this case")
-    return cases()[name]
 
 
 def passing(form):
@@ -53,7 +47,7 @@ def test_a_case_of_another_onnx_release_is_right_or_refused(npu):
     assert len(cases().keys() & PINNED.keys()) > len(PINNED) / 2
     for name in cases().keys() - PINNED.keys():
         with suppress(UnsupportedError):
-            check(cases()[name], npu)
+            check(case_named(name), npu)
 
 
 @pytest.mark.thorough

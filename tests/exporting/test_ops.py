@@ -8,6 +8,7 @@ import pytest
 
 from delegate import UnsupportedError
 from tests.conformance import onnx_nodes
+from tests.conformance.onnx_nodes import case_named
 from tests.ops.test_cases import CASES, Draw
 from tests.support.exported import exported
 from tests.support.litert import LiteRt, assert_close
@@ -31,10 +32,6 @@ def some_of(names):
     """The expansions repeat the ops of the other cases."""
     slow = re.compile("_expanded|attention_|sce_|nllloss|normalization_").search
     return [pytest.param(n, marks=pytest.mark.thorough) if slow(n) else n for n in names]
-
-
-def case_named(name):
-    return onnx_nodes.cases().get(name) or pytest.skip("the installed onnx lacks this case")
 
 
 @pytest.mark.slow

@@ -134,8 +134,10 @@ def test_every_unsupported_node_is_listed_even_after_the_first():
         ("(float[2] x) => (y) { y = Concat(x, x) }", 18, ModelError, "axis is missing"),
         ("(float[2] x) => (y) { y = Flatten <axis = 1.0> (x) }", 18, ModelError, "type INT"),
         ("(float[2] x, float[3] z) => (y) { y = Add(x, z) }", 18, ModelError, "broadcast"),
-        # The onnx package refuses to write this op's function.
-        ("(uint8[2] x) => (y) { y = Pack <bits = 9> (x) }", 29, ModelError, r"\(Pack\): .*bits"),
+        pytest.param(  # the onnx package refuses to write this op's function
+            *("(uint8[2] x) => (y) { y = Pack <bits = 9> (x) }", 29, ModelError, "Pack.: .*bits"),
+            marks=pytest.mark.skipif(not onnx.defs.has("Pack"), reason="this onnx has no Pack"),
+        ),
     ],
 )
 def test_refusals_say_why(text, opset, error, message):

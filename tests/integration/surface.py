@@ -12,6 +12,7 @@ from typer.main import get_command
 from accelerator_server import cli as server
 from delegate.cli import commands
 from delegate.device.wire.generated import accelerator_pb2
+from tests.support.protobufs import is_repeated
 
 MODULES = (
     "delegate",
@@ -133,7 +134,7 @@ def _definitions(messages, enums):
         for field in message.fields:
             named = field.message_type or field.enum_type
             kind = named.name if named else FieldDescriptorProto.Type.Name(field.type)[5:].lower()
-            kind = "repeated " * field.is_repeated + kind
+            kind = "repeated " * is_repeated(field) + kind
             name = field.full_name.removeprefix(f"{message.file.package}.")
             yield f"field {name} = {field.number} ({kind})"
         yield from _definitions(message.nested_types, message.enum_types)

@@ -7,6 +7,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from google.protobuf.descriptor import FieldDescriptor as Field
 
+from tests.support.protobufs import is_repeated
+
 INTEGERS = (0, 0, 1, 1, 2, 3, 4, 5, 7, 9, 17, 127, 255, -1, -1, -2, -5, 2**16, 2**31 - 1, -(2**31))
 WIDE = (2**32 - 1, 2**40, 2**63 - 1, -(2**63), 2**64 - 1)
 REALS = (0.0, -1.0, 1e-45, 1e-30, 0.5, 1.0, 3.0, 1e30, 3e38, math.inf, -math.inf, math.nan)
@@ -132,13 +134,13 @@ def damage_message(rng, message, words=WORDS):
     parent, field = rng.choice(places)
     value = getattr(parent, field.name)
     try:
-        if field.message_type is None and field.is_repeated:
+        if field.message_type is None and is_repeated(field):
             items = list(value)
             damage_list(rng, items, lambda old: _scalar(rng, field, old, words))
             value[:] = items
         elif field.message_type is None:
             setattr(parent, field.name, _scalar(rng, field, value, words))
-        elif not field.is_repeated or not value:
+        elif not is_repeated(field) or not value:
             parent.ClearField(field.name)
         elif field.message_type.GetOptions().map_entry:
             del value[rng.choice(sorted(value))]
@@ -158,7 +160,7 @@ def _places(message):
             continue
         if field.message_type.GetOptions().map_entry:
             value = [value[key] for key in sorted(value)]
-        for child in value if field.is_repeated else [value]:
+        for child in value if is_repeated(field) else [value]:
             yield from _places(child)
 
 

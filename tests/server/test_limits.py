@@ -159,7 +159,9 @@ def test_the_scan_of_a_damaged_request_agrees_with_protobuf(position, patch):
     except DecodeError:
         assert patch
     else:
-        assert (patch and isinstance(parsed, Unparsed)) or parsed == pb.Request.FromString(data)
+        assert (patch and isinstance(parsed, Unparsed)) or parsed == pb.Request.FromString(
+            bytes(data)
+        )
 
 
 @pytest.mark.parametrize("key", ["models", "total_models"])

@@ -3,11 +3,14 @@
 import subprocess
 import sys
 
+import grpc
+from packaging.version import Version
+
 from tests.support.data import ROOT
 
 PROGRAM = """
 import os, sys
-from delegate import Delegate, DelegateError, Session
+from delegate import ConfigError, Delegate, DelegateError, Session
 from tests.server.samples import X, relu_file
 
 with Delegate(on_error="raise") as npu, Session(relu_file(), npu) as session:
@@ -16,8 +19,11 @@ with Delegate(on_error="raise") as npu, Session(relu_file(), npu) as session:
             session.run(X)
         except DelegateError as error:
             print(error)
-        with Delegate(npu.address, on_error="raise") as own:
-            print(Session(relu_file(), own).run(X)["y"].tolist())
+        try:
+            with Delegate(npu.address, on_error="raise") as own:
+                print(Session(relu_file(), own).run(X)["y"].tolist())
+        except ConfigError as error:
+            print(str(error).partition("; ")[2])
         sys.exit()  # through both `with` blocks, and every exit handler
     print(os.waitpid(child, 0)[1], session.run(X)["y"].tolist())
 """
@@ -30,6 +36,8 @@ def test_a_child_is_told_to_make_its_own_delegate_and_leaves_the_parents_alone()
     )
     assert done.stdout.splitlines() == [
         "a Delegate cannot be used after fork; create one in the new process",
-        "[0.0, 0.0, 0.5, 2.0]",
+        "[0.0, 0.0, 0.5, 2.0]"
+        if Version(grpc.__version__) >= Version("1.82")
+        else 'start workers with "spawn", or install grpcio 1.82 or later',
         "0 [0.0, 0.0, 0.5, 2.0]",
     ]

@@ -1,9 +1,11 @@
 """The channel to a server, the devices that it hosts, and the one open stream."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import grpc
 
@@ -32,6 +34,19 @@ _OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),  # a long prepare sends nothing
 )
+_FIRST_TO_SURVIVE_A_FORK = (1, 82)
+_OPENED_BY: "WeakKeyDictionary[Connection, int]" = WeakKeyDictionary()
+"""The process id behind each open connection."""
+
+
+def _check_fork() -> None:
+    is_forked = any(pid != os.getpid() for pid in list(_OPENED_BY.values()))
+    version = tuple(map(int, grpc.__version__.split(".")[:2]))
+    if is_forked and version < _FIRST_TO_SURVIVE_A_FORK:
+        raise ConfigError(
+            f"grpcio {grpc.__version__} hangs or crashes in a process that was forked with a "
+            'connection open; start workers with "spawn", or install grpcio 1.82 or later'
+        )
 
 
 class Connection:
@@ -42,6 +57,7 @@ class Connection:
     """
 
     def __init__(self, address: str, credentials: Credentials | None = None) -> None:
+        _check_fork()
         self.address = address
         self._credentials = credentials or Credentials(address)
         self._stream: Stream | None = None
@@ -54,6 +70,7 @@ class Connection:
         except BaseException:
             self._channel.close()
             raise
+        _OPENED_BY[self] = os.getpid()
 
     def use(self, name: str | None) -> DeviceInfo:
         """The device of that name, in any letter case, or the only one. It must stay as it is."""
@@ -112,6 +129,7 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
+        _OPENED_BY.pop(self, None)
         if self._stream:
             self._stream.close()
         self._channel.close()
