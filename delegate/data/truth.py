@@ -70,11 +70,16 @@ def read_truth(path: Path, folder: str, files: Sequence[str]) -> list[str]:
 
     lines, shown = read_text(path).splitlines(), printable(str(path))
     try:
-        rows = max(map(rows_by, _SEPARATORS), key=lambda rows: sum(bool(meant(r)) for r in rows))
+        tables = list(map(rows_by, _SEPARATORS))
     except csv.Error as error:
         raise InputError(f"{shown}: it is not a table: {error}") from None
+    rows = max(tables, key=lambda rows: sum(bool(meant(row)) for row in rows))
+    if not any(map(meant, rows)):
+        raise InputError(
+            f"{shown}: no row starts with a file of {printable(folder)}; write FILE,CLASS"
+        )
     labels: dict[str, str] = {}
-    for row in rows[next((i for i, row in enumerate(rows) if meant(row)), len(rows)) :]:
+    for row in rows[next(i for i, row in enumerate(rows) if meant(row)) :]:
         if len(found := meant(row)) != 1:
             problem = f"fits {len(found)} files" if found else "is no file"
             raise InputError(f"{shown}: {quoted(row[0])} {problem} in {printable(folder)}")

@@ -110,6 +110,10 @@ class Reason:
     message: str
 
 
+def is_bar(reason: Reason) -> bool:
+    return reason.code.startswith(BAR) and reason.code.removeprefix(BAR) in LOWERINGS
+
+
 @dataclass(frozen=True)
 class Verdict:
     """A device's answer for one operation. It accepts the operation if it gives no reasons."""

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from delegate.builder.fragment import Fragment
-from delegate.device.protocol import BAR, LOWERINGS, Reason
+from delegate.device.protocol import BAR, LOWERINGS, Reason, is_bar
 from delegate.ir.graph import Node
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.lowerings import signedness
@@ -118,8 +118,7 @@ class Search:
 
     def _record(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
         """A bar is worth telling only if its lowering would have applied."""
-        bars = {BAR + name for name in LOWERINGS}
-        refusals = [o for o in objections if o.reason.code not in bars]
+        refusals = [o for o in objections if not is_bar(o.reason)]
         self._refused.append((fragment, refusals or objections))
 
     def _branch(self, fragment: Fragment, objections: Sequence[Objection]) -> None:

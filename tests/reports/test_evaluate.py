@@ -148,6 +148,12 @@ def test_label_files_as_people_save_them(folder, title, row, encoding):
     assert found.results[0].top1 == evaluate("m.tflite", data=PAIRS[:12]).results[0].top1
 
 
+def test_a_table_with_the_class_first_is_told_the_order(folder):
+    Path("truth").write_text("".join(f"{name},{file}\n" for file, name in folder))
+    with pytest.raises(InputError, match="write FILE,CLASS"):
+        evaluate("m.tflite", data="set", labels="names.txt", truth="truth")
+
+
 def test_a_label_that_is_no_class_is_named(folder):
     Path("truth").write_text("".join(f"{file},kind z\n" for file, _ in folder))
     with pytest.raises(InputError, match='"kind z" matches none'):

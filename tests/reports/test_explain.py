@@ -187,6 +187,14 @@ def test_allowing_the_first_blocker_of_a_real_model_gains_what_was_said(
         assert on(model, without=sorted(refused - {other}), **keys).device_work <= after.device_work
 
 
+def test_a_bar_on_a_lowering_does_not_hide_a_blocker():
+    b = ModelBuilder()
+    x = b.input("x", [1, 16, 16, 1], "int8", scale=0.5)
+    model = b.build(b.op("MAX_POOL_2D", x, size=5, stride=4, padding="SAME"))
+    (blocker,) = explain(model, Delegate(SimulatedDevice("ethos-u55"))).blockers
+    assert (blocker.gained_nodes, blocker.replanned) == (1, True)
+
+
 def test_a_trail_has_each_lowering_and_verdict(on):
     b = ModelBuilder()
     x = b.input("x", [1, 4])

@@ -22,7 +22,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from delegate.device.protocol import Reason, Verdict
+from delegate.device.protocol import Reason, Verdict, is_bar
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.limits import past_the_cut
 from delegate.planner.partitioning import cut
@@ -85,10 +85,13 @@ class _Waiving(Target):
     waived: Fix = frozenset()
 
     def verdicts(self, model: AcceleratorModel) -> Sequence[Verdict]:
-        return [
-            Verdict([reason for reason in verdict.reasons if cause_of(reason) not in self.waived])
-            for verdict in super().verdicts(model)
-        ]
+        return list(map(self._waived, super().verdicts(model)))
+
+    def _waived(self, verdict: Verdict) -> Verdict:
+        """A bar on a lowering comes with a refusal, and refuses nothing by itself."""
+        left = [reason for reason in verdict.reasons if cause_of(reason) not in self.waived]
+        is_lifted = len(left) < len(verdict.reasons) and all(map(is_bar, left))
+        return Verdict([] if is_lifted else left)
 
 
 class _BlockedGraph:
