@@ -50,6 +50,8 @@ ops: Any = SimpleNamespace(**{op.__name__: op for op in OPS.values()})
 
 def add_profile(path: str | os.PathLike[str]) -> None:
     """Makes a profile a device that goes by its file's name, less `.toml`."""
+    if not Path(path).is_file():
+        raise ConfigError(f"the profile {path} is missing; is it installed with its package?")
     extensions.PROFILES[_free(Path(path).stem)] = Path(path).resolve()
 
 

@@ -20,6 +20,7 @@ class OutputKind:
     noun: str
     suffixes: tuple[str, ...]
     start: bytes
+    offset: int = 0
 
     def check(self, path: PathName, inputs: Iterable[object] = ()) -> None:
         """Raises ConfigError if writing to `path` would destroy an input.
@@ -29,6 +30,7 @@ class OutputKind:
         """
         with _naming(path):
             if not (target := Path(path)).exists():
+                target.resolve().parent.stat()
                 return
             if not target.is_file():
                 raise ConfigError("it is not a file")
@@ -37,9 +39,10 @@ class OutputKind:
                     if isinstance(other, str | os.PathLike) and target.samefile(other):
                         raise ConfigError("it is an input")
             with target.open("rb") as file:
-                start = file.read(64).lstrip()
+                head = file.read(64)
+            start = head[self.offset :].lstrip()
             is_ours = start.startswith(self.start) or target.resolve().suffix in self.suffixes
-            if start and not is_ours:
+            if head.strip() and not is_ours:
                 raise ConfigError(f"it exists and is not {self.noun}; name another file")
 
     @contextmanager
@@ -57,7 +60,7 @@ class OutputKind:
 PAGE = OutputKind("an HTML page", (".html", ".htm"), b"<!doctype html>")
 TRACE = OutputKind("a trace", (".json",), b'{"traceEvents"')
 PLAN = OutputKind("a plan file", (".json", ".JSON"), b"{")
-TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), b"\0" * 64)
+TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), b"TFL3", offset=4)
 PROFILE = OutputKind("a profile that `probe` wrote", (), b"# Written by `delegate probe`")
 TEST = OutputKind("a test that `shrink` wrote", (), b'"""Written by `delegate shrink`')
 ARRAYS = OutputKind("an .npz file", (".npz",), b"PK")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from delegate.cli.flags import AsJson, Flags, ModelPath, with_flags
+from delegate.cli.units import size_in_bytes
 
 
 @with_flags
@@ -26,7 +27,9 @@ def check(
     ] = None,
     max_memory: Annotated[
         int | None,
-        typer.Option(min=0, metavar="BYTES", help="A budget for a partition's working memory."),
+        typer.Option(
+            parser=size_in_bytes, metavar="SIZE", help="A budget for a partition's working memory."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

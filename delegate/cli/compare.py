@@ -75,9 +75,9 @@ def compare(
         closing(Comparer(model, npu, against, tolerance, sweep, flags.signature, shapes)) as runs,
     ):
         if data:
-            _run_samples(
-                runs, Dataset(data, runs.inputs, Preparation(mean, std)), {*(sample or ())}
-            )
+            dataset = Dataset(data, runs.inputs, Preparation(images))
+            images.check_used()
+            _run_samples(runs, dataset, {*(sample or ())})
         elif inputs:
             _run_files(runs, inputs, images)
         else:

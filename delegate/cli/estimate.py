@@ -50,18 +50,24 @@ def estimate(
     names = device or [flags.device]
     flags.check_output(TRACE, trace, model, *names)
     flags.check_output(PAGE, html, model, *names)
+    if html and trace and html.resolve() == trace.resolve():
+        raise ConfigError("--html and --trace name the same file")
     shapes, loaded, found = flags.input_shapes(), load_uncompiled(model), []
     is_family = len(names) > 1 or any(map(is_pattern, names))
     if trace and is_family:
         raise ConfigError("--trace is for one device; give --device once, and no pattern")
+    has_figures = False
     with ExitStack() as stack:
         for each in _expanded(flags, names, stack):
             with each.delegate() as npu:
                 target = target_of(npu)
+                has_figures |= bool(target and target.info.timing)
                 planning = Planning(loaded, target, flags.signature, shapes)
                 found.append(
                     estimate_planned(planning, target, planning.schedules(), sram, sweep=bool(html))
                 )
+    if (sram or max_latency) and not has_figures:
+        raise ConfigError(f"the limits cannot be checked: {found[0].summary()}")
     choice = reports.Choice(tuple(found), max_latency)
     if trace and found[0].estimated_cycles is None:
         print("No trace is written, as there is no estimate.", file=sys.stderr)

@@ -64,6 +64,8 @@ def fit(
 
     if flags.signature:
         raise ConfigError("fit takes a model with one entry point, and so no --signature")
+    if flags.exclude:
+        raise ConfigError("a fitted file keeps no exclusions, so fit takes no --exclude")
     flags, inputs = replace(flags, device=device), (model, calibration, data, labels, truth)
     flags.check_output(TFLITE, output, *inputs)
     flags.check_output(PAGE, html, *inputs)
@@ -89,10 +91,12 @@ def fit(
             executor=executor,
             progress=True,
         )
-    fitted.save(output)
+    if is_written := fitted.passed or not output.exists():
+        fitted.save(output)
     if html:
         fitted.write_html(html)
     print(json.dumps(fitted.to_dict(), indent=2) if as_json else fitted)
-    print(f"Wrote {printable(str(output))}.", file=sys.stderr)
+    outcome = "Wrote {}." if is_written else "Kept the earlier {}, since this fit failed."
+    print(outcome.format(printable(str(output))), file=sys.stderr)
     if not fitted.passed:
         raise typer.Exit(1)

@@ -1,6 +1,7 @@
 """`delegate shrink`: a small model to send to a device's vendor."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from delegate.cli.flags import AsJson, Flags, Inputs, Mean, ModelPath, Seed, Std
 from delegate.cli.run import given_or_random
 from delegate.data.images import ImageReader
 from delegate.session.session import Session
+from delegate.text import printable
 
 
 @with_flags
@@ -48,3 +50,4 @@ def shrink(
         )
     result.save(output)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    print(f"Wrote {printable(str(output))}.", file=sys.stderr)

@@ -36,16 +36,15 @@ class Example(NamedTuple):
 class Preparation:
     """How images become inputs, and how samples get their classes."""
 
-    mean: Scaling = None
-    std: Scaling = None
+    images: ImageReader
     labels: str | os.PathLike[str] | None = None
     truth: str | os.PathLike[str] | None = None
 
-    def images(self) -> ImageReader:
-        given = (self.mean, self.std)
-        return ImageReader.from_flags(
-            *(x if x is None else ",".join(map(str, np.ravel(x))) for x in given)
-        )
+
+def image_reader(mean: Scaling, std: Scaling) -> ImageReader:
+    return ImageReader.from_flags(
+        *(x if x is None else ",".join(map(str, np.ravel(x))) for x in (mean, std))
+    )
 
 
 class Dataset:
@@ -62,7 +61,7 @@ class Dataset:
         *,
         labelled: bool = False,
     ) -> None:
-        self._data, self._inputs, self._images = data, inputs, preparation.images()
+        self._data, self._inputs, self._images = data, inputs, preparation.images
         names = None if preparation.labels is None else Path(preparation.labels)
         self.classes = None if classes is None else Classes(classes, names)
         self._is_labelled = labelled or classes is not None
@@ -92,7 +91,6 @@ class Dataset:
                 self.classes.index(label, self._name_of(number))
         if self.is_repeatable:
             next(iter(self))
-            self._images.check_used()
 
     def __iter__(self) -> Iterator[Example]:
         labels, number = iter(() if self._labels is None else self._labels), -1
@@ -257,6 +255,8 @@ def _typed(x: Array, info: TensorInfo) -> Array:
 
 def real_values(x: Array, info: TensorInfo) -> Array:
     """An output as the numbers that it stands for."""
-    if (q := info.quantization) is None or q.axis is not None:
+    if (q := info.quantization) is None:
         return x.astype(np.float64)
-    return (x.astype(np.float64) - q.zero_point) * q.scale
+    shape = [-1 if axis == q.axis else 1 for axis in range(x.ndim)]
+    steps = x.astype(np.float64) - np.reshape(q.zero_points, shape)
+    return np.asarray(steps * np.reshape(q.scales, shape))

@@ -30,8 +30,10 @@ def each_run(entries: Sequence[str], names: Sequence[str]) -> list[list[str]]:
 
 def sample_files(folder: str) -> list[str]:
     """Those of its subfolders too, since data sets keep a folder for each class."""
-    found, others = [], 0
-    for parent, folders, files in os.walk(folder, onerror=_refuse):
+    found, others, seen = [], 0, dict[Path, str]()
+    for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
+        if (first := seen.setdefault(Path(parent).resolve(), parent)) != parent:
+            raise InputError(f"{printable(parent)}: by a link, it is {printable(first)} again")
         folders[:] = [name for name in folders if not name.startswith(".")]
         for path in (Path(parent, name) for name in files if not name.startswith(".")):
             if path.suffix.lower() in (*arrays.SUFFIXES, *images.SUFFIXES) and path.is_file():

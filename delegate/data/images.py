@@ -9,7 +9,8 @@ channels, which are grey, RGB or RGBA. Without an alpha channel, what is transpa
 
 Pixels go from 0 to 255, in 16-bit images too. A note on stderr says how they were scaled:
 
-- A float input gets (pixel - 127.5) / 127.5.
+- A model that `fit` calibrated on images gets them scaled as they were then.
+- Any other float input gets (pixel - 127.5) / 127.5.
 - A quantized or int8 one gets them spread over its type's range: uint8 as they are, int8 less 128.
 - Other integers get them as they are.
 - With `--mean` (0) or `--std` (1), any input gets (pixel - mean) / std, quantized or rounded if its
@@ -22,11 +23,13 @@ Pixels go from 0 to 255, in 16-bit images too. A note on stderr says how they we
 import math
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from delegate.errors import ConfigError, InputError
+from delegate.ir.graph import PixelScaling
 from delegate.ir.tensors import Array, check_shape, format_shape
 from delegate.session.interface import TensorInfo
 from delegate.text import counted, printable, quoted
@@ -39,6 +42,7 @@ _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 """Pillow decodes these itself. For some others it would start a program."""
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MOST_CLIPPED = 0.1
+_AROUND_ZERO = PixelScaling((127.5,), (127.5,))
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,16 @@ class ImageReader:
 
     def check_used(self) -> None:
         if (self.mean or self.std) and not self._said:
-            raise ConfigError("--mean and --std apply to images, and no --input is one")
+            raise ConfigError("--mean and --std apply to images, and no input is one")
+
+    def scaling_used(self, inputs: Sequence[TensorInfo]) -> PixelScaling | None:
+        """What real values the images that were read have been given, if that is known."""
+        if not self._said:
+            return None
+        if self.mean or self.std:
+            return PixelScaling(self.mean or (0,), self.std or (1,))
+        is_float = all(info.dtype.kind == "f" for info in inputs)
+        return inputs[0]._pixel_scaling or (_AROUND_ZERO if is_float else None)
 
     def read(self, path: str, info: TensorInfo) -> Array:
         layout = _layout(path, info)
@@ -101,8 +114,11 @@ class ImageReader:
         if self.mean or self.std:
             return self._normalized(pixels, info, self.mean or (0,), self.std or (1,))
         hint = " (--mean and --std change that)"
+        if known := info._pixel_scaling:
+            values, how = self._normalized(pixels, info, *known)
+            return values, f"{how}, as when the model was fitted{hint}"
         if info.dtype.kind == "f":
-            values, how = self._normalized(pixels, info, (127.5,), (127.5,))
+            values, how = self._normalized(pixels, info, *_AROUND_ZERO)
             return values, f"{how}, from -1 to 1{hint}"
         if info.quantization is None and info.dtype != np.int8:
             return np.rint(pixels).astype(info.dtype), f"pixels stay from 0 to 255{hint}"

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from delegate.ir.tensors import Array
-from delegate.session.interface import TensorInfo
 
 MOST_DECIBELS = 150.0
 """The SQNR that is given where there is no noise. float32 itself holds a little less."""
@@ -63,19 +62,6 @@ def _decibels(signal: float, error: float) -> float:
     return (
         max(min(10 * math.log10(ratio), MOST_DECIBELS), -MOST_DECIBELS) if ratio else -MOST_DECIBELS
     )
-
-
-def scored_output(outputs: Sequence[TensorInfo]) -> tuple[int, int] | None:
-    """The position of the first output that has a score for each class, and how many those are."""
-    for position, info in enumerate(outputs):
-        sizes = [
-            dim
-            for axis, dim in enumerate(info.shape)
-            if dim != 1 and (axis or isinstance(dim, int))
-        ]
-        if len(sizes) == 1 and isinstance(sizes[0], int):
-            return position, sizes[0]
-    return None
 
 
 def wilson_interval(right: int, count: int) -> tuple[float, float]:

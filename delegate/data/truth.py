@@ -46,6 +46,7 @@ class Classes:
         ):
             return int(number)
         hint = suggestion(text, self.names.values()) if self._file else "; a name needs --labels"
+        hint = ", which count from 0" if number.isdecimal() else hint
         raise InputError(
             f"{where}: the label {quoted(text)} matches none of the {self.count:,} classes{hint}"
         )

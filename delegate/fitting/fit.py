@@ -9,19 +9,29 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from io import BytesIO
 from itertools import chain
-from pathlib import Path
 from typing import Any, Literal
 
 from delegate.builder.network import Network
-from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling, adapted
-from delegate.data.scoring import Noise, scored_output
+from delegate.data.classes import best_classes, scored_output
+from delegate.data.dataset import (
+    Data,
+    Dataset,
+    Example,
+    Preparation,
+    Scaling,
+    adapted,
+    image_reader,
+)
+from delegate.data.scoring import Noise
 from delegate.errors import ConfigError, InputError
 from delegate.exporting.flatten import EDGE
 from delegate.exporting.rules.types import REQUANTIZED
 from delegate.files import PathName
-from delegate.fitting.report import Fitted, NodeNote, Standing
+from delegate.fitting.report import Fitted, NodeNote
+from delegate.fitting.standing import size_of, standing_of
 from delegate.formats import ModelSource, load_model
 from delegate.formats.pytorch import as_file
+from delegate.formats.tflite.pixel_scaling import metadata_for
 from delegate.ir.tensors import Array, format_shape
 from delegate.planner import workload
 from delegate.planner.plan import Plan
@@ -31,7 +41,6 @@ from delegate.quantize import acceptance, mixed
 from delegate.quantize.quantizer import INTEGERS, is_real, quantize
 from delegate.quantize.source import Fittable, with_integer_edges
 from delegate.quantize.tuning import CpuRunner, HeldOut, Tuned, calibrate, tune
-from delegate.reports.estimate.estimation import estimate_planned
 from delegate.reports.explain.causes import real_reasons
 from delegate.reports.source import load_uncompiled, target_of
 from delegate.session.delegate import Delegate
@@ -91,9 +100,13 @@ def fit(
         raise ConfigError("a budget for top-1 needs labelled samples; give --data")
     if not all(math.isfinite(limit or 0) for limit in (max_drop, min_sqnr)) or (max_drop or 0) < 0:
         raise ConfigError("a budget must be a number, and a drop 0 or more")
+    requires_full = target.options.require_full
     target = replace(target, options=replace(target.options, require_full=False))
     model = as_file(model, example_inputs)
-    loaded, preparation = load_uncompiled(model), Preparation(mean, std, labels, truth)
+    loaded, preparation = (
+        load_uncompiled(model),
+        Preparation(image_reader(mean, std), labels, truth),
+    )
     planning = Planning(loaded, target, None, input_shapes)
     inputs, outputs = planning.interface()
     samples: Iterator[Example] | None = None
@@ -106,7 +119,10 @@ def fit(
         if planning.per_shape and any(info.shape != shapes[info.name] for info in inputs):
             planning = Planning(loaded, target, None, shapes)
     labelled = None if data is None else _Labelled(data, inputs, outputs, preparation)
+    preparation.images.check_used()
     source = Fittable(planning, channels_last=channels_last)
+    if scaling := preparation.images.scaling_used(inputs):
+        source.conversion.added_metadata = metadata_for(scaling)
     work = _Fit(source, target, labelled, progress)
     if source.is_quantized:
         work.keep(io == "float")
@@ -116,7 +132,7 @@ def fit(
         )
     if max_drop is not None or min_sqnr is not None:
         work.meet(max_drop, min_sqnr)
-    return work.report(planning, model)
+    return work.report(planning, model, requires_full)
 
 
 class _Labelled:
@@ -131,9 +147,9 @@ class _Labelled:
             raise InputError(
                 "top-1 needs an output with a score for each class, and the model has none"
             )
-        self._position, classes = scored
+        self._position, self._classes = scored
         repeatable = data if isinstance(data, str | os.PathLike | Sequence) else list(data)
-        self._dataset = Dataset(repeatable, inputs, preparation, classes)
+        self._dataset = Dataset(repeatable, inputs, preparation, self._classes)
         if next(iter(self._dataset)).label is None:
             raise InputError(f"{self._dataset.name} has no labels")
         self._dataset.check()
@@ -148,7 +164,8 @@ class _Labelled:
 
         name = session.outputs[self._position].name
         return statistics.fmean(
-            y[name].argmax() == right.popleft() for y in session.run_many(feeds())
+            best_classes(y[name], self._classes)[0] == right.popleft()
+            for y in session.run_many(feeds())
         )
 
 
@@ -165,6 +182,7 @@ class _Fit:
         self._notes, self._failures = list[str](), list[str]()
         self._network = source.network
         self._top1 = labelled.top1(source.network) if labelled else None
+        self._has_budget = False
         self._tuned: Tuned | None = None
         self._held_out: HeldOut | None = None
 
@@ -202,7 +220,7 @@ class _Fit:
         self._network = quantize(self._tuned.network, self._tuned.recipe)
 
     def meet(self, max_drop: float | None, min_sqnr: float | None) -> None:
-        tuned, held_out = self._tuned, self._held_out
+        tuned, held_out, self._has_budget = self._tuned, self._held_out, True
         if min_sqnr is not None and not held_out:
             raise ConfigError("an SQNR is measured against a float model, on --calibration samples")
 
@@ -238,7 +256,7 @@ class _Fit:
             f"The budget cannot be met: {missed}." + f" Most is lost in {blamed}." * bool(worst)
         )
 
-    def report(self, planning: Planning, model: ModelSource) -> Fitted:
+    def report(self, planning: Planning, model: ModelSource, requires_full: bool) -> Fitted:
         source, tuned = self._source, self._tuned
         content, rewrites = acceptance.rewritten(source.file(self._network), self._target)
         file = BytesIO(content)
@@ -248,25 +266,16 @@ class _Fit:
             load_model(content),
             replace(self._target, options=replace(self._target.options, exclude=frozenset())),
         )
-        (before, _), (now, plan) = _standing(planning, _size(model)), _standing(after, len(content))
+        (before, _), (now, plan) = (
+            standing_of(planning, size_of(model)),
+            standing_of(after, len(content)),
+        )
         sqnr = self._held_out.noise(content).sqnr if self._held_out else None
         top1 = self._labelled.top1(content) if self._labelled else None
-        if sqnr is not None and sqnr < _RUINED:
-            self._failures.append(
-                f"The outputs are ruined: an SQNR of {sqnr:.1f} dB."
-                " Check the samples' scaling, or set --min-sqnr."
-            )
-        elif (
-            top1 is not None and self._top1 is not None and top1 < self._top1 * (1 - _RUINOUS_DROP)
-        ):
-            self._failures.append(
-                "The outputs are ruined: top-1 has lost a fifth."
-                " Check the calibration samples, or set --max-drop."
-            )
-        elif sqnr is not None and sqnr < _POOR:
-            self._notes.append(
-                "The SQNR is low. Check accuracy with `delegate evaluate`, or set --min-sqnr."
-            )
+        if not self._has_budget:
+            self._judge(sqnr, top1)
+        if requires_full and now.cpu_nodes:
+            self._failures.append("Some nodes stay on the CPU, which --require-full forbids.")
         if moved := source.conversion.moved:
             self._notes.append(f"The channels are now last in {listed(map(quoted, moved), 'and')}.")
         if not moved and any(s.inserted == EDGE and s.op == "TRANSPOSE" for _, s in source.network):
@@ -294,6 +303,22 @@ class _Fit:
             _sources=(model,),
         )
 
+    def _judge(self, sqnr: float | None, top1: float | None) -> None:
+        if sqnr is not None and sqnr < _RUINED:
+            self._failures.append(
+                f"The outputs are ruined: an SQNR of {sqnr:.1f} dB."
+                " Check the samples' scaling, or set --min-sqnr."
+            )
+        elif top1 is not None and self._top1 and top1 < self._top1 * (1 - _RUINOUS_DROP):
+            self._failures.append(
+                f"The outputs are ruined: top-1 falls from {self._top1:.1%} to {top1:.1%}."
+                " Check the calibration samples, or set --max-drop."
+            )
+        elif sqnr is not None and sqnr < _POOR:
+            self._notes.append(
+                "The SQNR is low. Check accuracy with `delegate evaluate`, or set --min-sqnr."
+            )
+
     def _changes(self, rewrites: Plan) -> Iterator[NodeNote]:
         originals = self._source.conversion.originals
         for nodes, step in self._tuned.network if self._tuned else ():
@@ -319,31 +344,6 @@ class _Fit:
                 yield NodeNote(node.originals, f"rewritten by {' + '.join(names)}")
 
 
-def _size(model: ModelSource) -> int:
-    if not isinstance(model, str | os.PathLike):
-        return len(model)
-    files = Path(model).rglob("*") if Path(model).is_dir() else [Path(model)]
-    return sum(file.stat().st_size for file in files if file.is_file())
-
-
 def _described(info: TensorInfo) -> str:
     scale = f", {info.quantization}" if info.quantization else ""
     return f"{quoted(info.name)}: {info.dtype}{format_shape(info.shape)}{scale}"
-
-
-def _standing(planning: Planning, size: int) -> tuple[Standing, Plan]:
-    schedules = planning.schedules()
-    plan, work = planning.report(schedules), workload.node_work(schedules.values())
-    on_device = workload.total(work, (node.id for node in plan.nodes if node.placement == "device"))
-    is_costed = plan.partitions and planning.target and planning.target.info.timing
-    standing = Standing(
-        delegated=on_device / (sum(work.values()) or 1),
-        cpu_nodes=sum(node.placement in workload.OFF_DEVICE for node in plan.nodes),
-        partitions=len(plan.partitions),
-        cycles=estimate_planned(planning, planning.target, schedules).estimated_cycles
-        if is_costed
-        else None,
-        memory_bytes=max((partition.working_bytes for partition in plan.partitions), default=None),
-        file_bytes=size,
-    )
-    return standing, plan

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from delegate.files import TFLITE, PathName
+from delegate.fitting.standing import Standing
 from delegate.ir.graph import OriginalNode
 from delegate.planner.plan import Plan
 from delegate.reports.html.sheets import write_sheet
@@ -14,20 +15,6 @@ from delegate.reports.sheet import Section, Sheet
 from delegate.text import counted, listed, printable
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Standing:
-    """How a model does on the device. A figure that is not known is None."""
-
-    delegated: float
-    """The share of the work that is on the device."""
-    cpu_nodes: int
-    partitions: int
-    cycles: int | None
-    memory_bytes: int | None
-    file_bytes: int
-    top1: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +32,7 @@ class Fitted:
     device: str
     precision: str
     passed: bool
-    """False if a budget is missed, or the outputs are ruined."""
+    """False if a budget is missed, the outputs are ruined, or `require_full` is not met."""
     before: Standing
     after: Standing
     sqnr: float | None
@@ -83,11 +70,11 @@ class Fitted:
 
     def _figures(self) -> list[tuple[str, ...]]:
         forms = {
-            "Work on the device": ("delegated", ".1%"),
+            "Work on the device": ("device_share", ".1%"),
             "Nodes on the CPU": ("cpu_nodes", ","),
             "Partitions": ("partitions", ","),
-            "Cycles": ("cycles", ","),
-            "Working memory, bytes": ("memory_bytes", ","),
+            "Cycles, with the host": ("total_cycles", ","),
+            "Working memory, bytes": ("working_bytes", ","),
             "File, bytes": ("file_bytes", ","),
             "Top-1": ("top1", ".2%"),
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from delegate.ir.model import Operation
 from delegate.ir.scopes import own_name
@@ -98,6 +99,15 @@ class Model:
     """Why it can be planned but not run, if some of its constants are only stand-ins."""
     tflite: bytes | None = field(default=None, repr=False)
     """The file, if it is a TFLite one. The constants are views of it."""
+    pixel_scaling: "PixelScaling | None" = None
+    """How it takes images, if its file says."""
+
+
+class PixelScaling(NamedTuple):
+    """An input's values are (pixel - mean) / std. Each has one value, or one for each channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
 
 def written_in(module: str | None, source: str | None) -> str:

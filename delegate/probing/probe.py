@@ -60,9 +60,9 @@ class Probed:
         )
 
 
-def probe(delegate: Delegate | None, *, progress: bool = False) -> Probed:
-    """A profile that predicts which operations the delegate's device takes. Nothing is run."""
-    if (target := target_of(delegate)) is None:
+def probe(device: Delegate | None, *, progress: bool = False) -> Probed:
+    """A profile that predicts which operations the device takes. Nothing is run."""
+    if (target := target_of(device)) is None:
         raise ConfigError("probe needs a device, and the CPU path takes every op")
     asker, info = _Asker(target), target.info
     ops, unasked = [], []

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from delegate.builder.network import Network
-from delegate.exporting.exporter import ModelConversion
+from delegate.exporting.conversion import ModelConversion
 from delegate.formats import load_model
 from delegate.ops.layers import Weighted
 from delegate.planner import workload

@@ -9,7 +9,7 @@ import numpy as np
 from delegate.builder.network import Network, Traced
 from delegate.builder.value import Value, constant
 from delegate.errors import UnsupportedError
-from delegate.exporting.exporter import ModelConversion
+from delegate.exporting.conversion import ModelConversion
 from delegate.exporting.legalize import Legalizer
 from delegate.exporting.rules.types import REQUANTIZED, WIDENED
 from delegate.formats.tflite.writer import EntryPoint, write

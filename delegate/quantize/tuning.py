@@ -107,7 +107,8 @@ def calibrate(
     held, first, rng = list[Feed](), deque[Feed](maxlen=_HELD_OUT_ONE_IN), np.random.default_rng(0)
 
     def others() -> Iterator[tuple[int, Feed]]:
-        for number, sample in enumerate(samples):
+        for number, given in enumerate(samples):
+            sample = {name: x.copy() for name, x in given.items()}  # its buffer may be reused
             first.append(sample)
             if number % _HELD_OUT_ONE_IN == _HELD_OUT_ONE_IN - 1:
                 size = sum(x.nbytes for x in sample.values()) * len(held)

@@ -3,14 +3,14 @@
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from delegate.errors import ConfigError, InputError, ModelError
 from delegate.ir.dims import Symbolic
-from delegate.ir.graph import Model, Signature
+from delegate.ir.graph import Model, PixelScaling, Signature
 from delegate.ir.tensors import Array, DType, Operand, Quantization, format_shape
 from delegate.planner.report import shown
 from delegate.planner.shaping import Shapes
@@ -28,6 +28,7 @@ class TensorInfo:
     shape: tuple[int | str, ...]
     """A string is a dim that may change from run to run. Equal strings are proven equal."""
     quantization: Quantization | None
+    _pixel_scaling: PixelScaling | None = field(default=None, repr=False, compare=False)
 
 
 def find_signature(model: Model, name: str | None) -> Signature:

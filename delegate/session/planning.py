@@ -1,6 +1,7 @@
 """Plans a whole model for a caller's choice of signature and shapes."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from delegate.errors import ModelError
 from delegate.ir.graph import Model
@@ -48,8 +49,10 @@ class Planning:
         """The signature's inputs and outputs."""
         signature = self.signature
         tensors = self.inferences[signature.graph].tensors
-        return describe_tensors(signature.inputs, tensors), describe_tensors(
-            signature.outputs, tensors
+        inputs = describe_tensors(signature.inputs, tensors)
+        return (
+            tuple(replace(info, _pixel_scaling=self.model.pixel_scaling) for info in inputs),
+            describe_tensors(signature.outputs, tensors),
         )
 
     def check_runnable(self) -> None:

@@ -106,7 +106,7 @@ class Reproducer:
         return (
             f"{printable(self.device)} gives {self.failure} with {counted(len(self.ops), 'node')}:"
             f" {', '.join(self.ops[:8])}, on {shapes or 'no input'}.\n"
-            f"The original's nodes: {nodes}. The reproducer holds {values}."
+            f"Their ids in the original: {nodes}. The reproducer holds {values}."
         )
 
 
@@ -115,6 +115,8 @@ def check_folder(folder: Path, inputs: Iterable[object]) -> None:
     others = list(inputs)
     if os.path.lexists(folder) and not folder.is_dir():
         raise ConfigError(f"{printable(str(folder))}: it is not a folder")
+    if not folder.exists():
+        return
     is_earlier = (folder / "test_reproducer.py").is_file()
     for name, kind in _FILES.items():
         kind.check(folder / name, others)

@@ -9,12 +9,9 @@ import numpy as np
 from delegate.builder.value import Value
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand, TensorType
-from delegate.ops.elementwise import Elementwise
 from delegate.ops.layers import Weighted
 from delegate.quantize.ranges import stored_scale
 from delegate.shrinking.case import Case
-
-_LONGEST_SETTING = 16
 
 
 def is_setting(step: Operation[Value], position: int) -> bool:
@@ -27,9 +24,7 @@ def is_setting(step: Operation[Value], position: int) -> bool:
         or x.type.quantization
     ):
         return False
-    is_small = x.operand.expected_size <= _LONGEST_SETTING and position not in op.index_inputs
-    is_data = isinstance(op, Weighted | Elementwise) or op.all_inputs_are_data or not position
-    return position in op.shape_inputs or (is_small and not is_data)
+    return position in (*op.shape_inputs, *op.per_axis_inputs, op.axis_input)
 
 
 def scrubbed(case: Case, seed: int) -> Case:
@@ -66,6 +61,9 @@ def scrubbed(case: Case, seed: int) -> Case:
                 changed[bias.key] = Value(
                     bias.key, Operand(replace(old.type, quantization=q), old.data)
                 )
+    for x in (*case.network.inputs, *case.network.outputs):  # some belong to no step
+        data = None if x.data is None else made_up(x, x.data)
+        changed.setdefault(x.key, Value(x.key, Operand(_rounded(x.type), data)))
     values = {x.key: made_up(x, case.values[x.key]) for x in case.arguments}
     return Case(case.network.substituted(changed), values)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from delegate.builder.network import Control
 from delegate.errors import ConfigError, DeviceError, InputError, ModelError, NoReproducerError
-from delegate.exporting.exporter import ModelConversion
+from delegate.exporting.conversion import ModelConversion
 from delegate.exporting.legalize import Legalizer
 from delegate.formats import ModelSource, load_model
 from delegate.ir.tensors import Array
@@ -32,7 +32,7 @@ _KEPT_OPTIONS = ("device_name", "hybrid", "allow_fp16", "preference")
 
 def shrink(
     model: ModelSource,
-    delegate: Delegate | None,
+    device: Delegate | None,
     inputs: Any = None,
     *,
     keep_values: bool = False,
@@ -48,9 +48,9 @@ def shrink(
         inputs: What `Session.run` takes. By default, a seeded random input.
         keep_values: Keeps the weights and inputs, where they are otherwise made up.
     """
-    if not isinstance(delegate, Delegate):
+    if not isinstance(device, Delegate):
         raise ConfigError("shrink needs a device, and the CPU path is what it is held to")
-    whole, given = _whole(model, inputs, signature, input_shapes), delegate._again
+    whole, given = _whole(model, inputs, signature, input_shapes), device._again
     options = {
         key: given.keywords[key]
         for key in _KEPT_OPTIONS
@@ -65,6 +65,8 @@ def shrink(
     ) as npu:
         judge = Judge(npu)
         if (failure := judge.failure(whole)) is None:
+            if not npu.plan(whole.file).partitions:
+                raise NoReproducerError("the device takes none of the model; `explain` says why")
             raise NoReproducerError(
                 "the device computes this input as the CPU path does, with the model in TFLite's"
                 " ops, so there is nothing to shrink"
@@ -74,9 +76,9 @@ def shrink(
         with suppress(DeviceError):
             actual = judge.outputs(case)
     spec = given.args[0]
-    device = os.fspath(spec) if isinstance(spec, str | os.PathLike) else spec.info().name
+    name = os.fspath(spec) if isinstance(spec, str | os.PathLike) else spec.info().name
     return Reproducer(
-        device=str(Path(device).absolute()) if device.lower().endswith(".toml") else device,
+        device=str(Path(name).absolute()) if name.lower().endswith(".toml") else name,
         failure=str(failure),
         ops=tuple(step.op for step in case.steps),
         original_nodes=tuple(sorted({i for nodes, _ in case.network for i in nodes})),

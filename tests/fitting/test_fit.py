@@ -6,10 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from accelerator_server import SimulatedDevice
-from delegate import ConfigError, Delegate, InputError, Session, fit, reports
-from delegate.data.dataset import adapted
+from delegate import ConfigError, Delegate, InputError, Session, evaluate, fit, reports
+from delegate.data.arrays import read_inputs
+from delegate.data.dataset import adapted, real_values
+from delegate.data.images import ImageReader
 from tests.support.litert import LiteRt
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 from tests.support.onnx_models import floats
@@ -54,7 +57,7 @@ def sqnr_in_litert(model, content):
 )
 def test_each_device_gets_a_file_that_it_takes_whole(name, precision):
     fitted = fit(classifier(), device(name), SAMPLES)
-    assert (fitted.precision, fitted.passed, fitted.after.delegated) == (precision, True, 1)
+    assert (fitted.precision, fitted.passed, fitted.after.device_share) == (precision, True, 1)
     whole = Delegate(SimulatedDevice(name), require_full=True)
     assert len(Session(fitted.content, whole).plan.partitions) == 1
     assert sqnr_in_litert(classifier(), fitted.content) > 20
@@ -179,11 +182,47 @@ def test_the_command(cli, tmp_path, monkeypatch):
     line = "fit m.onnx --device ethos-u55 --calibration data.npz -o"
     status, out, _ = cli(f"{line} out.tflite --data data.npz --max-drop 20 --json --html r.html")
     report = json.loads(out)
-    assert (status, report["before"]["top1"], report["after"]["delegated"]) == (0, 1, 1)
+    assert (status, report["before"]["top1"], report["after"]["device_share"]) == (0, 1, 1)
     assert "Each node" in Path("r.html").read_text()
+    good = Path("out.tflite").read_bytes()
     status, out, _ = cli(f"{line} out.tflite --min-sqnr 90")
-    assert status == 1
+    assert (status, Path("out.tflite").read_bytes()) == (1, good)
     assert "cannot be met" in out
     assert "node " in out.splitlines()[1]
-    for output in ("m.onnx", "data.npz"):
+    for output in ("m.onnx", "data.npz", "nowhere/out.tflite", "out.tflite --exclude Conv"):
         assert cli(f"{line} {output}")[0] == 2
+
+
+def test_require_full_fails_a_fit_that_leaves_a_node():
+    npu = Delegate(SimulatedDevice("ethos-u55"), require_full=True)
+    assert fit(classifier(), npu, SAMPLES).passed
+    assert "--require-full" in fit(classifier(extra="Sin"), npu, SAMPLES).failures[0]
+
+
+def test_samples_may_share_one_buffer():
+    def reusing():
+        buffer = np.empty_like(SAMPLES[0])
+        for sample in SAMPLES:
+            buffer[...] = sample
+            yield buffer
+
+    one, other = (fit(classifier(), device(), samples) for samples in (reusing(), SAMPLES))
+    assert (one.sqnr, one.content) == (other.sqnr, other.content)
+
+
+@pytest.mark.parametrize("scaling", [{}, {"mean": (90, 100, 110), "std": 40}])
+def test_a_fitted_file_takes_images_as_it_was_calibrated_on_them(scaling, tmp_path):
+    pixels = np.random.default_rng(0).integers(60, 160, (10, 8, 8, 3), np.uint8)
+    for number, each in enumerate(pixels):
+        Image.fromarray(each).save(tmp_path / f"{number}.png")
+    content = fit(classifier(), device(), tmp_path, **scaling).content
+    (info,) = inputs = Session(content).inputs
+    got = read_inputs([str(tmp_path / "0.png")], inputs, ImageReader())["x"]
+    wanted = (pixels[0] - np.array(scaling.get("mean", 127.5))) / scaling.get("std", 127.5)
+    error = np.abs(real_values(got, info)[0] - wanted.transpose(2, 0, 1))
+    assert np.median(error) <= info.quantization.scale
+    scores = [
+        evaluate(content, data=tmp_path, metric=lambda y, _: max(map(np.max, y.values())), **more)
+        for more in ({}, {"against": classifier()})
+    ]
+    assert scores[0].results[0].metric == pytest.approx(scores[1].results[0].metric, rel=0.01)

@@ -63,8 +63,10 @@ class Block:
             return "not run"
         if self.language == "python" and "def test_" in self.text:
             return "tests"
-        if self.language == "json" or (
-            self.language == "python" and self.text.startswith(("@", "class Snake"))
+        if (
+            self.language == "json"
+            or self.text.startswith("[project.")
+            or (self.language == "python" and self.text.startswith(("@", "class Snake")))
         ):
             return "quotation"
         if self.language == "text" and "never fired" in self.text:
@@ -224,7 +226,11 @@ def test_every_flag_exists():
 
 @cache
 def sources():
-    paths = [*ROOT.glob("examples/**/*.py"), *ROOT.glob("tests/*/samples/*.json")]
+    paths = [
+        *ROOT.glob("examples/**/*.py"),
+        *ROOT.glob("examples/*/*.toml"),
+        *ROOT.glob("tests/*/samples/*.json"),
+    ]
     return [path.read_text() for path in paths]
 
 

@@ -10,6 +10,7 @@ from delegate import Delegate
 from delegate.reports import check, estimate, explain
 from delegate.testing import ModelBuilder
 from tests.support.data import tflite_path
+from tests.support.onnx_models import model_bytes
 
 INT8 = {"dtype": "int8", "scale": 0.05}
 # From Vela 5.2: cycles by default, SRAM with --optimise Size, and the bytes of its constants.
@@ -126,6 +127,22 @@ def test_a_loop_counts_by_its_trips(comparison, start, limit, step, trips):
     assert check(counting(comparison, start, limit, step), npu, max_cycles=10**9).passed == bool(
         trips
     )
+
+
+@pytest.mark.parametrize(("goes_on", "trips"), [("Identity(c)", 7), ("Less(top, limit)", None)])
+def test_a_loop_that_may_break_has_no_known_trips(goes_on, trips, tmp_path):
+    (chip := tmp_path / "chip.toml").write_text("[cost]\nclock_hz = 1e9\nmacs_per_cycle = 8")
+    text = f"""g (float[2] x) => (y) {{
+        y = Loop <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w) {{
+            w = Add(v, v) top = ReduceMax <keepdims = 0> (w) d = {goes_on}
+        }}> (most, yes, x) }}"""
+    model = model_bytes(text, most=np.int64(7), yes=np.True_, limit=np.float32(9))
+    assert [loop.trips for loop in estimate(model, on(chip)).loops] == [trips]
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_limit_that_cannot_be_checked_is_bad_usage(cli, device):
+    assert cli(f"estimate --device {device} --sram 1K", tflite_path("mlperf_kws_int8"))[0] == 2
 
 
 def test_the_command_marks_the_smallest_chip_that_serves(cli, tmp_path):

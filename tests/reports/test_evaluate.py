@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from accelerator_server import SimulatedDevice
-from delegate import Delegate, FallbackWarning, InputError, evaluate, fit
+from delegate import ConfigError, Delegate, FallbackWarning, InputError, evaluate, fit
 from delegate.testing import ModelBuilder
 from tests.support.data import data_file, model_file, tflite_path
 from tests.support.litert import LiteRt
@@ -175,3 +175,33 @@ def test_the_command(cli, folder):
     assert cli("evaluate m.tflite --data d.npz --min-accuracy 99")[0] == 1
     assert "on 1 input" in cli("compare m.tflite --data d.npz --sample 399")[1]
     assert cli("compare m.tflite --data d.npz --sample 400")[0] == 2
+
+
+def test_an_output_of_indices_is_not_taken_for_scores():
+    b = ModelBuilder()
+    scores = b.op("FULLY_CONNECTED", b.input("x", [1, 8]), floats(7, 8))
+    model = b.build(b.op("CAST", b.op("NEG", scores), dtype="int64"), scores)
+    assert evaluate(model, data=PAIRS).results[0].top1 == TOP1
+
+
+def test_a_sample_is_one_example():
+    b = ModelBuilder()
+    model = b.build(b.op("FULLY_CONNECTED", b.input("x", [None, 8]), floats(7, 8)))
+    with pytest.raises(InputError, match="batch of 1"):
+        evaluate(model, data=[(SAMPLES[:2], 0)])
+
+
+def test_a_share_is_not_taken_for_a_percentage():
+    with pytest.raises(ConfigError, match="write 99"):
+        evaluate(classifier(), data=PAIRS, min_accuracy=0.99)
+
+
+def test_a_linked_class_folder_counts_and_a_loop_of_links_is_named(tmp_path):
+    for folder in ("set/0", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+        np.save(tmp_path / folder / "a.npy", SAMPLES[0])
+    (tmp_path / "set/1").symlink_to(tmp_path / "elsewhere")
+    assert evaluate(classifier(), data=tmp_path / "set").samples == 2
+    (tmp_path / "elsewhere/up").symlink_to(tmp_path / "set")
+    with pytest.raises(InputError, match="by a link"):
+        evaluate(classifier(), data=tmp_path / "set")

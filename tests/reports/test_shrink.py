@@ -192,3 +192,13 @@ def test_a_fault_that_needs_the_real_values_stops_unless_they_may_be_kept(cli, t
 def test_a_sound_device_leaves_nothing_to_shrink():
     with pytest.raises(NoReproducerError, match="nothing to shrink"):
         shrink(chain(2), Delegate(SimulatedDevice()))
+
+
+def test_constants_beside_the_fault_and_small_integer_data_are_replaced():
+    b, secret = ModelBuilder(), np.array([918_273, 645_546, 372_819, 555_123], np.int32)
+    y = b.op("DYNAMIC_UPDATE_SLICE", b.input("x", [9], "int32"), secret, [2])
+    anchors = np.array([1234.5, 42.25, 777.125], np.float32)
+    found = shrink(b.build(y, b.constant(anchors)), Delegate(Buggy(lambda o, m: True)))
+    assert found.ops == ("DYNAMIC_UPDATE_SLICE",)
+    written = found.content + b"".join(y.tobytes() for y in found.expected.values())
+    assert [value for value in (*secret, *anchors) if value.tobytes() in written] == []

@@ -7,6 +7,7 @@ from itertools import accumulate
 from delegate.errors import ModelError
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.op_map import read_originals
+from delegate.formats.tflite.pixel_scaling import read_scaling
 from delegate.formats.tflite.schema import OPERATORS, Table
 from delegate.formats.tflite.subgraph import Code, TfliteFile, import_subgraph
 from delegate.formats.tflite.tensors import TensorReader, text
@@ -25,7 +26,8 @@ def import_tflite(content: bytes, name: str, custom_ops: CustomOps) -> Model:
     graphs = tuple(map(subgraphs.get, range(len(model.subgraphs))))
     subgraphs.close()
     signatures = {text(s.signatureKey): _signature(s, graphs) for s in model.signatureDefs or []}
-    return Model(name, graphs, signatures, frozenset(OPERATORS.values()), tflite=content)
+    op_names, scaling = frozenset(OPERATORS.values()), read_scaling(model)
+    return Model(name, graphs, signatures, op_names, tflite=content, pixel_scaling=scaling)
 
 
 class _Subgraphs:

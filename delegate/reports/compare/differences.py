@@ -208,6 +208,8 @@ class Comparison:
 
     def summary(self) -> str:
         """One line: the first divergence, or else the worst inexact lowering, if any."""
+        if self.against == "cpu" and not self.plan.partitions:
+            return "Nothing was compared: no node runs on the device."
         if self.first_divergence is None:
             judged = sum(node.tolerance is not None for node in self.nodes)
             if not (inexact := [node for node in self.nodes if node.inexact and _own(node)]):

@@ -83,6 +83,8 @@ class Choice:
         notes |= dict.fromkeys(f"The host is {e.host}." for e in costed if e.host_cycles)
         notes |= dict.fromkeys(each.summary() for each in self.estimates if each not in costed)
         notes |= dict.fromkeys(f"Left out: {hole}." for each in costed for hole in each.holes)
+        if not costed:
+            notes["`delegate explain` says what keeps the model off a chip, such as floats."] = None
         by_macs: dict[str, list[tuple[float, float, str]]] = {}
         by_sram = {}
         for each in costed:

@@ -71,10 +71,26 @@ def _trips(
         length = scanned.shape[op.reads[0][0]]
         return length if isinstance(length, int) else None
     if isinstance(op, Loop) and (most := _number(inputs[0])) is not None:
-        return max(int(most), 0)  # its condition can only end it sooner
+        return (
+            max(int(most), 0)
+            if _never_breaks(inputs[1], schedules.get(op.body.graph.index))
+            else None
+        )
     if isinstance(op, While) and {g.index for g in op.callees} <= schedules.keys():
         return _counted(inputs, schedules[op.condition.graph.index], schedules[op.body.graph.index])
     return None
+
+
+def _never_breaks(condition: Operand | None, body: Schedule | None) -> bool:
+    """Exporters write a `while` as a Loop with a vast count, which only its condition ends."""
+    if condition is None:
+        return True
+    if body is None or condition.data is None or not condition.data.all():
+        return False
+    graph = body.inference.graph
+    answer = body.inference.tensors[graph.outputs[0]].data
+    is_passed_on = _source(graph, graph.outputs[0]) == graph.arguments[1]
+    return is_passed_on or (answer is not None and bool(answer.all()))
 
 
 def _counted(inputs: list[Operand | None], condition: Schedule, body: Schedule) -> int | None:
@@ -121,7 +137,9 @@ def _writer(graph: Graph, index: int) -> Node | None:
 
 def _source(graph: Graph, index: int) -> int:
     """The tensor that this one is only a copy of."""
-    while (node := _writer(graph, index)) and node.operation.op in ("RESHAPE", "SQUEEZE"):
+    while (node := _writer(graph, index)) and (
+        node.operation.op in ("RESHAPE", "SQUEEZE") or node.op == "Identity"
+    ):
         index = node.operation.reads[0]
     return index
 

@@ -5,12 +5,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling
+from delegate.data.classes import scored_output
+from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling, image_reader
 from delegate.data.parallel import mapped
-from delegate.data.scoring import Noise, scored_output, wilson_interval
+from delegate.data.scoring import Noise, wilson_interval
 from delegate.errors import ConfigError, InputError, ModelError
 from delegate.files import PathName
 from delegate.formats import ModelSource, load_model
@@ -117,6 +119,11 @@ def evaluate(
         raise ConfigError("evaluate needs data")
     if min_accuracy is not None and not 0 <= min_accuracy <= 100:
         raise ConfigError(f"the least accuracy is a percentage, from 0 to 100, not {min_accuracy}")
+    if min_accuracy is not None and 0 < min_accuracy < 1:
+        raise ConfigError(
+            f"the least accuracy is a percentage; for a share of {min_accuracy:g},"
+            f" write {100 * min_accuracy:g}"
+        )
     inputs, outputs = Planning(load_model(model), None, signature, input_shapes).interface()
     scored, classes = scored_output(outputs) or (None, None)
     if against is not None:
@@ -125,15 +132,18 @@ def evaluate(
             theirs[1]
         ) != scored_output(outputs):
             raise ConfigError("the model and its original must have the same inputs and outputs")
-        inputs = theirs[0]
-    dataset = Dataset(data, inputs, Preparation(mean, std, labels, truth), classes, labelled=True)
+        pairs = zip(inputs, theirs[0], strict=True)
+        inputs = tuple(replace(b, _pixel_scaling=a._pixel_scaling) for a, b in pairs)
+    images = image_reader(mean, std)
+    dataset = Dataset(data, inputs, Preparation(images, labels, truth), classes, labelled=True)
+    images.check_used()
     scorer = Scorer(
         portable(model) if executor else model,
         [each._again if executor else _lent(each) for each in delegates],
         portable(against) if executor and against is not None else against,
         signature,
         input_shapes,
-        scored,
+        None if scored is None or classes is None else (scored, classes),
         metric is not None,
     )
     totals = list(map(_Totals, ["cpu", *names, *["original"] * (against is not None)]))

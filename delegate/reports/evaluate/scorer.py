@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
+from delegate.data.classes import best_classes
 from delegate.data.dataset import adapted, real_values
 from delegate.data.scoring import Noise
 from delegate.formats import ModelSource
@@ -44,8 +43,8 @@ class Scorer:
     original: ModelSource | None
     signature: str | None
     input_shapes: ShapesByName | None
-    scored: int | None
-    """The position of the output that has the classes."""
+    scored: tuple[int, int] | None
+    """The position of the output that has the classes, and how many those are."""
     keeps_outputs: bool
 
     @contextmanager
@@ -74,7 +73,7 @@ class Scorer:
                 own, noise, best = list(outputs.values()), Noise(), list[int]()
                 noise.add(*((on_cpu, own) if place > len(self.delegates) else (own, on_cpu)))
                 if self.scored is not None:
-                    best = np.argsort(-own[self.scored].ravel(), kind="stable")[:5].tolist()
+                    best = best_classes(own[self.scored[0]], self.scored[1])
                 kept = outputs if self.keeps_outputs else None
                 scores.append(Score(tuple(best), noise, fell_back or is_absent[place], kept))
             yield scores

@@ -73,6 +73,9 @@ def forecast(planning: Planning, plan: Plan, work: Mapping[int, int]) -> Forecas
         )
 
     ranked = map(in_source_terms, rank(answer.schedules.values(), 0, answer.target, own_work))
+    distinct: dict[object, Blocker] = {}
+    for blocker in (each for each in ranked if each.nodes):
+        distinct.setdefault((blocker.nodes, blocker.reasons), blocker)
     name = planning.model.name if Path(planning.model.name).exists() else "MODEL"
     words = [
         "delegate",
@@ -88,7 +91,7 @@ def forecast(planning: Planning, plan: Plan, work: Mapping[int, int]) -> Forecas
     return Forecast(
         Quantizing(precision=recipe.precision, share=answer.share, command=shlex.join(words)),
         reasons,
-        tuple(blocker for blocker in ranked if blocker.nodes),
+        tuple(distinct.values()),
     )
 
 

@@ -1,0 +1,39 @@
+"""How a fitted model's images were scaled in calibration, which later commands then do too.
+
+It is JSON in the metadata entry "npu-delegate pixel scaling", with `format_version` 1 and lists
+`mean` and `std`. An entry that cannot be read is an error, since a guess would change results.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+
+from delegate.errors import ModelError
+from delegate.formats.tflite.schema import Table
+from delegate.ir.graph import PixelScaling
+from delegate.ir.tensors import Array
+
+NAME = b"npu-delegate pixel scaling"
+_CHANNELS = msgspec.Meta(min_length=1, max_length=4)
+
+
+class _StoredScaling(msgspec.Struct):
+    format_version: Literal[1]
+    mean: Annotated[tuple[float, ...], _CHANNELS]
+    std: Annotated[tuple[Annotated[float, msgspec.Meta(gt=0)], ...], _CHANNELS]
+
+
+def metadata_for(scaling: PixelScaling) -> dict[bytes, Array]:
+    return {NAME: np.frombuffer(msgspec.json.encode(_StoredScaling(1, *scaling)), np.uint8)}
+
+
+def read_scaling(model: Table) -> PixelScaling | None:
+    for entry in (entry for entry in model.metadata or () if entry.name == NAME):
+        try:
+            text = model.buffers[entry.buffer].data.tobytes()
+            found = msgspec.json.decode(text, type=_StoredScaling)
+        except (msgspec.MsgspecError, LookupError, AttributeError, TypeError, RecursionError):
+            raise ModelError(f"its metadata {NAME.decode()!r} is damaged, or too new") from None
+        return PixelScaling(found.mean, found.std)
+    return None
