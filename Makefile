@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP_FLAGS := --quiet --no-compile
+MARKS ?= not thorough
 RUNTIME_TESTS ?= tests/litert tests/reports/test_compare.py
 
 # Tests start hundreds of processes, and each would compile the package again.
@@ -32,13 +34,13 @@ test-all: $(VENV)/.test-torch
 # LiteRT and ONNX Runtime are also oracles, so their floors are only for the code that calls them.
 test-oldest: OLDEST = $(VENV)-oldest/bin/pytest -q -n auto --dist worksteal
 test-oldest: $(VENV)-oldest/.test
-	$(OLDEST) -m "not thorough" $(TESTS)
+	$(OLDEST) -m "$(MARKS)" $(TESTS)
 	PYTHONPATH=$(abspath $(VENV)-oldest)/runtimes $(OLDEST) -m "not slow and not thorough" $(RUNTIME_TESTS)
 
 # In an environment of its own, since an extension changes what every device takes.
 test-extension:
 	$(PYTHON) -m venv $(VENV)-extension
-	$(VENV)-extension/bin/pip install --quiet pytest . examples/extension
+	$(VENV)-extension/bin/pip install $(PIP_FLAGS) pytest . examples/extension
 	cd examples/extension && $(abspath $(VENV)-extension)/bin/pytest -q -p no:cacheprovider -c /dev/null
 
 test-install: $(BIN)/pip
@@ -84,14 +86,14 @@ $(VENV)-oldest/.test: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	sed -n '/^dependencies/,/^bench/p' $< | sed 's/\[toml]//' | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' = >$(@D)/floors.txt
 	grep -vE 'litert|runtime' $(@D)/floors.txt >$(@D)/constraints.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable ".[test]"
-	$(@D)/bin/pip install --quiet --no-deps --target $(@D)/runtimes $$(grep -E 'litert|runtime' $(@D)/floors.txt)
+	$(@D)/bin/pip install $(PIP_FLAGS) --constraint $(@D)/constraints.txt --editable ".[test]"
+	$(@D)/bin/pip install $(PIP_FLAGS) --no-deps --target $(@D)/runtimes $$(grep -E 'litert|runtime' $(@D)/floors.txt)
 	touch $@
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install $(PIP_FLAGS) --editable .
 	touch $@
 
 $(addprefix $(VENV)/.,test test-torch lint docs bench): $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install $(PIP_FLAGS) --editable ".[$*]"
 	touch $@

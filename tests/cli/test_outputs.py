@@ -63,6 +63,7 @@ def test_nor_from_python():
         reports.write_html(reports.explain("m.html", None), "m.html")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line", ["explain --html", "run --output", "estimate --trace", "check --update --expect"]
 )

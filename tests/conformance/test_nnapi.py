@@ -34,7 +34,7 @@ def test_the_core_vectors_pass_but_for_the_known_failures(address):
     assert {name: cause for name, cause in results if cause is not None} == KNOWN_FAILURES
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_other_vectors_fail_only_for_want_of_a_mapping(address):
     causes = {cause for _, cause in outcomes(data_file("nnapi-vectors/rest.jsonl.gz"), address)}
     assert causes == {None, *(f"{op} has no mapping" for op in UNMAPPED)}

@@ -114,7 +114,7 @@ def test_a_convolutional_model_has_transposes_only_at_its_edges(name, tolerance,
     assert "TRANSPOSE" not in operators(exported(path, channels_last=True))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("resolver", [REFERENCE, XNNPACK])
 @pytest.mark.parametrize(("rate", "length"), [(16000, 576), (8000, 288)])
 def test_silero_streams_through_its_branches(rate, length, resolver):
@@ -135,6 +135,7 @@ def test_silero_streams_through_its_branches(rate, length, resolver):
         assert_close(state, wanted[1])
 
 
+@pytest.mark.slow
 def test_minilm_at_two_shapes(minilm):  # noqa: F811
     ours, theirs = LiteRt(content := exported(minilm), XNNPACK), runtime(minilm)
     for shape in [(1, 7), (2, 33)]:

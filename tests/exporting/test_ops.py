@@ -16,6 +16,7 @@ from tests.support.litert import LiteRt, assert_close
 PINNED = onnx_nodes.pinned()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case.hybrid != "qd8"], ids=str)
 def test_a_tflite_op_gives_the_same_bits(case):
     draw = Draw(case.op, case.kind, np.random.default_rng([0, zlib.crc32(case.op.encode())]))
@@ -40,7 +41,7 @@ def test_an_onnx_case_passes(name):
     onnx_nodes.check_in_litert(case_named(name))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", some_of(n for n, forms in PINNED.items() if "plain" in forms and "litert" not in forms)
 )

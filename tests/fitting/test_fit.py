@@ -101,7 +101,7 @@ def test_an_outlier_sample_does_no_harm():
     assert sqnr_in_litert(classifier(), fitted.content) > 20
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_samples():
     def peak(count):
         tracemalloc.start()

@@ -194,6 +194,7 @@ def test_a_vendors_extension_is_named(folder):
         Session(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -51,7 +51,7 @@ def test_a_computed_shape_is_proven(body, shape, npu):
     assert session.outputs[0].shape == shape
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("body", COMPUTED, ids=range(len(COMPUTED)))
 def test_at_static_shapes_its_arithmetic_is_folded(body, profile):
     with Delegate(profile(dynamic_shapes=False), require_full=True) as static:

@@ -161,6 +161,7 @@ def test_every_block_is_accounted_for():
     assert [s for s in NOT_RUN if sum(block.text.startswith(s) for block in BLOCKS) != 1] == []
 
 
+@pytest.mark.slow
 @each(of_kind("python"))
 def test_python(block, folder, address):
     (folder / "block.py").write_text(block.text)

@@ -51,7 +51,7 @@ def test_built_in_devices_pass(suite_for, name):
     assert not_passed(suite_for(device)) == skipped
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("keys", "skipped"),
     [

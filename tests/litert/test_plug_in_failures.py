@@ -223,7 +223,7 @@ def test_other_layouts_are_an_error_and_no_crash():
     assert all("other C layouts" in error or "another model" in error for error in errors), errors
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_500_rounds_in_every_order_neither_crash_nor_leak():
     (line,) = in_a_child("rounds")
     ran, kernels, models, objects, files = map(int, line.split())

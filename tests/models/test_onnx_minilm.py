@@ -21,6 +21,7 @@ def model():
         lacking(f"{REPOSITORY} is out of reach: {error}")
 
 
+@pytest.mark.slow
 def test_one_session_agrees_with_onnx_runtime_at_three_shapes(model, npu):
     rng = np.random.default_rng(0)
     feeds = [

@@ -31,6 +31,7 @@ def with_inner_outputs(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOLERANCES)
 @pytest.mark.parametrize("form", [lambda model: model, with_inner_outputs], ids=["whole", "inner"])
 def test_a_model_agrees_with_onnx_runtime(name, form, npu):
@@ -44,7 +45,7 @@ def test_a_model_agrees_with_onnx_runtime(name, form, npu):
         assert len(session.plan.partitions) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("dynamic", [True, False], ids=["dynamic", "static"])
 def test_silero_streams_with_its_state_fed_back(dynamic, profile):
     oracle, rng = runtime(path("silero_vad")), np.random.default_rng(0)

@@ -17,7 +17,9 @@ WRAPS = "tflm_keyword_scrambled_svdf"
 
 def marks(name, way):
     """A second pass over one of the largest models is left to `make test-all`."""
-    return [pytest.mark.thorough] if name in models.LARGEST and way == "inner tensors" else []
+    if name in models.LARGEST:
+        return [pytest.mark.thorough if way == "inner tensors" else pytest.mark.slow]
+    return [pytest.mark.slow] if way == "inner tensors" else []
 
 
 def both_ways(names):
@@ -120,7 +122,7 @@ def test_each_hybrid_node_follows_its_oracles(name, address):
     assert as_qd8 >= 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("hybrid", [None, "dequantize", "qd8"])
 @pytest.mark.parametrize("name", models.DYNAMIC_RANGE)
 def test_whole_dynamic_range_models_stay_near_litert(name, hybrid, address):

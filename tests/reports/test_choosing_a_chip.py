@@ -145,6 +145,7 @@ def test_a_limit_that_cannot_be_checked_is_bad_usage(cli, device):
     assert cli(f"estimate --device {device} --sram 1K", tflite_path("mlperf_kws_int8"))[0] == 2
 
 
+@pytest.mark.slow
 def test_the_command_marks_the_smallest_chip_that_serves(cli, tmp_path):
     path, page = tflite_path("mlperf_kws_int8"), tmp_path / "chips.html"
     line = "estimate --device ethos-u[56]5* --sram 32K --max-latency 0.25ms --json --html"

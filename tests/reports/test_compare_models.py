@@ -9,6 +9,8 @@ from delegate.reports import compare
 from tests.reports.planted import Planted
 from tests.support.data import model_file, random_inputs
 
+pytestmark = pytest.mark.slow
+
 QDQ = "onnx/derived_ultraface_slim_qdq_int8.onnx"
 SITES = [
     *[("tflite/mlperf_kws_int8.tflite", "ethos-u55")] * 4,
@@ -31,7 +33,6 @@ def diverging(result):
     return [node.id for node in result.nodes if node.diverges]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(SITES)))
 def test_a_planted_error_is_blamed_on_its_node(seed):
     name, profile = SITES[seed]
@@ -75,7 +76,7 @@ def test_a_fused_group_answers_by_its_convolution():
     assert result.nodes[max(members)].fused_into == blamed
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "profile", "against"),
     [

@@ -17,6 +17,8 @@ from tests.reports.browser import box
 from tests.reports.planted import Planted
 from tests.support.data import model_file
 
+pytestmark = pytest.mark.slow
+
 ODD_NAMES = [
     "</script><script>document.title='taken'</script>",
     "<img src=x onerror=\"document.title='taken'\"><!--",
@@ -150,7 +152,6 @@ def test_subgraphs_have_frames_and_callers_lead_to_them(visit):
     expect(box(page, 0)).to_be_in_viewport()
 
 
-@pytest.mark.slow
 def test_two_thousand_nodes(visit):
     page = visit(explain(chain(f"layer{i}" for i in range(2000)), None))
     assert 5 < page.locator(".box").count() < 100
@@ -220,7 +221,7 @@ def test_the_commands(command, tmp_path, monkeypatch, cli, address):
         assert (status, "one device" in message) == (2, True)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     [

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from accelerator_server import SimulatedDevice
@@ -14,6 +15,8 @@ from tests.reports.browser import box
 from tests.reports.planted import Planted
 from tests.reports.test_page import chain
 from tests.support.data import tflite_path
+
+pytestmark = pytest.mark.slow
 
 
 def on(device="reference", **options):

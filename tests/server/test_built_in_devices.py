@@ -96,7 +96,7 @@ def test_the_ethos_u55_leaves_the_ops_on_the_cpu_that_vela_does():
     assert ours == {name: Counter(vela["cpu_ops"]) for name, vela in figures.items()}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "whole", "split"),
     [

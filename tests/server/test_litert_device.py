@@ -40,12 +40,13 @@ def served(*flags):
             server.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", DEVICE_CHECKS, ids=lambda check: check.__name__)
 def test_contract(device, check):
     check(DeviceUnderTest(device))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_conform(cli):
     status, out, _ = cli("conform --device litert")
     assert (status, "failed" in out) == (0, False), out

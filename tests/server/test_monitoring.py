@@ -40,6 +40,7 @@ def test_the_log_is_json_in_which_text_stays_text_and_no_token_shows(launch, con
     assert "t0ken" not in log
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_stalls_nobody(launch, connect):
     process = launch()
     talk = connect(process)

@@ -39,6 +39,7 @@ def uses():
             yield model("ADD", shapes, activation=activation)
 
 
+@pytest.mark.slow
 def test_the_command_learns_a_chips_limits_and_spares_its_profile(cli, tmp_path):
     chip, learnt = tmp_path / "chip.toml", tmp_path / "learnt.toml"
     chip.write_text(CHIP)

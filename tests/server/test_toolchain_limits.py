@@ -8,7 +8,7 @@ from delegate import Delegate
 from delegate.testing import ModelBuilder
 
 INT8, UINT8 = {"dtype": "int8", "scale": 0.5}, {"dtype": "uint8", "scale": 0.5, "zero_point": 128}
-BOOL, FLOAT = {"dtype": "bool"}, {}
+BOOL, INT32, FLOAT = {"dtype": "bool"}, {"dtype": "int32"}, {}
 
 
 def one(op, kind, *more, shape=(4, 2, 2, 2), outputs=None, **options):
@@ -57,7 +57,7 @@ PAIRS = {
     },
     "ethos-u85": {
         "wide activation": [
-            one("ADD", {"dtype": "int32"}, ..., shape=(batch, 2, 2, 2), activation="RELU")
+            one("ADD", INT32, np.int32([1, 2]), shape=(batch, 2, 2, 2), activation="RELU")
             for batch in (2, 1)
         ],
     },

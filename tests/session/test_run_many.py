@@ -20,7 +20,7 @@ def same(many, single):
             np.testing.assert_array_equal(a[name], b[name], strict=True)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "device"),
     [

@@ -59,6 +59,7 @@ def test_a_killed_child_is_a_device_error(scratch, popen):
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [True, False])
 def test_the_child_ends_with_its_parent(killed):
     ours, theirs = os.pipe()
