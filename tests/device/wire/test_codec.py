@@ -27,7 +27,7 @@ def round_trip(model):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_arrays(dtype):
-    block = (np.arange(24) % 5 + 1).astype(dtype).reshape(2, 3, 4)
+    block = (np.arange(24) % 5 + 1).astype(DTYPES[dtype]).reshape(2, 3, 4)
     for array in (block, block.T, block[:, ::-2], block[:0], block[1, 1, 1, ...]):
         message = pb.Tensor()
         encode_tensor(array, message)
