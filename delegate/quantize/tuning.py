@@ -162,7 +162,8 @@ def tune(network: Network, recipe: Recipe, calibrated: Calibrated) -> Tuned:
         ranges = choose_ranges(own, seen, _CAUTION if "clipping" in steps else None)
         means: dict[Hashable, Array] = {}
         if "bias correction" in steps:
-            means = {key: each.values.mean(0) for key, each in seen.items()}
+            # A pool's padding is the lowest float, of which a float32 sum overflows.
+            means = {key: each.values.mean(0, np.float64) for key, each in seen.items()}
         trial = replace(recipe, ranges=ranges, means=means)
         return Tuned(own, trial, steps, calibrated.held_out.noise(quantize(own, trial)))
 

@@ -226,3 +226,11 @@ def test_a_fitted_file_takes_images_as_it_was_calibrated_on_them(scaling, tmp_pa
         for more in ({}, {"against": classifier()})
     ]
     assert scores[0].results[0].metric == pytest.approx(scores[1].results[0].metric, rel=0.01)
+
+
+def test_a_padded_max_pool_overflows_nothing():
+    g = OnnxGraph()
+    x = g.op("Relu", g.op("Conv", g.input("x", [1, 3, 8, 8]), floats(8, 3, 3, 3), pads=[1] * 4))
+    x = g.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    fitted = fit(g.build(g.op("Conv", x, floats(4, 8, 1, 1))), device(), SAMPLES)
+    assert (fitted.on_cpu, fitted.sqnr > 25) == ((), True)
