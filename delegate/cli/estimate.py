@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from delegate.cli.flags import AsJson, Flags, Html, ModelPath, with_flags
+from delegate.cli.flags import AsJson, Flags, Html, ModelPath, check_distinct, with_flags
 from delegate.cli.start import is_pattern
 from delegate.cli.units import seconds, size_in_bytes
 from delegate.errors import ConfigError
@@ -50,8 +50,7 @@ def estimate(
     names = device or [flags.device]
     flags.check_output(TRACE, trace, model, *names)
     flags.check_output(PAGE, html, model, *names)
-    if html and trace and html.resolve() == trace.resolve():
-        raise ConfigError("--html and --trace name the same file")
+    check_distinct(html=html, trace=trace)
     shapes, loaded, found = flags.input_shapes(), load_uncompiled(model), []
     is_family = len(names) > 1 or any(map(is_pattern, names))
     if trace and is_family:

@@ -18,6 +18,7 @@ from delegate.cli.flags import (
     ModelPath,
     Std,
     Truth,
+    check_distinct,
     with_flags,
 )
 from delegate.cli.workers import Jobs, Scheduler, workers
@@ -69,8 +70,7 @@ def fit(
     flags, inputs = replace(flags, device=device), (model, calibration, data, labels, truth)
     flags.check_output(TFLITE, output, *inputs)
     flags.check_output(PAGE, html, *inputs)
-    if html and html.resolve() == output.resolve():
-        raise ConfigError("--html and --output name the same file")
+    check_distinct(html=html, output=output)
     with flags.delegate() as npu, workers(jobs, scheduler) as executor:
         if npu is None:
             raise ConfigError("fit needs a device, and --device is cpu")

@@ -159,3 +159,11 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
     return wrapper
+
+
+def check_distinct(**outputs: Path | None) -> None:
+    """Refuses one file for two outputs. Each keyword is a flag's name."""
+    seen: dict[Path, str] = {}
+    for flag, path in outputs.items():
+        if path and (first := seen.setdefault(path.resolve(), flag)) != flag:
+            raise ConfigError(f"--{first} and --{flag} name the same file")

@@ -14,7 +14,7 @@ from delegate.data.images import ImageReader
 from delegate.data.stacks import Stack, stacks_in
 from delegate.data.truth import Classes, read_truth
 from delegate.errors import InputError
-from delegate.ir.tensors import Array, format_shape
+from delegate.ir.tensors import Array, dequantize_array, format_shape
 from delegate.session.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
 
@@ -257,6 +257,4 @@ def real_values(x: Array, info: TensorInfo) -> Array:
     """An output as the numbers that it stands for."""
     if (q := info.quantization) is None:
         return x.astype(np.float64)
-    shape = [-1 if axis == q.axis else 1 for axis in range(x.ndim)]
-    steps = x.astype(np.float64) - np.reshape(q.zero_points, shape)
-    return np.asarray(steps * np.reshape(q.scales, shape))
+    return dequantize_array(x, q, np.float64)

@@ -88,18 +88,20 @@ class ImageReader:
             raise ConfigError(f"--std {quoted(std)}: each value must be above 0")
         return reader
 
+    @property
+    def _given(self) -> PixelScaling | None:
+        return PixelScaling(self.mean or (0,), self.std or (1,)) if self.mean or self.std else None
+
     def check_used(self) -> None:
-        if (self.mean or self.std) and not self._said:
+        if self._given and not self._said:
             raise ConfigError("--mean and --std apply to images, and no input is one")
 
     def scaling_used(self, inputs: Sequence[TensorInfo]) -> PixelScaling | None:
         """What real values the images that were read have been given, if that is known."""
         if not self._said:
             return None
-        if self.mean or self.std:
-            return PixelScaling(self.mean or (0,), self.std or (1,))
         is_float = all(info.dtype.kind == "f" for info in inputs)
-        return inputs[0]._pixel_scaling or (_AROUND_ZERO if is_float else None)
+        return self._given or inputs[0]._pixel_scaling or (_AROUND_ZERO if is_float else None)
 
     def read(self, path: str, info: TensorInfo) -> Array:
         layout = _layout(path, info)
@@ -111,8 +113,8 @@ class ImageReader:
         return layout.arrange(values)
 
     def _scaled(self, pixels: Array, info: TensorInfo) -> tuple[Array, str]:
-        if self.mean or self.std:
-            return self._normalized(pixels, info, self.mean or (0,), self.std or (1,))
+        if given := self._given:
+            return self._normalized(pixels, info, *given)
         hint = " (--mean and --std change that)"
         if known := info._pixel_scaling:
             values, how = self._normalized(pixels, info, *known)

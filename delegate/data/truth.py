@@ -75,12 +75,12 @@ def read_truth(path: Path, folder: str, files: Sequence[str]) -> list[str]:
     except csv.Error as error:
         raise InputError(f"{shown}: it is not a table: {error}") from None
     rows = max(tables, key=lambda rows: sum(bool(meant(row)) for row in rows))
-    if not any(map(meant, rows)):
+    if (first := next((i for i, row in enumerate(rows) if meant(row)), None)) is None:
         raise InputError(
             f"{shown}: no row starts with a file of {printable(folder)}; write FILE,CLASS"
         )
     labels: dict[str, str] = {}
-    for row in rows[next(i for i, row in enumerate(rows) if meant(row)) :]:
+    for row in rows[first:]:
         if len(found := meant(row)) != 1:
             problem = f"fits {len(found)} files" if found else "is no file"
             raise InputError(f"{shown}: {quoted(row[0])} {problem} in {printable(folder)}")

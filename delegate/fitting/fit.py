@@ -130,9 +130,9 @@ def fit(
         work.quantize(
             samples and tracked(samples, "Calibrating", count, progress), io == "float", executor
         )
-    if max_drop is not None or min_sqnr is not None:
+    if has_budget := max_drop is not None or min_sqnr is not None:
         work.meet(max_drop, min_sqnr)
-    return work.report(planning, model, requires_full)
+    return work.report(planning, model, has_budget=has_budget, requires_full=requires_full)
 
 
 class _Labelled:
@@ -182,7 +182,6 @@ class _Fit:
         self._notes, self._failures = list[str](), list[str]()
         self._network = source.network
         self._top1 = labelled.top1(source.network) if labelled else None
-        self._has_budget = False
         self._tuned: Tuned | None = None
         self._held_out: HeldOut | None = None
 
@@ -220,7 +219,7 @@ class _Fit:
         self._network = quantize(self._tuned.network, self._tuned.recipe)
 
     def meet(self, max_drop: float | None, min_sqnr: float | None) -> None:
-        tuned, held_out, self._has_budget = self._tuned, self._held_out, True
+        tuned, held_out = self._tuned, self._held_out
         if min_sqnr is not None and not held_out:
             raise ConfigError("an SQNR is measured against a float model, on --calibration samples")
 
@@ -256,7 +255,9 @@ class _Fit:
             f"The budget cannot be met: {missed}." + f" Most is lost in {blamed}." * bool(worst)
         )
 
-    def report(self, planning: Planning, model: ModelSource, requires_full: bool) -> Fitted:
+    def report(
+        self, planning: Planning, model: ModelSource, *, has_budget: bool, requires_full: bool
+    ) -> Fitted:
         source, tuned = self._source, self._tuned
         content, rewrites = acceptance.rewritten(source.file(self._network), self._target)
         file = BytesIO(content)
@@ -272,7 +273,7 @@ class _Fit:
         )
         sqnr = self._held_out.noise(content).sqnr if self._held_out else None
         top1 = self._labelled.top1(content) if self._labelled else None
-        if not self._has_budget:
+        if not has_budget:
             self._judge(sqnr, top1)
         if requires_full and now.cpu_nodes:
             self._failures.append("Some nodes stay on the CPU, which --require-full forbids.")

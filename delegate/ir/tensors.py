@@ -235,6 +235,13 @@ def check_shape(shape: Shape, dtype: DType) -> None:
         )
 
 
+def dequantize_array(stored: Array, q: Quantization, precision: npt.DTypeLike) -> Array:
+    """The real values, with the scales and zero points held in that precision."""
+    along = [-1 if axis == q.axis else 1 for axis in range(stored.ndim)]
+    points, scales = (np.array(x, precision).reshape(along) for x in (q.zero_points, q.scales))
+    return np.asarray((stored - points) * scales, precision)
+
+
 def widened(dtype: DType) -> DType:
     """The ordinary type that holds every value of a small one."""
     if (name := type_name(dtype)) not in SMALL_TYPES:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from delegate.ir.tensors import Array, Operand, Quantization, TensorType
+from delegate.ir.tensors import Array, Operand, Quantization, TensorType, dequantize_array
 from delegate.quantize.ranges import quantization_for, stored_scale
 
 _LEAST_MULTIPLIER = 2.0**-28
@@ -23,10 +23,7 @@ def quantized(values: Array, kind: TensorType, name: str = "") -> Operand:
 
 
 def dequantized(x: Operand) -> Array:
-    q = x.quantization
-    along = [-1 if axis == q.axis else 1 for axis in range(x.rank)]
-    centred = x.value - np.reshape(np.array(q.zero_points, np.float32), along)
-    return np.asarray(centred * np.reshape(np.array(q.scales, np.float32), along), np.float32)
+    return dequantize_array(x.value, x.quantization, np.float32)
 
 
 def quantize_weights(

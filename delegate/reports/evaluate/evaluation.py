@@ -125,12 +125,13 @@ def evaluate(
             f" write {100 * min_accuracy:g}"
         )
     inputs, outputs = Planning(load_model(model), None, signature, input_shapes).interface()
-    scored, classes = scored_output(outputs) or (None, None)
+    scored = scored_output(outputs)
+    classes = scored[1] if scored else None
     if against is not None:
         theirs = Planning(load_model(against), None).interface()
         if (len(inputs), len(outputs)) != tuple(map(len, theirs)) or scored_output(
             theirs[1]
-        ) != scored_output(outputs):
+        ) != scored:
             raise ConfigError("the model and its original must have the same inputs and outputs")
         pairs = zip(inputs, theirs[0], strict=True)
         inputs = tuple(replace(b, _pixel_scaling=a._pixel_scaling) for a, b in pairs)
@@ -143,7 +144,7 @@ def evaluate(
         portable(against) if executor and against is not None else against,
         signature,
         input_shapes,
-        None if scored is None or classes is None else (scored, classes),
+        scored,
         metric is not None,
     )
     totals = list(map(_Totals, ["cpu", *names, *["original"] * (against is not None)]))
