@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate.data import arrays
+from delegate.data.feeds import adapted
 from delegate.data.folders import sample_files
 from delegate.data.images import ImageReader
 from delegate.data.stacks import Stack, stacks_in
 from delegate.data.truth import Classes, read_truth
 from delegate.errors import InputError
-from delegate.ir.tensors import Array, dequantize_array, format_shape
+from delegate.ir.tensors import Array, format_shape
 from delegate.session.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
 
@@ -194,67 +195,3 @@ class _Items:
 
     def __iter__(self) -> Iterator[object]:
         return (row.item() if row.size == 1 else row for row in self.stack)
-
-
-def adapted(
-    given: Mapping[str, Any], inputs: Sequence[TensorInfo], *, may_move_channels: bool = False
-) -> dict[str, Array]:
-    """A sample in the inputs' own shapes and types. It holds their values in their order."""
-    by_name = (
-        [given[info.name] for info in inputs]
-        if given.keys() == {i.name for i in inputs}
-        else given.values()
-    )
-    return {
-        info.name: _typed(_shaped(np.asarray(x), info, may_move_channels), info)
-        for info, x in zip(inputs, by_name, strict=True)
-    }
-
-
-def _fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
-    pairs = zip(shape, info.shape, strict=False)
-    return len(shape) == len(info.shape) and all(isinstance(b, str) or a == b for a, b in pairs)
-
-
-def _shaped(x: Array, info: TensorInfo, may_move_channels: bool) -> Array:
-    x = x[np.newaxis] if x.ndim + 1 == len(info.shape) else x
-    if _fits(x.shape, info):
-        return x
-    hint = ""
-    for source, target, where in ((1, -1, "last"), (-1, 1, "first")) if x.ndim > 2 else ():
-        if _fits((moved := np.moveaxis(x, source, target)).shape, info):
-            if may_move_channels:
-                return np.ascontiguousarray(moved)
-            hint = f"; the model has its channels {where}"
-    raise InputError(
-        f"input {quoted(info.name)} is {format_shape(info.shape)},"
-        f" but a sample is {format_shape(x.shape)}{hint}"
-    )
-
-
-def _typed(x: Array, info: TensorInfo) -> Array:
-    name = f"input {quoted(info.name)}"
-    if x.dtype.kind == "f":
-        if not np.isfinite(x).all():
-            raise InputError(f"{name} holds {'NaN' if np.isnan(x).any() else 'an infinity'}")
-        if info.dtype.kind == "f":
-            return x.astype(info.dtype, copy=False)
-        if (q := info.quantization) and q.axis is None:
-            limits, steps = np.iinfo(info.dtype), np.rint(x / np.float32(q.scale)) + q.zero_point
-            return np.asarray(steps.clip(limits.min, limits.max), info.dtype)
-    elif x.dtype.newbyteorder("=") == info.dtype:
-        return x.astype(info.dtype, copy=False)
-    floats = "float32 values, scaled as the model expects"
-    wanted = (
-        floats
-        if info.dtype.kind == "f"
-        else f"{info.dtype}{f', or {floats}' * bool(info.quantization)}"
-    )
-    raise InputError(f"{name} is {info.dtype}, but the samples are {x.dtype}; pass {wanted}")
-
-
-def real_values(x: Array, info: TensorInfo) -> Array:
-    """An output as the numbers that it stands for."""
-    if (q := info.quantization) is None:
-        return x.astype(np.float64)
-    return dequantize_array(x, q, np.float64)

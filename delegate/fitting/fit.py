@@ -19,9 +19,9 @@ from delegate.data.dataset import (
     Example,
     Preparation,
     Scaling,
-    adapted,
     image_reader,
 )
+from delegate.data.feeds import adapted
 from delegate.data.scoring import Noise
 from delegate.errors import ConfigError, InputError
 from delegate.exporting.flatten import EDGE

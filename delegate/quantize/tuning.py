@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from delegate.builder.network import Network
-from delegate.data.dataset import adapted, real_values
+from delegate.data.feeds import adapted, real_values
 from delegate.data.parallel import mapped
 from delegate.data.scoring import Noise
 from delegate.ir.tensors import Array

@@ -11,7 +11,7 @@ from PIL import Image
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, InputError, Session, evaluate, fit, reports
 from delegate.data.arrays import read_inputs
-from delegate.data.dataset import adapted, real_values
+from delegate.data.feeds import adapted, real_values
 from delegate.data.images import ImageReader
 from tests.support.litert import LiteRt
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime

@@ -5,7 +5,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session, fit
-from delegate.data.dataset import adapted
+from delegate.data.feeds import adapted
 from tests.support.data import data_file, model_file
 from tests.support.fitting import MODELS, samples_for
 from tests.support.litert import LiteRt

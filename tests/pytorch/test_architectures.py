@@ -18,7 +18,7 @@ from torch import nn
 from accelerator_server import SimulatedDevice
 from benchmarks.vela import compile_all
 from delegate import Delegate, Session, fit, reports
-from delegate.data.dataset import adapted
+from delegate.data.feeds import adapted
 from tests.support.data import ROOT, data_file
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from delegate.data.classes import best_classes
-from delegate.data.dataset import adapted, real_values
+from delegate.data.feeds import adapted, real_values
 from delegate.data.scoring import Noise
 from delegate.formats import ModelSource
 from delegate.ir.tensors import Array
