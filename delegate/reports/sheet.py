@@ -26,7 +26,7 @@ class Section:
     """The first has the columns' titles."""
     items: Sequence[str] = ()
     counts: Sequence[Sequence[int]] = ()
-    """A square matrix, with `labels` for its rows and columns."""
+    """A confusion matrix: a row for each true class in `labels`, and a column for each answer."""
     labels: Sequence[str] = ()
     curves: Curves | None = None
 
@@ -36,6 +36,8 @@ class Sheet:
     headline: str
     failures: Sequence[str]
     sections: Sequence[Section]
+    subject: Sequence[str] = ()
+    """What the report is about, for a page: lines such as "Model: net.onnx". See `source_name`."""
 
     def __str__(self) -> str:
         lines = [self.headline, *self.failures]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from delegate.files import PAGE, PathName
+from delegate.reports.html.confusion import worst_confusion
 from delegate.reports.html.rendering import render
 from delegate.reports.sheet import Curves, Sheet
 
@@ -13,9 +14,15 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 590, 20, 280
 
 def write_sheet(sheet: Sheet, path: PathName, inputs: Iterable[object] = ()) -> None:
     with PAGE.replacing(path, inputs) as draft:
-        draft.write_bytes(
-            render("sheet.html", ("theme.css", "sheet.css"), (), sheet=sheet, plotted=_plotted)
+        page = render(
+            "sheet.html",
+            ("theme.css", "sheet.css"),
+            (),
+            sheet=sheet,
+            plotted=_plotted,
+            worst_confusion=worst_confusion,
         )
+        draft.write_bytes(page)
 
 
 def _plotted(curves: Curves) -> dict[str, Any]:

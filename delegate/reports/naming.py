@@ -1,0 +1,29 @@
+"""Names a model or a data source on a page, which may be shared with other people."""
+
+import os
+from collections.abc import Sized
+from pathlib import Path
+
+from delegate.formats import pytorch
+from delegate.text import counted, printable, size
+
+
+def source_name(source: object) -> str:
+    """A path's last part, which shows none of the user's directories, or else what `source` is."""
+    if isinstance(source, str | os.PathLike):
+        return _last_part(os.fsdecode(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return f"{size(memoryview(source).nbytes)} in memory"
+    kind = printable(type(source).__name__)
+    if pytorch.is_live(source):
+        return f"{kind} (PyTorch)"
+    if isinstance(source, Sized):
+        return f"{counted(len(source), 'sample')} in memory ({kind})"
+    return f"samples from an iterable ({kind})"
+
+
+def _last_part(path: str) -> str:
+    """A folder's name ends in a slash."""
+    whole = os.path.abspath(path)  # noqa: PTH100 (resolves ".." and follows no link)
+    name = printable(Path(whole).name)
+    return f"{name}/" if os.path.isdir(whole) else name  # noqa: PTH112 (never raises)
