@@ -22,7 +22,7 @@ def u8(*shape):
 
 
 def i8(*shape):
-    return RNG.integers(-64, 64, shape, np.int8)
+    return RNG.integers(-128, 128, shape, np.int8)
 
 
 def i32(values):
@@ -199,7 +199,7 @@ CASES = [
     ),
     case(
         "GatherBlockQuantized",
-        (i8(6, 32) // 8).astype(ml_dtypes.int4),
+        (i8(6, 32) // 16).astype(ml_dtypes.int4),
         np.int64([[5, -1, 2]]),
         f(6, 2),
         block_size=16,
@@ -241,7 +241,7 @@ def four_bit_layers():
     )
     g = OnnxGraph()
     weights = g.op(
-        "DequantizeLinear", (i8(32, 5) // 8).astype(ml_dtypes.int4), f(2, 5), axis=0, block_size=16
+        "DequantizeLinear", (i8(32, 5) // 16).astype(ml_dtypes.int4), f(2, 5), axis=0, block_size=16
     )
     yield g.build(g.op("MatMul", g.input("x", [3, 32]), weights)), {"x": f(3, 32)}
 

@@ -11,12 +11,12 @@ from tests.support.data import model_file
 from tests.support.onnx_graphs import operations
 from tests.support.onnx_models import placements, runtime
 
-ULTRAFACE = model_file("onnx/derived_ultraface_slim_qdq_int8.onnx")
+ULTRAFACE = "onnx/derived_ultraface_slim_qdq_int8.onnx"
 
 
 @pytest.mark.parametrize("device", [None, "reference", "ethos-u55", "edgetpu"])
 def test_ultraface_has_its_convolutions_on_integers(device):
-    model = onnx.load(ULTRAFACE)
+    model = onnx.load(model_file(ULTRAFACE))
     quantized = [n.output[0] for n in model.graph.node if n.op_type == "QuantizeLinear"]
     model.graph.output.append(onnx.ValueInfoProto(name=quantized[8]))
     photo = Image.open(model_file("inputs/cat.bmp")).convert("RGB").resize((320, 240))

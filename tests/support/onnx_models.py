@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 
 from delegate import Session
+from delegate.formats.onnx.exact_products import with_exact_products
 from tests.support.litert import assert_all_close
 
 
@@ -23,11 +24,13 @@ def model_bytes(text, opset=18, **constants):
 
 
 def runtime(model):
-    """ONNX Runtime with its optimizations off, on a path or on bytes."""
+    """ONNX Runtime with its optimizations off and its integer sums exact, on a path or on bytes."""
+    parsed = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
+    content = with_exact_products(parsed).SerializeToString()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
 def agrees(model, delegate, *feeds, **options):

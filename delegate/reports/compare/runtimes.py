@@ -127,6 +127,8 @@ class Runtime:
     def _onnxruntime(self, cut: frozenset[int]) -> _Run:
         import onnx
 
+        from delegate.formats.onnx.exact_products import with_exact_products
+
         with needs_extra("onnxruntime", "comparing with ONNX Runtime"):
             import onnxruntime
 
@@ -150,6 +152,12 @@ class Runtime:
         del graph.input[:], graph.output[:], graph.value_info[:]
         graph.input.extend(inputs)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        # ONNX's own inference cannot tell the types that ONNX Runtime's ops write.
+        graph.value_info.extend(
+            declared(tensors[index])
+            for index in shown
+            if index not in cut and tensors[index].dtype in (np.int8, np.uint8)
+        )
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -157,7 +165,7 @@ class Runtime:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(self._path.parent))
         session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
+            with_exact_products(model).SerializeToString(), options, ["CPUExecutionProvider"]
         )
 
         def run(values: Values) -> Values:
