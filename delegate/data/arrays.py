@@ -1,46 +1,53 @@
 """Reads a run's inputs from .npy, .npz and image files, and writes its outputs."""
 
 import os
-import tokenize
-import warnings
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from delegate.data.images import ImageReader
+from delegate.data.stacks import Stack, is_numpy_file, stacks_in
 from delegate.errors import ConfigError, InputError
-from delegate.ir.tensors import MAX_TENSOR_BYTES, Array
+from delegate.ir.tensors import Array, DType, format_shape
 from delegate.session.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
 
-SUFFIXES = (".npy", ".npz")
-_MARKS = (b"\x93NUMPY", b"PK")
-_MAX_FILE_BYTES = 2 * MAX_TENSOR_BYTES
 _MAX_NAME_BYTES = 2**16 - 1 - len(".npy")
-DAMAGE = (
-    ValueError,
-    EOFError,
-    MemoryError,
-    OverflowError,
-    SyntaxError,
-    TypeError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
-)
+HeaderCheck = Callable[[tuple[int, ...], DType, TensorInfo], None]
+"""Raises an InputError if the input cannot take an array of this shape and type."""
+
+
+def _check_exactly(shape: tuple[int, ...], dtype: DType, info: TensorInfo) -> None:
+    dims = zip(shape, info.shape, strict=False)
+    has_shape = len(shape) == len(info.shape) and all(
+        isinstance(wanted, str) or found == wanted for found, wanted in dims
+    )
+    if has_shape and dtype.newbyteorder("=") == info.dtype:
+        return
+    problem = (
+        f"input {quoted(info.name)}: expected {info.dtype}{format_shape(info.shape)},"
+        f" but got {dtype}{format_shape(shape)}"
+    )
+    if info.quantization and dtype.kind == "f":
+        problem += f"; quantize it with {info.quantization}"
+    raise InputError(problem)
 
 
 def read_inputs(
-    entries: Sequence[str], inputs: Sequence[TensorInfo], images: ImageReader
+    entries: Sequence[str],
+    inputs: Sequence[TensorInfo],
+    images: ImageReader,
+    check: HeaderCheck = _check_exactly,
 ) -> dict[str, Array]:
-    """Each entry is `[NAME=]FILE`. What has no name goes to the other inputs, in order."""
+    """Each entry is `[NAME=]FILE`. What has no name goes to the other inputs, in order.
+
+    No array is read until `check` has passed the headers of all.
+    """
     infos = {info.name: info for info in inputs}
-    named: dict[str, Array | str] = {}
-    unnamed: list[Array | str] = []
+    named: dict[str, Stack | str] = {}
+    unnamed: list[Stack | str] = []
     for entry in entries:
         for name, content in _read_entry(entry, list(infos)):
             if name is None:
@@ -55,8 +62,15 @@ def read_inputs(
         raise InputError(f"expected {expected}, but got {len(named) + len(unnamed)}")
     named.update(zip(free, unnamed, strict=False))
     check_names(named, infos)
+    for name, content in named.items():
+        if isinstance(content, Stack):
+            content.check_readable(content.shape)
+            try:
+                check(content.shape, content.dtype, infos[name])
+            except InputError as error:
+                raise InputError(f"{printable(content.path)}: {error}") from None
     return {
-        name: images.read(content, infos[name]) if isinstance(content, str) else content
+        name: images.read(content, infos[name]) if isinstance(content, str) else content.read()
         for name, content in named.items()
     }
 
@@ -85,12 +99,15 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def _read_entry(entry: str, names: Sequence[str]) -> Iterator[tuple[str | None, Array | str]]:
+def _read_entry(entry: str, names: Sequence[str]) -> Iterator[tuple[str | None, Stack | str]]:
     """An image comes as its path, since how it is read depends on the input that gets it."""
     name, path = split_entry(entry, names)
-    if (arrays := _load(path)) is None:
+    if not is_numpy_file(path):
         yield name, path
-    elif name is None:
+        return
+    # The array of a .npy file is called as `np.savez` would call it.
+    arrays = {key or "arr_0": stack for key, stack in stacks_in(path).items()}
+    if name is None:
         for key, array in arrays.items():
             yield key if key in names or not key.startswith("arr_") else None, array
     elif name in arrays or len(arrays) == 1:
@@ -100,29 +117,3 @@ def _read_entry(entry: str, names: Sequence[str]) -> Iterator[tuple[str | None, 
             f"{printable(path)} holds no {quoted(name)}, but"
             f" {', '.join(map(quoted, arrays)) or 'nothing'}"
         )
-
-
-def _check_size(path: str, size: int) -> None:
-    if size > _MAX_FILE_BYTES:
-        raise InputError(f"{printable(path)}: it holds more than {_MAX_FILE_BYTES:,} bytes")
-
-
-def _load(path: str) -> dict[str, Array] | None:
-    """The arrays of a NumPy file. One without a name is called as `np.savez` would call it."""
-    try:
-        # NumPy reads a header as Python source, and passes on the warnings about a damaged one.
-        with Path(path).open("rb") as file, warnings.catch_warnings(action="ignore"):
-            _check_size(path, os.fstat(file.fileno()).st_size)
-            if not (path.lower().endswith(SUFFIXES) or file.peek().startswith(_MARKS)):
-                return None
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return {"arr_0": loaded}
-            _check_size(path, sum(member.file_size for member in loaded.zip.infolist()))
-            return {key: np.asarray(loaded[key]) for key in loaded.files}
-    except OSError as error:
-        raise InputError(f"{printable(path)}: cannot read it: {error.strerror or error}") from None
-    except DAMAGE:
-        raise InputError(
-            f"{printable(path)}: it is not a whole .npy or .npz file of numbers"
-        ) from None

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate.data import arrays
+from delegate.data.class_folders import folder_labels
 from delegate.data.feeds import adapted
 from delegate.data.folders import sample_files
 from delegate.data.images import ImageReader
-from delegate.data.stacks import Stack, stacks_in
-from delegate.data.truth import Classes, read_truth
+from delegate.data.stacks import SUFFIXES, Stack, stacks_in
+from delegate.data.truth import Classes
+from delegate.data.truth_table import read_truth
 from delegate.errors import InputError
-from delegate.ir.tensors import Array, format_shape
+from delegate.ir.tensors import Array, DType, format_shape
 from delegate.session.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
 
@@ -110,9 +112,7 @@ class Dataset:
 
     def check(self) -> None:
         """Reads every sample, where that is quick, so that a bad one is found before long work."""
-        if self.is_repeatable and all(
-            file.lower().endswith(arrays.SUFFIXES) for file in self._files
-        ):
+        if self.is_repeatable and all(file.lower().endswith(SUFFIXES) for file in self._files):
             for _ in self:
                 pass
 
@@ -131,9 +131,16 @@ class Dataset:
                 for row in zip(*self._stacks.values(), strict=True)
             )
         if self._files:
-            return (arrays.read_inputs([f], self._inputs, self._images) for f in self._files)
+            return (
+                arrays.read_inputs([file], self._inputs, self._images, self._check_header)
+                for file in self._files
+            )
         assert isinstance(self._data, Iterable)
         return iter(self._data)
+
+    def _check_header(self, shape: tuple[int, ...], dtype: DType, info: TensorInfo) -> None:
+        """Tries a stand-in for a sample, whose values are all one zero in memory."""
+        adapted({info.name: np.broadcast_to(np.zeros((), dtype), shape)}, [info])
 
     def _by_name(self, given: Any) -> Mapping[str, Any]:
         names = [info.name for info in self._inputs]
@@ -171,22 +178,21 @@ class Dataset:
             sizes = ", ".join(f"{quoted(name)} has {count:,}" for name, count in counts.items())
             raise InputError(f"{self.name}: its arrays must hold as many samples each, but {sizes}")
         self.count = max(counts.values(), default=0)
+        for info in self._inputs if self.count else ():
+            stack = self._stacks[info.name]
+            stack.check_readable(stack.shape[1:])
+            try:
+                self._check_header(stack.shape[1:], stack.dtype, info)
+            except InputError as error:
+                raise InputError(f"{self._name_of(0)}: {error}") from None
 
     def _open_folder(self, folder: str, truth: str | os.PathLike[str] | None) -> None:
         self._files = sample_files(folder)
-        self.count, places = (
-            len(self._files),
-            [Path(f).relative_to(folder).parts for f in self._files],
-        )
+        self.count = len(self._files)
         if truth:
-            self._labels = read_truth(Path(truth), folder, self._files)
-        elif all(len(parts) > 1 for parts in places):
-            self._labels = [parts[0] for parts in places]
-        elif self.classes and any(len(parts) > 1 for parts in places):
-            loose = next(parts[0] for parts in places if len(parts) == 1)
-            raise InputError(
-                f"{self.name}: {quoted(loose)} is in no class's folder, as the others are"
-            )
+            self._labels = read_truth(Path(truth), folder, self._files, self.classes)
+        else:
+            self._labels = folder_labels(folder, self._files, self.classes)
 
 
 @dataclass(frozen=True)

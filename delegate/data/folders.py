@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from delegate.data import arrays, images
+from delegate.data import arrays, images, stacks
 from delegate.errors import InputError
 from delegate.text import counted, printable
+
+SAMPLE_SUFFIXES = (*stacks.SUFFIXES, *images.SUFFIXES)
 
 
 def each_run(entries: Sequence[str], names: Sequence[str]) -> list[list[str]]:
@@ -36,7 +38,7 @@ def sample_files(folder: str) -> list[str]:
             raise InputError(f"{printable(parent)}: by a link, it is {printable(first)} again")
         folders[:] = [name for name in folders if not name.startswith(".")]
         for path in (Path(parent, name) for name in files if not name.startswith(".")):
-            if path.suffix.lower() in (*arrays.SUFFIXES, *images.SUFFIXES) and path.is_file():
+            if path.suffix.lower() in SAMPLE_SUFFIXES and path.is_file():
                 found.append(str(path))
             else:
                 others += 1

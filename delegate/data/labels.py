@@ -2,6 +2,10 @@
 
 The file is UTF-8, up to 16 MiB, with a name on each line. Lines may start with the class's number,
 as in `0 tench`, `0: tench` or `0,tench`. A `.json` file holds a list of names, or names by number.
+
+A table may have more columns. Its header says which holds the numbers (`id`, `index`) and which the
+names (`name`, `display_name`, `label`, `class`). Without a header, those are the first two.
+
 If the count is off by a background class, or the numbers start at 1, a warning says what was
 assumed. Any other mismatch is an error. Scores are dequantized, and no softmax is applied.
 """
@@ -16,11 +20,12 @@ import msgspec
 import numpy as np
 
 from delegate.data.classes import class_scores
+from delegate.data.label_table import is_name_heading, lines_of_table
+from delegate.data.tables import read_text
 from delegate.errors import InputError
 from delegate.ir.tensors import Array, Quantization, format_shape
 from delegate.text import counted, printable, quoted, table
 
-MAX_FILE_BYTES = 2**24
 _TOP = 5
 _NUMBERED = re.compile(r"""\{?\s*(["']?)(\d{1,9})\1(?:\s*[:,;=]|[.)]?\s)\s*(\S.*)""")
 _QUOTED = re.compile(r"""(["'])(.*)\1[,}]*""")
@@ -39,7 +44,9 @@ class Labels:
         shown = printable(str(path))
         text = read_text(path)
         try:
-            lines = _json_lines(text) if path.suffix.lower() == ".json" else text.splitlines()
+            lines = _json_lines(text) if path.suffix.lower() == ".json" else _text_lines(text)
+        except InputError as error:
+            raise InputError(f"{shown}: {error}") from None
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"{shown}: expected names, in a list or by number: {error}") from None
         if not any(stripped := [line.strip() for line in lines]):
@@ -85,28 +92,14 @@ class Labels:
         counts = f"{counted(len(names), 'label')} for {classes:,} classes"
         if len(names) == classes:
             return dict(enumerate(names)), None
+        if len(names) == classes + 1 and is_name_heading(names[0]):
+            return dict(enumerate(names[1:])), None
         if len(names) == classes + 1 and _BACKGROUND.fullmatch(names[0]):
             return dict(enumerate(names[1:])), f"{counts}, so {quoted(names[0])} is left out"
         if len(names) == classes - 1 and not _BACKGROUND.fullmatch(names[0]):
             guess = f"{counts}, so class 0 is taken to be a background class that it lacks"
             return dict(enumerate(["background", *names])), guess
         return None
-
-
-def read_text(path: Path) -> str:
-    shown = printable(str(path))
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{shown}: it holds more than {MAX_FILE_BYTES:,} bytes")
-        if "\0" not in (text := content.decode("utf-8-sig")):
-            return text
-    except OSError as error:
-        raise InputError(f"{shown}: cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError:
-        pass
-    raise InputError(f"{shown}: it is not UTF-8 text; save it as that")
 
 
 def top_classes(
@@ -123,6 +116,11 @@ def top_classes(
         best = np.argsort(-row, kind="stable")[:_TOP].tolist()
         rows += [(str(example), str(i), f"{row[i]:.4g}", names.get(i, "")) for i in best]
     return table(row[len(real) == 1 :] for row in rows)
+
+
+def _text_lines(text: str) -> list[str]:
+    lines = lines_of_table(text)
+    return text.splitlines() if lines is None else lines
 
 
 def _json_lines(text: str) -> list[str]:

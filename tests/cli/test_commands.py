@@ -130,7 +130,9 @@ def test_bad_input_is_status_2(cli, address, arguments, words):
 
 def read(entries, names):
     float32 = np.dtype(np.float32)
-    inputs = [TensorInfo(name=name, dtype=float32, shape=(2,), quantization=None) for name in names]
+    inputs = [
+        TensorInfo(name=name, dtype=float32, shape=(1, 2), quantization=None) for name in names
+    ]
     return arrays.read_inputs(entries, inputs, ImageReader())
 
 
