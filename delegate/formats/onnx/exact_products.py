@@ -25,7 +25,7 @@ from onnx import (
 )
 
 
-class _Factor(NamedTuple):
+class _Multiplicand(NamedTuple):
     """The positions, among a node's inputs, of an 8-bit tensor and of its zero point."""
 
     values: int
@@ -33,15 +33,15 @@ class _Factor(NamedTuple):
 
 
 _FACTORS = {
-    "ConvInteger": (_Factor(0, 2), _Factor(1, 3)),
-    "MatMulInteger": (_Factor(0, 2), _Factor(1, 3)),
-    "MatMulIntegerToFloat": (_Factor(0, 4), _Factor(1, 5)),
-    "QAttention": (_Factor(0, 6), _Factor(1, 7)),
-    "QGemm": (_Factor(0, 2), _Factor(3, 5)),
-    "QLinearConv": (_Factor(0, 2), _Factor(3, 5)),
-    "QLinearMatMul": (_Factor(0, 2), _Factor(3, 5)),
-    "DynamicQuantizeLSTM": (_Factor(1, 9), _Factor(2, 11)),
-    "DynamicQuantizeMatMul": (_Factor(1, 3),),
+    "ConvInteger": (_Multiplicand(0, 2), _Multiplicand(1, 3)),
+    "MatMulInteger": (_Multiplicand(0, 2), _Multiplicand(1, 3)),
+    "MatMulIntegerToFloat": (_Multiplicand(0, 4), _Multiplicand(1, 5)),
+    "QAttention": (_Multiplicand(0, 6), _Multiplicand(1, 7)),
+    "QGemm": (_Multiplicand(0, 2), _Multiplicand(3, 5)),
+    "QLinearConv": (_Multiplicand(0, 2), _Multiplicand(3, 5)),
+    "QLinearMatMul": (_Multiplicand(0, 2), _Multiplicand(3, 5)),
+    "DynamicQuantizeLSTM": (_Multiplicand(1, 9), _Multiplicand(2, 11)),
+    "DynamicQuantizeMatMul": (_Multiplicand(1, 3),),
 }
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 _SHIFT = 128
@@ -108,7 +108,7 @@ def _input(node: NodeProto, position: int) -> str:
     return node.input[position] if position < len(node.input) else ""
 
 
-def _factors_to_shift(node: NodeProto, types: Mapping[str, int]) -> list[_Factor]:
+def _factors_to_shift(node: NodeProto, types: Mapping[str, int]) -> list[_Multiplicand]:
     """The int8 operands, if the node multiplies them by uint8."""
     factors = _FACTORS[node.op_type]
     # Inference knows no op of ONNX Runtime's own, so a zero point may be all that has a type.
@@ -121,7 +121,7 @@ def _factors_to_shift(node: NodeProto, types: Mapping[str, int]) -> list[_Factor
     return signed if makes_uint8_itself or len(signed) < len(factors) else []
 
 
-def _make_unsigned(node: NodeProto, factor: _Factor) -> list[NodeProto]:
+def _make_unsigned(node: NodeProto, factor: _Multiplicand) -> list[NodeProto]:
     """Points the node at uint8 copies of the factor's inputs. Returns the nodes that make them."""
     added: list[NodeProto] = []
 
