@@ -227,10 +227,6 @@ def model_of(op, inputs, outputs, fed, attributes):
 def test_an_op_gives_what_onnx_runtime_gives(npu, op, inputs, outputs, fed, attributes):
     model, feeds = model_of(op, inputs, outputs, fed, attributes)
     got, wanted = list(Session(model, npu).run(feeds).values()), run_onnxruntime(model, feeds)
-    if op == "GroupQueryAttention":  # what lies past the shorter sequence's end means nothing
-        got[1:], wanted[1:] = (
-            [x[:, :, : inputs[5].min() + 1] for x in each[1:]] for each in (got, wanted)
-        )
     for a, b in zip(got, wanted, strict=True):
         np.testing.assert_allclose(a, b, 1e-4, 1 if b.dtype == np.uint8 else 1e-4, strict=True)
 
