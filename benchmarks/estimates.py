@@ -160,7 +160,10 @@ def judged(python, chip, npu):
     )
     rows = [(estimate(m, npu), *vela) for m, *vela in zip(models, fastest, smallest, strict=True)]
     cycles = [abs(e.estimated_cycles / v.cycles - 1) for e, v, _ in rows if not v.cpu_ops]
-    sram = [e.min_sram_bytes / s.sram_bytes - 1 for e, _, s in rows if s.sram_bytes]
+    # A cache has no least, and Vela fills it even when it compiles for size.
+    sram = [
+        (e.min_sram_bytes or e.sram_bytes) / s.sram_bytes - 1 for e, _, s in rows if s.sram_bytes
+    ]
     flash = [abs(e.flash_bytes / v.flash_bytes - 1) for e, v, _ in rows if v.flash_bytes]
     rng = np.random.default_rng(1)
     layers = [random_layer(op, rng) for op in FAMILIES * 3]

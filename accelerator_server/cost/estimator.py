@@ -92,16 +92,17 @@ def costs(
     chosen = smallest = SramLayout()
     if all(accepted):
         planner = SramPlanner(chip, flow)
-        chosen, smallest = planner.plan(sram), planner.plan(sram if chip.sram_cache_bytes else 0)
+        chosen = planner.plan(sram)
+        if not chip.sram_cache_bytes:  # a cache serves in any size, so it has no least
+            smallest = planner.plan(0)
     estimator = Estimator(chip, flow, chosen)
     found: list[Cost | None] = [None] * len(accepted)
     for position in compress(range(len(accepted)), accepted):
         cost = estimator.cost(position)
         least = round(smallest.shares.get(position, Share()).used_bytes)
-        if chip.sram_cache_bytes:  # a compiler fills a cache, whatever it is asked to spare
-            filled = (sram or math.inf) if chosen.overflows else cost.sram_bytes
-            least = int(min(filled, chip.sram_cache_bytes))
-            cost = replace(cost, sram_bytes=max(cost.sram_bytes, least))
+        if chip.sram_cache_bytes and chosen.overflows:  # a compiler then fills it
+            filled = min(sram or chip.sram_cache_bytes, chip.sram_cache_bytes)
+            cost = replace(cost, sram_bytes=max(cost.sram_bytes, filled))
         found[position] = replace(cost, min_sram_bytes=min(least, _MOST))
     return found
 

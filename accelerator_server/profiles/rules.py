@@ -63,7 +63,7 @@ class Limit:
             if self._passes(value, wanted):
                 continue
             if self.quantity.domain == "flag" and self.test == "in":
-                return f"{_state(words, value)}, and {device} needs {self}"
+                return f"{device} takes {use.op.name} only with {self}"
             found = f"{words} {_shown(value)}"
             if self.test in ("min", "max"):
                 side = "below" if self.test == "min" else "above"

@@ -11,11 +11,16 @@ if TYPE_CHECKING:
 
 
 def write_page(
-    path: Path, result: "Explanation | Comparison", model: str, npu: "Delegate | None", flags: Flags
+    path: Path,
+    result: "Explanation | Comparison",
+    model: str,
+    npu: "Delegate | None",
+    flags: Flags,
+    data_name: str = "",
 ) -> None:
     from delegate import reports
 
     shapes, cost = flags.input_shapes(), None
     if npu:
         cost = reports.estimate(model, npu, signature=flags.signature, input_shapes=shapes)
-    reports.write_html(result, path, estimate=cost)
+    reports.write_html(result, path, estimate=cost, data_name=data_name)

@@ -7,10 +7,11 @@ from delegate.reports.estimate.estimation import estimate
 from delegate.reports.estimate.family import Choice
 from delegate.reports.estimate.figures import Estimate, EstimatedNode, EstimatedPartition
 from delegate.reports.explain.explanation import explain
-from delegate.reports.explain.findings import Blocker, Explanation, Quantizing, SideBySide
+from delegate.reports.explain.findings import Advice, Blocker, Explanation, Quantizing, SideBySide
 from delegate.reports.html import write_html
 
 __all__ = [
+    "Advice",
     "Blocker",
     "Check",
     "Choice",

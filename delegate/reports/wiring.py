@@ -8,6 +8,7 @@ from delegate.host.control_flow import If, While
 from delegate.ir.graph import Graph, Node
 from delegate.ir.tensors import format_shape
 from delegate.passes.host_ops import callees_of
+from delegate.reports.naming import source_name
 from delegate.session.planning import Planning
 
 _ROLES: dict[type, tuple[str, ...]] = {
@@ -44,15 +45,19 @@ class Wiring:
     """It holds no weights, so a report can outlive its model."""
 
     model: str
+    title: str
+    """What a page calls the model."""
     graphs: tuple[WiredGraph, ...]
     """Those that can run."""
 
 
-def wiring(planning: Planning) -> Wiring:
+def wiring(planning: Planning, source: object = None) -> Wiring:
+    """`source` is the model as the user gave it."""
     model = planning.model
     ids = count(sum(len(graph.nodes) for graph in model.graphs))
     graphs = (_wired(planning, model.graphs[index], ids) for index in sorted(planning.inferences))
-    return Wiring(model.name, tuple(graphs))
+    title = source_name(model.name if source is None else source)
+    return Wiring(model.name, title, tuple(graphs))
 
 
 def _wired(planning: Planning, graph: Graph, ids: Iterator[int]) -> WiredGraph:

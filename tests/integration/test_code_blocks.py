@@ -38,6 +38,7 @@ NOT_RUN = {
 
 PUBLIC_FILES = {
     "conformer_float.tflite": "tflite",
+    "tflm_dtln_int8.tflite": "tflite",
     "mobilenet_v2_224_int8.tflite": "tflite",
     "cat.bmp": "inputs",
     "imagenet_labels.txt": "inputs",

@@ -7,8 +7,12 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.reports import check, estimate, explain
+from delegate.reports import Choice, check, estimate, explain
+from delegate.reports.estimate.estimation import estimate_planned
+from delegate.reports.source import load_uncompiled, target_of
+from delegate.session.planning import Planning
 from delegate.testing import ModelBuilder
+from delegate.text import duration
 from tests.support.data import tflite_path
 from tests.support.onnx_models import model_bytes
 
@@ -33,7 +37,8 @@ def on(chip, **options):
 def test_the_figures_follow_vela(chip, name, cycles, sram, flash):
     found = estimate(tflite_path(name), on(chip))
     assert found.estimated_cycles == pytest.approx(cycles, rel=0.25)
-    assert 0.95 * sram <= found.min_sram_bytes <= 1.15 * sram
+    is_cache = "u55" not in chip  # it has no least, and Vela fills it even for size
+    assert 0.95 * sram <= (found.sram_bytes if is_cache else found.min_sram_bytes) <= 1.15 * sram
     assert found.flash_bytes == pytest.approx(flash, rel=0.15)
     assert "Vela's estimate, not silicon" in str(found)
 
@@ -54,6 +59,33 @@ def test_a_cache_of_any_size_serves_and_a_small_one_is_slower():
     assert not small.unfit_nodes
     assert small.sram_bytes <= 4096
     assert small.estimated_cycles > estimate(path, npu).estimated_cycles
+
+
+def three_convolutions():
+    b = ModelBuilder()
+    x = b.input("x", [1, 32, 32, 16], **INT8)
+    for _ in range(3):
+        weights = b.constant(np.ones((16, 3, 3, 16)), **INT8)
+        x = b.op("CONV_2D", x, weights, None, padding="SAME", **INT8)
+    return b.build(x)
+
+
+@pytest.mark.parametrize("chip", ["ethos-u55", "ethos-u65", "ethos-u85"])
+def test_the_least_sram_is_where_the_curve_starts_whatever_the_limit(chip):
+    target = target_of(on(chip))
+    planning = Planning(load_uncompiled(three_convolutions()), target, None, None)
+    found = [
+        estimate_planned(planning, target, planning.schedules(), limit, sweep=True)
+        for limit in (None, 2048, 8192, 40_000, 2**20)
+    ]
+    (least,) = {each.min_sram_bytes for each in found}
+    for each in found:
+        curve = dict(each.sram_curve)
+        assert min(curve) == least or (least == 0 and "SRAM: any size" in str(each))
+        assert bool(each.unfit_nodes) == ((each.sram_limit or least) < least)
+        if each.sram_limit and not each.unfit_nodes:
+            assert curve[each.sram_limit] == each.total_seconds
+    assert (" any " in str(Choice(tuple(found)))) == (least == 0)
 
 
 def test_the_hosts_tensors_count_where_it_shares_the_sram():
@@ -91,6 +123,17 @@ def test_the_host_is_in_totals_budgets_and_advice():
     first, second = explain(model, npu).blockers
     assert first.gained_work < second.gained_work
     assert first.gained_cycles > second.gained_cycles
+
+
+def test_the_first_line_has_the_time_of_the_whole_run():
+    found = estimate(with_two_islands(), on("ethos-u55", exclude="FULLY_CONNECTED"))
+    assert found.summary().startswith(f"Estimate for ethos-u55: {duration(found.total_seconds)}")
+
+
+def test_a_latency_that_leaves_something_out_is_shown_as_a_lower_bound():
+    found = estimate(counting("LESS", None, 9, 1), on("ethos-u55"))
+    for text in (found.summary(), str(Choice((found,)))):
+        assert f"over {duration(found.total_seconds)}" in text
 
 
 def counting(comparison, start, limit, step):

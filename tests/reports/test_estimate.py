@@ -60,7 +60,7 @@ def test_rows_and_partitions_add_up(device):
     assert result.estimated_cycles == 2 * 1032 + 31
     assert result.estimated_seconds == pytest.approx(2095e-6)
     assert (result.memory_bytes, result.uncounted_nodes) == (160, (1,))
-    assert "Estimate for priced: 2,095 cycles, 2.10 ms at 1 MHz" in str(result)
+    assert "over 2.10 ms in all. The device's part is 2,095 cycles, 2.10 ms at 1 MHz" in str(result)
     assert "leaves out 1 node on the CPU" in str(result)
     assert json.loads(json.dumps(result.to_dict()))["format_version"] == 1
     mock.prepare.assert_not_called()

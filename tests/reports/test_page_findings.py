@@ -9,10 +9,13 @@ from playwright.sync_api import expect
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
 from delegate.reports import compare, estimate, explain
+from delegate.reports.explain.findings import share
 from delegate.testing import ModelBuilder
+from delegate.text import duration
 from tests.ops.cases.control import counting_loop
 from tests.reports.browser import box
 from tests.reports.planted import Planted
+from tests.reports.test_choosing_a_chip import with_two_islands
 from tests.reports.test_page import chain
 from tests.support.data import tflite_path
 
@@ -93,10 +96,20 @@ def test_nodes_fold_by_module(visit):
     page.select_option("#fold", index=1)
     assert [b.get_attribute("class") for b in page.locator(".box:not(.port)").all()] == [
         "box device",
-        "box cpu",
+        "box mixed",
         "box device",
     ]
-    page.click(".box.cpu")
+    mixed = page.locator(".box.mixed")
+    assert mixed.locator("text").all_text_contents() == [
+        "Module",
+        "",
+        "net/block1",
+        "3 device, 1 cpu",
+        "",
+    ]
+    on_device, on_cpu = (mixed.locator(f".share.{p}").bounding_box() for p in ("device", "cpu"))
+    assert on_device["width"] > 2 * on_cpu["width"] > 0
+    mixed.click()
     expect(page.locator("#card")).to_contain_text(re.compile("net/block1.*3 device, 1 cpu"))
     page.click("text=Open this module")
     assert rows(page) == [4, 5, 6, 7]
@@ -118,6 +131,48 @@ def test_a_long_list_goes_on(visit):
     page.fill("#search", "layer")
     page.click("#results .more")
     expect(page.locator("#results .row")).to_have_count(301)  # and the output
+
+
+def double_click(page, element):
+    area = element.bounding_box()
+    page.mouse.dblclick(area["x"] + 20, area["y"] + area["height"] / 2)
+
+
+def test_a_click_leaves_a_long_list_still_and_a_double_click_opens_the_same_node(visit):
+    page = visit(explain(chain(f"layer{i}" for i in range(100)), None))
+    page.fill("#search", "layer")
+    row = page.locator('#results .row[data-id="9"]')
+    before = row.bounding_box()
+    double_click(page, row)
+    assert page.text_content("#card h2") == "#9 NEG"
+    assert row.bounding_box() == before
+    double_click(page, page.locator('#card .row[data-id="10"]'))  # the next card has a link there
+    assert page.text_content("#card h2") == "#10 NEG"
+    page.mouse.move(0, 0)
+    for _ in range(20):
+        page.press("#search", "Enter")
+    expect(page.locator("#results [aria-current]")).to_be_in_viewport(ratio=0.9)
+
+
+def test_the_time_of_a_run_has_the_hosts_part(visit):
+    model, npu = with_two_islands(), on("ethos-u55", exclude="FULLY_CONNECTED")
+    cost = estimate(model, npu)
+    page = visit(explain(model, npu), estimate=cost)
+    total, on_device = duration(cost.total_seconds), duration(cost.estimated_seconds)
+    assert f"run: {total}, with {on_device} on the device" in page.inner_text("#findings")
+    box(page, cost.nodes[0].id).click()
+    part = share(cost.nodes[0].estimated_cycles, cost.total_cycles)
+    expect(page.locator("#card")).to_contain_text(f"{part} of the run's")
+
+
+def test_a_page_names_its_model_and_data_and_none_of_their_directories(visit, tmp_path):
+    (path := tmp_path / "my net.tflite").write_bytes(chain("ab", "RELU"))
+    page = visit(explain(path, on("ethos-u55")))
+    assert str(tmp_path) not in page.content()
+    expect(page.locator("#advice")).to_contain_text("delegate fit 'my net.tflite' --device")
+    page = visit(compare(path, on()), data_name="photos/")
+    assert page.title() == "my net.tflite on reference, with photos/"
+    expect(page.locator("#subject")).to_have_text("Data: photos/")
 
 
 def test_the_tolerance_is_for_the_own_error_and_is_plotted(visit):

@@ -9,6 +9,7 @@ import pytest
 from delegate.reports.html.sheets import write_sheet
 from delegate.reports.naming import source_name
 from delegate.reports.sheet import Section, Sheet
+from tests.reports.test_choosing_a_chip import three_convolutions
 
 
 def written(sheet, folder):
@@ -50,3 +51,19 @@ def test_the_worst_confusion_is_marked_and_said(tmp_path, counts, marked, said):
     page = written(confusion(counts), tmp_path)
     assert re.findall(r'worst"><strong>(\d+)', page) == marked
     assert said in page
+
+
+@pytest.mark.slow
+def test_the_page_of_chips_names_the_model_and_draws_no_two_chips_alike(browser, cli, tmp_path):
+    (model := tmp_path / "net.tflite").write_bytes(three_convolutions())
+    path = tmp_path / "chips.html"
+    assert cli("estimate --device ethos-u* --html", path, model)[0] == 0
+    page = browser.new_page(offline=True)
+    page.goto(path.as_uri())
+    series = page.locator("svg").last.locator(".series")
+    colours = series.evaluate_all("all => all.map(each => getComputedStyle(each).color)")
+    assert len(colours) == len(set(colours)) == 11
+    markers = series.locator(".key").evaluate_all("all => all.map(key => key.getAttribute('d'))")
+    assert len({marker.partition("m")[2] for marker in markers}) == 5
+    assert page.title().startswith("Model: net.tflite")
+    assert str(tmp_path) not in page.content()

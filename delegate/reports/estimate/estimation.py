@@ -32,6 +32,7 @@ from delegate.reports.estimate.figures import (
 )
 from delegate.reports.estimate.host import host_cycles, host_sram
 from delegate.reports.estimate.loops import run_counts
+from delegate.reports.naming import source_name
 from delegate.reports.source import load_uncompiled
 from delegate.runtime.storage import footprint
 from delegate.session.delegate import Delegate
@@ -42,6 +43,9 @@ from delegate.text import counted, printable, quoted
 _OFF_DEVICE = {"cpu": "on the CPU", "host": "on the host", "unsupported": "with no kernel"}
 _FUSED_AWAY = ("DequantizeLinear", "QuantizeLinear")
 """Fused with the op between them, these only state its scales, and the cost is that op's."""
+_CURVE_POINTS = 6
+_SMALLEST_CACHE = 1 / 16
+"""Where any size serves, the curve starts at this share of the SRAM at which it is fastest."""
 
 
 def estimate(
@@ -64,7 +68,8 @@ def estimate(
         raise ConfigError(f"estimate needs a Delegate, not a {type(delegate).__name__}")
     target = delegate._link.target
     planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
-    return estimate_planned(planning, target, planning.schedules(), sram)
+    result = estimate_planned(planning, target, planning.schedules(), sram)
+    return replace(result, model=source_name(model))
 
 
 def estimate_planned(
@@ -75,18 +80,30 @@ def estimate_planned(
     *,
     sweep: bool = False,
 ) -> Estimate:
+    model = source_name(planning.model.name)
     if target is None:
-        return Estimate(device="cpu", notes=("only a device has cost figures",))
+        return Estimate(device="cpu", model=model, notes=("only a device has cost figures",))
     estimation = _Estimation(planning, target, schedules)
-    result = estimation.within(sram)
-    if not (sweep and result.min_sram_bytes and result.sram_bytes):
-        return result
-    # A cache serves in any size, and then the least is all that it uses.
-    least, most = result.min_sram_bytes, result.sram_bytes
-    limits = np.unique(np.geomspace(least if least < most else most / 8, most, 6).round() + 1)
-    points = ((int(n), estimation.within(int(n))) for n in limits)
-    curve = tuple((n, e.total_seconds or 0) for n, e in points if not e.unfit_nodes)
-    return replace(result, sram_curve=curve)
+    result = replace(estimation.within(sram), model=model)
+    if sweep and result.sram_bytes:
+        return replace(result, sram_curve=_sram_curve(estimation, result))
+    return result
+
+
+def _sram_curve(estimation: "_Estimation", result: Estimate) -> tuple[tuple[int, float], ...]:
+    """From the least SRAM to that at which the model is fastest, and at the limit if it fits."""
+    unlimited = estimation.within(None) if result.sram_limit else result
+    fastest = (unlimited.sram_bytes or 0) + 1  # the figure is rounded, and may be a little short
+    least = unlimited.min_sram_bytes or math.ceil(fastest * _SMALLEST_CACHE)
+    sizes = {round(size) for size in np.geomspace(least, fastest, _CURVE_POINTS)}
+    estimates = {size: estimation.within(size) for size in sizes}
+    if result.sram_limit:
+        estimates[result.sram_limit] = result
+    return tuple(
+        (size, each.total_seconds or 0)
+        for size, each in sorted(estimates.items())
+        if not each.unfit_nodes
+    )
 
 
 class _Estimation:

@@ -1,5 +1,6 @@
 """The estimates of one model on several chips, and the smallest chip that serves."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,19 @@ from delegate.reports.estimate.figures import FORMAT_VERSION, Estimate
 from delegate.reports.html.sheets import write_sheet
 from delegate.reports.sheet import Curves, Section, Sheet
 from delegate.text import duration, listed, size
+
+_Series = dict[str, list[tuple[float, float, str]]]
+_TITLES = (
+    "Device",
+    "Delegated",
+    "Clock",
+    "Latency",
+    "On the host",
+    "Least SRAM",
+    "SRAM",
+    "Flash",
+    "",
+)
 
 
 @dataclass(frozen=True)
@@ -57,79 +71,85 @@ class Choice:
         return [*([] if self.max_latency is None else [duration(self.max_latency)]), *sorted(sram)]
 
     def _sheet(self) -> Sheet:
-        best, limits = self.smallest, self._limits()
-        headline = "Estimates for one run."
-        if limits:
-            within = listed(limits, "and")
-            headline = (
-                f"{best.device} is the smallest chip within {within}."
-                if best
-                else f"No chip is within {within}."
-            )
-        titles = (
-            "Device",
-            "Delegated",
-            "Clock",
-            "Latency",
-            "On the host",
-            "Least SRAM",
-            "SRAM",
-            "Flash",
-            "",
-        )
-        rows = [titles, *(self._row(each, bool(limits), each is best) for each in self.estimates)]
         costed = [each for each in self.estimates if each.total_seconds]
-        notes = dict.fromkeys(each.caveat() for each in costed)
-        notes |= dict.fromkeys(f"The host is {e.host}." for e in costed if e.host_cycles)
-        notes |= dict.fromkeys(each.summary() for each in self.estimates if each not in costed)
-        notes |= dict.fromkeys(f"Left out: {hole}." for each in costed for hole in each.holes)
-        if not costed:
-            notes["`delegate explain` says what keeps the model off a chip, such as floats."] = None
-        by_macs: dict[str, list[tuple[float, float, str]]] = {}
-        by_sram = {}
-        for each in costed:
-            label, latency = (
-                f"{each.device}: {duration(each.total_seconds or 0)}",
-                1e3 * (each.total_seconds or 0),
-            )
-            if each.macs_per_cycle:
-                family = each.device.removesuffix(f"-{each.macs_per_cycle:g}")
-                by_macs.setdefault(family, []).append((each.macs_per_cycle, latency, label))
-            points = [
-                (n / 1024, 1e3 * t, f"{each.device}: {duration(t)} in {size(n)}")
-                for n, t in each.sram_curve
-                if n and t
-            ]
-            if points:
-                by_sram[each.device] = points
-        plots = [
-            Section(f"Latency against {name}", curves=Curves(axis, "Latency, ms", series))
-            for name, axis, series in (
-                ("MACs", "MACs per cycle", by_macs),
-                ("SRAM", "SRAM, KiB", by_sram),
-            )
-            if series
+        sections = [
+            Section(rows=[_TITLES, *map(self._row, self.estimates)]),
+            Section("Notes", items=list(dict.fromkeys(self._notes(costed)))),
+            _plot("Latency against MACs", "MACs per cycle", _by_macs(costed)),
+            _plot("Latency against SRAM", "SRAM, KiB", _by_sram(costed)),
         ]
-        return Sheet(
-            headline, (), [Section(rows=rows), Section("Notes", items=list(notes)), *plots]
-        )
+        models = dict.fromkeys(f"Model: {each.model}" for each in self.estimates if each.model)
+        return Sheet(self._headline(), (), sections, subject=list(models))
 
-    def _row(self, each: Estimate, is_judged: bool, is_best: bool) -> tuple[str, ...]:
+    def _headline(self) -> str:
+        if not (limits := self._limits()):
+            return "Estimates for one run."
+        within = listed(limits, "and")
+        if best := self.smallest:
+            return f"{best.device} is the smallest chip within {within}."
+        return f"No chip is within {within}."
+
+    def _notes(self, costed: Sequence[Estimate]) -> Iterator[str]:
+        yield from (each.caveat() for each in costed)
+        yield from (f"The host is {each.host}." for each in costed if each.host_cycles)
+        if any(map(_takes_any_sram, costed)):
+            yield 'Where the least SRAM is "any", SRAM is a cache: less of it only costs time.'
+        yield from (each.summary() for each in self.estimates if each not in costed)
+        yield from (f"Left out: {hole}." for each in costed for hole in each.holes)
+        if not costed:
+            yield "`delegate explain` says what keeps the model off a chip, such as floats."
+
+    def _row(self, each: Estimate) -> tuple[str, ...]:
         if each.total_seconds is None or each.clock_hz is None:
             return each.device, *["-"] * 7, ""
-        verdict = "smallest that serves" if is_best else "serves"
-        if not self.serves(each):
-            verdict = (
-                "does not fit" if each.unfit_nodes else "not known" if each.holes else "too slow"
-            )
+        uses_host = each.uncounted_nodes and each.host
         return (
             each.device,
             f"{each.device_share:.1%}",
             f"{each.clock_hz / 1e6:,g} MHz",
-            duration(each.total_seconds),
-            duration((each.host_cycles or 0) / each.clock_hz)
-            if each.uncounted_nodes and each.host
-            else "-",
-            *(size(n or 0) for n in (each.min_sram_bytes, each.sram_bytes, each.flash_bytes)),
-            verdict * is_judged,
+            each.latency(),
+            duration((each.host_cycles or 0) / each.clock_hz) if uses_host else "-",
+            "any" if _takes_any_sram(each) else size(each.min_sram_bytes or 0),
+            size(each.sram_bytes or 0),
+            size(each.flash_bytes or 0),
+            self._verdict(each) if self._limits() else "",
         )
+
+    def _verdict(self, each: Estimate) -> str:
+        if self.serves(each):
+            return "smallest that serves" if each is self.smallest else "serves"
+        if each.unfit_nodes:
+            return "does not fit"
+        return "not known" if each.holes else "too slow"
+
+
+def _takes_any_sram(each: Estimate) -> bool:
+    return bool(each.sram_bytes and not each.min_sram_bytes)
+
+
+def _plot(title: str, x_title: str, series: _Series) -> Section:
+    return Section(title, curves=Curves(x_title, "Latency, ms", series) if series else None)
+
+
+def _by_macs(costed: Sequence[Estimate]) -> _Series:
+    """A line for each family."""
+    series: _Series = {}
+    for each in costed:
+        if each.macs_per_cycle and each.total_seconds:
+            family = each.device.removesuffix(f"-{each.macs_per_cycle:g}")
+            label = f"{each.device}: {each.latency()}"
+            point = (each.macs_per_cycle, 1e3 * each.total_seconds, label)
+            series.setdefault(family, []).append(point)
+    return {family: sorted(points) for family, points in series.items()}
+
+
+def _by_sram(costed: Sequence[Estimate]) -> _Series:
+    """A line for each chip."""
+    return {
+        each.device: [
+            (sram / 1024, 1e3 * seconds, f"{each.device}: {duration(seconds)} in {size(sram)}")
+            for sram, seconds in each.sram_curve
+        ]
+        for each in costed
+        if each.sram_curve
+    }

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -14,6 +14,7 @@ from delegate.ir.scopes import short_name
 from delegate.text import counted, duration, printable, size, table
 
 FORMAT_VERSION = 1
+_MOST_UNFIT = 20
 
 Bound = Literal["compute", "memory"]
 
@@ -80,13 +81,15 @@ class Estimate:
     """
 
     device: str
+    model: str = field(default="", compare=False)
+    """The name of its file, without the directories."""
     estimated_cycles: int | None = None
     estimated_seconds: float | None = None
     clock_hz: float | None = None
     macs: int | None = None
     memory_bytes: int | None = None
     min_sram_bytes: int | None = None
-    """The SRAM that it takes when compiled for size."""
+    """The least SRAM in which it runs, whatever the limit. 0 for a cache, where any size serves."""
     sram_bytes: int | None = None
     """The SRAM that these cycles take. Without a limit, that at which it is fastest."""
     flash_bytes: int | None = None
@@ -123,11 +126,21 @@ class Estimate:
         device = printable(self.device)
         if self.estimated_seconds is None or self.clock_hz is None:
             return f"{device} has no estimate: {'; '.join(self.notes)}"
-        return (
-            f"Estimate for {device}: {self.estimated_cycles:,} cycles,"
-            f" {duration(self.estimated_seconds)} at {self.clock_hz / 1e6:,g} MHz,"
-            f" {self.macs:,} MACs, {self.memory_bytes:,} bytes moved"
+        cycles = self.estimated_cycles or 0
+        on_device = (
+            f"{cycles:,} cycles, {duration(self.estimated_seconds)} at"
+            f" {self.clock_hz / 1e6:,g} MHz, {self.macs:,} MACs, {self.memory_bytes:,} bytes moved"
         )
+        if not (self.host_cycles or self.holes):
+            return f"Estimate for {device}: {on_device}"
+        return f"Estimate for {device}: {self.latency()} in all. The device's part is {on_device}"
+
+    def latency(self) -> str:
+        """The time of a run in words, for the device and its host together."""
+        if self.total_seconds is None:
+            return "not known"
+        total = duration(self.total_seconds)
+        return f"over {total}" if self.holes else total
 
     def __str__(self) -> str:
         if self.estimated_cycles is None:
@@ -155,14 +168,14 @@ class Estimate:
                 f" roughly {self.total_cycles:,} cycles, {duration(self.total_seconds or 0)}"
             )
         if self.sram_bytes:
+            least = f"{size(self.min_sram_bytes)} at least" if self.min_sram_bytes else "any size"
             which = "within the limit" if self.sram_limit else "to be fastest"
             used = "" if self.unfit_nodes else f", {size(self.sram_bytes)} {which}"
-            least, flash = size(self.min_sram_bytes or 0), size(self.flash_bytes or 0)
-            yield f"SRAM: {least} at least{used}. Flash: {flash}"
+            yield f"SRAM: {least}{used}. Flash: {size(self.flash_bytes or 0)}"
         if self.unfit_nodes:
-            ids = ", ".join(map(str, self.unfit_nodes[:20])) + ", ..." * (
-                len(self.unfit_nodes) > 20
-            )
+            ids = ", ".join(map(str, self.unfit_nodes[:_MOST_UNFIT]))
+            if len(self.unfit_nodes) > _MOST_UNFIT:
+                ids += ", ..."
             yield f"It does not fit in {size(self.sram_limit or 0)}. These nodes need more: {ids}"
         for loop in self.loops:
             trips = (

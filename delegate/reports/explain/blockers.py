@@ -40,6 +40,7 @@ from delegate.reports.explain.causes import (
     without_context,
 )
 from delegate.reports.explain.findings import Blocker
+from delegate.reports.explain.remedies import advice_on
 
 _MOST_BLOCKERS = 5
 _SHORTLIST = 8
@@ -204,20 +205,33 @@ def rank(
     replanned = waivable[: _NODES_TO_REPLAN // size]
     gains.update({fix: _sum([graph.plan_again(fix) for graph in graphs]) for fix in replanned})
     examples = {cause: r for graph in reversed(graphs) for cause, r in graph.examples.items()}
-    return tuple(
-        Blocker(
-            reasons=tuple(
-                real_reasons([Reason(c[0], without_context(examples[c])) for c in sorted(fix)])
-            ),
+    partitions = sum(len(schedule.partitions) for schedule in schedules)
+
+    def blocker(fix: Fix) -> Blocker:
+        reasons = real_reasons([Reason(c[0], without_context(examples[c])) for c in sorted(fix)])
+        return Blocker(
+            reasons=tuple(reasons),
+            advice=advice_on(reasons, _holders(graphs, fix)),
             nodes=tuple(sorted(node_id for graph in graphs for node_id in graph.freed(fix))),
             gained_work=gains[fix].work,
             gained_nodes=gains[fix].nodes,
             gained_cycles=None if crossing is None else _saved(gains[fix], crossing),
-            partitions_after=sum(len(s.partitions) for s in schedules) + gains[fix].partitions,
+            partitions_after=partitions + gains[fix].partitions,
             replanned=fix in replanned,
         )
-        for fix in _best(gains, _MOST_BLOCKERS, crossing)
-    )
+
+    return tuple(map(blocker, _best(gains, _MOST_BLOCKERS, crossing)))
+
+
+def _holders(graphs: Sequence[_BlockedGraph], fix: Fix) -> dict[Cause, set[int]]:
+    """Of the nodes that a fix frees, those that have each of its causes."""
+    holders: dict[Cause, set[int]] = {cause: set() for cause in fix}
+    for graph in graphs:
+        for way, nodes in graph.ways.items():
+            if way <= fix:
+                for cause in way:
+                    holders[cause] |= nodes
+    return holders
 
 
 def _candidates(graphs: Sequence[_BlockedGraph], work: Mapping[int, int], most: int) -> list[Fix]:

@@ -53,7 +53,7 @@ def explain(
         reason_groups=_grouped(later.reasons if later else reasons, work),
         blockers=blockers,
         quantizing=later.quantizing if later else None,
-        _wiring=wiring(planning),
+        _wiring=wiring(planning, model),
     )
 
 

@@ -38,10 +38,22 @@ class ReasonGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Advice:
+    """What to do about one reason."""
+
+    message: str
+    nodes: tuple[int, ...]
+    """Those that have the reason."""
+    action: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Blocker:
     """What removing a reason would gain, or several that hold back the same nodes."""
 
     reasons: tuple[Reason, ...]
+    advice: tuple[Advice, ...] = ()
+    """One for each reason."""
     nodes: tuple[int, ...]
     """Those that nothing else would hold back, but for limits on partitions."""
     gained_work: int
@@ -186,7 +198,7 @@ class Explanation:
     def _module_rows(self) -> Iterator[Sequence[str]]:
         yield "Module", "Nodes", "Work", "Off the device"
         for each in self.modules():
-            off = self._named(each.off_device) if each.off_device else ""
+            off = named_nodes(self.plan, each.off_device) if each.off_device else ""
             yield each.module or "(top)", f"{len(each.nodes):,}", share(each.work, self.work), off
 
     def text(self, *, every_node: bool = False, by_module: bool = False) -> str:
@@ -205,7 +217,7 @@ class Explanation:
         if every_node or (len(plan.nodes) <= _SMALL_MODEL and not self.quantizing):
             return "\n".join([*lines, *plan.details()])
         if inexact := [node.id for node in plan.nodes if not node.exact]:
-            lines += ["", f"Not exact: {self._named(inexact)}"]
+            lines += ["", f"Not exact: {named_nodes(self.plan, inexact)}"]
         return "\n".join([*lines, "", "--all lists every node, and --node ID follows one."])
 
     def __str__(self) -> str:
@@ -214,18 +226,6 @@ class Explanation:
     def _counts(self) -> tuple[int, int]:
         counts = Counter(node.placement for node in self.plan.nodes)
         return counts["device"], counts["device"] + counts["cpu"] + counts["unsupported"]
-
-    def _named(self, ids: Sequence[int]) -> str:
-        """Such as: 3 TANH, 1 ADD (nodes 2, 5, 7, ...)."""
-        ops = Counter(self.plan.nodes[i].op for i in ids).most_common()
-        kinds = _some([f"{count:,} {_short(op, 32)}" for op, count in ops])
-        places = {
-            written_in(n.module, n.source).strip(): None
-            for n in map(self.plan.nodes.__getitem__, ids)
-            if n.source
-        }
-        where = f" {_some(list(places))}" * bool(places)
-        return f"{kinds} (node{'s' * (len(ids) > 1)} {_some(list(map(str, ids)))}){where}"
 
     def _group_lines(self) -> Iterator[str]:
         if self.reason_groups:
@@ -237,30 +237,35 @@ class Explanation:
             )
         for group in self.reason_groups[:_MOST_GROUPS]:
             yield f"  {_short(group.message)}{' (and the like)' * group.varies}"
-            yield f"      {share(group.work, self.work)} of the work: {self._named(group.nodes)}"
+            nodes = named_nodes(self.plan, group.nodes)
+            yield f"      {share(group.work, self.work)} of the work: {nodes}"
         if rest := self.reason_groups[_MOST_GROUPS:]:
-            nodes = {node_id for group in rest for node_id in group.nodes}
-            yield f"  and {counted(len(rest), 'more reason')}, for {counted(len(nodes), 'node')}"
+            ids = {node_id for group in rest for node_id in group.nodes}
+            yield f"  and {counted(len(rest), 'more reason')}, for {counted(len(ids), 'node')}"
 
     def _blocker_lines(self) -> Iterator[str]:
         if self.blockers:
             yield from ("", "Then fix this:" if self.quantizing else "Fix this first:")
         for number, blocker in enumerate(self.blockers, 1):
-            first, *others = blocker.reasons
-            yield f"  {number}. {_short(first.message)}"
-            if others:
-                more = f" (and {len(others) - 1} more)" * (len(others) > 1)
-                yield f"     together with: {_short(others[0].message)}{more}"
-            yield (
-                f"      gains {share(blocker.gained_work, self.work)} of the work,"
-                f" {blocker.gained_nodes:+,} node{'s' * (abs(blocker.gained_nodes) != 1)},"
-                f" partitions {len(self.plan.partitions):,} -> {blocker.partitions_after:,}"
-                + (
-                    f", about {blocker.gained_cycles:,} cycles"
-                    if (blocker.gained_cycles or 0) > 0
-                    else ""
-                )
-            )
+            lead = f"  {number}."
+            for advice in blocker.advice[:_MOST_NAMED]:
+                yield f"{lead} {_short(advice.message)}"
+                yield f"      {what_to_do(self.plan, advice)}"
+                lead = "     together with:"
+            if rest := blocker.advice[_MOST_NAMED:]:
+                yield f"     and {counted(len(rest), 'more reason')}; --json has all"
+            yield f"      {self._gain(blocker)}"
+
+    def _gain(self, blocker: Blocker) -> str:
+        nodes = "node" if abs(blocker.gained_nodes) == 1 else "nodes"
+        gain = (
+            f"gains {share(blocker.gained_work, self.work)} of the work,"
+            f" {blocker.gained_nodes:+,} {nodes},"
+            f" partitions {len(self.plan.partitions):,} -> {blocker.partitions_after:,}"
+        )
+        if (blocker.gained_cycles or 0) > 0:
+            gain += f", about {blocker.gained_cycles:,} cycles"
+        return gain
 
 
 @dataclass(frozen=True)
@@ -298,14 +303,32 @@ class SideBySide:
                 lines.append(f"  {printable(each.plan.device)}: {each.quantizing}")
                 continue
             best = each.blockers[0]
-            first, *others = best.reasons
-            what = _short(first.message) + f" (and {len(others)} more)" * bool(others)
+            first, *others = best.advice
+            what = _short(first.message)
+            if others:
+                what += f" (and {len(others)} more)"
             gain = share(best.gained_work, each.work)
             lines.append(f"  {printable(each.plan.device)}, to gain {gain} of the work: {what}")
+            lines.append(f"      {what_to_do(each.plan, first)}")
         return "\n".join(lines)
 
     def __str__(self) -> str:
         return self.text()
+
+
+def named_nodes(plan: Plan, ids: Sequence[int]) -> str:
+    """Such as: 3 TANH, 1 ADD (nodes 2, 5, 7, ...)."""
+    nodes = [plan.nodes[node_id] for node_id in ids]
+    ops = Counter(node.op for node in nodes).most_common()
+    kinds = _some([f"{count:,} {_short(op, 32)}" for op, count in ops])
+    noun = "nodes" if len(ids) > 1 else "node"
+    text = f"{kinds} ({noun} {_some(list(map(str, ids)))})"
+    places = dict.fromkeys(written_in(n.module, n.source).strip() for n in nodes if n.source)
+    return f"{text} {_some(list(places))}" if places else text
+
+
+def what_to_do(plan: Plan, advice: Advice) -> str:
+    return f"{named_nodes(plan, advice.nodes)}: {printable(advice.action)}"
 
 
 def _column(each: Explanation) -> tuple[str, ...]:

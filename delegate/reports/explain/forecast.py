@@ -13,8 +13,9 @@ from delegate.quantize import acceptance
 from delegate.quantize.quantizer import INTEGERS
 from delegate.quantize.source import Fittable
 from delegate.reports.explain.blockers import rank
-from delegate.reports.explain.causes import cause_of, real_reasons
+from delegate.reports.explain.causes import Cause, cause_of, real_reasons
 from delegate.reports.explain.findings import Blocker, Quantizing
+from delegate.reports.explain.remedies import advice_on
 from delegate.session.planning import Planning
 
 _WORTH_IT = 0.25
@@ -63,10 +64,16 @@ def forecast(planning: Planning, plan: Plan, work: Mapping[int, int]) -> Forecas
 
     def in_source_terms(blocker: Blocker) -> Blocker:
         owners = {i for n in blocker.nodes if n < len(steps) for i in steps[n][0]} & reasons.keys()
-        causes = {cause_of(r): r for i in sorted(owners) for r in real_reasons(reasons[i])}
+        causes: dict[Cause, Reason] = {}
+        holders: dict[Cause, set[int]] = {}
+        for node_id in sorted(owners):
+            for reason in real_reasons(reasons[node_id]):
+                causes[cause_of(reason)] = reason
+                holders.setdefault(cause_of(reason), set()).add(node_id)
         return replace(
             blocker,
             reasons=tuple(causes.values()),
+            advice=advice_on(causes.values(), holders),
             nodes=tuple(sorted(owners)),
             gained_work=round(blocker.gained_work * whole / (sum(own_work.values()) or 1)),
             gained_nodes=len(owners),
@@ -74,7 +81,7 @@ def forecast(planning: Planning, plan: Plan, work: Mapping[int, int]) -> Forecas
 
     ranked = map(in_source_terms, rank(answer.schedules.values(), 0, answer.target, own_work))
     distinct: dict[object, Blocker] = {}
-    for blocker in (each for each in ranked if each.nodes):
+    for blocker in (each for each in ranked if each.advice):
         distinct.setdefault((blocker.nodes, blocker.reasons), blocker)
     name = planning.model.name if Path(planning.model.name).exists() else "MODEL"
     words = [

@@ -1,8 +1,9 @@
 """Writes an explanation or a comparison as one HTML page that needs nothing else."""
 
 import os
+import shlex
 from collections import Counter
-from pathlib import PurePath
+from dataclasses import replace
 from typing import Any
 
 from delegate.errors import ConfigError
@@ -11,7 +12,7 @@ from delegate.files import PAGE
 from delegate.planner.plan import Plan
 from delegate.reports.compare.differences import REFERENCES, Comparison
 from delegate.reports.estimate.figures import Estimate
-from delegate.reports.explain.findings import Explanation
+from delegate.reports.explain.findings import Explanation, Quantizing, named_nodes, what_to_do
 from delegate.reports.explain.findings import share as share
 from delegate.reports.html.cards import cards, module_card, operations
 from delegate.reports.html.drawing import drawing
@@ -26,14 +27,20 @@ def write_html(
     path: str | os.PathLike[str],
     *,
     estimate: Estimate | None = None,
+    data_name: str = "",
 ) -> None:
-    """Saves the graph and the findings as a page. `estimate` adds each node's cost."""
+    """Saves the graph and the findings as a page.
+
+    Args:
+        estimate: Adds the time of a run, and each node's cost.
+        data_name: What the page calls the inputs of a comparison.
+    """
     if not isinstance(result, Explanation | Comparison):
         raise ConfigError(f"expected an Explanation or a Comparison, not a {type(result).__name__}")
     if estimate is not None and not _describes(estimate, result.plan):
         raise ConfigError("estimate must be an Estimate of the same model on the same device")
     with PAGE.replacing(path, [result._wiring.model]) as draft:
-        draft.write_bytes(_render(result, estimate))
+        draft.write_bytes(_render(result, estimate, data_name))
 
 
 def _describes(estimate: object, plan: Plan) -> bool:
@@ -45,7 +52,17 @@ def _describes(estimate: object, plan: Plan) -> bool:
     )
 
 
-def _render(result: Explanation | Comparison, estimate: Estimate | None) -> bytes:
+def _quantizing(result: Explanation | Comparison) -> Quantizing | None:
+    """A page may be shared, so its command names the model without the user's directories."""
+    if not isinstance(result, Explanation) or not result.quantizing:
+        return None
+    wiring = result._wiring
+    words = shlex.split(result.quantizing.command)
+    command = shlex.join(wiring.title if word == wiring.model else word for word in words)
+    return replace(result.quantizing, command=command)
+
+
+def _render(result: Explanation | Comparison, estimate: Estimate | None, data_name: str) -> bytes:
     plan = result.plan
     comparison = result if isinstance(result, Comparison) else None
     diverging = [node.id for node in comparison.nodes if node.diverges] if comparison else []
@@ -72,8 +89,12 @@ def _render(result: Explanation | Comparison, estimate: Estimate | None) -> byte
         added.setdefault(noun, []).append(operation)
     drawn = Counter(node.placement for node in plan.nodes if node.id in picture["places"])
     context: dict[str, Any] = {
-        "model": PurePath(result._wiring.model).name,
+        "model": result._wiring.title,
+        "data_name": data_name,
+        "quantizing": _quantizing(result),
         "plan": plan,
+        "named_nodes": named_nodes,
+        "what_to_do": what_to_do,
         "explanation": None if comparison else result,
         "comparison": comparison,
         "reference": comparison and REFERENCES[comparison.against],

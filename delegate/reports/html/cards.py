@@ -14,6 +14,8 @@ from delegate.reports.explain.findings import Explanation, lowered_by, share
 from delegate.reports.wiring import Port
 from delegate.text import counted, printable
 
+_PLACEMENTS = ("device", "cpu", "host", "unsupported", "folded")
+
 
 def cards(
     result: Explanation | Comparison, estimate: Estimate | None, emitted: Sequence[dict[str, Any]]
@@ -30,7 +32,7 @@ def cards(
     for graph in graphs:
         for node_id, callee, _ in graph.calls:
             callees[node_id].append(callee)
-    cycles = estimate.estimated_cycles or 0 if estimate else 0
+    cycles = estimate.total_cycles or 0 if estimate else 0
     work = result.work if isinstance(result, Explanation) else 0
 
     def card(node: PlannedNode) -> dict[str, Any]:
@@ -42,7 +44,8 @@ def cards(
             "Cost": list(_cost(costs[node.id], cycles)),
         }
         if node.id in on_host:
-            sections["Cost"].append(f"Roughly {counted(on_host[node.id], 'cycle')} on the host")
+            spent, part = counted(on_host[node.id], "cycle"), share(on_host[node.id], cycles)
+            sections["Cost"].append(f"Roughly {spent} on the host, {part} of the run's")
         extra: dict[str, Any] = {}
         cost = on_host.get(node.id, 0) + sum(row.estimated_cycles for row in costs[node.id])
         if isinstance(result, Comparison):
@@ -95,20 +98,22 @@ def _port(port: Port, subgraph: int) -> dict[str, Any]:
 def module_card(
     module: str, members: Sequence[dict[str, Any]], ids: Sequence[int]
 ) -> dict[str, Any]:
-    """It takes the colour of its worst placement, so that folding hides no fallback."""
+    """A module whose nodes run in several places is "mixed", and says how many run in each."""
     counts = Counter(card["placement"] for card in members)
+    is_mixed = len(counts) > 1
+    shares = [(placement, counts[placement]) for placement in _PLACEMENTS if counts[placement]]
+    summary = ", ".join(f"{count:,} {placement}" for placement, count in shares)
+    partitions = {number for card in members for number in card["partitions"]}
     return {
         "op": "Module",
         "name": printable(module),
         "members": ids,
         "subgraph": members[0]["subgraph"],
-        "shape": counted(len(ids), "node"),
-        "placement": next(
-            p for p in ("unsupported", "cpu", "host", "device", "folded") if p in counts
-        ),
-        "summary": ", ".join(f"{count:,} {placement}" for placement, count in counts.most_common()),
-        "partitions": sorted({n for card in members for n in card["partitions"]})
-        * (len(counts) == 1),
+        "shape": summary if is_mixed else counted(len(ids), "node"),
+        "placement": "mixed" if is_mixed else members[0]["placement"],
+        "counts": shares,
+        "summary": summary,
+        "partitions": [] if is_mixed else sorted(partitions),
         "diverges": any(card.get("diverges") for card in members),
         "sections": [
             ("Ops", [f"{n:,} {op}" for op, n in Counter(c["op"] for c in members).most_common()])
@@ -164,7 +169,7 @@ def _cost(rows: Iterable[EstimatedNode], cycles: int) -> Iterator[str]:
     for row in rows:
         bound = f", bound by {row.bound}" if row.bound else ""
         part = share(row.estimated_cycles, cycles)
-        yield f"Estimated: {counted(row.estimated_cycles, 'cycle')}, {part} of the device's{bound}"
+        yield f"Estimated: {counted(row.estimated_cycles, 'cycle')}, {part} of the run's{bound}"
         yield f"{counted(row.macs, 'MAC')}, {counted(row.memory_bytes, 'byte')} moved"
 
 

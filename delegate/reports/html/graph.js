@@ -120,6 +120,25 @@ function cut(text, most, keepEnd = false) {
   return keepEnd ? `…${text.slice(1 - most)}` : `${text.slice(0, most - 1)}…`;
 }
 
+// Each placement gets its share of a mixed module's width, and enough to be seen.
+function paintShares(box, { counts, members }) {
+  const LEAST = 16;
+  let x = 0;
+  for (const [placement, count] of counts) {
+    const width = LEAST + ((WIDTH - LEAST * counts.length) * count) / members.length;
+    add(box, "rect", { class: `share ${placement}`, x, width, height: HEIGHT });
+    x += width;
+  }
+  add(box, "rect", { class: "outline", width: WIDTH, height: HEIGHT });
+}
+
+// A port has no placement, and a mixed module's counts stand in place of its shape.
+function whereabouts({ placement, partitions }) {
+  if (placement === "port" || placement === "mixed") return "";
+  if (partitions.length > 1) return `${partitions.length} partitions`;
+  return partitions.length ? `device P${partitions[0]}` : placement;
+}
+
 function paintBox(card, legible, heat) {
   const isPort = card.placement === "port";
   const classes = ["box", card.placement];
@@ -133,12 +152,13 @@ function paintBox(card, legible, heat) {
   if (marks.colour) box.style.cssText = `--fill: color-mix(in srgb, var(--hot) ${100 * heat(card)}%, var(--paper)); --text: var(--ink)`;
   if (card.members) add(box, "rect", { x: 4, y: 4, width: WIDTH, height: HEIGHT, rx: 5 });
   add(box, "rect", { width: WIDTH, height: HEIGHT, rx: isPort ? 16 : 5 });
+  if (card.placement === "mixed" && !marks.colour) paintShares(box, card);
   if (card === marks.chosen || card === marks.focused) {
     add(box, "rect", { class: "ring", x: -5, y: -5, width: WIDTH + 10, height: HEIGHT + 10, rx: 9 });
   }
   add(box, "title", {}, `${card.op} ${card.label}`);
   if (!legible) return;
-  const where = card.partitions.length ? `device P${card.partitions[0]}` : isPort ? "" : card.placement;
+  const where = whereabouts(card);
   const id = card.isNode ? `#${card.id}` : "";
   add(box, "text", { class: "op", x: 9, y: 16 }, cut(card.op, 25 - id.length));
   add(box, "text", { class: "where", x: WIDTH - 8, y: 16 }, id);
@@ -242,9 +262,10 @@ function paintOverview() {
       context.fillRect(left, (at.y - ROW / 2 - whole.top) * scale, canvas.width, ROW * scale + 1.5);
     }
   };
+  const isIn = (card, placement) => (card.members ?? [card.id]).some((id) => cards[id].placement === placement);
   const colours = { device: "#7dbfe8", host: "#a6497d", cpu: "#e69f00", unsupported: getComputedStyle(canvas).color };
   for (const [placement, colour] of Object.entries(colours)) {
-    stripe(colour, placement === "device" ? 0 : 7, boxes.filter((card) => card.placement === placement));
+    stripe(colour, placement === "device" ? 0 : 7, boxes.filter((card) => isIn(card, placement)));
   }
   stripe("#b33c00", 0, boxes.filter((card) => card.diverges));
 }

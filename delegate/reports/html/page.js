@@ -26,6 +26,7 @@ function setFold(level) {
   fold.selectedIndex = level;
   useDrawing(drawings[level]);
   byId("far").hidden = !wires.some((wire) => wire.far);
+  byId("mixed").hidden = !boxes.some((card) => card.placement === "mixed");
   fit(whole, 0.7);
   paintOverview();
 }
@@ -86,7 +87,8 @@ search.addEventListener("keydown", (event) => {
 });
 
 let dragged = 0;
-document.addEventListener("click", ({ target }) => {
+document.addEventListener("click", ({ target, detail: clicks }) => {
+  if (clicks > 1) return; // the first click of a double click may have put another link under the pointer
   const { id, nodes, frame, ranked, clear: clears } = target.closest("[data-id], [data-nodes], button")?.dataset ?? {};
   const [isAdvice, isInCard] = ["findings", "card"].map((name) => byId(name).contains(target));
   if (graph.contains(target) && dragged >= 5) return;

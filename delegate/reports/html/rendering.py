@@ -8,7 +8,7 @@ from typing import Any
 
 from delegate.extras import needs_extra
 from delegate.reports.explain.findings import share
-from delegate.text import counted, printable
+from delegate.text import counted, duration, printable
 
 
 def render(template: str, styles: Sequence[str], scripts: Sequence[str], **context: Any) -> bytes:
@@ -19,7 +19,7 @@ def render(template: str, styles: Sequence[str], scripts: Sequence[str], **conte
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(printable=printable, counted=counted, share=share)
+    environment.filters.update(printable=printable, counted=counted, duration=duration, share=share)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)};"

@@ -55,5 +55,10 @@ function markCurrentRow() {
   if (!marks.found?.has(marks.chosen)) return;
   if (!row()) panel.querySelector(".more").click();
   row().setAttribute("aria-current", "true");
-  row().parentElement.scrollTop = row().offsetTop - 40;
+  if (!row().matches(":hover")) scrollToRow(row()); // a clicked row stays under the pointer
+}
+
+// Scrolls the row's list, and nothing around it, just far enough to show the row.
+function scrollToRow({ offsetTop, offsetHeight, parentElement: rows }) {
+  rows.scrollTop = clamp(rows.scrollTop, offsetTop + offsetHeight - rows.clientHeight, offsetTop);
 }
