@@ -5,10 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
 from typing import TypeVar
 
 from delegate.errors import InputError
 from delegate.session.pipeline import Values
+from delegate.session.sources import Gatherer
 
 _Result = TypeVar("_Result")
 _MOST_SAMPLES = 64
@@ -21,6 +23,7 @@ def run_in_batches(
     seconds: float,
     *,
     overlaps: bool,
+    gather: Gatherer,
 ) -> Iterator[_Result]:
     """In order. Batches grow until one takes about `seconds`. With `overlaps`, one is on the device
     while the CPU works on another. An error comes after the results of all earlier samples."""
@@ -51,37 +54,26 @@ def run_in_batches(
             if error:
                 raise error
 
+    def is_full(group: list[Values]) -> bool:
+        sample_bytes = sum(x.nbytes for x in group[-1].values())
+        return len(group) >= most or len(group) * sample_bytes > _MOST_BYTES
+
     pool = ThreadPoolExecutor(1 + overlaps, "delegate-batch")
     try:
-        for batch in _batches(samples, lambda: most):
-            if isinstance(batch, Exception):
-                yield from results(0)
-                raise batch
-            waiting.append(pool.submit(attempt, batch))
-            yield from results(int(overlaps))
-        yield from results(0)
+        for group in gather(map(_copied, samples), is_full):
+            for _, batch in groupby(group.samples, _shapes):
+                waiting.append(pool.submit(attempt, list(batch)))
+                yield from results(keep=int(overlaps))
+            if not group.more_is_ready:
+                yield from results(keep=0)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _batches(
-    samples: Iterator[Values], most: Callable[[], int]
-) -> Iterator[list[Values] | Exception]:
-    """Each holds copies of samples with the same shapes, since a source may reuse its buffer."""
-    batch: list[Values] = []
-    try:
-        for sample in samples:
-            if batch and any(x.shape != batch[0][index].shape for index, x in sample.items()):
-                yield batch
-                batch = []
-            batch.append({index: x.copy() for index, x in sample.items()})
-            if (
-                len(batch) >= most()
-                or len(batch) * sum([x.nbytes for x in sample.values()]) > _MOST_BYTES
-            ):
-                yield batch
-                batch = []
-    except Exception as error:
-        yield from filter(None, [batch, error])
-    else:
-        yield from filter(None, [batch])
+def _copied(sample: Values) -> Values:
+    """A source may reuse its buffer."""
+    return {index: x.copy() for index, x in sample.items()}
+
+
+def _shapes(sample: Values) -> dict[int, tuple[int, ...]]:
+    return {index: x.shape for index, x in sample.items()}

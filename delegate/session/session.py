@@ -36,6 +36,7 @@ from delegate.session.pipeline import Values, is_on_host
 from delegate.session.planning import Planning
 from delegate.session.run import Run
 from delegate.session.runners import AnyShapeRunner, PerShapeRunner, Runner
+from delegate.session.sources import Gatherer, gatherer_for, in_full_groups
 
 MAX_LOOP_ITERATIONS = 50_000
 _BATCH_SECONDS = 0.1
@@ -167,11 +168,19 @@ class Session:
     ) -> Iterator[dict[str, Array]]:
         """Yields what `run` gives for each sample, in order, and reads only a few batches ahead.
 
+        Samples that are ready share a batch. A source that is slow, or that waits for the last
+        result, gets each result without having to give another sample. To that end, anything but
+        a list, a tuple or an array may be read on another thread, always the same one.
+
         An error names the sample by its index, and comes after the results of those before it.
         """
-        return (outputs for outputs, _ in self._run_many(samples, signature))
+        results = self._run_many(samples, signature, gatherer_for(samples))
+        return (outputs for outputs, _ in results)
 
-    def _run_many(self, samples: Iterable[Inputs], signature: str | None) -> Iterator[_Result]:
+    def _run_many(
+        self, samples: Iterable[Inputs], signature: str | None, gather: Gatherer = in_full_groups
+    ) -> Iterator[_Result]:
+        """By default for a data set, which is read on this thread and never waits for a result."""
         entry, link = self._entry(signature), self._link
         if isinstance(samples, Mapping | str | bytes) or not np.iterable(samples):
             raise InputError(
@@ -192,7 +201,7 @@ class Session:
             seconds = min([_BATCH_SECONDS, *(limit / 20 for limit in timeouts if limit)])
             overlaps = bool(link and link.address)
             results = run_in_batches(
-                given, partial(self._run_batch, entry), seconds, overlaps=overlaps
+                given, partial(self._run_batch, entry), seconds, overlaps=overlaps, gather=gather
             )
         try:
             for result in results:

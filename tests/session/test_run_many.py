@@ -1,6 +1,9 @@
 """`run_many` gives what `run` gives in a loop, in fewer messages."""
 
 import itertools
+import queue
+import threading
+import time
 from contextlib import nullcontext
 
 import numpy as np
@@ -118,3 +121,77 @@ def test_a_subclass_that_changes_execute_sees_every_sample():
 
     list(Session(gather(), Delegate(device := Counting())).run_many([np.zeros(1, np.int32)] * 40))
     assert device.runs == 40
+
+
+def index(number):
+    return np.array([number % 6], np.int32)
+
+
+@pytest.mark.parametrize("ready", [0, 1, 7, 150])
+@pytest.mark.parametrize("is_remote", [True, False])
+def test_a_source_may_wait_for_the_last_result(npu, ready, is_remote):
+    answers = queue.SimpleQueue()
+
+    def source():
+        yield from map(index, range(ready + 1))
+        for _ in range(ready):
+            answers.get(timeout=5)
+        for _ in range(10):
+            yield index(answers.get(timeout=5) + 1)
+
+    seen = []
+    for outputs in Session(gather(), npu if is_remote else None).run_many(source()):
+        seen.append(int(outputs["y"][0]))
+        answers.put(seen[-1])
+    assert seen == [number % 6 for number in range(ready + 11)]
+
+
+def test_a_slow_source_gets_each_result_before_it_is_asked_for_more(npu):
+    events = []
+
+    def camera():
+        for number in range(8):
+            events.append("frame")
+            time.sleep(0.02)
+            yield index(number)
+
+    for _ in Session(gather(), npu).run_many(camera()):
+        events.append("result")
+    assert events == ["frame", "result"] * 8
+
+
+def test_a_ready_generator_is_batched_and_read_on_one_thread(mocker):
+    calls, threads = mocker.spy(SimulatedDevice, "execute_many"), set()
+
+    def source():
+        for number in range(600):
+            threads.add(threading.get_ident())
+            yield index(number)
+
+    results = Session(gather(), Delegate(SimulatedDevice())).run_many(source())
+    assert [y["y"][0] for y in results] == [number % 6 for number in range(600)]
+    assert sum(len(call.args[2]) for call in calls.call_args_list) > 300
+    assert len(threads) == 1
+
+
+def test_frames_can_be_paired_with_their_results_by_tee(npu):
+    def camera():
+        for number in range(4):
+            time.sleep(0.06)
+            yield index(number)
+
+    shown, fed = itertools.tee(camera())
+    pairs = zip(shown, Session(gather(), npu).run_many(fed), strict=True)
+    assert [(x[0], y["y"][0]) for x, y in pairs] == [(number, number) for number in range(4)]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 100])
+def test_an_error_of_the_source_comes_after_its_samples(npu, count):
+    def source():
+        yield from map(index, range(count))
+        raise LookupError("unplugged")
+
+    results = []
+    with pytest.raises(LookupError, match="unplugged"):
+        results.extend(Session(gather(), npu).run_many(source()))
+    assert len(results) == count
