@@ -166,7 +166,7 @@ class ClientState:
             runs = in_runs(inputs, call.runs)
             each = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
             execution = Execution([y for run in each for y in run.outputs])
-        held = self._hold(prepared, call, execution.outputs) if call.hold or prepared.held else {}
+        held = self._hold(prepared, job, execution.outputs) if call.hold or prepared.held else {}
         results = [x for i, x in enumerate(execution.outputs) if i not in held]
         results += execution.captured.values()
         size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in results])
@@ -174,13 +174,14 @@ class ClientState:
         reply.executed.SetInParent()
         answers.encode_execution(execution, reply.executed, held)
 
-    def _hold(
-        self, prepared: _ClientModel, call: pb.Execute, outputs: Sequence[Array]
-    ) -> dict[int, int]:
+    def _hold(self, prepared: _ClientModel, job: Job, outputs: Sequence[Array]) -> dict[int, int]:
         """Those that there is room for, which count as constants. Gives their numbers by
         position."""
+        call = job.request.execute
         numbers = {}
         with self._holding:
+            if job.abandoned():  # later runs may have overtaken it, and need what they left here
+                raise job.why_abandoned()
             self._let_go(prepared, {tensor.held for tensor in call.inputs})
             for position in set(call.hold).intersection(range(len(outputs))):
                 with suppress(DeviceError):

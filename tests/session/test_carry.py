@@ -1,10 +1,14 @@
 """An output that feeds the next run stays on the server, and outlives it."""
 
+import threading
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from accelerator_server import SimulatedDevice, serve
+from accelerator_server.rpc.client_state import ClientState
 from delegate import ConfigError, Delegate, InputError, Session
 from delegate.device.client.stream import Stream
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
@@ -80,3 +84,58 @@ def test_a_failed_run_changes_nothing_and_a_given_past_starts_afresh(npu):
 def test_a_wrong_name_is_refused():
     with pytest.raises(ConfigError, match='no input "pst"; did you mean "past"'):
         Session(decoder(), carry={"t1_0": "pst"})
+
+
+def test_an_interrupted_run_that_ends_late_leaves_the_cache_alone(mocker):
+    started, may_end, answered = (threading.Event() for _ in range(3))
+    late = []
+
+    class Overtaken(SimulatedDevice):
+        """Its third run is past its last look at `abandoned`, as on a worker of its own."""
+
+        runs = 0
+
+        def execute(self, handle, inputs, **options):
+            result = super().execute(handle, inputs, **options)
+            self.runs += 1
+            if self.runs == 3:
+                late.append(threading.current_thread())
+                started.set()
+                may_end.wait(10)
+            return result
+
+    def interrupted(*_):
+        started.wait(10)
+        raise KeyboardInterrupt
+
+    def answer(*arguments, real=ClientState.answer):
+        reply = real(*arguments)
+        if threading.current_thread() in late:
+            answered.set()
+        return reply
+
+    mocker.patch.object(ClientState, "answer", answer)
+    server = serve(Overtaken(), limits={"workers": 2})
+    with server, Delegate(server.address, on_error="raise") as npu:
+        session = session_on(npu)
+        results = [session.run(x) for x in TOKENS[:2]]
+        with patch.object(Stream, "wait", interrupted), pytest.raises(KeyboardInterrupt):
+            session.run(TOKENS[2])
+        results += [session.run(x) for x in TOKENS[2:5]]
+        may_end.set()
+        assert answered.wait(10)
+        calls = mocker.spy(Stream, "call")
+        check(results + [session.run(x) for x in TOKENS[5:]])
+    assert calls.call_count == len(TOKENS[5:])
+
+
+def test_an_interrupted_fresh_start_leaves_the_cache_as_it_was(npu):
+    def interrupted(*arguments, real=Stream.wait):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    session = session_on(npu)
+    results = [session.run(x) for x in TOKENS[:5]]
+    with patch.object(Stream, "wait", interrupted), pytest.raises(KeyboardInterrupt):
+        session.run({"x": TOKENS[0], "past": np.zeros((1, 0, 256), np.float32)})
+    check(results + [session.run(x) for x in TOKENS[5:]])

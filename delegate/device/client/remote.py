@@ -134,18 +134,9 @@ class RemoteDevice:
     ) -> tuple[object, pb.Reply]:
         if handle.is_gone:
             self._await_replay(handle, deadline)
-        request = pb.Request(execute=call)
-        stream, request.execute.handle = where = handle.where
+        where = handle.where
         try:
-            for array in inputs:
-                if isinstance(array, Held) and array.where is where:
-                    request.execute.inputs.add(held=array.number)
-                else:
-                    encode_tensor(np.asarray(array), request.execute.inputs.add())
-        except ModelError as error:
-            raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
-        try:
-            return where, stream.call(request, deadline)
+            return where, _run_on(where, inputs, call, deadline)
         except DeviceError as error:
             if error.code in (*LOST, ResultCode.BAD_STATE) and where is handle.where:
                 handle.dead = where
@@ -213,6 +204,30 @@ class RemoteDevice:
                 raise malformed("it asks for constants that the model does not name")
             upload(stream, {sha256: constants[sha256] for sha256 in reply.missing.sha256}, deadline)
         raise malformed("it keeps asking for constants that were sent")
+
+
+def _run_on(
+    where: tuple[Stream, int], inputs: Sequence[Array | Held], call: pb.Execute, deadline: Deadline
+) -> pb.Reply:
+    stream, number = where
+    request = pb.Request(execute=call)
+    request.execute.handle = number
+    try:
+        for array in inputs:
+            if isinstance(array, Held) and array.where is where:
+                request.execute.inputs.add(held=array.number)
+            else:
+                encode_tensor(np.asarray(array), request.execute.inputs.add())
+    except ModelError as error:
+        raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
+    try:
+        return stream.call(request, deadline)
+    except DeviceError as error:
+        names_held = any(tensor.held for tensor in request.execute.inputs)
+        if error.code != ResultCode.BAD_STATE or not names_held:
+            raise
+    # The server let go of them for a run that the session did not keep, as after Ctrl-C.
+    return _run_on(where, [np.asarray(array) for array in inputs], call, deadline)
 
 
 def _resent(call: Callable[..., _Answer], *arguments: Any) -> _Answer:
