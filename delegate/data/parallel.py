@@ -4,12 +4,20 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    wait,
+)
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
+from delegate.device.client.secret import WithSecrets
 from delegate.errors import ConfigError, DelegateError
 
 _Item = TypeVar("_Item")
@@ -34,6 +42,10 @@ class _Chunk:
     def is_refused(self) -> bool:
         return self.future.done() and self.future.result() is None
 
+    @property
+    def results(self) -> list[Any] | None:
+        return self.future.result() if self.future.done() else None
+
 
 def mapped(
     make: Worker[_Item, _Result],
@@ -41,42 +53,54 @@ def mapped(
     executor: Executor | None,
     size: Callable[[_Item], int],
 ) -> Iterator[_Result]:
-    """`size` gives an item's bytes."""
+    """`size` gives an item's bytes. Results that are in are handed over before more is read."""
     if executor is None:
         with make() as function:
             yield from function(items)
         return
     if not isinstance(executor, Executor):
         raise ConfigError(f"executor must be an Executor, not a {type(executor).__name__}")
-    job, source, done = uuid.uuid4().hex, iter(items), 0
+    if isinstance(executor, ProcessPoolExecutor):  # its tasks go through pipes on this machine
+        make = WithSecrets(make)
+    job = uuid.uuid4().hex
+    chunks = _chunks(iter(items), size)
+    done = 0
     waiting: deque[_Chunk] = deque()
     carrier: Future[list[Any] | None] | None = None
     try:
         while True:
-            while len(waiting) < min(done + 2, _MOST_IN_FLIGHT) and (first := [*islice(source, 1)]):
-                count = min(_CHUNK, _MOST_CHUNK_BYTES // (size(first[0]) + 1) + 1)
-                chunk = [*first, *islice(source, count - 1)]
-                waiting.append(_Chunk(chunk, executor.submit(_work, job, None, chunk)))
-            if not waiting:
-                return
-            if waiting[0].future.done() and (results := waiting[0].future.result()) is not None:
+            if waiting and (results := waiting[0].results) is not None:
                 waiting.popleft()
                 done += 1
                 yield from results
                 continue
-            if carrier is None or carrier.done():  # one copy of the model travels at a time
-                for place, refused in enumerate([each for each in waiting if each.is_refused]):
-                    refused.future = executor.submit(
-                        _work, job, None if place else make, refused.items
-                    )
-                    carrier = carrier if place else refused.future
-            wait([each.future for each in waiting if not each.future.done()], None, FIRST_COMPLETED)
+            refused = [chunk for chunk in waiting if chunk.is_refused]
+            if refused and (carrier is None or carrier.done()):
+                # One copy of the model travels at a time.
+                carrier = refused[0].future = executor.submit(_work, job, make, refused[0].items)
+                for chunk in refused[1:]:
+                    chunk.future = executor.submit(_work, job, None, chunk.items)
+            has_room = len(waiting) < min(done + 2, _MOST_IN_FLIGHT)
+            if has_room and (batch := next(chunks, None)):
+                waiting.append(_Chunk(batch, executor.submit(_work, job, None, batch)))
+            elif waiting:
+                running = [chunk.future for chunk in waiting if not chunk.future.done()]
+                if waiting[0].results is None:
+                    wait(running, return_when=FIRST_COMPLETED)
+            else:
+                return
     except BrokenExecutor:
         raise DelegateError("a worker process has died") from None
     finally:
         for each in waiting:
             each.future.cancel()
         _drop(job)
+
+
+def _chunks(items: Iterator[_Item], size: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+    for first in items:
+        count = min(_CHUNK, _MOST_CHUNK_BYTES // (size(first) + 1) + 1)
+        yield [first, *islice(items, count - 1)]
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Iterable
-from functools import partial
 from typing import Self
 
 from delegate.device.protocol import Preference, Priority
@@ -17,6 +16,7 @@ from delegate.session import redirect
 from delegate.session.interface import ShapesByName
 from delegate.session.link import DeviceSpec, Link
 from delegate.session.planning import Planning
+from delegate.session.recipe import DelegateRecipe
 
 
 class Delegate:
@@ -47,7 +47,9 @@ class Delegate:
             "sustained_speed".
         priority: "low", "medium" or "high", among the calls that wait for a server.
         cache_dir: A folder that keeps the device's answers to planning. Processes may share it.
-        token: The bearer token for a server. By default, $DELEGATE_TOKEN. "" sends none.
+        token: The bearer token for a server. By default, $DELEGATE_TOKEN. "" sends none. Workers
+            other than those of a `ProcessPoolExecutor` are not given it, and use their own
+            $DELEGATE_TOKEN.
         ca_file: The PEM certificates to trust for `grpcs://`, in place of the public ones.
     """
 
@@ -91,7 +93,7 @@ class Delegate:
             ca_file=ca_file,
         )
         self._link = Link(device, options, token)
-        self._again = partial(Delegate, device, token=token, **vars(options))
+        self._again = DelegateRecipe(Delegate, device, options, token)
         """Makes one like it, also in another process."""
         self._close = weakref.finalize(self, self._link.close)
 

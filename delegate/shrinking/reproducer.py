@@ -15,8 +15,8 @@ from delegate.text import counted, printable
 _TEST = '''\
 """Written by `delegate shrink`. It fails for as long as the device gives {failure}.
 
-Run it with `pytest`, after `pip install npu-delegate pytest`. To try another device, set
-DELEGATE_DEVICE to its address, name or profile.
+Run it with `pytest`, after `pip install npu-delegate pytest`. DELEGATE_DEVICE chooses the
+device, by its address, name or profile.
 """
 
 import os
@@ -34,6 +34,7 @@ MARGINS = {margins!r}
 
 
 def test_the_device_computes_what_the_cpu_does():
+    assert DEVICE, "set DELEGATE_DEVICE to the device's address, name or profile"
     model, inputs = HERE / "model.tflite", dict(np.load(HERE / "inputs.npz"))
     with Delegate(DEVICE, on_error="raise", **OPTIONS) as npu, Session(model, npu) as session:
         assert session.plan.partitions, "the device takes none of the model"
@@ -53,6 +54,7 @@ class Reproducer:
     """`str(reproducer)` sums it up, and `to_dict()` is what `--json` prints."""
 
     device: str
+    """Its name. Its address or path is in no file."""
     failure: str
     ops: tuple[str, ...]
     original_nodes: tuple[int, ...]
@@ -65,6 +67,7 @@ class Reproducer:
     actual: Mapping[str, Array] | None = field(repr=False)
     """None if the device gives nothing."""
     _margins: Mapping[str, float] = field(repr=False)
+    _built_in: str | None = field(repr=False)
     _options: Mapping[str, Any] = field(repr=False)
     _source: object = field(repr=False)
 
@@ -86,7 +89,10 @@ class Reproducer:
         else:
             write_outputs(folder / "actual.npz", self.actual)
         text = _TEST.format(
-            failure=self.failure, device=self.device, options=self._options, margins=self._margins
+            failure=self.failure,
+            device=self._built_in,
+            options=self._options,
+            margins=self._margins,
         )
         with TEST.replacing(folder / "test_reproducer.py") as draft:
             draft.write_text(text, "utf-8")

@@ -1,9 +1,8 @@
 """`shrink`: from a model that fails on a device to the smallest one that fails alike."""
 
-import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from delegate.formats import ModelSource, load_model
 from delegate.ir.tensors import Array
 from delegate.session.delegate import Delegate
 from delegate.session.interface import ShapesByName, arrays_by_tensor
+from delegate.session.link import DeviceSpec
 from delegate.session.planning import Planning
 from delegate.session.samples import random_array, random_inputs
 from delegate.session.session import Session
@@ -50,13 +50,11 @@ def shrink(
     """
     if not isinstance(device, Delegate):
         raise ConfigError("shrink needs a device, and the CPU path is what it is held to")
-    whole, given = _whole(model, inputs, signature, input_shapes), device._again
-    options = {
-        key: given.keywords[key]
-        for key in _KEPT_OPTIONS
-        if given.keywords[key] not in (None, False, "auto")
-    }
-    with given(
+    whole = _whole(model, inputs, signature, input_shapes)
+    recipe = device._again
+    given = vars(recipe.options)
+    options = {key: given[key] for key in _KEPT_OPTIONS if given[key] not in (None, False, "auto")}
+    with recipe(
         on_error="raise",
         require_full=False,
         exclude=None,
@@ -75,10 +73,8 @@ def shrink(
         expected, actual = Session(case.file).run(case.inputs), None
         with suppress(DeviceError):
             actual = judge.outputs(case)
-    spec = given.args[0]
-    name = os.fspath(spec) if isinstance(spec, str | os.PathLike) else spec.info().name
     return Reproducer(
-        device=str(Path(name).absolute()) if name.lower().endswith(".toml") else name,
+        device=device._link.target.info.name,
         failure=str(failure),
         ops=tuple(step.op for step in case.steps),
         original_nodes=tuple(sorted({i for nodes, _ in case.network for i in nodes})),
@@ -89,9 +85,17 @@ def shrink(
         expected=expected,
         actual=actual,
         _margins={k: _margin(y, actual[k] if actual else y, failure) for k, y in expected.items()},
+        _built_in=_built_in_name(recipe.device),
         _options=options,
         _source=model,
     )
+
+
+def _built_in_name(device: DeviceSpec) -> str | None:
+    """Only such a name means the same to others, and tells nothing of the user's machines."""
+    if isinstance(device, str) and re.fullmatch(r"[\w.-]+", device):
+        return None if device.lower().endswith(".toml") else device
+    return None
 
 
 def _whole(

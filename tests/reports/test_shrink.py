@@ -10,6 +10,7 @@ from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DeviceError, NoReproducerError, ResultCode, Session, shrink
 from delegate.device.protocol import Execution
 from delegate.formats import load_model
+from delegate.shrinking.failures import Failure, Judge
 from delegate.testing import ModelBuilder
 from tests.ops.cases.control import counting_loop
 from tests.reports.planted import Planted
@@ -202,3 +203,30 @@ def test_constants_beside_the_fault_and_small_integer_data_are_replaced():
     assert found.ops == ("DYNAMIC_UPDATE_SLICE",)
     written = found.content + b"".join(y.tobytes() for y in found.expected.values())
     assert [value for value in (*secret, *anchors) if value.tobytes() in written] == []
+
+
+@pytest.mark.parametrize("listen", ["127.0.0.1:0", "unix:lab-bench"])
+def test_a_reproducer_holds_no_address(listen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("DELEGATE_DEVICE", raising=False)
+    server = serve(Buggy(lambda o, m: o.op == "ABS"), listen=listen)
+    with server, Delegate(server.address) as npu:
+        found = shrink(chain(2), npu)
+    found.save(folder := tmp_path / "out")
+    shared = b"".join(file.read_bytes() for file in folder.iterdir())
+    shared += f"{found} {found.to_dict()}".encode()
+    assert server.address.encode() not in shared
+    test = runpy.run_path(folder / "test_reproducer.py")
+    with pytest.raises(AssertionError, match="set DELEGATE_DEVICE"):
+        test["test_the_device_computes_what_the_cpu_does"]()
+
+
+@pytest.mark.slow
+def test_a_reproducer_holds_no_path_and_replaces_an_earlier_one(profile, tmp_path, mocker):
+    mocker.patch.object(Judge, "failure", return_value=Failure("its death"))
+    with Delegate(profile()) as npu:
+        found = shrink(chain(1), npu)
+    for _ in range(2):
+        found.save(tmp_path / "out")
+    shared = (tmp_path / "out/test_reproducer.py").read_text() + f"{found} {found.to_dict()}"
+    assert tmp_path.name not in shared

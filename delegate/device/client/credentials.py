@@ -18,6 +18,10 @@ _VARIABLE = "DELEGATE_TOKEN"
 _MOST_TOKEN_CHARACTERS = 4096
 
 
+class RefusedError(FatalError):
+    """The server did not accept the token, or the lack of one."""
+
+
 class Credentials:
     """A `token` of None is $DELEGATE_TOKEN, and an empty one is none at all."""
 
@@ -42,14 +46,14 @@ class Credentials:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self._token}"),) if self._token else ()
 
-    def refusal(self) -> FatalError:
+    def refusal(self) -> RefusedError:
         if self._token:
             problem = "refused the token"
         elif self._is_private:
             problem = f"needs a token; set {_VARIABLE}"
         else:
             problem = "needs a token, and none is sent in clear beyond loopback; write grpcs://"
-        return FatalError(ResultCode.UNAVAILABLE_DEVICE, f"{self._address} {problem}")
+        return RefusedError(ResultCode.UNAVAILABLE_DEVICE, f"{self._address} {problem}")
 
     def masked(self, text: str) -> str:
         """A status's text, in which a server or a proxy may have quoted the request's headers."""
