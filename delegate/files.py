@@ -1,8 +1,13 @@
 """Writes an output file whole or not at all, and never over something that is not an output."""
 
+import mmap
 import os
+import re
+import shutil
+import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,58 +17,145 @@ from delegate.text import printable
 
 PathName = str | os.PathLike[str]
 
+_FORMAT_SUFFIXES = re.compile(
+    r"""\.(
+        tflite|lite|onnx|ort|nnef|pb|pbtxt|h5|hdf5|keras|pt|pt2|pte|pth|ckpt|safetensors|gguf|pkl
+        |mlmodel|mlpackage|engine|trt|dlc|rknn|hef|tosa|mlir|task|litertlm
+        |c|cc|cpp|cxx|h|hh|hpp|inc|ino|s|hex|elf|o|a|so|dll|py|ipynb|js|rs|java
+        |npy|npz|mat|csv|tsv|xlsx|parquet|json|toml|yaml|yml|xml|txt|md|html|htm|pdf
+        |png|jpg|jpeg|bmp|svg|wav|zip|tar|gz|tgz|bz2|xz|zst
+    )""",
+    re.VERBOSE,
+)
+"""Those that promise a format. Any other, such as `.bin` or `.v2`, may name any kind of output."""
+
 
 @dataclass(frozen=True)
 class OutputKind:
-    """A kind of file that we write, and how to recognise an earlier one."""
+    """A kind of file that we write."""
 
     noun: str
     suffixes: tuple[str, ...]
-    start: bytes
-    offset: int = 0
+    """The usual one first."""
+    recognises: Callable[[Path], bool]
+    """Whether a file that is not empty is an earlier output of this kind, by its content."""
+    sign: Callable[[Path], None] | None = None
+    """Marks a finished draft, if its content would not tell it from a user's own file."""
 
     def check(self, path: PathName, inputs: Iterable[object] = ()) -> None:
-        """Raises ConfigError if writing to `path` would destroy an input.
+        """Raises ConfigError if writing to `path` would destroy a file, or misname the output.
 
         `inputs` has the paths that the caller knows of. Others, such as a model's external data
         or a profile's parent, are safe because they are files of another kind.
         """
         with _naming(path):
-            if not (target := Path(path)).exists():
+            target = Path(path)
+            if target.exists():
+                self._check_replaceable(target, inputs)
+            else:
                 target.resolve().parent.stat()
-                return
-            if not target.is_file():
-                raise ConfigError("it is not a file")
-            for other in inputs:
-                with suppress(OSError, ValueError):
-                    if isinstance(other, str | os.PathLike) and target.samefile(other):
-                        raise ConfigError("it is an input")
-            with target.open("rb") as file:
-                head = file.read(64)
-            start = head[self.offset :].lstrip()
-            is_ours = start.startswith(self.start) or target.resolve().suffix in self.suffixes
-            if head.strip() and not is_ours:
-                raise ConfigError(f"it exists and is not {self.noun}; name another file")
+            suffix = target.suffix.lower()
+            if _FORMAT_SUFFIXES.fullmatch(suffix) and suffix not in self.suffixes:
+                raise ConfigError(
+                    f"{suffix} names another format; end the name with {self.suffixes[0]}"
+                )
 
     @contextmanager
     def replacing(self, path: PathName, inputs: Iterable[object] = ()) -> Iterator[Path]:
-        """Gives a draft to write, which takes the place of `path` if the block ends well."""
+        """Gives a draft to write, which takes the place of `path` if the block ends well.
+
+        The draft is in a folder that only this user can enter.
+        """
         self.check(path, inputs)
         with _naming(path):
             target = Path(path).resolve()
             with tempfile.TemporaryDirectory(prefix=".delegate-", dir=target.parent) as folder:
                 draft = Path(folder, "draft")
                 yield draft
+                if self.sign:
+                    self.sign(draft)
+                if target.exists():
+                    _copy_access(target, draft)
                 draft.replace(target)
 
+    def _check_replaceable(self, target: Path, inputs: Iterable[object]) -> None:
+        if not target.is_file():
+            raise ConfigError("it is not a file")
+        for other in inputs:
+            with suppress(OSError, ValueError):
+                if isinstance(other, str | os.PathLike) and target.samefile(other):
+                    raise ConfigError("it is an input")
+        if not (_is_blank(target) or self.recognises(target)):
+            raise ConfigError(f"it exists and is not {self.noun}; name another file, or delete it")
 
-PAGE = OutputKind("an HTML page", (".html", ".htm"), b"<!doctype html>")
-TRACE = OutputKind("a trace", (".json",), b'{"traceEvents"')
-PLAN = OutputKind("a plan file", (".json", ".JSON"), b"{")
-TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), b"TFL3", offset=4)
-PROFILE = OutputKind("a profile that `probe` wrote", (), b"# Written by `delegate probe`")
-TEST = OutputKind("a test that `shrink` wrote", (), b'"""Written by `delegate shrink`')
-ARRAYS = OutputKind("an .npz file", (".npz",), b"PK")
+
+def matching(pattern: bytes) -> Callable[[Path], bool]:
+    """Recognises a file whose content, from its start, matches a regular expression."""
+
+    def matches(path: Path) -> bool:
+        with (
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            return re.match(pattern, content, re.DOTALL) is not None
+
+    return matches
+
+
+def _is_blank(path: Path) -> bool:
+    return path.stat().st_size == 0 or matching(rb"\s*\Z")(path)
+
+
+def _copy_access(source: Path, draft: Path) -> None:
+    """Gives the draft the mode, access list, group and owner of the file that it replaces."""
+    earlier = source.stat()
+    shutil.copystat(source, draft)
+    os.utime(draft)
+    if draft.stat().st_gid != earlier.st_gid:
+        try:
+            shutil.chown(draft, group=earlier.st_gid)
+        except OSError:  # we are not in that group, and our own must not gain its rights
+            draft.chmod(stat.S_IMODE(earlier.st_mode) & ~stat.S_IRWXG)
+    if draft.stat().st_uid != earlier.st_uid:
+        with suppress(OSError):  # only root may give a file away
+            shutil.chown(draft, user=earlier.st_uid)
+
+
+_ARCHIVE_COMMENT = b"Outputs written by npu-delegate"
+
+
+def _sign_archive(path: Path) -> None:
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = _ARCHIVE_COMMENT
+
+
+def _is_signed_archive(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == _ARCHIVE_COMMENT
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
+
+
+_is_our_page = matching(
+    rb"\s*<!doctype html>.{0,1024}"
+    rb'<meta http-equiv="Content-Security-Policy" content="default-src &#39;none&#39;;'
+    rb" script-src &#39;sha256-"
+)
+_is_our_trace = matching(rb'\{"traceEvents".*"displayTimeUnit": "ns", "otherData": \{"summary": ')
+
+PAGE = OutputKind("a page that `--html` wrote", (".html", ".htm"), _is_our_page)
+TRACE = OutputKind("a trace that `estimate` wrote", (".json",), _is_our_trace)
+TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), matching(rb".{4}TFL3"))
+PROFILE = OutputKind(
+    "a profile that `probe` wrote", (".toml",), matching(rb"\s*# Written by `delegate probe`")
+)
+TEST = OutputKind(
+    "a test that `shrink` wrote", (".py",), matching(rb'\s*"""Written by `delegate shrink`')
+)
+ARRAYS = OutputKind(
+    "an .npz file that `run` or `shrink` wrote", (".npz",), _is_signed_archive, _sign_archive
+)
 
 
 @contextmanager

@@ -69,6 +69,8 @@ def test_what_explain_printed_serves_as_a_plan_file(on, profile, path, encoding)
     assert (same.passed, same.notes) == (True, ())
     worse = on(trained(1), [*LACKING, "FULLY_CONNECTED"], expect=path)
     assert codes(worse.failures) == [("off_device", 0)]
+    on(trained(1), LACKING, expect=path, update=True)
+    assert path.read_bytes() == SAMPLE.read_bytes()
 
 
 def test_a_node_newly_on_the_cpu_fails_until_it_is_accepted(on, path):
@@ -140,7 +142,8 @@ def test_a_bad_plan_file_is_an_error(on, path, old, new, message):
 
 
 def test_an_update_replaces_only_a_plan_file_that_it_may(on, path):
-    path.write_text("<<<<<<< a merge that failed")
+    conflict = '<<<<<<< HEAD\n  "partitions": 2,\n=======\n  "partitions"'
+    path.write_text(SAMPLE.read_text().replace('  "partitions"', conflict))
     assert on(trained(0), LACKING, expect=path, update=True).updated
     newer = SAMPLE.read_text().replace('"format_version": 1', '"format_version": 2')
     for file, content in [(path, newer.encode()), (path.with_suffix(".tflite"), trained(0))]:
@@ -195,3 +198,21 @@ def test_a_node_with_no_kernel_fails_unless_the_plan_file_has_it(on, path):
     on(model, expect=path, update=True)
     assert on(model, expect=path).passed
     assert not on(model, expect=path, require_full=True).passed
+
+
+def test_a_plan_for_another_device_fails_until_it_is_accepted(on, path):
+    model = chain("ABS")
+    on(model, expect=path, update=True)
+    with Delegate(SimulatedDevice("reference")) as npu:
+        assert codes(check(model, npu, expect=path).failures) == [("device", None)]
+        assert check(model, npu, expect=path, update=True).passed
+        assert check(model, npu, expect=path).passed
+
+
+def test_a_node_with_no_kernel_fails_the_cycle_budget_on_a_chip_with_a_host(path):
+    b = ModelBuilder()
+    x = b.op("RELU", b.input("x", [1, 4], "int8", scale=0.1), scale=0.1)
+    b.custom("Mine", [x], [y := b.tensor([1])])
+    with Delegate(SimulatedDevice("ethos-u55")) as npu:
+        result = check(b.build(y), npu, expect=path, update=True, max_cycles=10**9)
+    assert codes(result.failures) == [("max_cycles", None)]

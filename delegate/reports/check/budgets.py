@@ -44,8 +44,12 @@ def cycle_budget(
     ]
     holes += _open_shapes(planning, plan)
     uncounted = (plan.nodes[i] for i in cost.uncounted_nodes if i not in accepted)
-    if (on_cpu := [node for node in uncounted if node.placement in OFF_DEVICE]) and not cost.host:
+    on_cpu = [node for node in uncounted if node.placement in OFF_DEVICE]
+    if on_cpu and not cost.host:
         holes.insert(0, f"the CPU's time is not known, and it runs {some_nodes(on_cpu)}")
+    unknown = [node for node in on_cpu if node.placement == "unsupported"]
+    if unknown and cost.host:
+        holes.insert(0, f"there is no kernel, and so no time, for {some_nodes(unknown)}")
     found = f"a run takes an estimated {counted(cycles, 'cycle')}"
     found += f", {cost.host_cycles:,} of them on the host" if cost.host_cycles else ""
     return _judged("max_cycles", found, cycles, most, holes, cost.notes)

@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from delegate.errors import ConfigError
-from delegate.files import PLAN
 from delegate.formats import ModelSource
 from delegate.host.custom import CustomOps
 from delegate.ir.graph import describe
@@ -17,7 +16,7 @@ from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.check import planfile
 from delegate.reports.check.budgets import cycle_budget, memory_budget
 from delegate.reports.check.matching import match
-from delegate.reports.check.planfile import StoredNode, StoredPlan
+from delegate.reports.check.planfile import PLAN, StoredNode, StoredPlan
 from delegate.reports.estimate.estimation import estimate_planned
 from delegate.reports.source import load_uncompiled, target_of
 from delegate.session.delegate import Delegate
@@ -27,7 +26,7 @@ from delegate.text import counted, printable, quoted
 
 FORMAT_VERSION = 1
 _MOST_LINES = 20
-_WORSE = ("more_partitions", "off_device", "inexact")
+_WORSE = ("device", "more_partitions", "off_device", "inexact")
 _BETTER = ("fewer_partitions", "on_device", "exact")
 _PLACES = {
     "device": "on the device",
@@ -69,16 +68,20 @@ class Check:
 
     def __str__(self) -> str:
         lines = [f"{'Passed' if self.passed else 'FAILED'}. {self.summary}"]
+        improved = "Improvements:" if self.updated else "Improvements, which --update records:"
         for heading, findings in (
             ("Failures:", self.failures),
-            (f"Improvements{', which --update records' * (not self.updated)}:", self.improvements),
+            (improved, self.improvements),
             ("Notes:", self.notes),
         ):
-            lines += ["", heading] * bool(findings)
+            if findings:
+                lines += ["", heading]
             lines += [f"  {printable(finding.message)}" for finding in findings[:_MOST_LINES]]
             if rest := findings[_MOST_LINES:]:
                 lines.append(f"  and {len(rest):,} more, which --json lists")
-        return "\n".join([*lines, *["", "The plan file is written."] * self.updated])
+        if self.updated:
+            lines += ["", "The plan file is written."]
+        return "\n".join(lines)
 
 
 def check(
@@ -151,20 +154,18 @@ def check(
 
 
 def _earlier(path: str | os.PathLike[str], update: bool) -> StoredPlan | None:
-    """An update replaces a missing or damaged file, but not a newer one, or one of another kind."""
+    """An update replaces a missing or damaged plan file, but not a newer one."""
     try:
         return planfile.read(path)
     except ConfigError as error:
-        exists = os.path.exists(path)  # noqa: PTH110 (never raises)
-        is_other = exists and not os.fspath(path).lower().endswith(".json")
-        if not update or is_other or isinstance(error, planfile.NewerFormatError):
+        if not update or isinstance(error, planfile.NewerFormatError):
             raise
         return None
 
 
 def _changes(earlier: StoredPlan, plan: Plan, pairs: Mapping[int, int]) -> Iterator[Finding]:
     if earlier.device != plan.device:
-        message = f"the plan file is for {earlier.device}, and this is {plan.device}"
+        message = f"the plan file is for {earlier.device}, and --device is {plan.device}"
         yield Finding(code="device", message=message)
     if (count := len(plan.partitions)) != earlier.partitions:
         yield Finding(

@@ -5,8 +5,8 @@ partition numbers either, so that a new node is one new line in a diff.
 
 Nodes are in the order of their ids, one a line. `reasons` holds sorted codes. `subgraph` is left
 out where it is 0, `exact` where it is true, and lists where they are empty. `--expect` also takes
-the output of `explain --json`. `--update` replaces a damaged file only if its name ends in `.json`,
-and never a newer one.
+the output of `explain --json`. `--update` replaces either, or a damaged plan file that still has
+its `format` line, as after a failed merge. It never replaces a newer one, or any other file.
 """
 
 import json
@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from delegate.errors import ConfigError
-from delegate.files import PLAN
+from delegate.files import OutputKind, matching
 from delegate.planner import plan as printed
 from delegate.planner.placement import Placement
 from delegate.planner.plan import Plan
@@ -94,6 +94,20 @@ def stored(plan: Plan | _PrintedPlan) -> StoredPlan:
     return StoredPlan(device=plan.device, partitions=len(plan.partitions), nodes=tuple(nodes))
 
 
+def _is_plan(path: Path) -> bool:
+    try:
+        read(path)
+    except NewerFormatError:
+        return True  # `read` says why it is not replaced
+    except ConfigError:
+        return _has_format_line(path)
+    return True
+
+
+_has_format_line = matching(rb'.{0,1024}\n  "format": "%s",\r?\n' % FORMAT.encode())
+PLAN = OutputKind("a plan file", (".json",), _is_plan)
+
+
 def write(path: str | os.PathLike[str], plan: StoredPlan) -> None:
     """JSON in ASCII, so that no name can disturb a terminal that shows a diff."""
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, **msgspec.to_builtins(plan)}
@@ -115,8 +129,9 @@ def read(path: str | os.PathLike[str]) -> StoredPlan:
         # The standard parser takes UTF-16 and byte-order marks, as PowerShell's `>` writes them.
         document = json.loads(content)
         header = msgspec.convert(document, _Header)
+        is_plan = header.format or "nodes" in document
         newest = FORMAT_VERSION if header.format else printed.FORMAT_VERSION
-        if header.format_version > newest:
+        if is_plan and header.format_version > newest:
             raise NewerFormatError(
                 f"{shown}: its format_version is {header.format_version}, and this release reads up"
                 f" to {newest}; upgrade npu-delegate"
