@@ -1,173 +1,19 @@
-"""The `accelerator-server` command."""
+"""Starts `accelerator-server`. It imports little here, where Ctrl-C would print a traceback."""
 
-import logging
+import gc
 import os
 import signal
-import sys
-import threading
-from contextlib import suppress
-from enum import StrEnum
-from functools import partial
-from pathlib import Path
-from typing import Annotated
-
-import typer
-from threadpoolctl import threadpool_limits
-
-from accelerator_server.devices import open_device
-from accelerator_server.litert.worker import Kernels, LiteRtSetup
-from accelerator_server.pool import PooledDevice
-from accelerator_server.profiles.profile import built_in_names
-from accelerator_server.rpc.limits import make_limits, parse_limits
-from accelerator_server.rpc.logs import JsonLines, event
-from accelerator_server.rpc.server import serve
-from delegate.device.wire.addresses import socket_path
-from delegate.errors import ConfigError, DelegateError
-
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-_PARENT_POLL_SECONDS = 0.1
-# An embedded server ends with its parent, which may be idle, or stopped in a debugger, for long.
-_EMBEDDED_LIMITS = {"idle_seconds": 0, "keepalive_seconds": 0}
-_DEFAULTS = f"[default: {', '.join(f'{k}={v}' for k, v in vars(make_limits({})).items())}]"
-
-
-class LogLevel(StrEnum):
-    INFO = "info"
-    ERROR = "error"
-    OFF = "off"
-
-
-@app.command()
-def run(
-    device: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="D",
-            help="A profile's name or path, or litert. Repeat it to host several."
-            "  [default: reference]",
-        ),
-    ] = None,
-    all_devices: Annotated[
-        bool, typer.Option("--all-devices", help="Host every built-in device.")
-    ] = False,
-    litert_kernels: Annotated[
-        Kernels | None, typer.Option(help="For --device litert.  [default: xnnpack]")
-    ] = None,
-    litert_delegate: Annotated[
-        str | None,
-        typer.Option(metavar="LIBRARY", help="An external delegate for --device litert."),
-    ] = None,
-    litert_option: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For that delegate. Repeatable.")
-    ] = None,
-    workers: Annotated[
-        int, typer.Option(metavar="N", min=1, max=256, help="Run each device in N processes.")
-    ] = 1,
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT|unix:PATH", help="Port 0 picks a free port.")
-    ] = "127.0.0.1:0",
-    tls_cert: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The certificate and its chain, in PEM.")
-    ] = None,
-    tls_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The certificate's key, in PEM.")
-    ] = None,
-    token_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Holds the token that clients must send.")
-    ] = None,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", help="Go beyond loopback without both TLS and a token.")
-    ] = False,
-    limit: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=N", help=f"Change a limit. Repeat it for several. {_DEFAULTS}"),
-    ] = None,
-    faults: Annotated[
-        Path | None, typer.Option(metavar="FILE.toml", help="Faults for the devices to suffer.")
-    ] = None,
-    metrics: Annotated[
-        str | None,
-        typer.Option(
-            metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback if no host."
-        ),
-    ] = None,
-    log_level: Annotated[
-        LogLevel, typer.Option(case_sensitive=False, help="What to log on stderr, as JSON lines.")
-    ] = LogLevel.INFO,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
-) -> None:
-    """Hosts simulated accelerators over gRPC, until it gets SIGINT or SIGTERM."""
-    if version:
-        from importlib import metadata  # slow to import, and every embedded server starts here
-
-        print("npu-delegate", metadata.version("npu-delegate"))
-        return
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    threadpool_limits(1)  # requests run side by side, and BLAS threads would fight over the cores
-    profiles = [*(built_in_names() if all_devices else []), *(device or [])] or ["reference"]
-    log = _start_log(LogLevel.OFF if parent else log_level)  # nobody reads or trims a child's
-    try:
-        limits = {**(_EMBEDDED_LIMITS if parent else {}), **parse_limits(limit or [])}
-        runtime = _runtime(profiles, litert_kernels, litert_delegate, litert_option or [])
-        makers = [partial(open_device, spec, runtime) for spec in profiles]
-        server = serve(
-            *(
-                make() if workers == 1 else PooledDevice(make, workers, make_limits(limits))
-                for make in makers
-            ),
-            listen=listen,
-            tls_cert=tls_cert,
-            tls_key=tls_key,
-            token_file=token_file,
-            limits=limits,
-            faults=faults,
-            metrics=metrics,
-            insecure=insecure,
-        )
-    except DelegateError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
-    with suppress(BrokenPipeError):
-        print(f"listening on {server.address}", flush=True)
-        if server.metrics_url:
-            print(f"metrics on {server.metrics_url}", flush=True)
-    # A pipe from the parent would not do: processes that it forks would hold that open.
-    while not stop.wait(_PARENT_POLL_SECONDS) and parent in (None, os.getppid()):
-        pass
-    event("stopping")
-    server.close(make_limits(limits).shutdown_seconds if stop.is_set() else 0)
-    if parent and (path := socket_path(listen)):  # the folder was made for this server alone
-        with suppress(OSError):
-            Path(path).parent.rmdir()
-    log.close()
-    os._exit(0)  # without waiting for kernels whose clients are gone
-
-
-def _runtime(
-    devices: list[str], kernels: Kernels | None, library: str | None, options: list[str]
-) -> LiteRtSetup:
-    if (kernels or library) and "litert" not in map(str.lower, devices):
-        raise ConfigError("--litert-kernels and --litert-delegate need --device litert")
-    if options and not (library and all("=" in option for option in options)):
-        raise ConfigError("--litert-option is KEY=VALUE, and needs --litert-delegate")
-    pairs = (option.partition("=") for option in options)
-    return LiteRtSetup(
-        kernels or "xnnpack", library, tuple((key, value) for key, _, value in pairs)
-    )
-
-
-def _start_log(level: LogLevel) -> logging.Handler:
-    handler = JsonLines()
-    threshold = logging.CRITICAL + 1 if level is LogLevel.OFF else level.name
-    logging.basicConfig(handlers=[handler], level=threshold)
-    logging.captureWarnings(True)
-    return handler
 
 
 def main() -> None:
+    # Until the command sets its own handler there is nothing to clean up, so Ctrl-C just ends it.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A client waits for this start. Modules last, so the collector need never look through them.
+    gc.disable()
+    from accelerator_server.command import app
+
+    gc.freeze()
+    gc.enable()
     app(prog_name="accelerator-server")

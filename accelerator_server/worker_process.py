@@ -11,6 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from delegate.errors import DeviceError, ResultCode
+from delegate.processes import end_with_parent, on_interrupt, starting_workers
 from delegate.runtime.budget import Abandoned
 
 _POLL_SECONDS = 0.1
@@ -64,7 +65,7 @@ class WorkerProcess:
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         ours, theirs = self._context.Pipe()
-        with theirs:
+        with theirs, starting_workers():
             arguments = theirs, self._make, self._is_abandoned
             process = self._context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
@@ -73,7 +74,8 @@ class WorkerProcess:
 
 def _serve(pipe: Connection, make: Callable[..., object], is_abandoned: Any) -> None:
     """Answers each (method, arguments) with (error, result), until the other end closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the server's to handle
+    end_with_parent()
+    on_interrupt(signal.SIG_IGN)  # Ctrl-C is the server's to handle
     served = None
     answer: tuple[object, object]
     with suppress(EOFError, OSError):

@@ -2,7 +2,7 @@
 
 from typer.testing import CliRunner
 
-from accelerator_server import cli as server
+from accelerator_server import command as server
 from delegate.cli import commands
 
 

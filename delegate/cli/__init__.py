@@ -1,10 +1,10 @@
-"""The `delegate` command."""
+"""The `delegate` command. It imports little here, where Ctrl-C would print a traceback."""
 
 import io
 import os
 import sys
 
-from delegate.cli.start import importing, likely_server
+from delegate.cli.signals import exiting_on_signals
 from delegate.errors import DelegateError, DeviceError, NoReproducerError, PlacementError
 
 
@@ -14,13 +14,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        try:
-            with likely_server(sys.argv[1:]):
-                with importing():
-                    from delegate.cli.commands import app
-                app(prog_name="delegate")
-        finally:
-            print(end="", flush=True)  # a full disk shows only now
+        with exiting_on_signals():
+            _run_command()
     except OSError as error:
         if not isinstance(error, BrokenPipeError):
             print(f"error: {error}", file=sys.stderr)
@@ -31,10 +26,24 @@ def main() -> None:
         sys.exit(2)
     except DelegateError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(
-            3
-            if isinstance(error, DeviceError)
-            else 1
-            if isinstance(error, PlacementError | NoReproducerError)
-            else 2
-        )
+        sys.exit(_exit_status(error))
+
+
+def _run_command() -> None:
+    from delegate.cli.start import importing, likely_server
+
+    try:
+        with likely_server(sys.argv[1:]):
+            with importing():
+                from delegate.cli.commands import app
+            app(prog_name="delegate")
+    finally:
+        print(end="", flush=True)  # a full disk shows only now
+
+
+def _exit_status(error: DelegateError) -> int:
+    if isinstance(error, DeviceError):
+        return 3
+    if isinstance(error, PlacementError | NoReproducerError):
+        return 1
+    return 2

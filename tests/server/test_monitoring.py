@@ -89,5 +89,5 @@ def test_a_metrics_port_in_use(start):
 
 
 def test_prometheus_is_imported_only_on_request():
-    code = "import sys, accelerator_server.cli; sys.exit('prometheus_client' in sys.modules)"
+    code = "import sys, accelerator_server.command; sys.exit('prometheus_client' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
