@@ -117,6 +117,17 @@ _lock = threading.Lock()
 
 def _work(job: str, make: Worker[Any, Any] | None, chunk: list[Any]) -> list[Any] | None:
     """None if this process does not have the job's function yet."""
+    try:
+        return _map_chunk(job, make, chunk)
+    except DelegateError as error:
+        # Dask pickles the whole chain, and sends a bare Exception if a link of it, such as a gRPC
+        # error, cannot be pickled.
+        error.__cause__ = None
+        error.__context__ = None
+        raise
+
+
+def _map_chunk(job: str, make: Worker[Any, Any] | None, chunk: list[Any]) -> list[Any] | None:
     with _lock:
         if make and job not in _jobs:
             stack = ExitStack()

@@ -1,10 +1,12 @@
 """A token reaches local worker processes, and is in no task that a scheduler could see."""
 
 import multiprocessing
+import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
+from distributed import Client, LocalCluster
 
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DeviceError, evaluate
@@ -47,9 +49,15 @@ def test_the_workers_of_a_cluster_use_their_own_token(guarded, monkeypatch):
     assert TOKEN.encode() not in cluster.traffic
 
 
-def test_a_worker_that_lacks_the_token_says_how_to_give_it(guarded):
-    with Cluster(1) as cluster, pytest.raises(DeviceError, match="DELEGATE_TOKEN on each"):
-        score(guarded, cluster)
+@pytest.mark.slow
+def test_a_dask_worker_that_lacks_the_token_says_how_to_give_it(guarded):
+    cluster = LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None)
+    with cluster, Client(cluster) as client:
+        executor = client.get_executor(pure=False)
+        with pytest.raises(DeviceError, match="DELEGATE_TOKEN on each"):
+            score(guarded, executor)
+        client.run(lambda: os.environ.update(DELEGATE_TOKEN=TOKEN))
+        assert score(guarded, executor) == score(guarded)
 
 
 @pytest.mark.slow
