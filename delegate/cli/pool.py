@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 def local_pool(count: int) -> Iterator[Executor]:
     others = set(multiprocessing.active_children())
     context = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
-    with _Pool(count, context, _start_worker) as pool:
+    with _InterruptiblePool(count, context, _start_worker) as pool:
         try:
             yield pool
         except BaseException:
@@ -30,7 +30,7 @@ def local_pool(count: int) -> Iterator[Executor]:
             raise
 
 
-class _Pool(ProcessPoolExecutor):
+class _InterruptiblePool(ProcessPoolExecutor):
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         with starting_workers():
             return super().submit(_run_task, fn, *args, **kwargs)

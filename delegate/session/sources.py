@@ -66,7 +66,7 @@ def as_they_come(samples: Iterator[Values], is_full: IsFull) -> Iterator[Group]:
 
     After a stall, the source is read one sample at a time for a while, and for longer after each.
     """
-    reader = _Reader(samples)
+    reader = _SourceReader(samples)
     single_reads = 1
     pause = 1
     try:
@@ -88,7 +88,7 @@ def as_they_come(samples: Iterator[Values], is_full: IsFull) -> Iterator[Group]:
         reader.close()
 
 
-def _while_ready(reader: "_Reader", is_full: IsFull) -> Iterator[Group]:
+def _while_ready(reader: "_SourceReader", is_full: IsFull) -> Iterator[Group]:
     is_ready = True
     while is_ready:
         reader.read(until=is_full, timeout=_STALL_SECONDS)
@@ -97,7 +97,7 @@ def _while_ready(reader: "_Reader", is_full: IsFull) -> Iterator[Group]:
         yield Group(samples, is_ready)
 
 
-class _Reader:
+class _SourceReader:
     """Reads a source on one thread, and only on request.
 
     Unless the source stalls, its code therefore never runs at the same time as the caller's.

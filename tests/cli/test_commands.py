@@ -161,12 +161,13 @@ def test_an_input_file_that_claims_a_vast_shape(shape):
 
 
 def test_a_failed_write_leaves_the_old_output(cli, mocker):
-    Path("out.npz").write_text("old")
+    cli("run m.tflite --device cpu --seed 1 --output out.npz")
+    old = Path("out.npz").read_bytes()
     before = set(Path().iterdir())
     mocker.patch("numpy.save", side_effect=[None, OSError(28, "No space left on device")])
     status, _, err = cli("run m.tflite --device cpu --output out.npz")
     assert (status, "No space left" in err) == (2, True)
-    assert (Path("out.npz").read_text(), set(Path().iterdir())) == ("old", before)
+    assert (Path("out.npz").read_bytes(), set(Path().iterdir())) == (old, before)
 
 
 @pytest.mark.parametrize("name", ["a\0b", "n" * 70_000], ids=["null", "long"])

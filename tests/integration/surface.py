@@ -9,7 +9,7 @@ import re
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from typer.main import get_command
 
-from accelerator_server import cli as server
+from accelerator_server import command as server
 from delegate.cli import commands
 from delegate.device.wire.generated import accelerator_pb2
 from tests.support.protobufs import is_repeated

@@ -183,9 +183,10 @@ def test_the_trace_lays_the_run_end_to_end(device, tmp_path):
 
 def test_a_failed_write_leaves_the_old_trace(device, tmp_path, mocker):
     path = tmp_path / "trace.json"
-    path.write_text("old")
     result = estimate(split_model(), Delegate(device()))
+    result.write_trace(path)
+    path.write_text(old := path.read_text() + "\n")
     mocker.patch("pathlib.Path.replace", side_effect=OSError(28, "No space left on device"))
     with pytest.raises(ConfigError, match=r"trace\.json: cannot write it: No space"):
         result.write_trace(path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [old]

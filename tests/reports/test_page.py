@@ -179,8 +179,9 @@ def test_a_model_without_nodes(visit):
 
 
 def test_a_failure_leaves_the_old_page(tmp_path, mocker):
-    (path := tmp_path / "page.html").write_text("old")
     result, npu = explain(split(), None), Delegate(SimulatedDevice("reference"))
+    write_html(result, path := tmp_path / "page.html")
+    old = path.read_bytes()
     with pytest.raises(ConfigError, match="not a Plan"):
         write_html(result.plan, path)
     with pytest.raises(ConfigError, match="same model on the same device"):
@@ -188,7 +189,7 @@ def test_a_failure_leaves_the_old_page(tmp_path, mocker):
     mocker.patch.object(Path, "write_bytes", side_effect=OSError(28, "No space left"))
     with pytest.raises(ConfigError, match=r"page\.html: cannot write it: No space left"):
         write_html(result, path)
-    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], old)
 
 
 @pytest.mark.parametrize("command", ["explain", "compare"])
