@@ -2,13 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_FLAGS := --quiet --no-compile
-MARKS ?= not thorough
 RUNTIME_TESTS ?= tests/litert tests/reports/test_compare.py
+# These need timm, torchvision, transformers or Vela as well as PyTorch.
+MODEL_ZOO_TESTS := tests/pytorch/test_architectures.py tests/pytorch/test_decoder.py
+TORCH ?= torch==2.13.0
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-slow test-all test-oldest test-extension test-install lint bench studies docs generated
+.PHONY: demo data test test-slow test-no-data test-pytorch test-all test-oldest test-extension test-install lint bench studies docs generated
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -22,10 +24,18 @@ data: $(VENV)/.test
 	$(BIN)/python -m tests.support.data
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow and not thorough"
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --dist worksteal -m "slow and not thorough"
+	$(BIN)/pytest -q -n auto --dist worksteal -m slow
+
+# As in a fresh clone with no network.
+test-no-data: $(VENV)/.test
+	env -u DELEGATE_REQUIRE_TEST_DATA DELEGATE_TEST_DATA=$(abspath $(VENV))/no-data HF_HUB_OFFLINE=1 \
+		$(BIN)/pytest -q -n auto --dist worksteal -m "not slow" $(TESTS)
+
+test-pytorch: $(VENV)-pytorch/.test
+	$(VENV)-pytorch/bin/pytest -q tests/pytorch $(addprefix --ignore=,$(MODEL_ZOO_TESTS))
 
 test-all: $(VENV)/.test-torch
 	DELEGATE_SEEDS=20 $(BIN)/pytest -q -n auto --dist worksteal
@@ -35,7 +45,7 @@ test-all: $(VENV)/.test-torch
 test-oldest: OLDEST = $(VENV)-oldest/bin/pytest -q -n auto --dist worksteal
 test-oldest: $(VENV)-oldest/.test
 	$(OLDEST) -m "$(MARKS)" $(TESTS)
-	PYTHONPATH=$(abspath $(VENV)-oldest)/runtimes $(OLDEST) -m "not slow and not thorough" $(RUNTIME_TESTS)
+	PYTHONPATH=$(abspath $(VENV)-oldest)/runtimes $(OLDEST) -m "not slow" $(RUNTIME_TESTS)
 
 # In an environment of its own, since an extension changes what every device takes.
 test-extension:
@@ -88,6 +98,12 @@ $(VENV)-oldest/.test: pyproject.toml
 	grep -vE 'litert|runtime' $(@D)/floors.txt >$(@D)/constraints.txt
 	$(@D)/bin/pip install $(PIP_FLAGS) --constraint $(@D)/constraints.txt --editable ".[test]"
 	$(@D)/bin/pip install $(PIP_FLAGS) --no-deps --target $(@D)/runtimes $$(grep -E 'litert|runtime' $(@D)/floors.txt)
+	touch $@
+
+# In an environment of its own, so that the other tests show that they need no PyTorch.
+$(VENV)-pytorch/.test: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install $(PIP_FLAGS) "$(TORCH)" --editable ".[test,torch]"
 	touch $@
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip

@@ -34,7 +34,7 @@ def test_the_core_vectors_pass_but_for_the_known_failures(address):
     assert {name: cause for name, cause in results if cause is not None} == KNOWN_FAILURES
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_other_vectors_fail_only_for_want_of_a_mapping(address):
     causes = {cause for _, cause in outcomes(data_file("nnapi-vectors/rest.jsonl.gz"), address)}
     assert causes == {None, *(f"{op} has no mapping" for op in UNMAPPED)}
@@ -71,6 +71,7 @@ def run_command(path):
 X, Y = tensor("input", [-1, 2]), tensor("output", [0, 2])
 
 
+@pytest.mark.slow
 def test_the_command_lists_each_failure_and_counts(tmp_path):
     done = run_command(
         write(
@@ -92,6 +93,7 @@ def test_the_command_lists_each_failure_and_counts(tmp_path):
     assert (done.returncode, done.stderr) == (1, "")
 
 
+@pytest.mark.slow
 def test_the_command_names_a_file_that_it_cannot_read(tmp_path):
     path = tmp_path / "plain.jsonl"
     path.write_text("{}")

@@ -12,6 +12,7 @@ from tests.formats.test_onnx_recurrent import GENERAL
 from tests.ops.draw import CASES
 from tests.passes.test_patterns import CASES as PATTERNS
 
+pytestmark = pytest.mark.slow
 PINNED = pinned()
 
 
@@ -19,19 +20,11 @@ def passing(form):
     return [name for name, forms in PINNED.items() if form in forms]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in passing("plain") if "_expanded" not in name])
+@pytest.mark.parametrize("name", passing("plain"))
 def test_a_case_passes_on_the_device(npu, name):
     check(case_named(name), npu)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", [name for name in passing("plain") if "_expanded" in name])
-def test_the_expansion_of_a_case_passes_on_the_device(npu, name):
-    check(case_named(name), npu)
-
-
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", passing("exported"))
 def test_a_case_passes_with_unknown_dims_and_constant_operands(name):
     check_as_exported(case_named(name), None)
@@ -50,7 +43,6 @@ def test_a_case_of_another_onnx_release_is_right_or_refused(npu):
             check(case_named(name), npu)
 
 
-@pytest.mark.thorough
 def test_every_op_has_a_case(npu):
     beside_litert = {name for case in CASES for name in (case.op, *case.emits.split())}
     lacking = OPS.keys() - beside_litert - set(GENERAL.values()) - {op for op, _ in PATTERNS}

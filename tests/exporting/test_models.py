@@ -22,14 +22,7 @@ NOT_IN_THE_REFERENCE_KERNELS = {"tflm_person_detect_int8", "mediapipe_selfie_seg
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(
-            name, marks=[pytest.mark.thorough] * (name in models.LARGEST or "media" in name)
-        )
-        for name in models.RUNNABLE
-        if name not in NOT_IN_THE_REFERENCE_KERNELS
-    ],
+    "name", [name for name in models.RUNNABLE if name not in NOT_IN_THE_REFERENCE_KERNELS]
 )
 def test_a_tflite_model_gives_the_same_bits(name):
     before, after = LiteRt(tflite_path(name)), LiteRt(content := exported(tflite_path(name)))
@@ -86,7 +79,7 @@ def cat(shape):
         ("onnx/derived_ultraface_slim_qdq_int8.onnx", 0.08),
         ("onnx/squeezenet_fp16.onnx", 1e-2),
         ("nnef/converted_ultraface_slim.nnef.tgz", 2e-4),
-        pytest.param("onnx/basic_pitch.onnx", 2e-3, marks=pytest.mark.thorough),
+        ("onnx/basic_pitch.onnx", 2e-3),
     ],
 )
 def test_a_convolutional_model_has_transposes_only_at_its_edges(name, tolerance, resolver):
@@ -114,7 +107,7 @@ def test_a_convolutional_model_has_transposes_only_at_its_edges(name, tolerance,
     assert "TRANSPOSE" not in operators(exported(path, channels_last=True))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("resolver", [REFERENCE, XNNPACK])
 @pytest.mark.parametrize(("rate", "length"), [(16000, 576), (8000, 288)])
 def test_silero_streams_through_its_branches(rate, length, resolver):

@@ -1,6 +1,5 @@
 """Each op's random models, and ONNX's node cases, after export and in LiteRT."""
 
-import re
 import zlib
 
 import numpy as np
@@ -29,21 +28,15 @@ def test_a_tflite_op_gives_the_same_bits(case):
             assert_close(got, wanted, 1e-5 * folds)
 
 
-def some_of(names):
-    """The expansions repeat the ops of the other cases."""
-    slow = re.compile("_expanded|attention_|sce_|nllloss|normalization_").search
-    return [pytest.param(n, marks=pytest.mark.thorough) if slow(n) else n for n in names]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some_of(n for n, forms in PINNED.items() if "litert" in forms))
+@pytest.mark.parametrize("name", [n for n, forms in PINNED.items() if "litert" in forms])
 def test_an_onnx_case_passes(name):
     onnx_nodes.check_in_litert(case_named(name))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", some_of(n for n, forms in PINNED.items() if "plain" in forms and "litert" not in forms)
+    "name", [n for n, forms in PINNED.items() if "plain" in forms and "litert" not in forms]
 )
 def test_an_onnx_case_is_refused(name):
     with pytest.raises(UnsupportedError, match="TFLite cannot express"):

@@ -78,6 +78,7 @@ def test_every_truncation_that_loses_data_is_refused():
             load_model(MODEL[:size])
 
 
+@pytest.mark.slow
 def test_mutations_run_or_raise_our_errors():
     rng, outcomes = np.random.default_rng(0), Counter()
     for _ in range(600):

@@ -50,6 +50,7 @@ def edit(folder, old, new):
     path.write_bytes(path.read_bytes().replace(old, new))
 
 
+@pytest.mark.slow
 def test_the_commands_take_each_form_of_path(folder, tmp_path, monkeypatch, cli):
     (tmp_path / "m.nnef.tgz").write_bytes(packed(folder))
     (tmp_path / "m.tar").write_bytes(packed(folder, "inner/model", mode="w"))

@@ -193,6 +193,7 @@ def test_stored_codes_stand_for_real_values(tmp_path):
             Session(g.save(tmp_path, quant | {name: entry}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signed", [True, False])
 def test_integer_operations_are_within_a_step_of_the_real_ones(tmp_path, signed):
     """Each reads a tensor of its own, and the executor rounds its real result."""

@@ -68,6 +68,7 @@ def test_shapes_line_up_at_their_first_axes(check):
     check(g, wanted=[np.float32([[1, 1], [2, 2]]), np.float32([[[7, 7]] * 2, [[0, 0]] * 2])])
 
 
+@pytest.mark.slow
 def test_random_broadcasts_of_two_operands(check):
     g = Text(1)
     for op in 12 * ["add", "sub", "mul", "div", "min", "max", "lt", "gt", "le", "ge", "eq", "ne"]:
@@ -142,6 +143,7 @@ def test_sums_and_copies_of_many(check):
     check(g, wanted=[a + b + a, b, b])
 
 
+@pytest.mark.slow
 def test_random_reductions_and_normalizations(check):
     g = Text(3)
     for rank in (1, 2, 3, 4, 5):
@@ -172,6 +174,7 @@ def test_a_position_over_several_axes(check):
     check(g, wanted=[np.int32([x[:, i].argmax() for i in range(3)]).reshape(1, 3, 1)])
 
 
+@pytest.mark.slow
 def test_random_movement(check):
     g = Text(4)
     for rank in 2 * (1, 2, 3, 4, 5):
@@ -209,6 +212,7 @@ def test_matrix_products(check):
     check(g)
 
 
+@pytest.mark.slow
 def test_random_convolutions(check):
     g = Text(6)
     for op, rank, groups, _ in itertools.product(
@@ -231,6 +235,7 @@ def test_random_convolutions(check):
     check(g)
 
 
+@pytest.mark.slow
 def test_random_pools(check):
     g = Text(7)
     for rank, border, _ in itertools.product((1, 2, 3, 4, 5), ("constant", "ignore"), range(2)):

@@ -100,6 +100,7 @@ def test_nodes_out_of_order_are_sorted_and_a_cycle_is_refused(npu):
         Session(model_bytes(text % "y"))
 
 
+@pytest.mark.slow
 def test_every_unsupported_node_is_listed_even_after_the_first():
     model = model_bytes(
         """g (float[2, 3] x, bool c) => (y) {
@@ -270,6 +271,7 @@ def test_external_data_needs_a_path(external):
         Session(external().read_bytes())
 
 
+@pytest.mark.slow
 def test_only_an_onnx_file_needs_the_extra(tmp_path):
     (tmp_path / "m.onnx").write_bytes(MODEL)
     script = """

@@ -51,7 +51,7 @@ def test_a_computed_shape_is_proven(body, shape, npu):
     assert session.outputs[0].shape == shape
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("body", COMPUTED, ids=range(len(COMPUTED)))
 def test_at_static_shapes_its_arithmetic_is_folded(body, profile):
     with Delegate(profile(dynamic_shapes=False), require_full=True) as static:
@@ -78,6 +78,7 @@ def test_pads_may_crop(mode, npu):
     assert session.outputs[0].shape == ("n", "m")
 
 
+@pytest.mark.slow
 def test_slices_clamp_as_onnx_runtimes_do(npu):
     rng = np.random.default_rng(0)
     for _ in range(40):

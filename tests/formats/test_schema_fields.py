@@ -54,6 +54,7 @@ def models():
     yield b.build()
 
 
+@pytest.mark.slow
 def test_each_field_is_read_or_harmless(monkeypatch):
     files, read = list(models()), set()
 

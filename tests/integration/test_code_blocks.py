@@ -171,6 +171,7 @@ def test_python(block, folder, address):
         runpy.run_path("block.py", names | dict.fromkeys(["x", "first_inputs", "second_inputs"], X))
 
 
+@pytest.mark.slow
 def test_the_tests(folder):
     for number, block in enumerate(of_kind("tests")):
         (folder / f"test_{number}.py").write_text(TEST_PRELUDE + block.text)

@@ -51,7 +51,7 @@ def test_built_in_devices_pass(suite_for, name):
     assert not_passed(suite_for(device)) == skipped
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "skipped"),
     [
@@ -283,6 +283,7 @@ def test_the_commands_over_tls_with_a_token(tmp_path, profile):
     assert (listed.returncode, "small" in listed.stdout) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_failed_check_exits_with_1(accelerator):
     accelerator.corrupt()
     done = command("conform", "--device", accelerator.address)
@@ -290,6 +291,7 @@ def test_a_failed_check_exits_with_1(accelerator):
     assert re.search(r"^failed +accepted_models_run +the output of ADD", done.stdout, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_exits_with_3(accelerator):
     accelerator.crash("execute")
     done = command("conform", "--device", accelerator.address)

@@ -64,6 +64,7 @@ def test_conform_fails_a_lowering_that_is_wrong(installed):
     assert "failed   lowering_doubled" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_device_is_found_by_the_embedded_server(installed):
     source = """
         from accelerator_server import SimulatedDevice

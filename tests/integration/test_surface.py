@@ -30,6 +30,7 @@ def test_everything_public_is_listed():
     assert added == [], "if these are meant to last, add them to public.txt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["delegate", "accelerator_server"])
 def test_each_program_gives_its_version(program):
     command = [sys.executable, "-m", program, "--version"]
@@ -75,6 +76,7 @@ def holds(opened, written):
     return {key: opened[key] for key in written} == written
 
 
+@pytest.mark.slow
 def test_importing_the_package_is_enough_to_reach_its_public_modules():
     code = "import delegate; delegate.reports.explain, delegate.testing.ModelBuilder"
     subprocess.run([sys.executable, "-c", code], check=True)

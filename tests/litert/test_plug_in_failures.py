@@ -217,13 +217,14 @@ def in_a_child(*arguments):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_other_layouts_are_an_error_and_no_crash():
     errors = in_a_child("layouts")
     assert len(errors) == 6
     assert all("other C layouts" in error or "another model" in error for error in errors), errors
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_500_rounds_in_every_order_neither_crash_nor_leak():
     (line,) = in_a_child("rounds")
     ran, kernels, models, objects, files = map(int, line.split())
@@ -231,5 +232,6 @@ def test_500_rounds_in_every_order_neither_crash_nor_leak():
     assert objects < 250
 
 
+@pytest.mark.slow
 def test_everything_may_still_be_alive_at_exit(address):
     assert in_a_child("exit", address) == ["ran"]

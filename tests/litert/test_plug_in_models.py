@@ -14,7 +14,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:exclude. .* matches no node")
 
 NOT_FOR_THE_REFERENCE_RESOLVER = {"tflm_person_detect_int8", "mediapipe_selfie_segmentation"}
 NAMES = [name for name in models.RUNNABLE if name not in NOT_FOR_THE_REFERENCE_RESOLVER]
-SLOW = models.LARGEST | {name for name in NAMES if "mobilenet" in name or "vww" in name}
 
 
 def error(got, wanted):
@@ -26,10 +25,7 @@ def error(got, wanted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=pytest.mark.thorough) if name in SLOW else name for name in NAMES],
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_whole_and_with_add_and_reshape_excluded(name, accelerator):
     path, rng = tflite_path(name), np.random.default_rng(0)
     plain = models.oracle(name)
@@ -61,6 +57,7 @@ def test_whole_and_with_add_and_reshape_excluded(name, accelerator):
         assert set(map(tuple, ran)) <= planned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in models.FLOAT if "multi_signature" in name])
 def test_every_signature(name, accelerator):
     path, rng = tflite_path(name), np.random.default_rng(0)
@@ -82,8 +79,8 @@ def test_every_signature(name, accelerator):
 @pytest.mark.parametrize(
     ("name", "oracle"),
     [
-        pytest.param("mediapipe_face_detection_short_range", REFERENCE, marks=pytest.mark.thorough),
-        pytest.param("mediapipe_selfie_segmentation", XNNPACK, marks=pytest.mark.thorough),
+        pytest.param("mediapipe_face_detection_short_range", REFERENCE, marks=pytest.mark.slow),
+        pytest.param("mediapipe_selfie_segmentation", XNNPACK, marks=pytest.mark.slow),
         ("mlperf_resnet_float", REFERENCE),
         ("while_multi_subgraph", REFERENCE),
     ],
@@ -98,6 +95,7 @@ def test_the_default_resolver_runs_what_is_left(name, oracle, accelerator):
     assert accelerator.calls("execute")
 
 
+@pytest.mark.slow
 def test_a_chip_with_limits_takes_part_of_a_model():
     path = tflite_path("ssd_mobilenet_v1_coco_uint8")
     with Delegate("ethos-u55", on_error="raise") as npu:

@@ -18,6 +18,7 @@ def picture(name, size):
         return np.asarray(image.convert("RGB").resize((size, size)))[np.newaxis]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "nodes"),
     [("mnist_cntk", 14), ("vww_float", 59), ("ultraface_slim.nnef.tgz", 95)],
@@ -59,6 +60,7 @@ def test_the_quantized_model_is_bit_exact_with_the_original(npu):
             np.testing.assert_array_equal(got * 256, original.run([pixels])[0])
 
 
+@pytest.mark.slow
 def test_the_quantized_model_runs_on_an_integer_device():
     with Delegate("ethos-u55") as ethos:
         plan = ethos.plan(model_file("nnef/converted_mobilenet_v1_025_128_uint8"))

@@ -4,9 +4,9 @@ import runpy
 
 import numpy as np
 import pytest
-from huggingface_hub import errors, hf_hub_download
 
-from tests.support.data import ROOT, lacking
+from tests.support.data import ROOT
+from tests.support.hub import hub_file
 from tests.support.onnx_models import agrees
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
@@ -14,11 +14,8 @@ REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
 @pytest.fixture(scope="module")
 def model():
-    try:
-        hf_hub_download(REPOSITORY, "tokenizer.json")
-        return hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        lacking(f"{REPOSITORY} is out of reach: {error}")
+    hub_file(REPOSITORY, "tokenizer.json")
+    return hub_file(REPOSITORY, "onnx/model.onnx")
 
 
 @pytest.mark.slow

@@ -4,14 +4,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import quantize_dynamic
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session, reports
+from tests.support.hub import hub_file
 from tests.support.onnx_models import runtime
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 IDS = np.array([[101, 1996, 4937, 2938, 2006, 1996, 13523, 102], [101, 2748, 102, 0, 0, 0, 0, 0]])
 FEED = {"input_ids": IDS, "attention_mask": (IDS > 0).astype(np.int64), "token_type_ids": IDS * 0}
 
@@ -44,9 +44,7 @@ def in_four_bits(source, path):
 
 @pytest.mark.parametrize("rewrite", [optimized, fused_at_load, quantize_dynamic, in_four_bits])
 def test_it_matches_onnx_runtime(npu, tmp_path, rewrite):
-    rewrite(
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path := tmp_path / "m.onnx"
-    )
+    rewrite(hub_file("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path := tmp_path / "m.onnx")
     (wanted,) = runtime(path).run(None, FEED)
     with Session(path, npu) as session:
         (got,) = session.run(FEED).values()

@@ -45,7 +45,7 @@ def test_a_model_agrees_with_onnx_runtime(name, form, npu):
         assert len(session.plan.partitions) == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [True, False], ids=["dynamic", "static"])
 def test_silero_streams_with_its_state_fed_back(dynamic, profile):
     oracle, rng = runtime(path("silero_vad")), np.random.default_rng(0)

@@ -14,6 +14,7 @@ from tests.support.onnx_models import placements, runtime
 ULTRAFACE = "onnx/derived_ultraface_slim_qdq_int8.onnx"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [None, "reference", "ethos-u55", "edgetpu"])
 def test_ultraface_has_its_convolutions_on_integers(device):
     model = onnx.load(model_file(ULTRAFACE))

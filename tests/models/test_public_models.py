@@ -10,21 +10,15 @@ from tests.support.litert import XNNPACK, LiteRt, assert_all_close, assert_close
 from tests.support.rewrites import each_hybrid_node, with_float_weights, with_inner_outputs
 
 # The file as it is reuses memory, which exposing its inner tensors prevents.
+pytestmark = pytest.mark.slow
 REWRITES = {"outputs": lambda model: model, "inner tensors": with_inner_outputs}
 WRAPS = "tflm_keyword_scrambled_svdf"
 """Its weights are noise, so some sums overflow LiteRT's 32 bits."""
 
 
-def marks(name, way):
-    """A second pass over one of the largest models is left to `make test-all`."""
-    if name in models.LARGEST:
-        return [pytest.mark.thorough if way == "inner tensors" else pytest.mark.slow]
-    return [pytest.mark.slow] if way == "inner tensors" else []
-
-
 def both_ways(names):
     cases = [
-        pytest.param(name, rewrite, id=f"{name}-{way}", marks=marks(name, way))
+        pytest.param(name, rewrite, id=f"{name}-{way}")
         for name in names
         for way, rewrite in REWRITES.items()
         if (name, way) != (WRAPS, "inner tensors")
@@ -84,7 +78,7 @@ def errors(session, litert):
 @pytest.mark.parametrize(
     ("name", "on_device", "rewrite"),
     [
-        pytest.param(name, on, rewrite, id=f"{name}-{on}-{way}", marks=marks(name, way))
+        pytest.param(name, on, rewrite, id=f"{name}-{on}-{way}")
         for name in models.FLOAT_THEN_INTEGER
         for on in (False, True)
         for way, rewrite in REWRITES.items()
@@ -122,7 +116,6 @@ def test_each_hybrid_node_follows_its_oracles(name, address):
     assert as_qd8 >= 3
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("hybrid", [None, "dequantize", "qd8"])
 @pytest.mark.parametrize("name", models.DYNAMIC_RANGE)
 def test_whole_dynamic_range_models_stay_near_litert(name, hybrid, address):

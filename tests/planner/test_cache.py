@@ -168,6 +168,7 @@ def test_a_failure_is_not_kept(load, mocker):
     assert load(device=SimulatedDevice())[1]["partitions"]
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder(load, cache, profile, tmp_path):
     (path := tmp_path / "m.tflite").write_bytes(model())
     command = [sys.executable, "-c", WRITER, profile(without=["HARD_SWISH"]), cache, path]

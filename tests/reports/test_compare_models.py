@@ -76,7 +76,6 @@ def test_a_fused_group_answers_by_its_convolution():
     assert result.nodes[max(members)].fused_into == blamed
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "profile", "against"),
     [

@@ -64,6 +64,7 @@ def test_the_summary_counts_source_work_and_both_edges(on):
     assert text.index("Why nodes") < text.index("Fix this first") < text.index("Partition 0: ")
 
 
+@pytest.mark.slow
 def test_a_large_model_fits_on_a_screen(monkeypatch):
     monkeypatch.setattr(blockers, "_NODES_TO_REPLAN", 0)
     ops = [*UNARY, "LOG", "SQRT", "CEIL", "ROUND", "RSQRT", "SIGN", "ELU"]

@@ -222,7 +222,6 @@ def test_the_commands(command, tmp_path, monkeypatch, cli, address):
         assert (status, "one device" in message) == (2, True)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     [

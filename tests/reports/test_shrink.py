@@ -71,7 +71,7 @@ def planted_at_random(path, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(5, 20))]
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 20))]
 )
 def test_a_planted_fault_ends_in_a_few_nodes_and_a_test(seed, tmp_path, monkeypatch):
     path = model_file(MODELS[seed % len(MODELS)])
@@ -83,6 +83,7 @@ def test_a_planted_fault_ends_in_a_few_nodes_and_a_test(seed, tmp_path, monkeypa
     assert passes(tmp_path, SimulatedDevice(), monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS[:2])
 def test_no_string_weight_scale_or_input_is_left(name, tmp_path):
     path = model_file(name)

@@ -89,6 +89,7 @@ def test_the_manual_has_every_device_and_its_profiles_load(tmp_path):
         load_profile(tmp_path / "example.toml")
 
 
+@pytest.mark.slow
 def test_the_ethos_u55_leaves_the_ops_on_the_cpu_that_vela_does():
     npu, figures = on("ethos-u55"), vela_figures()
     ours = {name: left_on_the_cpu(npu.plan(tflite_path(name))) for name in figures}
@@ -96,7 +97,7 @@ def test_the_ethos_u55_leaves_the_ops_on_the_cpu_that_vela_does():
     assert ours == {name: Counter(vela["cpu_ops"]) for name, vela in figures.items()}
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "whole", "split"),
     [

@@ -140,7 +140,7 @@ def test_clock_and_macs_are_needed(chip, key):
         chip(**{k: v for k, v in IDEAL.items() if k != key})
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("key", FIGURES)
 def test_any_figure_that_loads_gives_an_estimate(chip, key):
     results = []
@@ -173,6 +173,7 @@ def test_a_profile_without_figures_computes_none(mocker):
     costs.assert_not_called()
 
 
+@pytest.mark.slow
 def test_cycles_agree_with_vela():
     npu, errors = Delegate(SimulatedDevice("ethos-u55")), []
     for name, entry in manifest().items():

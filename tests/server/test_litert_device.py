@@ -46,7 +46,7 @@ def test_contract(device, check):
     check(DeviceUnderTest(device))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_conform(cli):
     status, out, _ = cli("conform --device litert")
     assert (status, "failed" in out) == (0, False), out
@@ -71,6 +71,7 @@ def test_the_reference_kernels_give_their_own_bits_through_grpc():
         assert_all_close(Session(path, npu).run(inputs), oracle.run(inputs))
 
 
+@pytest.mark.slow
 def test_a_library_takes_what_it_claims_and_its_crash_is_a_device_failure(tmp_path):
     compiler = shutil.which("cc") or lacking("there is no C compiler")
     source, library = Path(__file__).with_name("neg_delegate.c"), tmp_path / "neg.so"
@@ -89,6 +90,7 @@ def test_a_library_takes_what_it_claims_and_its_crash_is_a_device_failure(tmp_pa
         assert_all_close(session.run(x), [100 - x.clip(0)])
 
 
+@pytest.mark.slow
 def test_a_library_that_does_not_load_is_named():
     done = subprocess.run(
         [*SERVER, "--litert-delegate", "missing.so"], capture_output=True, text=True

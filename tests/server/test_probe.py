@@ -56,7 +56,7 @@ def test_the_command_learns_a_chips_limits_and_spares_its_profile(cli, tmp_path)
     assert SimulatedDevice(learnt).info().max_partitions == 2
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nnapi-1.2", "litert"])
 def test_a_probed_profile_places_the_public_models_alike(name, tmp_path):
     paths = [data_file(e["file"]) for e in FILES if e["file"].endswith((".tflite", ".onnx"))]

@@ -83,6 +83,7 @@ def test_extends_is_relative_to_the_file_and_adds_up(profile, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_built_in_profiles_load_in_any_letter_case():
     assert [load_profile(name.upper()).name for name in built_in_names()] == built_in_names()
     assert load_profile("reference").only == OPS.keys()

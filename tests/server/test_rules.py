@@ -221,6 +221,7 @@ def test_a_built_in_device_is_adjusted_key_by_key(write):
     assert mine.rules.keys() == base.rules.keys()
 
 
+@pytest.mark.slow
 def test_every_quantity_can_be_measured_on_every_op(mocker):
     """Each is put to a random model of each op, with known dims and with unknown ones."""
     names = [*quantities._DERIVED, *quantities._attributes(frozenset(OPS))]

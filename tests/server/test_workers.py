@@ -13,6 +13,7 @@ from delegate import Delegate, FallbackWarning, InputError, Session
 from tests.session.test_run_many import gather
 
 
+@pytest.mark.slow
 def test_runs_are_spread_and_a_dead_worker_costs_one_run():
     before, x = set(multiprocessing.active_children()), np.array([4], np.int32)
     with (

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import grpc
+import pytest
 from packaging.version import Version
 
 from tests.support.data import ROOT
@@ -29,6 +30,7 @@ with Delegate(on_error="raise") as npu, Session(relu_file(), npu) as session:
 """
 
 
+@pytest.mark.slow
 def test_a_child_is_told_to_make_its_own_delegate_and_leaves_the_parents_alone():
     command = [sys.executable, "-c", PROGRAM]
     done = subprocess.run(

@@ -67,6 +67,7 @@ def loop(body):
     )
 
 
+@pytest.mark.slow
 def test_an_endless_loop_is_found_without_a_call_for_each_iteration(accelerator):
     with Delegate(accelerator.address) as npu:
         session = Session(loop("Neg(v)"), npu, max_loop_iterations=20_000)

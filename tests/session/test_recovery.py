@@ -49,6 +49,7 @@ def summing():
     return builder.build(*running_sum(builder, builder.input("x", [4])))
 
 
+@pytest.mark.slow
 def test_a_stateful_stream_survives_sigkill_and_a_restart(socket, mocker):
     def start():
         command = [sys.executable, "-m", "accelerator_server", "--log-level=off", "--listen"]

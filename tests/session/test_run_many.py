@@ -23,7 +23,7 @@ def same(many, single):
             np.testing.assert_array_equal(a[name], b[name], strict=True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "device"),
     [

@@ -49,6 +49,7 @@ def test_it_stays_on_the_cpu_if_the_device_has_no_accurate_way():
     assert Delegate(same_scales("DEQUANTIZE")).plan(model).nodes[0].placement == "cpu"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["nnapi-1.2", "nnapi-1.3"])
 def test_a_quantized_onnx_global_average_pool(device):
     model = parser.parse_model("""
