@@ -11,8 +11,7 @@ from delegate.builder.network import Control, Network, Traced
 from delegate.builder.rewriting import compose, rewrite
 from delegate.builder.value import Value
 from delegate.errors import UnsupportedError
-from delegate.formats.nnef import state
-from delegate.host import control_flow, resources
+from delegate.host import control_flow, resources, state
 from delegate.host.control_flow import Body
 from delegate.ir import dims
 from delegate.ir.graph import Graph
@@ -117,7 +116,7 @@ class HostTranslator:
     def translated(self, network: Network) -> Network:
         steps = [new for nodes, step in network for new in self._steps(nodes, step)]
         recalls = [(n, s) for n, s in network if isinstance(s.definition, state.Recall)]
-        if recalls:  # NNEF's variables have first values
+        if recalls:  # these variables have first values
             first = Network((), (), ()).with_steps(
                 assign for nodes, step in recalls for assign in _initialized(nodes, step)
             )

@@ -16,9 +16,9 @@ from delegate.formats.nnef.nodes import DECLARATIONS, Decomposer, Statement, gro
 from delegate.formats.nnef.operations import OPERATIONS
 from delegate.formats.nnef.parsing import Document, Invocation, flattened, parse
 from delegate.formats.nnef.quantization import QuantizationParameters
-from delegate.formats.nnef.state import Recall, Update
 from delegate.formats.nnef.tensors import ELEMENTS, as_declared, read_tensor
 from delegate.host.custom import Custom, CustomOps, with_options
+from delegate.host.state import Recall, Update
 from delegate.ir import dims
 from delegate.ir.graph import Graph, Model, Node
 from delegate.ir.model import Operation

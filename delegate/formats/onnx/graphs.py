@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from heapq import heappop, heappush
 from itertools import count
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import GraphProto, NodeProto
 
 from delegate.builder.decomposition import Decomposition
 from delegate.errors import ModelError, UnsupportedError
+from delegate.formats.onnx import variables
 from delegate.formats.onnx.control import CONTROL_FLOW
 from delegate.formats.onnx.nodes import (
     MAX_NESTING,
@@ -20,6 +20,7 @@ from delegate.formats.onnx.nodes import (
     decomposition_for,
     domain_of,
 )
+from delegate.formats.onnx.order import in_running_order
 from delegate.formats.onnx.provenance import provenance
 from delegate.formats.onnx.tensors import declared_type, text
 from delegate.host.control_flow import Body
@@ -86,7 +87,7 @@ class _Scope:
             self._constant(sparse.values.name, partial(reader.read_sparse, sparse))
         constants = set(self._names)
         self._inputs += [self._variable(i.name) for i in proto.input if i.name not in constants]
-        numbered = enumerate(_in_running_order(proto), self._first_id)
+        numbered = enumerate(in_running_order(proto), self._first_id)
         nodes = [self._node(node_id, node) for node_id, node in numbered]
         outputs = [self._find(info.name) for info in proto.output]
         used = {i for node in nodes for i in (*node.operation.reads, *node.operation.outputs)}
@@ -174,6 +175,11 @@ class _Scope:
                 if is_control:
                     checked_schema(node, self._file.library)
                     op = CONTROL_FLOW[op_name](node, bodies, self._file.library)
+                elif node.domain == variables.DOMAIN:
+                    op = variables.variable_access(
+                        node, self._file.library, [self._tensors[i] for i in reads if i is not None]
+                    )
+                    reads = reads[1:]
                 else:
                     op = self._op(node, reads, writes)
             except UnsupportedError as error:
@@ -208,34 +214,3 @@ class _Scope:
             declared=tuple(self._tensors[index].type for index in writes),
             unranked=tuple(index in self._undeclared for index in writes),
         )
-
-
-def _in_running_order(graph: GraphProto) -> list[NodeProto]:
-    """The file's order, but for nodes that come too early, as some tools leave them."""
-    nodes = list(graph.node)
-    writers = {name: n for n, node in enumerate(nodes) for name in node.output if name}
-    waiting = [{writers[name] for name in _reads(node) if name in writers} for node in nodes]
-    readers: list[list[int]] = [[] for _ in nodes]
-    for number, needed in enumerate(waiting):
-        for writer in needed:
-            readers[writer].append(number)
-    ready, order = [number for number, needed in enumerate(waiting) if not needed], []
-    while ready:
-        order.append(number := heappop(ready))
-        for reader in readers[number]:
-            waiting[reader].remove(number)
-            if not waiting[reader]:
-                heappush(ready, reader)
-    if stuck := next((node for node, needed in zip(nodes, waiting, strict=True) if needed), None):
-        raise ModelError(f"a {printable(text(stuck.op_type))} depends on a cycle of nodes")
-    return [nodes[number] for number in order]
-
-
-def _reads(node: NodeProto) -> set[str]:
-    """The node's inputs, and the names that its graphs take from outside."""
-    names = set(node.input)
-    for graph in (a.g for a in node.attribute if a.type == AttributeProto.GRAPH):
-        own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        names |= {info.name for info in graph.output}.union(*map(_reads, graph.node)) - own
-    return names

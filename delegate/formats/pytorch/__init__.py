@@ -2,12 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from delegate.errors import ConfigError, ModelError
+from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.extras import needs_extra
 
 SUFFIXES = (".pt", ".pth", ".pt2")
@@ -35,36 +32,18 @@ def as_file(model: Any, example_inputs: Any = None) -> Any:
         import onnxscript  # noqa: F401 (the exporter needs it)
         import torch
 
-    is_module = isinstance(model, torch.nn.Module)
+    from delegate.formats.pytorch.to_onnx import export_module, export_program
+
+    is_module, name = isinstance(model, torch.nn.Module), type(model).__name__
     if is_module and example_inputs is None:
         raise ConfigError("a torch.nn.Module needs example_inputs")
-    positional = example_inputs
-    named: Mapping[str, Any] = {}
-    if isinstance(example_inputs, Mapping) or example_inputs is None:
-        positional, named = (), example_inputs or {}
-    elif not isinstance(example_inputs, list | tuple):
-        positional = (example_inputs,)
-
-    def tensor(x: Any) -> Any:
-        return torch.tensor(x) if isinstance(x, np.ndarray) else x
-
-    training = [part for part in model.modules() if part.training] if is_module else []
+    export = export_module if is_module else export_program
     try:
-        for part in training:
-            part.training = False
         with warnings.catch_warnings(action="ignore"):
-            arguments, keywords = (
-                tuple(map(tensor, positional)),
-                {k: tensor(v) for k, v in named.items()},
-            )
-            program = torch.onnx.export(
-                model, arguments, kwargs=keywords, dynamo=True, verbose=False
-            )
-        return program.model_proto.SerializeToString()
+            return export(model, example_inputs).SerializeToString()
+    except ConfigError:
+        raise
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name}: {error}") from None
     except Exception as error:
-        raise ModelError(
-            f"PyTorch cannot export {type(model).__name__}: {error.__cause__ or error}"
-        ) from error
-    finally:
-        for part in training:
-            part.training = True
+        raise ModelError(f"PyTorch cannot export {name}: {error.__cause__ or error}") from error

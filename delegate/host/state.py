@@ -1,4 +1,4 @@
-"""Variables that `update` assigns. All of a run sees the old value, and the next run the new."""
+"""Variables that have a first value. All of a run sees the old value, and the next run the new."""
 
 from dataclasses import field
 
@@ -21,7 +21,7 @@ class Recall(_Access):
         return tuple(self.initial.shape)
 
     def run(self, context: HostContext) -> list[Array]:
-        return [context.variables.get(("nnef", self.variable), self.initial)]
+        return [context.variables.get(("state", self.variable), self.initial)]
 
 
 class Update(_Access):
@@ -30,5 +30,5 @@ class Update(_Access):
         return tuple(self.initial.shape)
 
     def run(self, context: HostContext, value: Array) -> list[Array]:
-        context.variables["nnef", self.variable] = kept = value.copy()
+        context.variables["state", self.variable] = kept = value.copy()
         return [kept]
