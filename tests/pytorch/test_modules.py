@@ -52,6 +52,11 @@ def the_last_input(m, x):
     return y
 
 
+def a_delay(m, x):
+    y, m.total = m.total, x
+    return y
+
+
 def only_after_a_while(m, x):
     m.steps += 1
     m.total.add_(x * (m.steps > 5))
@@ -104,6 +109,7 @@ def test_a_counter_counts_and_is_reset(npu):
     [
         reassigned,
         the_last_input,
+        a_delay,
         only_after_a_while,
         a_ring_with_its_position,
         a_parameter_and_plain_tensors,

@@ -9,24 +9,24 @@ import numpy as np
 import torch
 
 
-class Example(NamedTuple):
+class ExampleArguments(NamedTuple):
     positional: tuple[Any, ...]
     named: dict[str, Any]
 
     @classmethod
-    def of(cls, given: Any) -> "Example":
+    def of(cls, given: Any) -> "ExampleArguments":
         """From a tensor or an array, a tuple of them, or a mapping of keyword arguments."""
         if isinstance(given, Mapping):
             return cls((), {name: _as_tensor(x) for name, x in given.items()})
         listed = given if isinstance(given, list | tuple) else [given]
         return cls(tuple(map(_as_tensor, listed)), {})
 
-    def copied(self) -> "Example":
+    def copied(self) -> "ExampleArguments":
         """One that `forward` may change."""
         # deepcopy refuses a tensor that has a history, so it is given the tensors' copies.
         return copy.deepcopy(self, {id(x): x.detach().clone() for x in tensors_in(self)})
 
-    def varied(self, seed: int) -> "Example":
+    def varied(self, seed: int) -> "ExampleArguments":
         """A copy with noise on its floats, since an example of zeros may leave state as it is."""
         varied, generator = self.copied(), torch.Generator().manual_seed(seed)
         for x in tensors_in(varied):

@@ -21,28 +21,28 @@ from delegate.formats.pytorch.attributes import (
     put,
     value_at,
 )
-from delegate.formats.pytorch.examples import Example, tensors_in
+from delegate.formats.pytorch.examples import ExampleArguments, tensors_in
 from delegate.text import quoted
 
 _CALLS = 3
 _REMEDY = "keep state in tensors whose shape and type are set in __init__"
 
 
-class WithExplicitState(torch.nn.Module):
+class WithExplicitState(torch.nn.Module):  # type: ignore[misc]
     """Takes the state after the module's arguments, and returns it after the module's result."""
 
     def __init__(self, module: torch.nn.Module, paths: Sequence[AttributePath]) -> None:
         super().__init__()
         self.wrapped, self._paths, self.training = module, paths, False
 
-    def keywords(self, example: Example, state: Sequence[torch.Tensor]) -> dict[str, Any]:
+    def keywords(self, example: ExampleArguments, state: Sequence[torch.Tensor]) -> dict[str, Any]:
         """The arguments of a call. They go by keyword, so that the inputs keep their names."""
         bound = inspect.signature(self.wrapped.forward).bind(*example.positional, **example.named)
         return {**bound.arguments, "explicit_state": tuple(state)}
 
     def forward(self, **keywords: Any) -> tuple[Any, tuple[torch.Tensor, ...]]:
         state = keywords.pop("explicit_state")
-        bound = inspect.BoundArguments(inspect.signature(self.wrapped.forward), keywords)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(inspect.signature(self.wrapped.forward), keywords)
         attributes = SavedAttributes(self.wrapped)
         try:
             for path, tensor in zip(self._paths, state, strict=True):
@@ -53,7 +53,7 @@ class WithExplicitState(torch.nn.Module):
             attributes.restore()
 
 
-class _Call(NamedTuple):
+class _ObservedCall(NamedTuple):
     results: list[torch.Tensor]
     tensors: dict[AttributePath, torch.Tensor]
     """The values, after the call, of the tensors that have changed so far."""
@@ -61,7 +61,9 @@ class _Call(NamedTuple):
     """What no variable can change: each tensor's shape and type, and every other value."""
 
 
-def find_state(module: torch.nn.Module, example: Example) -> dict[AttributePath, torch.Tensor]:
+def find_state(
+    module: torch.nn.Module, example: ExampleArguments
+) -> dict[AttributePath, torch.Tensor]:
     """The first value of each tensor that `forward` changes. Leaves the module as it was."""
     start, outline = Snapshot(module), _outline(module)
     trials = [example.varied(seed) for seed in range(_CALLS)]
@@ -102,7 +104,9 @@ def _seeded(function: Callable[..., Any], /, *positional: Any, **named: Any) -> 
         return function(*positional, **named)
 
 
-def _observed_call(module: torch.nn.Module, trial: Example, start: Snapshot) -> _Call:
+def _observed_call(
+    module: torch.nn.Module, trial: ExampleArguments, start: Snapshot
+) -> _ObservedCall:
     given = trial.copied()
     results = tensors_in(_seeded(module, *given.positional, **given.named))
     _check_inputs(trial, given, results)
@@ -118,10 +122,12 @@ def _observed_call(module: torch.nn.Module, trial: Example, start: Snapshot) -> 
             tensor is not saved.tensor or saved.is_overwritten
         ):
             changed[path] = tensor.clone()
-    return _Call([x.clone() for x in results], changed, _outline(module))
+    return _ObservedCall([x.clone() for x in results], changed, _outline(module))
 
 
-def _check_inputs(before: Example, after: Example, results: Sequence[torch.Tensor]) -> None:
+def _check_inputs(
+    before: ExampleArguments, after: ExampleArguments, results: Sequence[torch.Tensor]
+) -> None:
     """A lone input may be scratch memory. One of several may be state that the caller keeps."""
     olds, news = tensors_in(before), tensors_in(after)
     if len(olds) < 2:
@@ -154,8 +160,8 @@ def _differences(
 
 
 def _state_explains(
-    calls: Sequence[_Call],
-    trials: Sequence[Example],
+    calls: Sequence[_ObservedCall],
+    trials: Sequence[ExampleArguments],
     explicit: WithExplicitState,
     state: Mapping[AttributePath, torch.Tensor],
     start: Snapshot,

@@ -10,7 +10,7 @@ from onnx import ModelProto
 from delegate.errors import ConfigError
 from delegate.formats.onnx.variables import make_variables
 from delegate.formats.pytorch.attributes import AttributePath, Snapshot, leaves, path_name
-from delegate.formats.pytorch.examples import Example
+from delegate.formats.pytorch.examples import ExampleArguments
 from delegate.formats.pytorch.state import WithExplicitState, find_state
 
 _State = dict[AttributePath, torch.Tensor]
@@ -18,7 +18,7 @@ _State = dict[AttributePath, torch.Tensor]
 
 def export_module(module: torch.nn.Module, example_inputs: Any) -> ModelProto:
     """The module is left as it was, even if its `train` method changes its weights."""
-    example, original = Example.of(example_inputs), Snapshot(module)
+    example, original = ExampleArguments.of(example_inputs), Snapshot(module)
     try:
         module.eval()
         return _export(module, module, example)
@@ -28,15 +28,15 @@ def export_module(module: torch.nn.Module, example_inputs: Any) -> ModelProto:
 
 def export_program(program: torch.export.ExportedProgram, example_inputs: Any) -> ModelProto:
     if example_inputs is not None:
-        example = Example.of(example_inputs)
+        example = ExampleArguments.of(example_inputs)
     elif program.example_inputs is not None:
-        example = Example(*program.example_inputs)
+        example = ExampleArguments(*program.example_inputs)
     else:
         raise ConfigError("this ExportedProgram holds no example, so it needs example_inputs")
     return _export(program, program.module(), example)
 
 
-def _export(model: Any, module: torch.nn.Module, example: Example) -> ModelProto:
+def _export(model: Any, module: torch.nn.Module, example: ExampleArguments) -> ModelProto:
     """`module` is the model in a form that can be called."""
     state = find_state(module, example)
     program = _traced_with_state(module, example, state) if state else _traced(model, example)
@@ -50,14 +50,14 @@ def _export(model: Any, module: torch.nn.Module, example: Example) -> ModelProto
     return proto
 
 
-def _traced(model: Any, example: Example) -> Any:
+def _traced(model: Any, example: ExampleArguments) -> Any:
     positional, named = example.copied()
     return torch.onnx.export(model, positional, kwargs=named, dynamo=True, verbose=False)
 
 
-def _traced_with_state(module: torch.nn.Module, example: Example, state: _State) -> Any:
+def _traced_with_state(module: torch.nn.Module, example: ExampleArguments, state: _State) -> Any:
     explicit = WithExplicitState(module, list(state))
-    return _traced(explicit, Example((), explicit.keywords(example, list(state.values()))))
+    return _traced(explicit, ExampleArguments((), explicit.keywords(example, list(state.values()))))
 
 
 def _written_in_place(program: Any, module: torch.nn.Module) -> _State:
@@ -68,7 +68,8 @@ def _written_in_place(program: Any, module: torch.nn.Module) -> _State:
         if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION")
     }
     named = chain(
-        module.named_buffers(remove_duplicate=False), module.named_parameters(remove_duplicate=False)
+        module.named_buffers(remove_duplicate=False),
+        module.named_parameters(remove_duplicate=False),
     )
     identities = {id(x) for name, x in named if name in written or f"wrapped.{name}" in written}
     return {path: x.detach().clone() for path, x in leaves(module).items() if id(x) in identities}
