@@ -310,7 +310,7 @@ def test_estimate_prints_a_table_or_json_and_writes_a_trace(cli):
     assert [event["dur"] for event in events if event.get("cat") == "node"] == [2, 100, 100]
     status, out, _ = cli("estimate m.tflite --device c.toml --exclude TANH")
     assert status == 0
-    assert out.startswith("Estimate for c: 4 cycles, 4.00 us at 1 MHz")
+    assert out.startswith("Estimate for c: over 4.00 us in all. The device's part is 4 cycles")
     assert "1 node on the CPU" in out
     status, _, err = cli("estimate m.tflite --device c.toml --trace missing/t.json")
     assert status == 2
