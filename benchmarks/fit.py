@@ -20,12 +20,10 @@ from onnxruntime import quantization
 from accelerator_server import SimulatedDevice
 from benchmarks.vela import compile_all
 from delegate import Delegate, Session, fit
-from delegate.data.scoring import Noise
-from delegate.quantize.tuning import CpuRunner
+from delegate.data.feeds import adapted, real_values
 from delegate.text import table
 from tests.support.data import model_file
-from tests.support.fitting import MODELS, samples_for
-from tests.support.litert import LiteRt
+from tests.support.fitting import MODELS, decibels, in_litert, samples_for
 from tests.support.onnx_models import runtime
 
 PEER = """
@@ -39,27 +37,6 @@ work.load_quantization_recipe(recipe.static_wi8_ai8())
 calibrated = work.calibrate({key: [{signature["inputs"][0]: x} for x in np.load(samples)]})
 open(output, "wb").write(work.quantize(calibrated).quantized_model)
 """
-
-
-def in_litert(content):
-    """Runs a file in the reference kernels, on real values."""
-    litert = LiteRt(content)
-    (given,), results = (
-        litert.interpreter.get_input_details(),
-        litert.interpreter.get_output_details(),
-    )
-
-    def run(x):
-        if (scale := given["quantization"][0]) and (limits := np.iinfo(given["dtype"])):
-            x = (np.rint(x / np.float32(scale)) + given["quantization"][1]).clip(
-                limits.min, limits.max
-            )
-        pairs = zip(litert.run([x.astype(given["dtype"])]), results, strict=True)
-        return [
-            (y.astype(float) - d["quantization"][1]) * (d["quantization"][0] or 1) for y, d in pairs
-        ]
-
-    return run
 
 
 def tflite_peer(python, path, samples, folder):
@@ -95,10 +72,19 @@ def onnx_peer(path, samples, folder):
 
 
 def sqnr(run, samples, wanted):
-    noise = Noise()
-    for x, expected in zip(samples, wanted, strict=True):
-        noise.add(run(x), expected)
-    return noise.sqnr
+    """Of the worst output, each pooled, as the peers' own figures are."""
+    by_output = zip(zip(*map(run, samples), strict=True), zip(*wanted, strict=True), strict=True)
+    return min(decibels(np.array(got), np.array(expected)) for got, expected in by_output)
+
+
+def on_the_cpu_path(content):
+    session = Session(content)
+
+    def run(x):
+        outputs = session.run(adapted({"": x}, session.inputs))
+        return [real_values(outputs[info.name], info) for info in session.outputs]
+
+    return run
 
 
 def peer_sqnr(python, path, calibration, others, wanted):
@@ -135,11 +121,9 @@ def main():
         start = time.perf_counter()
         fitted = fit(path, npu, calibration)
         seconds = time.perf_counter() - start
-        run, own = in_litert(fitted.content), CpuRunner(fitted.content)
+        run, own = in_litert(fitted.content), on_the_cpu_path(fitted.content)
         same = all(
-            np.array_equal(*pair)
-            for x in others[:5]
-            for pair in zip(run(x), own({"": x}), strict=True)
+            np.array_equal(*pair) for x in others[:5] for pair in zip(run(x), own(x), strict=True)
         )
         ours, theirs = (
             sqnr(run, others, wanted),

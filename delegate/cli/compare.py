@@ -86,10 +86,24 @@ def compare(
             runs.run(random_inputs(runs.planning, seed))
         result = runs.result()
         if html:
-            write_page(html, result, model, npu, flags)
+            write_page(html, result, model, npu, flags, _data_name(data, sample, inputs, seed))
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     if not result.passed:
         raise typer.Exit(1)
+
+
+def _data_name(
+    data: str | None, samples: list[int] | None, inputs: list[str] | None, seed: int
+) -> str:
+    from delegate.reports.naming import source_name
+
+    if data and samples:
+        return f"{source_name(data)}, sample {', '.join(map(str, samples))}"
+    if data:
+        return source_name(data)
+    if inputs:
+        return ", ".join(source_name(entry.rpartition("=")[2]) for entry in inputs)
+    return f"random input with seed {seed}"
 
 
 def _run_files(comparer: "Comparer", entries: list[str], images: ImageReader) -> None:
@@ -98,7 +112,7 @@ def _run_files(comparer: "Comparer", entries: list[str], images: ImageReader) ->
         arrays = read_inputs(run, comparer.inputs, images)
         images.check_used()
         try:
-            comparer.run(arrays)
+            comparer.run(arrays, ", ".join(run))
         except InputError as error:
             raise InputError(f"{printable(', '.join(run))}: {error}") from None
 
@@ -110,4 +124,4 @@ def _run_samples(comparer: "Comparer", dataset: Dataset, wanted: set[int]) -> No
     for example in tracked(
         islice(chosen, len(wanted) or count), "Comparing", len(wanted) or count, len(wanted) != 1
     ):
-        comparer.run(example.inputs)
+        comparer.run(example.inputs, example.name)

@@ -22,6 +22,11 @@ from delegate.cli.flags import (
 from delegate.cli.workers import Jobs, Scheduler, workers
 from delegate.files import PAGE
 
+Scored = Annotated[
+    str | None,
+    Option(metavar="OUTPUT", help="The output with the class scores, if more than one could be."),
+]
+
 
 @with_flags
 def evaluate(
@@ -34,6 +39,7 @@ def evaluate(
     against: Annotated[
         str | None, Option(metavar="MODEL", help="The float original, to score too.")
     ] = None,
+    scored: Scored = None,
     min_accuracy: Annotated[
         float | None, Option(metavar="PERCENT", help="Exit with 1 if top-1 is lower.")
     ] = None,
@@ -59,6 +65,7 @@ def evaluate(
             list(filter(None, places)),
             data,
             against=against,
+            scored=scored,
             min_accuracy=min_accuracy,
             signature=flags.signature,
             input_shapes=flags.input_shapes(),

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
+from delegate.cli.evaluate import Scored
 from delegate.cli.export import ChannelsLast, Output
 from delegate.cli.flags import (
     AsJson,
@@ -45,11 +46,12 @@ def fit(
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Labelled samples, for top-1.")
     ] = None,
+    scored: Scored = None,
     max_drop: Annotated[
         float | None, Option(metavar="POINTS", help="The most top-1 to lose on --data.")
     ] = None,
     min_sqnr: Annotated[
-        float | None, Option(metavar="DB", help="The least SQNR of any output.")
+        float | None, Option(metavar="DB", help="The least SQNR of any part of any output.")
     ] = None,
     mean: Mean = None,
     std: Std = None,
@@ -81,6 +83,7 @@ def fit(
             io=io,
             channels_last=channels_last,
             data=data,
+            scored=scored,
             max_drop=max_drop,
             min_sqnr=min_sqnr,
             input_shapes=flags.input_shapes(),

@@ -68,6 +68,8 @@ class Dataset:
         names = None if preparation.labels is None else Path(preparation.labels)
         self.classes = None if classes is None else Classes(classes, names)
         self._is_labelled = labelled or classes is not None
+        self.losses = preparation.images.losses
+        """What quantizing has done to the samples that were read, be they images or arrays."""
         self._stacks: dict[str, Stack] = {}
         self._files: list[str] = []
         self._labels: Iterable[object] | None = None
@@ -102,7 +104,7 @@ class Dataset:
             if self._is_labelled and not (self._files or self._stacks) and self._is_pair(given):
                 given, label = given
             try:
-                inputs = adapted(self._by_name(given), self._inputs)
+                inputs = adapted(self._by_name(given), self._inputs, self.losses)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
             known = label if label is None or not self.classes else self.classes.index(label, name)

@@ -5,24 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from delegate.data.losses import InputLosses
 from delegate.errors import InputError
 from delegate.ir.tensors import Array, dequantize_array, format_shape
 from delegate.session.interface import TensorInfo
 from delegate.text import quoted
 
+Feed = dict[str, Array]
+
 
 def adapted(
-    given: Mapping[str, Any], inputs: Sequence[TensorInfo], *, may_move_channels: bool = False
-) -> dict[str, Array]:
+    given: Mapping[str, Any], inputs: Sequence[TensorInfo], losses: InputLosses | None = None
+) -> Feed:
     """A sample in the inputs' own shapes and types. It holds their values in their order."""
-    by_name = (
-        [given[info.name] for info in inputs]
-        if given.keys() == {i.name for i in inputs}
-        else given.values()
-    )
+    by_name = given.keys() == {info.name for info in inputs}
+    arrays = [given[info.name] for info in inputs] if by_name else given.values()
     return {
-        info.name: _typed(_shaped(np.asarray(x), info, may_move_channels), info)
-        for info, x in zip(inputs, by_name, strict=True)
+        info.name: _typed(_shaped(np.asarray(x), info), info, losses)
+        for info, x in zip(inputs, arrays, strict=True)
     }
 
 
@@ -31,23 +31,22 @@ def _fits(shape: tuple[int, ...], info: TensorInfo) -> bool:
     return len(shape) == len(info.shape) and all(isinstance(b, str) or a == b for a, b in pairs)
 
 
-def _shaped(x: Array, info: TensorInfo, may_move_channels: bool) -> Array:
+def _shaped(x: Array, info: TensorInfo) -> Array:
     x = x[np.newaxis] if x.ndim + 1 == len(info.shape) else x
     if _fits(x.shape, info):
         return x
     hint = ""
-    for source, target, where in ((1, -1, "last"), (-1, 1, "first")) if x.ndim > 2 else ():
-        if _fits((moved := np.moveaxis(x, source, target)).shape, info):
-            if may_move_channels:
-                return np.ascontiguousarray(moved)
-            hint = f"; the model has its channels {where}"
+    if x.ndim > 2 and _fits(np.moveaxis(x, 1, -1).shape, info):
+        hint = "; the model has its channels last"
+    elif x.ndim > 2 and _fits(np.moveaxis(x, -1, 1).shape, info):
+        hint = "; the model has its channels first"
     raise InputError(
         f"input {quoted(info.name)} is {format_shape(info.shape)},"
         f" but a sample is {format_shape(x.shape)}{hint}"
     )
 
 
-def _typed(x: Array, info: TensorInfo) -> Array:
+def _typed(x: Array, info: TensorInfo, losses: InputLosses | None) -> Array:
     name = f"input {quoted(info.name)}"
     if x.dtype.kind == "f":
         if not np.isfinite(x).all():
@@ -56,15 +55,15 @@ def _typed(x: Array, info: TensorInfo) -> Array:
             return x.astype(info.dtype, copy=False)
         if (q := info.quantization) and q.axis is None:
             limits, steps = np.iinfo(info.dtype), np.rint(x / np.float32(q.scale)) + q.zero_point
+            if losses:
+                losses.add(info, x, steps)
             return np.asarray(steps.clip(limits.min, limits.max), info.dtype)
     elif x.dtype.newbyteorder("=") == info.dtype:
         return x.astype(info.dtype, copy=False)
     floats = "float32 values, scaled as the model expects"
-    wanted = (
-        floats
-        if info.dtype.kind == "f"
-        else f"{info.dtype}{f', or {floats}' * bool(info.quantization)}"
-    )
+    wanted = floats if info.dtype.kind == "f" else str(info.dtype)
+    if info.quantization:
+        wanted += f", or {floats}"
     raise InputError(f"{name} is {info.dtype}, but the samples are {x.dtype}; pass {wanted}")
 
 

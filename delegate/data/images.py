@@ -28,6 +28,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from delegate.data.losses import InputLosses
 from delegate.errors import ConfigError, InputError
 from delegate.ir.graph import PixelScaling
 from delegate.ir.tensors import Array, check_shape, format_shape
@@ -80,6 +81,7 @@ class ImageReader:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     _said: set[tuple[str, str]] = field(default_factory=set, init=False)
+    losses: InputLosses = field(default_factory=InputLosses, init=False)
 
     @classmethod
     def from_flags(cls, mean: str | None, std: str | None) -> "ImageReader":
@@ -145,9 +147,11 @@ class ImageReader:
             values = (pixels - np.array(mean)) / np.array(std)
             if info.dtype.kind == "f":
                 return values.astype(info.dtype), how
+            real = values
             if quantization := info.quantization:
                 values = values / quantization.scale + quantization.zero_point
                 how += f", quantized at {quantization}"
+        self.losses.add(info, real, np.rint(values))
         limits = np.iinfo(info.dtype)
         clipped = np.rint(values).clip(max(limits.min, -(2**53)), min(limits.max, 2**53))
         if np.mean(np.abs(values - clipped) > 1) > _MOST_CLIPPED:

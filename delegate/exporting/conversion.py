@@ -12,10 +12,11 @@ from delegate.exporting.control_flow import HostTranslator
 from delegate.exporting.flatten import flatten
 from delegate.exporting.legalize import Legalizer
 from delegate.formats.tflite import op_map
+from delegate.formats.tflite.channels_last import metadata_for
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.writer import EntryPoint, write
 from delegate.ir import dims
-from delegate.ir.graph import Graph, OriginalNode
+from delegate.ir.graph import ChannelsLast, Graph, OriginalNode
 from delegate.ir.tensors import Array
 from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.assembly import Assembler
@@ -56,6 +57,8 @@ class ModelConversion:
         self._channels_last = channels_last
         self.added_metadata: dict[bytes, Array] = {}
         self.moved: list[str] = []
+        """The names of the inputs and outputs whose channels are now last."""
+        self.layout = model.channels_last
         self.left_whole: list[int] = []
         """The nodes whose lowerings TFLite cannot express."""
         if model.lacking:
@@ -73,8 +76,8 @@ class ModelConversion:
             flat = flatten(
                 assembler, lowered, channels_last=self._channels_last and not graph.index
             )
-            edges = dict.fromkeys((*graph.inputs, *graph.outputs))
-            self.moved += (graph.tensors[i].name for i in edges if i in flat.channels_last)
+            if flat.channels_last:
+                self._record_layout(graph, flat.channels_last)
             self._networks[graph] = HostTranslator(self.network).translated(flat.network)
         return self._networks[graph]
 
@@ -153,6 +156,15 @@ class ModelConversion:
             for o in n.originals or [OriginalNode(n.id, n.op, n.name, n.module, n.source)]
         )
         return list(dict.fromkeys(found))
+
+    def _record_layout(self, graph: Graph, moved: frozenset[int]) -> None:
+        edges = dict.fromkeys((*graph.inputs, *graph.outputs))
+        self.moved = [graph.tensors[index].name for index in edges if index in moved]
+        self.layout = ChannelsLast(
+            inputs=tuple(i for i, index in enumerate(graph.arguments) if index in moved),
+            outputs=tuple(i for i, index in enumerate(graph.results) if index in moved),
+        )
+        self.added_metadata |= metadata_for(self.layout)
 
     def _assembler(self, inference: ShapeInference, schedule: Schedule | None) -> Assembler:
         """LiteRT allocates a model at the shapes that it stores, so those must be valid ones."""

@@ -1,11 +1,13 @@
 """What a fit did, and the file that it made."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
+from delegate.data.noise import WorstSamples
 from delegate.files import TFLITE, PathName
 from delegate.fitting.standing import Standing
 from delegate.ir.graph import OriginalNode
@@ -31,13 +33,23 @@ class Fitted:
 
     device: str
     precision: str
+    """The one that most nodes of the file compute in."""
+    precisions: Mapping[str, int]
+    """How many of the file's nodes compute in each precision, the commonest first."""
     passed: bool
-    """False if a budget is missed, the outputs are ruined, or `require_full` is not met."""
+    """False if there are `failures`."""
     before: Standing
     after: Standing
+    samples: int
+    """How many calibration samples the file was measured on."""
     sqnr: float | None
-    """Of the worst output against the original's, in decibels, on samples held out from
-    calibration."""
+    """Of the worst part of any output against the original's, in decibels."""
+    held_out_sqnr: float | None
+    """The same on the fifth of the samples that calibration did not see."""
+    worst_part: str | None
+    worst_samples: WorstSamples | None
+    agreement: float | None
+    """The share of the samples that keep the original's best class."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     refinements: tuple[str, ...]
@@ -49,6 +61,7 @@ class Fitted:
     content: bytes = field(repr=False)
     """The TFLite file."""
     _sources: tuple[object, ...] = field(repr=False, default=())
+    _subject: tuple[str, ...] = field(repr=False, default=())
 
     def save(self, path: PathName) -> None:
         """Writes the file whole, and never over the model that it was made from."""
@@ -56,7 +69,11 @@ class Fitted:
             draft.write_bytes(self.content)
 
     def to_dict(self) -> dict[str, Any]:
-        own = {k: v for k, v in vars(self).items() if k not in ("plan", "content", "_sources")}
+        own = {
+            k: v
+            for k, v in vars(self).items()
+            if k not in ("plan", "content", "_sources", "_subject")
+        }
         return {"format_version": FORMAT_VERSION, **msgspec.json.decode(msgspec.json.encode(own))}
 
     def _headline(self) -> str:
@@ -66,7 +83,11 @@ class Fitted:
             else "nothing on the CPU"
         )
         verb = "Fitted" if self.passed else "FAILED to fit well"
-        return f"{verb} to {printable(self.device)} in {self.precision}, with {where}."
+        precisions = self.precision
+        if len(self.precisions) > 1:
+            each = (f"{name} ({counted(count, 'node')})" for name, count in self.precisions.items())
+            precisions = listed(each, "and")
+        return f"{verb} to {printable(self.device)} in {precisions}, with {where}."
 
     def _figures(self) -> list[tuple[str, ...]]:
         forms = {
@@ -83,12 +104,25 @@ class Fitted:
             values = [getattr(side, name) for side in (self.before, self.after)]
             if values != [None, None]:
                 rows.append((title, *("-" if v is None else format(v, form) for v in values)))
-        return rows + (
-            [] if self.sqnr is None else [("SQNR of the worst output", "-", f"{self.sqnr:.1f} dB")]
-        )
+        if self.agreement is not None:
+            rows.append(("Answers kept", "-", f"{self.agreement:.1%}"))
+        if self.sqnr is not None:
+            rows.append(("SQNR of the worst part", "-", f"{self.sqnr:.1f} dB"))
+        if self.held_out_sqnr is not None:
+            rows.append(("  on held-out samples", "-", f"{self.held_out_sqnr:.1f} dB"))
+        return rows
+
+    def _accuracy(self) -> list[str]:
+        if self.worst_samples is None:
+            return []
+        return [
+            f"The worst part is {self.worst_part}.",
+            f"Of single samples, {self.worst_samples}.",
+        ]
 
     def _sheet(self) -> Sheet:
         lists = {
+            f"Accuracy, on {counted(self.samples, 'calibration sample')}": self._accuracy(),
             "Inputs": self.inputs,
             "Outputs": self.outputs,
             "Changes": _grouped(self.changes),
@@ -97,7 +131,8 @@ class Fitted:
             "Notes": self.notes,
         }
         sections = (Section(title, items=items) for title, items in lists.items())
-        return Sheet(self._headline(), self.failures, [Section(rows=self._figures()), *sections])
+        figures = Section(rows=self._figures())
+        return Sheet(self._headline(), self.failures, [figures, *sections], self._subject)
 
     def write_html(self, path: PathName) -> None:
         """The report as a page, with a row for each change."""

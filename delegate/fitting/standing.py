@@ -1,11 +1,13 @@
 """How a model does on a device, before a fit and after it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from delegate.formats import ModelSource
 from delegate.planner import workload
+from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.reports.estimate.estimation import estimate_planned
 from delegate.session.planning import Planning
@@ -16,7 +18,7 @@ class Standing:
     """How a model does on the device. A figure that is not known is None."""
 
     device_share: float
-    """The share of the work that is on the device."""
+    """The share of the work that is on the device, with each iteration of a loop counted."""
     cpu_nodes: int
     partitions: int
     total_cycles: int | None
@@ -33,9 +35,11 @@ def size_of(model: ModelSource) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def standing_of(planning: Planning, size: int) -> tuple[Standing, Plan]:
-    schedules = planning.schedules()
-    plan, work = planning.report(schedules), workload.node_work(schedules.values())
+def standing_of(
+    planning: Planning, schedules: Mapping[int, Schedule], size: int
+) -> tuple[Standing, Plan]:
+    plan = planning.report(schedules)
+    work = workload.work_in_a_run(schedules, planning.signature.graph)
     on_device = workload.total(work, (node.id for node in plan.nodes if node.placement == "device"))
     is_costed = plan.partitions and planning.target and planning.target.info.timing
     standing = Standing(

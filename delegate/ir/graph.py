@@ -87,6 +87,15 @@ class Signature:
     outputs: Mapping[str, int]
 
 
+@dataclass(frozen=True)
+class ChannelsLast:
+    """The inputs and outputs whose second axis in the original model is now their last, by their
+    positions in the main graph."""
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
@@ -101,6 +110,7 @@ class Model:
     """The file, if it is a TFLite one. The constants are views of it."""
     pixel_scaling: "PixelScaling | None" = None
     """How it takes images, if its file says."""
+    channels_last: ChannelsLast = ChannelsLast()
 
 
 class PixelScaling(NamedTuple):

@@ -6,6 +6,7 @@ from delegate.ir.graph import Node
 from delegate.kernels.context import PrepareContext
 from delegate.passes.host_ops import HostOp
 from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.loops import run_counts
 from delegate.planner.placement import Schedule
 
 OFF_DEVICE = ("cpu", "unsupported")
@@ -25,6 +26,16 @@ def node_work(schedules: Iterable[Schedule]) -> dict[int, int]:
             if node.id not in once and schedule.placements[node.id][0] in ("device", *OFF_DEVICE):
                 work[node.id] = _work(inference, node)
     return work
+
+
+def work_in_a_run(schedules: Mapping[int, Schedule], entry: int) -> dict[int, int]:
+    """`node_work`, times how often each node runs. A loop of unknown length counts once."""
+    runs, _ = run_counts(schedules, entry)
+    return {
+        node_id: work * runs.get(index, 1)
+        for index, schedule in schedules.items()
+        for node_id, work in node_work([schedule]).items()
+    }
 
 
 def delegated(schedule: Schedule) -> set[int]:

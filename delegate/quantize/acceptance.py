@@ -57,7 +57,7 @@ def ask(network: Network, target: Target) -> Answer:
     )
     planning = Planning(load_model(trial_file(network)), free)
     schedules, steps = planning.schedules(), [step for _, step in network]
-    plan, work = planning.report(schedules), workload.node_work(schedules.values())
+    plan, work = planning.report(schedules), workload.work_in_a_run(schedules, 0)
     off = [n for n in plan.nodes if n.placement in workload.OFF_DEVICE and not n.subgraph]
     keys = ((step, step.outputs[0].key) for step in (steps[node.id] for node in off))
     refused = frozenset(

@@ -1,4 +1,4 @@
-"""What calibration keeps of each tensor. Its size does not depend on the number of samples."""
+"""What calibration keeps of each tensor."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +7,8 @@ import numpy as np
 
 from delegate.ir.tensors import Array
 
-_MOST_SAMPLES = 256
-"""So many samples' summaries are kept, each as likely as another."""
 _VALUES_A_SAMPLE = 512
 _MOST_CHANNELS = 8192
-_OUTLIER = 10
-"""A sample is left out if its peak is this many times that of three in four samples."""
 
 
 @dataclass(frozen=True)
@@ -64,31 +60,9 @@ def _extremes(rows: Array) -> tuple[Array, Array]:
     return wide.min(0).reshape(fold, -1).min(0), wide.max(0).reshape(fold, -1).max(0)
 
 
-class Calibration:
-    def __init__(self) -> None:
-        self._kept: list[tuple[float, Summary]] = []
-        self._rng = np.random.default_rng(0)
-        self.count = 0
-
-    def add(self, peak: float, summary: Summary) -> None:
-        """`peak` is the largest size of the sample's inputs."""
-        self.count += 1
-        if len(self._kept) < _MOST_SAMPLES:
-            self._kept.append((peak, summary))
-        elif (place := int(self._rng.integers(self.count))) < _MOST_SAMPLES:
-            self._kept[place] = peak, summary
-
-    def ceiling(self, others: Sequence[float] = ()) -> float:
-        """The peak above which a sample is an outlier."""
-        peaks = [*(peak for peak, _ in self._kept), *others]
-        return _OUTLIER * float(np.quantile(peaks, 0.75, method="lower")) or np.inf
-
-    def statistics(self, ceiling: float) -> tuple[Summary, int]:
-        """Of all the samples together, and the number of outliers that were left out."""
-        kept = [s for peak, s in self._kept if peak <= ceiling] or [s for _, s in self._kept]
-        return {key: _joined([s[key] for s in kept]) for key in kept[0]}, len(self._kept) - len(
-            kept
-        )
+def joined(summaries: Sequence[Summary]) -> Summary:
+    """Of all the samples together."""
+    return {key: _joined([summary[key] for summary in summaries]) for key in summaries[0]}
 
 
 def _joined(parts: Sequence[Statistics]) -> Statistics:

@@ -14,8 +14,9 @@ from delegate.ops.quantization import Dequantize, Quantize
 from delegate.planner.target import Target
 from delegate.progress import tracked
 from delegate.quantize.acceptance import ask
+from delegate.quantize.measuring import Measurer
 from delegate.quantize.quantizer import INTEGERS, Precision, Recipe, can_take, is_real, quantize
-from delegate.quantize.tuning import HeldOut, Tuned
+from delegate.quantize.tuning import Tuned
 from delegate.quantize.weights import dequantized
 
 _SAMPLES = 12
@@ -26,64 +27,62 @@ _MOST_PRUNED = 12
 
 
 @dataclass(frozen=True)
-class Culprit:
-    """A tensor or a layer's weights, and what it takes to be rid of its rounding."""
+class ErrorSource:
+    """One source of quantization error, and the operations to widen to remove it."""
 
     noise: float
     raised: dict[Hashable, Precision]
     cost: float
-    nodes: frozenset[int]
 
 
-@dataclass(frozen=True)
-class Mixed:
-    recipe: Recipe
-    is_met: bool
-    worst: tuple[int, ...]
-    """The nodes that cost the most accuracy, worst first."""
+def raise_precision(
+    tuned: Tuned, sources: Sequence[ErrorSource], is_met: Callable[[Network], bool]
+) -> Recipe | None:
+    """Tries 16 bits on the device first, and float for what that cannot mend.
 
-
-def meet(
-    tuned: Tuned,
-    held_out: HeldOut,
-    target: Target,
-    is_met: Callable[[Network], bool],
-    progress: bool,
-) -> Mixed:
-    """Tries 16 bits on the device first, and float for what that cannot mend."""
+    None if neither meets the budget.
+    """
     network, recipe = tuned.network, tuned.recipe
-    culprits = list(_culprits(tuned, held_out, target, progress))
-    worst = (i for c in sorted(culprits, key=lambda c: -c.noise)[:3] for i in sorted(c.nodes))
-    named = tuple(dict.fromkeys(worst))
-    total = sum(_work(step) for _, step in network) / max(len(network.fragments), 1)
-    ranked = sorted(culprits, key=lambda c: -c.noise / (c.cost + total))
-    in_float = [replace(c, raised=dict.fromkeys(c.raised, "float32")) for c in ranked]
+    mean_work = sum(_work(step) for _, step in network) / max(len(network.fragments), 1)
+    ranked = sorted(sources, key=lambda source: -source.noise / (source.cost + mean_work))
+    in_float = [replace(each, raised=dict.fromkeys(each.raised, "float32")) for each in ranked]
 
-    def applied(chosen: Sequence[Culprit]) -> Recipe:
+    def applied(chosen: Sequence[ErrorSource]) -> Recipe:
         raised = dict(recipe.raised)
-        for key, precision in (item for culprit in chosen for item in culprit.raised.items()):
+        for key, precision in (item for source in chosen for item in source.raised.items()):
             raised[key] = "float32" if raised.get(key) == "float32" else precision
         return replace(recipe, raised=raised)
 
-    def suffices(chosen: Sequence[Culprit]) -> bool:
+    def suffices(chosen: Sequence[ErrorSource]) -> bool:
         return is_met(quantize(network, applied(chosen)))
 
     for candidates in (ranked, in_float):
         if not suffices(candidates):
             continue
-        fails, passes = 0, len(candidates)
-        while passes - fails > 1:
-            count = min(2 * fails + 1, (fails + passes) // 2)
-            fails, passes = (fails, count) if suffices(candidates[:count]) else (count, passes)
-        chosen = candidates[:passes]
-        for culprit in sorted(chosen[:-1], key=lambda c: -c.cost)[:_MOST_PRUNED]:
-            rest = [other for other in chosen if other is not culprit]
-            chosen = rest if suffices(rest) else chosen
-        mixed = applied(chosen)
+        mixed = applied(_fewest(candidates, suffices))
         # A model that is all float again is no fit.
         if any(mixed.precision_of(s) in INTEGERS and s.definition.multiplies for _, s in network):
-            return Mixed(mixed, True, named)
-    return Mixed(recipe, False, named)
+            return mixed
+    return None
+
+
+def _fewest(
+    ranked: list[ErrorSource], suffices: Callable[[Sequence[ErrorSource]], bool]
+) -> list[ErrorSource]:
+    """The shortest start of the list that suffices, less the costly ones that it can do without."""
+    fails, passes = 0, len(ranked)
+    while passes - fails > 1:
+        count = min(2 * fails + 1, (fails + passes) // 2)
+        if suffices(ranked[:count]):
+            passes = count
+        else:
+            fails = count
+    chosen = ranked[:passes]
+    for source in sorted(chosen[:-1], key=lambda each: -each.cost)[:_MOST_PRUNED]:
+        rest = [other for other in chosen if other is not source]
+        if suffices(rest):
+            chosen = rest
+    return chosen
 
 
 def _work(step: Operation[Value]) -> int:
@@ -91,7 +90,9 @@ def _work(step: Operation[Value]) -> int:
     return step.definition.work(PrepareContext(*operands))
 
 
-def _culprits(tuned: Tuned, held_out: HeldOut, target: Target, progress: bool) -> Iterator[Culprit]:
+def error_sources(
+    tuned: Tuned, held_out: Measurer, target: Target, progress: bool
+) -> Iterator[ErrorSource]:
     """Each is measured alone, in a network that is otherwise float."""
     network, recipe = tuned.network, tuned.recipe
     steps = {step.outputs[0].key: (nodes, step) for nodes, step in network}
@@ -110,7 +111,7 @@ def _culprits(tuned: Tuned, held_out: HeldOut, target: Target, progress: bool) -
     readers = network.readers()
     writers = {x.key: key for key, (_, step) in steps.items() for x in step.outputs}
 
-    def culprit(trial: Network, keys: Sequence[Hashable], may_be_wide: bool) -> Culprit:
+    def measured(trial: Network, keys: Sequence[Hashable], may_be_wide: bool) -> ErrorSource:
         is_wide = may_be_wide and all(
             can_take(steps[k][1], "int16") and k not in not_in_16 for k in keys
         )
@@ -119,8 +120,8 @@ def _culprits(tuned: Tuned, held_out: HeldOut, target: Target, progress: bool) -
             for k in keys
         )
         raised = dict.fromkeys(keys, "int16" if is_wide else "float32")
-        noise = held_out.noise(trial, _SAMPLES).share
-        return Culprit(noise, raised, cost, steps[keys[0]][0])  # type: ignore[arg-type]
+        noise = held_out.measure(trial, _SAMPLES).noise.share
+        return ErrorSource(noise, raised, cost)  # type: ignore[arg-type]
 
     def touching(x: Value) -> list[Hashable]:
         """The operations that write and read a tensor, through those that only move it."""
@@ -146,14 +147,14 @@ def _culprits(tuned: Tuned, held_out: HeldOut, target: Target, progress: bool) -
     for number in tracked(range(count), "Finding what costs accuracy", count, progress):
         if number < len(tensors):
             x = tensors[number]
-            yield culprit(
+            yield measured(
                 _rounded(network, x, types[x.key]), touching(x), recipe.precision != "int16"
             )
         else:
             key = layers[number - len(tensors)]
             weights = steps[key][1].reads[1]
             coarse = Value(weights.key, Operand.constant(dequantized(stored[key].reads[1].operand)))
-            yield culprit(network.substituted({weights.key: coarse}), [key], False)
+            yield measured(network.substituted({weights.key: coarse}), [key], False)
 
 
 def _rounded(network: Network, x: Value, kind: TensorType) -> Network:

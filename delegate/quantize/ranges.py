@@ -18,6 +18,8 @@ _SATURATION = {"LOGISTIC": (-7.0, 7.0), "TANH": (-3.5, 3.5), "HARD_SWISH": (-3.0
 _CLAMPS = {"RELU": (0.0, np.inf), "RELU6": (0.0, 6.0), "RELU_0_TO_1": (0.0, 1.0)}
 _SOFTMAX_DEPTH = 7.0
 """A score this far below its row's best has less than a quarter of a step."""
+_TAIL_SAMPLES = 5
+_MOST_HEADROOM = 0.25
 
 
 def choose_ranges(
@@ -44,6 +46,26 @@ def choose_ranges(
             low, high = _least_error(seen, low, high, caution)
         ranges[key] = low, high
     return ranges
+
+
+def with_headroom(
+    ranges: Mapping[Hashable, Range], statistics: Mapping[Hashable, Statistics]
+) -> dict[Hashable, Range]:
+    """Widens each end that lies at the extreme seen, by as much as a fresh sample may pass it."""
+    widened = {}
+    for key, (low, high) in ranges.items():
+        seen = statistics[key]
+        widened[key] = -_past(-low, -seen.lows.min(1)), _past(high, seen.highs.max(1))
+    return widened
+
+
+def _past(end: float, extremes: Array) -> float:
+    """In an exponential tail, a new record passes the old by the mean excess of the highest few."""
+    highest = np.sort(extremes)[-_TAIL_SAMPLES - 1 :]
+    if end <= 0 or end < highest[-1] or len(highest) < 2:
+        return end
+    excess = float(np.mean(highest[1:] - highest[0]))
+    return end + min(excess, _MOST_HEADROOM * end)
 
 
 def _final_readers(

@@ -101,11 +101,11 @@ def test_an_outlier_sample_does_no_harm():
     assert sqnr_in_litert(classifier(), fitted.content) > 20
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_samples():
     def peak(count):
         tracemalloc.start()
-        fit(classifier(), device(), (SAMPLES[i % 60].copy() for i in range(count)))
+        fit(classifier(), device(), (SAMPLES[i % 60] + i / 1e4 for i in range(count)))
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -183,7 +183,8 @@ def test_the_command(cli, tmp_path, monkeypatch):
     status, out, _ = cli(f"{line} out.tflite --data data.npz --max-drop 20 --json --html r.html")
     report = json.loads(out)
     assert (status, report["before"]["top1"], report["after"]["device_share"]) == (0, 1, 1)
-    assert "Each node" in Path("r.html").read_text()
+    page = Path("r.html").read_text()
+    assert all(text in page for text in ("Each node", "Model: m.onnx", "Calibration: data.npz"))
     good = Path("out.tflite").read_bytes()
     status, out, _ = cli(f"{line} out.tflite --min-sqnr 90")
     assert (status, Path("out.tflite").read_bytes()) == (1, good)

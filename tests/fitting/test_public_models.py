@@ -7,19 +7,36 @@ from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session, fit
 from delegate.data.feeds import adapted
 from tests.support.data import data_file, model_file
-from tests.support.fitting import MODELS, samples_for
+from tests.support.fitting import MODELS, decibels, in_litert, samples_for
 from tests.support.litert import LiteRt
 
-SLOW = ("mobilenet", "squeezenet", "ultraface")
+LEAST_SQNR = {
+    "tflite/mlperf_resnet_float.tflite": 18,
+    "tflite/mlperf_vww_float.tflite": 30,
+    "tflite/mlperf_ad_float.tflite": 39,
+    "tflite/mobilenet_v1_025_224_float.tflite": 10,
+    "onnx/mnist_cntk.onnx": 30,
+    "onnx/squeezenet_fp16.onnx": 22,
+    "onnx/ultraface_slim_320_simplified.onnx": 23,
+    "nnef/converted_vww_float": 30,
+}
+"""In decibels, for each output in LiteRT on fresh samples: about 3 below the manual's figures."""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.thorough] * any(s in n for s in SLOW)) for n in MODELS],
-)
-def test_a_float_model_lands_whole(name):
-    fitted = fit(model_file(name), Delegate(SimulatedDevice("ethos-u55")), samples_for(name, 30))
+@pytest.mark.parametrize("name", MODELS)
+def test_a_float_model_lands_whole_and_keeps_its_accuracy(name):
+    fitted = fit(model_file(name), Delegate(SimulatedDevice("ethos-u55")), samples_for(name, 100))
+    assert fitted.failures == ()
+    fresh, source, run = (
+        samples_for(name, 40, 1),
+        Session(model_file(name)),
+        in_litert(fitted.content),
+    )
+    got = zip(*map(run, fresh), strict=True)
+    results = (source.run(x.astype(source.inputs[0].dtype)).values() for x in fresh)
+    for ours, wanted in zip(got, zip(*results, strict=True), strict=True):
+        assert decibels(np.array(ours), wanted) > LEAST_SQNR[name]
     session = Session(fitted.content, Delegate(SimulatedDevice("ethos-u55"), require_full=True))
     inputs = list(adapted({"": samples_for(name, 1, 1)[0]}, session.inputs).values())
     for got, wanted in zip(

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+from PIL import Image
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, FallbackWarning, InputError, evaluate, fit
@@ -148,12 +149,6 @@ def test_label_files_as_people_save_them(folder, title, row, encoding):
     assert found.results[0].top1 == evaluate("m.tflite", data=PAIRS[:12]).results[0].top1
 
 
-def test_a_table_with_the_class_first_is_told_the_order(folder):
-    Path("truth").write_text("".join(f"{name},{file}\n" for file, name in folder))
-    with pytest.raises(InputError, match="write FILE,CLASS"):
-        evaluate("m.tflite", data="set", labels="names.txt", truth="truth")
-
-
 def test_a_label_that_is_no_class_is_named(folder):
     Path("truth").write_text("".join(f"{file},kind z\n" for file, _ in folder))
     with pytest.raises(InputError, match='"kind z" matches none'):
@@ -205,3 +200,45 @@ def test_a_linked_class_folder_counts_and_a_loop_of_links_is_named(tmp_path):
     (tmp_path / "elsewhere/up").symlink_to(tmp_path / "set")
     with pytest.raises(InputError, match="by a link"):
         evaluate(classifier(), data=tmp_path / "set")
+
+
+def test_nan_scores_are_wrong_answers_and_a_failure():
+    b = ModelBuilder()
+    model = b.build(b.op("SQRT", b.input("x", [1, 8])))
+    samples = [np.abs(SAMPLES[0]), *(-np.abs(SAMPLES[1:4]))]
+    found = evaluate(model, data=[(x, np.abs(x).argmax() * (x[0] > 0)) for x in samples])
+    assert found.results[0].top1 == 0.25
+    assert (found.results[0].with_nan, found.passed) == (3, False)
+    assert "The first is the data, sample 1" in found.failures[0]
+
+
+@pytest.mark.parametrize(
+    ("factor", "failure"), [(1, None), (255, "clipped"), (1 / 255, "4 of its steps or fewer")]
+)
+def test_samples_that_an_integer_input_cannot_hold_fail(factor, failure):
+    content = fit(classifier(), Delegate(SimulatedDevice("ethos-u55")), SAMPLES).content
+    found = evaluate(content, data=[(x * factor, label) for x, label in PAIRS])
+    assert found.passed == (failure is None)
+    assert all(failure in each and "scaling" in each for each in found.failures)
+
+
+@pytest.mark.parametrize(("std", "passes"), [(128, True), (1, False), (255 * 128, False)])
+def test_so_do_images(std, passes, tmp_path):
+    b = ModelBuilder()
+    model = b.build(b.op("RELU", b.input("x", [1, 4, 4, 3], "int8", scale=1 / 128, zero_point=0)))
+    pixels = np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    assert evaluate(model, data=tmp_path, mean=128, std=std).passed == passes
+
+
+def test_the_command_fails_if_the_device_ran_nothing(cli, folder):
+    status, out, _ = cli("evaluate m.tflite --data set --device ethos-u55")
+    assert status == 1
+    assert "12 samples did not run on ethos-u55" in out
+
+
+def test_the_page_names_the_model_and_the_data(cli, folder):
+    assert cli("evaluate m.tflite --data set --html r.html")[0] == 0
+    page = Path("r.html").read_text()
+    assert "Model: m.tflite" in page
+    assert "Data: set/" in page

@@ -178,6 +178,22 @@ def test_a_model_without_nodes(visit):
     assert page.locator(".box .op").all_text_contents() == ["Input", "Output"]
 
 
+def test_the_page_of_a_comparison_names_its_data(cli, tmp_path):
+    (model := tmp_path / "m.tflite").write_bytes(chain("a"))
+    np.save(one := tmp_path / "one.npy", np.ones((1, 4), np.float32))
+    np.save(many := tmp_path / "many.npy", np.ones((3, 1, 4), np.float32))
+    page = tmp_path / "page.html"
+    for flags, name in [
+        (["--input", f"x={one}"], "one.npy"),
+        (["--data", many], "many.npy"),
+        (["--data", many, "--sample", 2], "many.npy, sample 2"),
+        ([], "random input with seed 0"),
+    ]:
+        assert cli("compare --device cpu --html", page, model, *flags)[0] == 0
+        assert f"Data: {name}<" in page.read_text()
+        assert str(tmp_path) not in page.read_text()
+
+
 def test_a_failure_leaves_the_old_page(tmp_path, mocker):
     result, npu = explain(split(), None), Delegate(SimulatedDevice("reference"))
     write_html(result, path := tmp_path / "page.html")

@@ -1,10 +1,11 @@
-"""Public float models, and seeded samples for them."""
+"""Public float models, seeded samples for them, and LiteRT as the judge of a fitted file."""
 
 import numpy as np
 from PIL import Image
 
 from delegate import Session
 from tests.support.data import data_file, model_file
+from tests.support.litert import LiteRt
 
 MODELS = {
     "tflite/mlperf_resnet_float.tflite": (0, 1),
@@ -59,3 +60,27 @@ def samples_for(name, count, seed=0):
         crops.append((pixels.transpose(2, 0, 1) if is_first else pixels)[np.newaxis])
     mean, std = MODELS[name]
     return (np.stack(crops) - np.float32(mean)) / np.float32(std)
+
+
+def in_litert(content):
+    """Runs a file of one input in the reference kernels, on real values."""
+    litert = LiteRt(content)
+    (given,) = litert.interpreter.get_input_details()
+    results = litert.interpreter.get_output_details()
+
+    def run(x):
+        scale, zero_point = given["quantization"]
+        if scale:
+            limits = np.iinfo(given["dtype"])
+            x = (np.rint(x / np.float32(scale)) + zero_point).clip(limits.min, limits.max)
+        pairs = zip(litert.run([x.astype(given["dtype"])]), results, strict=True)
+        return [
+            (y.astype(float) - d["quantization"][1]) * (d["quantization"][0] or 1) for y, d in pairs
+        ]
+
+    return run
+
+
+def decibels(got, wanted):
+    wanted = np.asarray(wanted, float)
+    return 10 * np.log10(np.square(wanted).sum() / max(np.square(got - wanted).sum(), 1e-300))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from delegate.errors import ModelError
+from delegate.formats.tflite.channels_last import read_channels_last
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.op_map import read_originals
 from delegate.formats.tflite.pixel_scaling import read_scaling
@@ -26,8 +27,15 @@ def import_tflite(content: bytes, name: str, custom_ops: CustomOps) -> Model:
     graphs = tuple(map(subgraphs.get, range(len(model.subgraphs))))
     subgraphs.close()
     signatures = {text(s.signatureKey): _signature(s, graphs) for s in model.signatureDefs or []}
-    op_names, scaling = frozenset(OPERATORS.values()), read_scaling(model)
-    return Model(name, graphs, signatures, op_names, tflite=content, pixel_scaling=scaling)
+    return Model(
+        name,
+        graphs,
+        signatures,
+        op_names=frozenset(OPERATORS.values()),
+        tflite=content,
+        pixel_scaling=read_scaling(model),
+        channels_last=read_channels_last(model),
+    )
 
 
 class _Subgraphs:

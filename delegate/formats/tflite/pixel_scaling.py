@@ -7,9 +7,8 @@ It is JSON in the metadata entry "npu-delegate pixel scaling", with `format_vers
 from typing import Annotated, Literal
 
 import msgspec
-import numpy as np
 
-from delegate.errors import ModelError
+from delegate.formats.tflite.metadata import encoded, read_entry
 from delegate.formats.tflite.schema import Table
 from delegate.ir.graph import PixelScaling
 from delegate.ir.tensors import Array
@@ -25,15 +24,9 @@ class _StoredScaling(msgspec.Struct):
 
 
 def metadata_for(scaling: PixelScaling) -> dict[bytes, Array]:
-    return {NAME: np.frombuffer(msgspec.json.encode(_StoredScaling(1, *scaling)), np.uint8)}
+    return {NAME: encoded(_StoredScaling(1, *scaling))}
 
 
 def read_scaling(model: Table) -> PixelScaling | None:
-    for entry in (entry for entry in model.metadata or () if entry.name == NAME):
-        try:
-            text = model.buffers[entry.buffer].data.tobytes()
-            found = msgspec.json.decode(text, type=_StoredScaling)
-        except (msgspec.MsgspecError, LookupError, AttributeError, TypeError, RecursionError):
-            raise ModelError(f"its metadata {NAME.decode()!r} is damaged, or too new") from None
-        return PixelScaling(found.mean, found.std)
-    return None
+    stored = read_entry(model, NAME, _StoredScaling)
+    return PixelScaling(stored.mean, stored.std) if stored else None

@@ -20,11 +20,13 @@ Its limits:
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from delegate.data.fidelity import ReferenceModel
 from delegate.errors import ConfigError, InputError
 from delegate.formats import ModelSource, load_model
 from delegate.host.custom import CustomOps
@@ -118,7 +120,8 @@ class Comparer:
         self._tensors = planning.inferences[planning.signature.graph].tensors
         self.inputs = describe_tensors(planning.signature.inputs, self._tensors)
         self._reference = Reference(planning, against, model)
-        subject = partial(Subject, planning, target, planning.schedules(), self._reference)
+        facts = ReferenceModel(planning, None)
+        subject = partial(Subject, planning, target, planning.schedules(), self._reference, facts)
         if delegate and target:
             numerics = Numerics(target.info.rounding, target.float_precision == "float16")
             self._main = subject(partial(on_device, delegate._link), numerics, feeds=True)
@@ -133,12 +136,12 @@ class Comparer:
         """By node id, in the order that nodes finish."""
         self._walk(planning.model.graphs[planning.signature.graph], 0)
 
-    def run(self, inputs: Any) -> None:
+    def run(self, inputs: Any, name: str | None = None) -> None:
         arrays = arrays_by_tensor(inputs, self.planning.signature, self._tensors)
         arrays = {index: array.copy() for index, array in arrays.items()}  # state may keep them
         wanted = self._reference.run(arrays)
         for subject in (self._main, *self._swept.values()):
-            subject.run(arrays, wanted)
+            subject.run(name or f"input {self._runs}", arrays, wanted)
         self._runs += 1
 
     def result(self) -> Comparison:
@@ -176,6 +179,7 @@ class Comparer:
             first_divergence=_first(verdicts),
             top1_agreement=_agreement(main),
             outputs=_outputs(main),
+            worst_samples=main.meter.result().worst_samples if self._runs > 1 else None,
             nodes=tuple(nodes),
             sweep=tuple(self._swept_row(*named) for named in self._swept.items()),
             notes=tuple(self._notes(has_partitions=bool(plan.partitions), nodes=nodes)),
@@ -268,9 +272,18 @@ def _fused(subject: Subject) -> Iterator[tuple[int, int]]:
 
 
 def _outputs(subject: Subject) -> tuple[ComparedOutput, ...]:
-    errors = ((name, tally.difference()) for name, tally in subject.outputs.items())
-    return tuple(ComparedOutput(name=name, error=error) for name, error in errors if error)
+    outputs = []
+    noises = subject.meter.result().outputs
+    for (name, tally), noise in zip(subject.outputs.items(), noises, strict=True):
+        if (error := tally.difference()) is None:
+            continue
+        if noise.worst.is_whole or error.sqnr_db is None:
+            outputs.append(ComparedOutput(name=name, error=error))
+        else:
+            error = replace(error, sqnr_db=noise.sqnr)
+            outputs.append(ComparedOutput(name=name, error=error, worst_part=noise.worst.name))
+    return tuple(outputs)
 
 
 def _agreement(subject: Subject) -> float | None:
-    return subject.agreed / subject.examples if subject.examples else None
+    return subject.meter.result().agreement

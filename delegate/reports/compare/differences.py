@@ -23,7 +23,7 @@ on such values.
 Each error has these figures, over all of the node's outputs and all inputs:
 
 - `max_abs`, `relative`: the largest finite difference, dequantized, and its share of the
-  reference's peak.
+  reference's peak. If a quiet `part` has more error beside its own size, `relative` is that.
 - `steps`: the largest difference between stored integers; null for floats.
 - `sqnr_db`: the reference's power over the error's; null if either is 0.
 - `saturation`, `reference_saturation`: the share of 8-bit or 16-bit values at a limit of their
@@ -38,8 +38,10 @@ difference, and no SQNR.
 loop. A fused ONNX group answers by its first float node, such as the `Conv`, which its other
 members name in `fused_into`. Those, and nodes that were folded or never reached, have null errors.
 
-`top1_agreement` is the share of examples whose best class is the reference's, by the first output
-that has one score for each class. It is null if there is no such output.
+An output's `sqnr_db` is that of its `worst_part`, and `worst_samples` tells how single inputs fare.
+
+`top1_agreement` is the share of examples whose best class is the reference's. If several outputs
+have one score for each class it is the lowest, and if none has it is null.
 """
 
 from collections.abc import Iterator, Sequence
@@ -48,6 +50,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from delegate.data.noise import WorstSamples
 from delegate.ir.graph import OriginalNode, came_from, describe, written_in
 from delegate.ir.scopes import short_name
 from delegate.planner.placement import Placement
@@ -70,6 +73,8 @@ class Difference:
     """The largest difference between finite values, dequantized if they have a scale."""
     relative: float
     """That as a share of the reference's peak. It is 1 where the reference is all zeros."""
+    part: str | None = None
+    """If `relative` is instead a quiet part's error over its own signal, that part."""
     steps: int | None
     """The largest difference between stored integers. None for floats."""
     sqnr_db: float | None
@@ -101,7 +106,9 @@ class Difference:
             return ", ".join(f"{count:,} {kind}" for count, kind in counts if count)
         if self.is_zero:
             return "0"
-        return counted(self.steps, "step") if self.steps else f"{self.relative:.2g} of peak"
+        if self.steps:
+            return counted(self.steps, "step")
+        return f"{self.relative:.2g} of {'a quiet part' if self.part else 'peak'}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +164,8 @@ class ComparedNode:
 class ComparedOutput:
     name: str
     error: Difference
+    worst_part: str | None = None
+    """The part that the SQNR is of, if that is not the whole output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +195,8 @@ class Comparison:
     top1_agreement: float | None
     """The share of inputs given the reference's top class. None if no output is class scores."""
     outputs: tuple[ComparedOutput, ...]
+    worst_samples: WorstSamples | None = None
+    """None if there is one input, or no difference."""
     nodes: tuple[ComparedNode, ...]
     """Every source node. An id is its position."""
     sweep: tuple[SweptArithmetic, ...] = ()
@@ -221,8 +232,10 @@ class Comparison:
             )
         node = self.nodes[self.first_divergence]
         assert node.tolerance
+        own = _own(node)
+        where = f", {printable(own.part)}" if own and own.part else ""
         return (
-            f"First divergence: {node}. Own error: {_own(node)};"
+            f"First divergence: {node}. Own error: {own}{where};"
             f" tolerance: {node.tolerance} ({printable(node.tolerance.reason)})."
         )
 
@@ -236,6 +249,10 @@ class Comparison:
             lines.append(f"Top-1 agreement: {self.top1_agreement:.1%}.")
         rows = [(o.name, *_figures(o.error)) for o in self.outputs]
         lines += ["", *table([("Output", "Error", "Largest", "SQNR", "Saturated"), *rows])]
+        parts = (output.worst_part for output in self.outputs if output.worst_part)
+        lines += (f"The SQNR is that of {printable(part)}." for part in parts)
+        if self.worst_samples:
+            lines.append(f"Of single inputs, {printable(str(self.worst_samples))}.")
         if differing := [node for node in self.nodes if _differs(node)]:
             lines += ["", *table(_node_rows(self._worst(differing)))]
             if (rest := len(differing) - _MOST_ROWS) > 0:

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from delegate.data.classes import class_scores
+from delegate.data.bridge import Bridge
+from delegate.data.fidelity import FidelityMeter, ReferenceModel
+from delegate.data.parts import Part
 from delegate.device.client.failures import FatalError
 from delegate.errors import DeviceError, InputError, ResultCode
 from delegate.ir.graph import Node
@@ -94,6 +96,7 @@ class Subject:
         target: Target | None,
         schedules: Mapping[int, Schedule],
         reference: Reference,
+        model: ReferenceModel,
         launcher: Callable[[ExitStack], Launch],
         numerics: Numerics,
         *,
@@ -108,15 +111,21 @@ class Subject:
         """Those of the latest run."""
         self.records: dict[int, RunRecord] = {}
         self.outputs = {name: Tally() for name in planning.signature.outputs}
-        self.examples = self.agreed = 0
+        self._model = model
+        self._bridge = Bridge(model.interface, model.interface)
+        self.meter = FidelityMeter(model)
+        self._parts: Mapping[int, Sequence[Part]] = {}
+        """Of the entry graph's tensors, in the current run."""
         self.has_unpaired_calls = False
         self.unfed: str | None = None
         """Why some nodes could not be fed the reference's inputs."""
 
-    def run(self, inputs: Values, wanted: Mapping[int, Sequence[Values]]) -> None:
+    def run(self, name: str, inputs: Values, wanted: Mapping[int, Sequence[Values]]) -> None:
         """`wanted` is the reference's run on the same inputs."""
         self._calls.clear()
         signature = self._planning.signature
+        facts = self._model.facts(name, {key: inputs[i] for key, i in signature.inputs.items()})
+        self._parts = self._model.parts.at(facts.shapes)
         runners = {i: _Runner(partial(self._call, i, wanted[i])) for i in self.schedules}
         run = Run(runners, self._variables, MAX_LOOP_ITERATIONS)
         values = run.execute(self._planning.model.graphs[signature.graph], inputs)
@@ -125,18 +134,13 @@ class Subject:
             wanted[signature.graph][-1],
             self._planning.inferences[signature.graph].tensors,
         )
-        for name, index in signature.outputs.items():
-            self.outputs[name].add(values[index], theirs[index], tensors[index].type.quantization)
-        for index in signature.outputs.values():
-            if (scores := class_scores(theirs[index])) is not None:
-                self.examples += len(scores)
-                if values[index].shape == theirs[index].shape:
-                    ours = values[index].reshape(scores.shape)
-                    same = (ours.argmax(1) == scores.argmax(1)) & (
-                        np.isnan(ours).any(1) == np.isnan(scores).any(1)
-                    )
-                    self.agreed += int(same.sum())
-                break
+        for key, index in signature.outputs.items():
+            self.outputs[key].add(values[index], theirs[index], tensors[index].type.quantization)
+        self.meter.add(facts, self._real_outputs(values), self._real_outputs(theirs))
+
+    def _real_outputs(self, values: Values) -> list[Array]:
+        outputs = self._planning.signature.outputs
+        return self._bridge.outputs({name: values[index] for name, index in outputs.items()})
 
     def close(self) -> None:
         for by_shape in self._prepared.values():
@@ -175,6 +179,7 @@ class Subject:
         for node in nodes:
             if node.id not in self.records:
                 self.records[node.id] = RunRecord(self._circumstances(schedule, node))
+        parts = self._parts if graph == self._planning.signature.graph else {}
         judged = [node for node in nodes if self._is_judged(node)]
 
         def add(tally: str, among: Sequence[Node], got: Values, wanted: Values) -> None:
@@ -183,6 +188,8 @@ class Subject:
                     if i in got and i in wanted:
                         own: Tally = getattr(self.records[node.id], tally)
                         own.add(got[i], wanted[i], tensors[i].type.quantization)
+                        if i in parts:
+                            own.add_parts(i, tensors[i], got[i], wanted[i], parts[i])
 
         def allow_for_the_plan(among: Sequence[Node], given: Values, wanted: Values) -> None:
             if foreseen := [node for node in among if self.records[node.id].case.planned]:

@@ -2,15 +2,20 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from delegate.ir.tensors import Array, Quantization
+from delegate.data.noise import PartNoise, TensorNoise
+from delegate.data.parts import Part
+from delegate.ir.tensors import Array, Operand, Quantization
 from delegate.reports.compare.differences import Difference
 
 _SUBNORMAL = float(np.finfo(np.float32).smallest_normal)
 """Below this a float has no relative precision, and many runtimes flush it to 0."""
+_ROUNDING = 1e-5
+"""Of a tensor's peak. A sum in float32 may be this far off, however small it comes out."""
 
 
 @dataclass(slots=True)
@@ -32,6 +37,8 @@ class Tally:
     nans: int = 0
     infinities: int = 0
     same_shape: bool = True
+    by_part: dict[int, TensorNoise] = field(default_factory=dict)
+    """For each float tensor that an output is put together from."""
 
     def add(self, got: Array, wanted: Array, quantization: Quantization | None) -> None:
         self.count += 1
@@ -56,13 +63,39 @@ class Tally:
         if is_float:
             self.float_relative = max(self.float_relative or 0.0, relative)
 
+    def add_parts(
+        self, index: int, tensor: Operand, got: Array, wanted: Array, parts: Sequence[Part]
+    ) -> None:
+        """Beside `add`, for a tensor whose quiet parts are judged on their own."""
+        if got.dtype.kind == "f" and not np.array_equal(got, wanted):
+            noise = self.by_part.setdefault(index, TensorNoise("its output", tensor.shape))
+            noise.add(got, wanted, parts)
+
+    @property
+    def quiet_part(self) -> PartNoise | None:
+        """The part with the most error beside its own signal, if that is more than `relative`."""
+        if self.relative <= _ROUNDING:
+            return None
+        parts = (part for noise in self.by_part.values() for part in noise.parts())
+        worst = max((p for p in parts if not p.is_whole), key=lambda p: p.share, default=None)
+        return worst if worst and math.sqrt(worst.share) > self.relative else None
+
+    @property
+    def float_error(self) -> float:
+        """What a tolerance for floats bounds."""
+        part = self.quiet_part
+        return math.sqrt(part.share) if part else self.float_relative or 0
+
     def difference(self) -> Difference | None:
         if not self.count:
             return None
         ratio = self.signal / self.noise if self.noise else 0
+        part = self.quiet_part
+        relative = math.sqrt(part.share) if part else self.relative
         return Difference(
             max_abs=min(float(self.max_abs), sys.float_info.max),
-            relative=min(float(self.relative), sys.float_info.max),
+            relative=min(float(relative), sys.float_info.max),
+            part=part.name if part else None,
             steps=self.steps,
             sqnr_db=10 * math.log10(ratio) if 0 < ratio < math.inf else None,
             saturation=self.saturated / self.narrow if self.narrow else None,

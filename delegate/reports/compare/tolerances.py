@@ -11,6 +11,9 @@ differs from the reference's always diverges.
   it costs any.
 - A hybrid gets what it costs, up to 0.1 of the peak, on top of those.
 
+In the tensors that an output is put together from, each part is held to the same share of its own
+size, so that a detector's boxes do not hide an error in its scores.
+
 *What it costs* is measured: the emitted operations are computed in this process, by the declared
 rounding and on the same inputs. So a hybrid node that is 1% from the CPU's by design is still
 blamed for 3%. A node whose lowering changes its results is marked `inexact`, and the summary names
@@ -77,7 +80,7 @@ def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstanc
             # However much a rewrite costs, that earns it no more than another rounding would.
             steps = max(steps, min(planned.steps or 0, 1))
             if case.is_hybrid:
-                relative += min(planned.float_relative or 0, MOST_HYBRID)
+                relative += min(planned.float_error, MOST_HYBRID)
             reasons.append(case.planned)
     plain = "integer arithmetic is exact" if own.float_relative is None else "float32 rounding"
     return Tolerance(
@@ -91,5 +94,5 @@ def exceeds(own: Tally, allowed: Tolerance) -> bool:
     return (
         bool(own.nans or own.infinities or not own.same_shape)
         or (own.steps or 0) > (allowed.steps or 0)
-        or (own.float_relative or 0) > (allowed.relative or 0)
+        or own.float_error > (allowed.relative or 0)
     )

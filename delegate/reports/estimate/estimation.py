@@ -18,6 +18,7 @@ from delegate.ir.model import AcceleratorModel
 from delegate.planner import workload
 from delegate.planner.demands import require_kernels
 from delegate.planner.linker import LoweredPartition
+from delegate.planner.loops import run_counts
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import PlannedNode
 from delegate.planner.target import Target
@@ -31,7 +32,6 @@ from delegate.reports.estimate.figures import (
     HostNode,
 )
 from delegate.reports.estimate.host import host_cycles, host_sram
-from delegate.reports.estimate.loops import run_counts
 from delegate.reports.naming import source_name
 from delegate.reports.source import load_uncompiled
 from delegate.runtime.storage import footprint
@@ -161,7 +161,9 @@ class _Estimation:
             nodes += rows
         cycles = sum(partition.estimated_cycles for partition in partitions)
         needs = list(self._sram_needs(costs, timing))
-        work = workload.node_work(self._schedules[index] for index in self._runs)
+        work = workload.work_in_a_run(
+            {i: self._schedules[i] for i in self._runs}, self._planning.signature.graph
+        )
         on_device = replace(
             blank,
             estimated_cycles=cycles,

@@ -1,7 +1,7 @@
 """`evaluate`: scores a model on a data set, on the CPU path and on devices."""
 
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -9,73 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from delegate.data.classes import scored_output
+from delegate.data.bridge import Bridge, Interface
+from delegate.data.classes import no_scored_output, score_candidates
 from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling, image_reader
+from delegate.data.feeds import Feed
+from delegate.data.fidelity import ReferenceModel, SampleFacts
 from delegate.data.parallel import mapped
-from delegate.data.scoring import Noise, wilson_interval
 from delegate.errors import ConfigError, InputError, ModelError
 from delegate.files import PathName
 from delegate.formats import ModelSource, load_model
-from delegate.ir.tensors import Array
 from delegate.progress import tracked
-from delegate.reports.evaluate.findings import Accuracy, ChangedAnswer, Evaluation
-from delegate.reports.evaluate.scorer import Score, Scorer
+from delegate.reports.evaluate.findings import Evaluation
+from delegate.reports.evaluate.scorer import Scorer
+from delegate.reports.evaluate.totals import Metric, Totals
+from delegate.reports.naming import source_name
 from delegate.reports.source import target_of
 from delegate.session.delegate import Delegate
 from delegate.session.interface import ShapesByName
 from delegate.session.planning import Planning
-from delegate.text import counted
-
-Metric = Callable[[dict[str, Array], Any], float]
-_MOST_CHANGED = 1000
-
-
-class _Totals:
-    def __init__(self, device: str) -> None:
-        self._device, self._noise = device, Noise()
-        self._counts, self._metric = Counter[str](), 0.0
-        self._changed: list[ChangedAnswer] = []
-        self._confusion = Counter[tuple[int, int]]()
-
-    def add(
-        self, number: int, example: Example, own: Score, on_cpu: Score, metric: Metric | None
-    ) -> None:
-        counts = self._counts
-        counts["fell back" if own.fell_back else "samples"] += 1
-        if own.fell_back:
-            return
-        self._noise.merge(own.noise)
-        if metric and own.outputs is not None:
-            self._metric += float(metric(own.outputs, example.label))
-            counts["measured"] += 1
-        if not own.best:
-            return
-        agrees = own.best[0] == on_cpu.best[0]
-        counts.update(classified=1, agreeing=agrees)
-        if not agrees and len(self._changed) < _MOST_CHANGED:
-            self._changed.append(ChangedAnswer(number, example.name, on_cpu.best[0], own.best[0]))
-        if example.label is not None:
-            counts.update(
-                labelled=1, top1=own.best[0] == example.label, top5=example.label in own.best
-            )
-            self._confusion[example.label, own.best[0]] += 1
-
-    def result(self) -> Accuracy:
-        counts, labelled = self._counts, self._counts["labelled"]
-        return Accuracy(
-            device=self._device,
-            samples=counts["samples"],
-            fell_back=counts["fell back"],
-            top1=counts["top1"] / labelled if labelled else None,
-            top1_interval=wilson_interval(counts["top1"], labelled) if labelled else None,
-            top5=counts["top5"] / labelled if labelled else None,
-            top5_interval=wilson_interval(counts["top5"], labelled) if labelled else None,
-            agreement=counts["agreeing"] / counts["classified"] if counts["classified"] else None,
-            sqnr=self._noise.sqnr if counts["samples"] else None,
-            metric=self._metric / counts["measured"] if counts["measured"] else None,
-            changed=tuple(self._changed),
-            confusion=tuple(sorted((*pair, count) for pair, count in self._confusion.items())),
-        )
+from delegate.text import listed, quoted
 
 
 def evaluate(
@@ -84,6 +36,7 @@ def evaluate(
     data: Data | None = None,
     *,
     against: ModelSource | None = None,
+    scored: str | None = None,
     metric: Metric | None = None,
     min_accuracy: float | None = None,
     signature: str | None = None,
@@ -102,6 +55,7 @@ def evaluate(
         device: One Delegate, several, or None.
         data: The samples, as the model takes them or, with `against`, as the original does.
         against: The float original of a fitted model, which is scored beside it.
+        scored: The output that has the class scores, if more than one could.
         metric: Takes the real values of the outputs by name, and the label. Its mean is reported.
         min_accuracy: The least top-1, in percent, with which the result has `passed`.
         signature: As for `Session`.
@@ -117,6 +71,58 @@ def evaluate(
     names = [target.info.name for each in delegates if (target := target_of(each))]
     if data is None:
         raise ConfigError("evaluate needs data")
+    _check_percentage(min_accuracy)
+    planning = Planning(load_model(model), None, signature, input_shapes)
+    own = Interface.of(planning)
+    source = planning if against is None else Planning(load_model(against), None)
+    bridge = Bridge(Interface.of(source), own)
+    reference = ReferenceModel(source, _name_in_source(scored, source, bridge))
+    _check_classes(reference, bridge)
+    inputs = [
+        replace(info, _pixel_scaling=bridge.own_input(position)._pixel_scaling)
+        for position, info in enumerate(reference.inputs)
+    ]
+    images = image_reader(mean, std)
+    classes = reference.scored.classes if reference.scored else None
+    dataset = Dataset(data, inputs, Preparation(images, labels, truth), classes, labelled=True)
+    images.check_used()
+    scorer = Scorer(
+        portable(model) if executor else model,
+        [each._again if executor else _lent(each) for each in delegates],
+        portable(against) if executor and against is not None else against,
+        bridge,
+        signature,
+        input_shapes,
+    )
+    totals = Totals(reference, bridge, names, metric, has_original=against is not None)
+    waiting: deque[tuple[SampleFacts, Any]] = deque()
+
+    def feeds() -> Iterator[Feed]:
+        for example in dataset:
+            _check_label(example, reference, min_accuracy is not None, metric is not None)
+            waiting.append((reference.facts(example.name, example.inputs), example.label))
+            yield {name: x.copy() for name, x in example.inputs.items()}
+
+    def size(feed: Feed) -> int:
+        return sum(x.nbytes for x in feed.values()) + reference.output_bytes
+
+    results = mapped(scorer, feeds(), executor, size)
+    for result in tracked(results, "Evaluating", dataset.count, progress):
+        totals.add(*waiting.popleft(), result)
+    given = {"Model": model, "Original": against, "Data": data}
+    return Evaluation(
+        samples=totals.samples,
+        results=tuple(place.accuracy() for place in (totals.cpu, *totals.devices)),
+        against=totals.original.accuracy() if totals.original else None,
+        failures=(*dataset.losses.failures(), *totals.failures(min_accuracy)),
+        notes=tuple(_layout_notes(own)) if against is None else (),
+        _subject=tuple(f"{title}: {source_name(x)}" for title, x in given.items() if x is not None),
+        _names=dataset.classes.names if dataset.classes else {},
+        _sources=(model, against, data, labels, truth),
+    )
+
+
+def _check_percentage(min_accuracy: float | None) -> None:
     if min_accuracy is not None and not 0 <= min_accuracy <= 100:
         raise ConfigError(f"the least accuracy is a percentage, from 0 to 100, not {min_accuracy}")
     if min_accuracy is not None and 0 < min_accuracy < 1:
@@ -124,67 +130,46 @@ def evaluate(
             f"the least accuracy is a percentage; for a share of {min_accuracy:g},"
             f" write {100 * min_accuracy:g}"
         )
-    inputs, outputs = Planning(load_model(model), None, signature, input_shapes).interface()
-    scored = scored_output(outputs)
-    classes = scored[1] if scored else None
-    if against is not None:
-        theirs = Planning(load_model(against), None).interface()
-        if (len(inputs), len(outputs)) != tuple(map(len, theirs)) or scored_output(
-            theirs[1]
-        ) != scored:
-            raise ConfigError("the model and its original must have the same inputs and outputs")
-        pairs = zip(inputs, theirs[0], strict=True)
-        inputs = tuple(replace(b, _pixel_scaling=a._pixel_scaling) for a, b in pairs)
-    images = image_reader(mean, std)
-    dataset = Dataset(data, inputs, Preparation(images, labels, truth), classes, labelled=True)
-    images.check_used()
-    scorer = Scorer(
-        portable(model) if executor else model,
-        [each._again if executor else _lent(each) for each in delegates],
-        portable(against) if executor and against is not None else against,
-        signature,
-        input_shapes,
-        scored,
-        metric is not None,
-    )
-    totals = list(map(_Totals, ["cpu", *names, *["original"] * (against is not None)]))
-    waiting: deque[Example] = deque()
 
-    def feeds() -> Iterator[dict[str, Array]]:
-        for example in dataset:
-            if min_accuracy is not None and (example.label is None or scored is None):
-                raise InputError(f"{example.name}: top-1 needs a label, and a score for each class")
-            waiting.append(example._replace(inputs={}))
-            yield {name: x.copy() for name, x in example.inputs.items()}
 
-    count = 0
-    results = mapped(scorer, feeds(), executor, lambda feed: sum(x.nbytes for x in feed.values()))
-    for count, scores in enumerate(tracked(results, "Evaluating", dataset.count, progress), 1):
-        example = waiting.popleft()
-        for own, score in zip(totals, scores, strict=True):
-            own.add(count - 1, example, score, scores[0], metric)
-    found = [own.result() for own in totals]
-    original = found.pop() if against is not None else None
-    return Evaluation(
-        samples=count,
-        results=tuple(found),
-        against=original,
-        failures=() if min_accuracy is None else tuple(_failures(found[1:] or found, min_accuracy)),
-        _names=dataset.classes.names if dataset.classes else {},
-        _sources=(model, against, data, labels, truth),
-    )
+def _name_in_source(scored: str | None, source: Planning, bridge: Bridge) -> str | None:
+    """The user may name the output as the model does, or as its original does."""
+    names = source.signature.outputs
+    by_own_name = {bridge.own_output(position).name: name for position, name in enumerate(names)}
+    return scored if scored is None else by_own_name.get(scored, scored)
+
+
+def _check_classes(reference: ReferenceModel, bridge: Bridge) -> None:
+    if (scored := reference.scored) is None:
+        return
+    own = score_candidates([bridge.own_output(scored.position)]).values()
+    if [each.classes for each in own] != [scored.classes]:
+        raise ConfigError("the model and its original must have the same inputs and outputs")
+
+
+def _check_label(
+    example: Example, reference: ReferenceModel, needs_top1: bool, has_metric: bool
+) -> None:
+    if needs_top1 and example.label is None:
+        raise InputError(f"{example.name}: top-1 needs a label, and it has none")
+    if reference.scored is None:
+        is_in_doubt = bool(score_candidates(reference.outputs))
+        if needs_top1 or (is_in_doubt and example.label is not None and not has_metric):
+            raise no_scored_output(reference.outputs)
+
+
+def _layout_notes(model: Interface) -> Iterator[str]:
+    """Where the samples' shape cannot show which layout they have."""
+    moved = (model.inputs[position] for position in model.channels_last.inputs)
+    if names := [quoted(info.name) for info in moved if len(set(info.shape[1:])) == 1]:
+        yield (
+            f"The samples are taken to have their channels last, as {listed(names, 'and')} now"
+            " has. For samples in the original's layout, give --against."
+        )
 
 
 def _lent(delegate: Delegate) -> Callable[[], AbstractContextManager[Delegate]]:
     return lambda: nullcontext(delegate)
-
-
-def _failures(results: Sequence[Accuracy], least: float) -> Iterator[str]:
-    for each in results:
-        if each.fell_back:
-            yield f"FAILED: {counted(each.fell_back, 'sample')} did not run on {each.device}."
-        elif round(100 * (each.top1 or 0), 9) < least:
-            yield f"FAILED: top-1 on {each.device} is {each.top1:.2%}, below {least:g}%."
 
 
 def portable(model: ModelSource) -> ModelSource:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from delegate.data.scoring import MOST_DECIBELS
+from delegate.data.noise import MOST_DECIBELS, WorstSamples
 from delegate.files import PathName
 from delegate.reports.html.sheets import write_sheet
 from delegate.reports.sheet import Section, Sheet
@@ -22,8 +22,9 @@ class ChangedAnswer:
     sample: int
     """Its position in the data, which `compare --sample` takes."""
     name: str
-    cpu: int
-    answer: int
+    cpu: int | None
+    answer: int | None
+    """None if the scores have a NaN."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,8 @@ class Accuracy:
     """Those that count."""
     fell_back: int
     """Those that the CPU ran in the device's place. They do not count."""
+    with_nan: int
+    """Those that give a NaN in some output. A NaN among the scores is a wrong answer."""
     top1: float | None
     top1_interval: tuple[float, float] | None
     top5: float | None
@@ -42,7 +45,11 @@ class Accuracy:
     agreement: float | None
     """How often its best class is the CPU path's."""
     sqnr: float | None
-    """Of the worst output, beside the CPU path's, in decibels."""
+    """Of the worst part of any output, in decibels. A device is measured against the CPU path, and
+    the CPU path against the original."""
+    worst_part: str | None
+    worst_samples: WorstSamples | None
+    """With `worst_part`, None if there is no difference."""
     metric: float | None
     """The mean of the user's own."""
     changed: tuple[ChangedAnswer, ...]
@@ -61,6 +68,8 @@ class Evaluation:
     against: Accuracy | None
     """The original model on the CPU path."""
     failures: tuple[str, ...]
+    notes: tuple[str, ...]
+    _subject: tuple[str, ...] = field(repr=False, compare=False)
     _names: Mapping[int, str] = field(repr=False, compare=False)
     _sources: tuple[object, ...] = field(repr=False, compare=False)
 
@@ -87,12 +96,14 @@ class Evaluation:
         sections = [
             Section(rows=list(zip(*(c for c in columns if set(c[1:]) != {"-"}), strict=True)))
         ]
-        notes = [
-            f"{counted(each.fell_back, 'sample')} ran on the CPU in place of"
-            f" {each.device}, and do not count."
-            for each in places
-            if each.fell_back
-        ]
+        for each in (each for each in places if each.worst_samples):
+            lines = [
+                f"The worst part is {each.worst_part}.",
+                f"Of single samples, {each.worst_samples}.",
+            ]
+            between = "the original" if each is self.against else each.device
+            sections.append(Section(f"Between {between} and the CPU path", items=lines))
+        notes = list(self.notes)
         for each in (each for each in places if each.changed):
             lines = [
                 f"{c.name}: {self._class(c.cpu)} on the CPU path, {self._class(c.answer)} here"
@@ -102,10 +113,11 @@ class Evaluation:
         if first := next((c for each in self.results for c in each.changed), None):
             notes.append(f"`delegate compare --data DATA --sample {first.sample}` finds the node.")
         sections += [Section("Notes", items=notes), *map(self._confusion, places)]
-        return Sheet(f"Evaluated {counted(self.samples, 'sample')}.", self.failures, sections)
+        headline = f"Evaluated {counted(self.samples, 'sample')}."
+        return Sheet(headline, self.failures, sections, self._subject)
 
-    def _class(self, index: int) -> str:
-        return self._names.get(index, str(index))
+    def _class(self, index: int | None) -> str:
+        return "NaN" if index is None else self._names.get(index, str(index))
 
     def _confusion(self, result: Accuracy) -> Section:
         """Of many classes, those with the most mistakes."""
@@ -113,7 +125,7 @@ class Evaluation:
         for pair, count in counts.items():
             mistakes.update(dict.fromkeys(pair, count * (pair[0] != pair[1])))
         shown = sorted(index for index, _ in mistakes.most_common(_MOST_CLASSES))
-        part = f", for the {len(shown)} most mistaken classes" * (len(shown) < len(mistakes))
+        part = f", for the {len(shown)} most mistaken classes" if len(shown) < len(mistakes) else ""
         return Section(
             f"Confusion on {result.device}{part}",
             counts=[[counts.get((a, b), 0) for b in shown] for a in shown],

@@ -25,13 +25,13 @@ from typing import NamedTuple
 from delegate.device.protocol import Reason, Verdict, is_bar
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.limits import past_the_cut
+from delegate.planner.loops import run_counts
 from delegate.planner.partitioning import cut
 from delegate.planner.placement import Schedule, place
 from delegate.planner.target import Target
 from delegate.planner.workload import OFF_DEVICE, delegated, total
 from delegate.reports.estimate.answers import checked_timing
 from delegate.reports.estimate.host import host_cycles
-from delegate.reports.estimate.loops import run_counts
 from delegate.reports.explain.causes import (
     Cause,
     cause_of,

@@ -34,7 +34,8 @@ def explain(
         load_uncompiled(as_file(model, example_inputs), custom_ops), target, signature, input_shapes
     )
     schedules = planning.schedules()
-    plan, work = planning.report(schedules), workload.node_work(schedules.values())
+    plan = planning.report(schedules)
+    work = workload.work_in_a_run(schedules, planning.signature.graph)
     reasons = {
         n.id: [r for r in n.reasons if r.code != "edge"]
         for n in plan.nodes

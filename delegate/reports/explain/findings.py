@@ -130,7 +130,8 @@ class NodeTrail:
 class Explanation:
     """`str(explanation)` is for people, and `to_dict()` is the plan's with more keys.
 
-    Work is multiply-adds and element visits at the planned shapes, with each subgraph counted once.
+    Work is multiply-adds and element visits at the planned shapes. A loop counts each iteration, or
+    once if the data decides their number.
     """
 
     plan: Plan

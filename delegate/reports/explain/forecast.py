@@ -48,7 +48,7 @@ def forecast(planning: Planning, plan: Plan, work: Mapping[int, int]) -> Forecas
         return None
 
     steps = list(answer.network)
-    own_work = workload.node_work(answer.schedules.values())
+    own_work = workload.work_in_a_run(answer.schedules, 0)
     reasons: dict[int, list[Reason]] = {}
     for node in answer.plan.nodes:
         if node.placement in workload.OFF_DEVICE and not node.subgraph:

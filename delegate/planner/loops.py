@@ -108,14 +108,10 @@ def _counted(inputs: list[Operand | None], condition: Schedule, body: Schedule) 
         )
 
     test, step = condition.inference.graph, body.inference.graph
-    bounds, pending = [], list(test.outputs[:1])
-    for _ in test.nodes:  # a converter may test two counters, and join the answers
-        if not pending or not (node := _writer(test, _source(test, pending.pop()))):
-            continue
+    bounds = []
+    for node in _joined_tests(test):
         reads = [_source(test, index) for index in node.operation.reads]
-        if node.operation.op == "LOGICAL_AND":
-            pending += reads
-        elif node.operation.op in _COMPARISONS and reads[0] in test.arguments:
+        if node.operation.op in _COMPARISONS and reads[0] in test.arguments:
             place = test.arguments.index(reads[0])
             update = _writer(step, _source(step, step.outputs[place]))
             if not update or update.operation.op != "ADD":
@@ -129,6 +125,18 @@ def _counted(inputs: list[Operand | None], condition: Schedule, body: Schedule) 
                     math.ceil(span) if node.operation.op == "LESS" else math.floor(span) + 1
                 )
     return max(min(bounds), 0) if bounds else None
+
+
+def _joined_tests(condition: Graph) -> Iterator[Node]:
+    """The nodes whose answers must all be true. A converter may join several with LOGICAL_AND."""
+    wanted = {_source(condition, index) for index in condition.outputs[:1]}
+    for node in reversed(condition.nodes):
+        if wanted.isdisjoint(node.operation.outputs):
+            continue
+        if node.operation.op == "LOGICAL_AND":
+            wanted.update(_source(condition, index) for index in node.operation.reads)
+        else:
+            yield node
 
 
 def _writer(graph: Graph, index: int) -> Node | None:

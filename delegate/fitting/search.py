@@ -1,0 +1,119 @@
+"""Finds the quantized network for a device, and raises its precision until it meets a budget."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import partial
+
+from delegate.builder.network import Network
+from delegate.errors import ConfigError
+from delegate.fitting.verdict import Judge, Verdict
+from delegate.fitting.written import WrittenFile
+from delegate.planner.target import Target
+from delegate.quantize import acceptance, mixed
+from delegate.quantize.blame import largest_loss
+from delegate.quantize.quantizer import INTEGERS, Recipe, quantize
+from delegate.quantize.source import Fittable, with_integer_edges
+from delegate.quantize.tuning import Tuned, calibrate, tune
+from delegate.text import listed
+
+_MARGIN = 1.0
+"""In decibels. A search stops at the first file that passes, and fresh samples vary about it."""
+_NOTICEABLE = 1.0
+_EXACT = 100.0
+"""In decibels. Above this, only float32's own rounding is left."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    tuned: Tuned | None
+    """None if the model was quantized already."""
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Search:
+    fittable: Fittable
+    target: Target
+    judge: Judge
+    float_io: bool
+    executor: Executor | None
+    progress: bool
+
+    def run(self) -> Candidate:
+        """The file to write, whether or not it passes."""
+        if self.fittable.is_quantized:
+            network = self.fittable.network
+            if not self.float_io:
+                network = with_integer_edges(network)
+            return Candidate(None, self._verdict(network))
+        tuned = self._tuned()
+        plain = self._candidate(tuned)
+        held_out = self.judge.held_out
+        if not (self.judge.budget.is_set and held_out and tuned.recipe.precision in INTEGERS):
+            return plain
+        if plain.verdict.shortfall() is None:
+            return plain
+        sources = list(mixed.error_sources(tuned, held_out, self.target, self.progress))
+        for margin in (_MARGIN, 0) if self.judge.budget.min_sqnr is not None else (0,):
+            recipe = mixed.raise_precision(tuned, sources, partial(self._passes, margin))
+            if recipe:
+                return self._candidate(replace(tuned, recipe=recipe))
+        return plain
+
+    def causes(self, failed: Candidate) -> Iterator[str]:
+        """Sentences on where a file's accuracy goes."""
+        tuned, held_out, measured = failed.tuned, self.judge.held_out, failed.verdict.on_held_out
+        if not (tuned and held_out and measured):
+            return
+        plain_sqnr = held_out.measure(quantize(tuned.network, tuned.recipe)).noise.sqnr
+        if plain_sqnr - measured.noise.sqnr > _NOTICEABLE:
+            yield self._cost_of_the_device(failed.verdict.file, plain_sqnr - measured.noise.sqnr)
+        if loss := largest_loss(tuned, held_out):
+            nodes = listed(map(str, self.fittable.conversion.originals(sorted(loss.nodes))), "and")
+            fall = f"to {loss.after:.1f} dB"
+            if loss.before < _EXACT:
+                fall = f"from {loss.before:.1f} dB {fall}"
+            yield f"Most is lost at {nodes}: quantizing it takes the SQNR {fall}."
+
+    def _cost_of_the_device(self, file: WrittenFile, decibels: float) -> str:
+        if file.runs_in_float16:
+            return (
+                f"The device's float16 arithmetic costs {decibels:.1f} dB; `delegate compare` names"
+                " the node."
+            )
+        inexact = (o for node in file.rewrites.nodes if not node.exact for o in node.originals)
+        ops = listed(sorted({original.op for original in inexact}) or ["its ops"], "and")
+        return f"Rewriting {ops} for the device costs {decibels:.1f} dB."
+
+    def _tuned(self) -> Tuned:
+        network, samples, held_out = self.fittable.network, self.judge.samples, self.judge.held_out
+        recipe = replace(self._recipe(), float_io=self.float_io)
+        if not (samples and held_out and recipe.precision in INTEGERS):
+            return Tuned(network, recipe)
+        statistics = calibrate(
+            network, self.judge.source, samples.for_calibration, self.executor, self.progress
+        )
+        return tune(network, recipe, statistics, held_out)
+
+    def _recipe(self) -> Recipe:
+        network = self.fittable.network
+        recipe, _ = acceptance.choose(network, self.target, calibrated=True)
+        if self.judge.samples or recipe.precision not in INTEGERS:
+            return recipe
+        recipe, answer = acceptance.choose(network, self.target, calibrated=False)
+        if answer.share < 0.5:
+            raise ConfigError(
+                f"{self.target.info.name} needs the model in integers, and that needs typical"
+                " inputs; give --calibration"
+            )
+        return recipe
+
+    def _candidate(self, tuned: Tuned) -> Candidate:
+        return Candidate(tuned, self._verdict(quantize(tuned.network, tuned.recipe)))
+
+    def _verdict(self, network: Network) -> Verdict:
+        return Verdict(WrittenFile(network, self.fittable, self.target), self.judge)
+
+    def _passes(self, margin: float, network: Network) -> bool:
+        return self._verdict(network).shortfall(margin) is None

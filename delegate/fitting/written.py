@@ -1,0 +1,81 @@
+"""The file that a quantized network becomes for a device. Every verdict is about one of these."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from io import BytesIO
+
+from delegate.builder.network import Network
+from delegate.data.feeds import Feed
+from delegate.formats import load_model
+from delegate.ir.graph import Node
+from delegate.ir.numerics import Numerics
+from delegate.passes.host_ops import HostOp
+from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.placement import Schedule
+from delegate.planner.target import Target
+from delegate.quantize import acceptance
+from delegate.quantize.source import Fittable
+from delegate.reports.compare.tracing import Trace, in_process
+from delegate.session.interface import arrays_by_tensor
+from delegate.session.planning import Planning
+from delegate.session.run import Run
+from delegate.session.session import MAX_LOOP_ITERATIONS
+
+_NO_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "CONCATENATION", "PACK", "SPLIT", "SPLIT_V", "UNPACK")
+
+
+class WrittenFile:
+    def __init__(self, network: Network, fittable: Fittable, target: Target) -> None:
+        content, self.rewrites = acceptance.rewritten(fittable.file(network), target)
+        file = BytesIO(content)
+        fittable.conversion.attach(file)
+        self.content = file.getvalue()
+        self._target = replace(target, options=replace(target.options, exclude=frozenset()))
+
+    @cached_property
+    def planning(self) -> Planning:
+        return Planning(load_model(self.content), self._target)
+
+    @cached_property
+    def schedules(self) -> dict[int, Schedule]:
+        return self.planning.schedules()
+
+    @property
+    def runs_in_float16(self) -> bool:
+        """Whether the device's results can be far from the CPU path's, as when a sum overflows."""
+        return self._target.float_precision == "float16"
+
+    def activation_types(self) -> Counter[str]:
+        """How many of the nodes that do arithmetic do it in each type."""
+        inferences = self.planning.inferences.values()
+        found = (_activation_type(each, node) for each in inferences for node in each.graph.nodes)
+        return Counter(filter(None, found))
+
+
+class Float16Runner:
+    """Runs a file here, with its partitions in float16 as the device has them."""
+
+    def __init__(self, file: WrittenFile) -> None:
+        self._planning = file.planning
+        launch = in_process(Numerics(half=True))
+        traces = {i: Trace.as_planned(own, launch) for i, own in file.schedules.items()}
+        self._traces, self._latest = traces, Run(traces, {}, MAX_LOOP_ITERATIONS)
+
+    def run(self, inputs: Feed) -> Feed:
+        signature = self._planning.signature
+        inference = self._planning.inferences[signature.graph]
+        self._latest = Run(self._traces, self._latest.variables, MAX_LOOP_ITERATIONS)
+        arrays = arrays_by_tensor(inputs, signature, inference.tensors)
+        values = self._latest.execute(inference.graph, arrays)
+        return {name: values[index] for name, index in signature.outputs.items()}
+
+
+def _activation_type(inference: ShapeInference, node: Node) -> str | None:
+    op = node.operation.definition
+    if isinstance(op, HostOp) or op.moves_data or node.op in _NO_ARITHMETIC:
+        return None
+    for tensor in (inference.tensors[index] for index in node.operation.reads):
+        if tensor.data is None and (tensor.is_quantized or tensor.dtype.kind == "f"):
+            return tensor.dtype.name
+    return None
