@@ -28,9 +28,9 @@ from benchmarks.agreement import left_on_the_cpu, random_models
 from benchmarks.generated import FAMILIES, random_layer, random_network
 from benchmarks.vela import compile_all, vela_figures
 from delegate import Delegate, fit
-from delegate.reports import estimate
+from delegate.planner.planning import Planning
+from delegate.reports import estimating as estimate
 from delegate.reports.source import load_uncompiled, target_of
-from delegate.session.planning import Planning
 from delegate.text import table
 from tests.support.data import tflite_path
 from tests.support.fitting import MODELS, model_file, samples_for

@@ -37,7 +37,7 @@ TOLERANCES = {
 }
 MEMORY = """
 import resource, sys
-import delegate.exporting.exporter as module, delegate.formats.onnx.model
+import delegate.fitting.exporter as module, delegate.formats.onnx.model
 before = resource.getrusage(0).ru_maxrss
 module.export(*sys.argv[1:])
 print(1024 * (resource.getrusage(0).ru_maxrss - before))

@@ -35,21 +35,21 @@ if TYPE_CHECKING:
         ResultCode,
         UnsupportedError,
     )
-    from delegate.exporting.exporter import Exported, export
+    from delegate.fitting.exporter import Exported, export
     from delegate.fitting.fit import fit
     from delegate.fitting.report import Fitted
     from delegate.ir.model import AcceleratorModel, Operation
     from delegate.ir.tensors import Operand, Quantization, TensorType
+    from delegate.planner.interface import TensorInfo
     from delegate.planner.plan import Plan, PlannedNode, PlannedOperation, PlannedPartition
-    from delegate.probing.probe import Probed, probe
-    from delegate.reports.evaluate.evaluation import evaluate
-    from delegate.reports.evaluate.findings import Evaluation
+    from delegate.reports.evaluating.evaluation import evaluate
+    from delegate.reports.evaluating.findings import Evaluation
+    from delegate.reports.probing.probe import Probed, probe
+    from delegate.reports.shrinking.reproducer import Reproducer
+    from delegate.reports.shrinking.shrink import shrink
     from delegate.session.delegate import Delegate
     from delegate.session.fallbacks import Fallback
-    from delegate.session.interface import TensorInfo
     from delegate.session.session import Session
-    from delegate.shrinking.reproducer import Reproducer
-    from delegate.shrinking.shrink import shrink
 
 __all__ = [
     "AcceleratorModel",
@@ -102,17 +102,17 @@ _HOMES = (
     "ir.tensors",
     "planner.plan",
     "session.fallbacks",
-    "session.interface",
+    "planner.interface",
     "session.delegate",
     "session.session",
-    "exporting.exporter",
-    "reports.evaluate.findings",
-    "reports.evaluate.evaluation",
+    "fitting.exporter",
+    "reports.evaluating.findings",
+    "reports.evaluating.evaluation",
     "fitting.report",
     "fitting.fit",
-    "probing.probe",
-    "shrinking.reproducer",
-    "shrinking.shrink",
+    "reports.probing.probe",
+    "reports.shrinking.reproducer",
+    "reports.shrinking.shrink",
 )
 
 

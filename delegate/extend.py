@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 
 import delegate.formats.tflite.operators  # noqa: F401 (built-in names are taken first)
 from delegate import extensions
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.device.protocol import Device
 from delegate.errors import ConfigError, OpError
 from delegate.formats.onnx.registry import converts as converts_onnx
 from delegate.formats.tflite.registry import converts as converts_tflite
 from delegate.formats.tflite.source import Source
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir.shape_env import ShapeEnv
 from delegate.ops import OPS, Op
 from delegate.ops.elementwise import Elementwise
 from delegate.ops.signatures import Signatures
-from delegate.planner.lowerings import lowers
+from delegate.rules.lowerings import lowers
 
 __all__ = [
     "Builder",

@@ -15,16 +15,16 @@ from typing import Any
 from accelerator_server.litert.worker import LiteRtSetup, open_runtime
 from accelerator_server.simulator.device import device_error
 from accelerator_server.worker_process import WorkerProcess
-from delegate.builder.network import Network
-from delegate.builder.value import Value
 from delegate.device.protocol import DeviceInfo, Execution, Reason, Verdict
 from delegate.errors import ConfigError, DeviceError, OpError, ResultCode
-from delegate.exporting.legalize import Legalizer
 from delegate.extras import needs_extra
 from delegate.formats.tflite.writer import write
-from delegate.ir.graph import OriginalNode
+from delegate.graph.graph import OriginalNode
+from delegate.graph.network import Network
+from delegate.graph.value import Value
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
+from delegate.planner.writing.legalize import Legalizer
 from delegate.runtime.program import check_inputs
 from delegate.text import printable
 from delegate.version import VERSION

@@ -22,7 +22,7 @@ from delegate.session.samples import random_inputs
 from delegate.text import counted, printable
 
 if TYPE_CHECKING:
-    from delegate.reports.compare.comparison import Comparer
+    from delegate.reports.comparing.comparison import Comparer
 
 Against = Literal["cpu", "litert", "onnxruntime"]  # importing the reports' would slow every command
 
@@ -64,7 +64,7 @@ def compare(
     html: Html = None,
 ) -> None:
     """Find the first node whose numbers on the device differ from a reference's."""
-    from delegate.reports.compare.comparison import Comparer
+    from delegate.reports.comparing.comparison import Comparer
 
     flags.check_output(PAGE, html, model, data, *inputs or ())
     if (data and inputs) or (sample and not data):

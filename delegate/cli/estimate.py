@@ -43,9 +43,9 @@ def estimate(
 ) -> None:
     """Estimate a run's time, SRAM and flash, and find the smallest chip that serves."""
     from delegate import reports
-    from delegate.reports.estimate.estimation import estimate_planned
+    from delegate.planner.planning import Planning
+    from delegate.reports.estimating.estimation import estimate_planned
     from delegate.reports.source import load_uncompiled, target_of
-    from delegate.session.planning import Planning
 
     names = device or [flags.device]
     flags.check_output(TRACE, trace, model, *names)

@@ -53,7 +53,7 @@ def evaluate(
     html: Html = None,
 ) -> None:
     """Score a model on a data set, on the CPU path and on each device."""
-    from delegate.reports.evaluate import evaluation
+    from delegate.reports.evaluating import evaluation
 
     flags.check_output(PAGE, html, model, data, against, labels, truth, *device or ())
     with ExitStack() as stack:

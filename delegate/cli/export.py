@@ -31,7 +31,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a model as a standard TFLite file."""
-    from delegate.exporting import exporter
+    from delegate.fitting import exporter
 
     if flags.signature:
         raise ConfigError("export writes every signature, so it takes no --signature")

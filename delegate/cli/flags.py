@@ -16,8 +16,8 @@ from typer import Argument, Option
 from delegate.device.protocol import Preference, Priority
 from delegate.errors import ConfigError, FallbackWarning, InputError
 from delegate.files import OutputKind
-from delegate.planner.lowerings import Hybrid
 from delegate.planner.options import OnError
+from delegate.rules.lowerings import Hybrid
 from delegate.session.delegate import Delegate
 from delegate.text import quoted
 

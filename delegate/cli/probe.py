@@ -20,7 +20,7 @@ def probe(
     as_json: AsJson = False,
 ) -> None:
     """Ask a device about a sweep of single ops, and write a profile that predicts its answers."""
-    from delegate.probing.probe import probe as sweep
+    from delegate.reports.probing.probe import probe as sweep
 
     flags = Flags(device=device, device_name=device_name, ca_file=ca_file)
     flags.check_output(PROFILE, output)

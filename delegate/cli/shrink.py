@@ -29,8 +29,8 @@ def shrink(
     as_json: AsJson = False,
 ) -> None:
     """Cut a model that fails on the device down to a few nodes, with none of its secrets."""
-    from delegate.shrinking.reproducer import check_folder
-    from delegate.shrinking.shrink import shrink as search
+    from delegate.reports.shrinking.reproducer import check_folder
+    from delegate.reports.shrinking.shrink import shrink as search
 
     check_folder(
         output,

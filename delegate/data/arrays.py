@@ -11,7 +11,7 @@ from delegate.data.images import ImageReader
 from delegate.data.stacks import Stack, is_numpy_file, stacks_in
 from delegate.errors import ConfigError, InputError
 from delegate.ir.tensors import Array, DType, format_shape
-from delegate.session.interface import TensorInfo, check_names
+from delegate.planner.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
 
 _MAX_NAME_BYTES = 2**16 - 1 - len(".npy")

@@ -8,11 +8,11 @@ import numpy as np
 
 from delegate.data.feeds import Feed, adapted, real_values
 from delegate.errors import ConfigError
-from delegate.ir.graph import ChannelsLast
+from delegate.graph.graph import ChannelsLast
 from delegate.ir.layout import inverse, own_order
 from delegate.ir.tensors import Array
-from delegate.session.interface import TensorInfo
-from delegate.session.planning import Planning
+from delegate.planner.interface import TensorInfo
+from delegate.planner.planning import Planning
 
 
 @dataclass(frozen=True)

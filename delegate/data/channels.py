@@ -34,13 +34,13 @@ values, SIGNAL their squares, and ERROR the squares of the differences."""
 
 
 @dataclass(frozen=True)
-class Band:
+class ChannelBand:
     channels: tuple[int, ...]
     signal: float
     error: float
 
 
-def hidden_bands(sums: Array) -> Iterator[Band]:
+def hidden_bands(sums: Array) -> Iterator[ChannelBand]:
     """From a table of sums."""
     (present,) = sums[COUNT].nonzero()
     sums = sums[:, present]
@@ -49,7 +49,7 @@ def hidden_bands(sums: Array) -> Iterator[Band]:
     levels = _quiet_levels(sums)
     for members in _bands(levels):
         signal, error = sums[SIGNAL, members].sum(), sums[ERROR, members].sum()
-        yield Band(tuple(sorted(present[members].tolist())), float(signal), float(error))
+        yield ChannelBand(tuple(sorted(present[members].tolist())), float(signal), float(error))
     (usual,) = np.isnan(levels).nonzero()
     yield from _noisy(sums[:, usual], present[usual])
 
@@ -104,7 +104,7 @@ def _bands(levels: Array) -> Iterator[Array]:
         waiting = waiting[~is_near]
 
 
-def _noisy(sums: Array, channels: Array) -> Iterator[Band]:
+def _noisy(sums: Array, channels: Array) -> Iterator[ChannelBand]:
     """The channel with the most error, if it stands out. Its signal counts as at least the mean."""
     count = sums[COUNT]
     if len(channels) < 2 or count.min() < _LEAST_VALUES:
@@ -114,4 +114,4 @@ def _noisy(sums: Array, channels: Array) -> Iterator[Band]:
     if error_power[worst] > _NOISY * np.delete(error_power, worst).mean():
         mean_signal = np.mean(sums[SIGNAL] / count) * count[worst]
         signal = max(sums[SIGNAL, worst], mean_signal)
-        yield Band((int(channels[worst]),), float(signal), float(sums[ERROR, worst]))
+        yield ChannelBand((int(channels[worst]),), float(signal), float(sums[ERROR, worst]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from delegate.errors import ConfigError, InputError
 from delegate.ir.tensors import Array, DType, format_shape
-from delegate.session.interface import TensorInfo
+from delegate.planner.interface import TensorInfo
 from delegate.text import listed, quoted, suggestion
 
 _NEAR_TIE = 0.1

@@ -18,7 +18,7 @@ from delegate.data.truth import Classes
 from delegate.data.truth_table import read_truth
 from delegate.errors import InputError
 from delegate.ir.tensors import Array, DType, format_shape
-from delegate.session.interface import TensorInfo, check_names
+from delegate.planner.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
 
 Data = str | os.PathLike[str] | Iterable[Any]

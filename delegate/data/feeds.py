@@ -8,7 +8,7 @@ import numpy as np
 from delegate.data.losses import InputLosses
 from delegate.errors import InputError
 from delegate.ir.tensors import Array, dequantize_array, format_shape
-from delegate.session.interface import TensorInfo
+from delegate.planner.interface import TensorInfo
 from delegate.text import quoted
 
 Feed = dict[str, Array]

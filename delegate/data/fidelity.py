@@ -12,7 +12,7 @@ from delegate.data.feeds import Feed, real_values
 from delegate.data.noise import Noise, SampleNoise, TensorNoise, WorstSamples
 from delegate.data.parts import OutputParts
 from delegate.ir.tensors import Array
-from delegate.session.planning import Planning
+from delegate.planner.planning import Planning
 from delegate.text import quoted
 
 RUINED_SQNR = 10

@@ -30,9 +30,9 @@ import numpy as np
 
 from delegate.data.losses import InputLosses
 from delegate.errors import ConfigError, InputError
-from delegate.ir.graph import PixelScaling
+from delegate.graph.graph import PixelScaling
 from delegate.ir.tensors import Array, check_shape, format_shape
-from delegate.session.interface import TensorInfo
+from delegate.planner.interface import TensorInfo
 from delegate.text import counted, printable, quoted
 
 MAX_PIXELS = 2**26

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from delegate.ir.tensors import Array
-from delegate.session.interface import TensorInfo
+from delegate.planner.interface import TensorInfo
 from delegate.text import quoted
 
 _MOST_CLIPPED = 0.25

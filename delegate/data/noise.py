@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from delegate.data.channels import SILENT, hidden_bands
-from delegate.data.parts import Part, Source
+from delegate.data.parts import Part, PartSource
 from delegate.ir.dims import Shape
 from delegate.ir.tensors import Array
 from delegate.text import counted, listed
@@ -274,7 +274,7 @@ def _sums_along(rows: Sequence[Array], axis: int) -> Array:
     return np.array([row.sum(others) for row in rows])
 
 
-def _never_fires(source: Source, sums: _Sums) -> bool:
+def _never_fires(source: PartSource, sums: _Sums) -> bool:
     return source.is_probability and sums.peak < _FIRES
 
 

@@ -11,12 +11,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from delegate.builder.value import Value
+from delegate.graph.graph import Node
+from delegate.graph.shape_inference import ShapeInference
+from delegate.graph.value import Value
 from delegate.ir.dims import is_static, static
-from delegate.ir.graph import Node
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand, TensorType
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.shaping import at_shapes
 from delegate.runtime import evaluate
 
@@ -32,7 +32,7 @@ _Step = Operation[Value]
 
 
 @dataclass(frozen=True)
-class Source:
+class PartSource:
     """Where a part comes from."""
 
     key: Hashable
@@ -57,7 +57,7 @@ class _Rearrangement:
 
 @dataclass(frozen=True)
 class Part:
-    source: Source
+    source: PartSource
     box: tuple[slice, ...] | None = None
     """The smallest block of the tensor that holds it. None if it is the whole tensor."""
     mask: Array | None = None
@@ -72,8 +72,8 @@ class Part:
 
 
 @dataclass(frozen=True)
-class _Labels:
-    sources: tuple[Source, ...]
+class _PartMap:
+    sources: tuple[PartSource, ...]
     numbers: Array | None = None
     """For each element, the position of its source. None if there is one source."""
     rearrangements: tuple[_Rearrangement, ...] = ()
@@ -102,7 +102,7 @@ class OutputParts:
 class _Tracer:
     def __init__(self, inference: ShapeInference) -> None:
         self._inference = inference
-        self._labels: dict[Hashable, _Labels] = {}
+        self._labels: dict[Hashable, _PartMap] = {}
         self.met_dynamic_join = False
 
     def trace(self) -> dict[int, list[Part]]:
@@ -111,7 +111,7 @@ class _Tracer:
             self._labels.update(zip((y.key for y in step.outputs), results, strict=True))
         found = {key: _parts(own) for key, own in self._labels.items() if isinstance(key, int)}
         for index in self._inference.graph.outputs:
-            found.setdefault(index, [Part(Source(index, None))])
+            found.setdefault(index, [Part(PartSource(index, None))])
         return found
 
     def _last_steps(self) -> Iterator[tuple[Node, int, _Step]]:
@@ -126,8 +126,8 @@ class _Tracer:
                     wanted.update(x.key for x in _data_inputs(step))
                     yield node, position, step
 
-    def _results(self, node: Node, position: int, step: _Step) -> list[_Labels]:
-        own = Source((node.id, position), node, step.op in _GIVING_PROBABILITIES)
+    def _results(self, node: Node, position: int, step: _Step) -> list[_PartMap]:
+        own = PartSource((node.id, position), node, step.op in _GIVING_PROBABILITIES)
         given = [self._labels_of(x) for x in _data_inputs(step)]
         results = None
         if step.op in _JOINING:
@@ -138,16 +138,18 @@ class _Tracer:
             results = given[:1]
         elif given and not own.is_probability:
             results = [_combined(step, own, given)]
-        return results or [_Labels((own,))] * len(step.outputs)
+        return results or [_PartMap((own,))] * len(step.outputs)
 
-    def _labels_of(self, x: Value) -> _Labels:
-        return self._labels.get(x.key) or _Labels((Source(None, None),))
+    def _labels_of(self, x: Value) -> _PartMap:
+        return self._labels.get(x.key) or _PartMap((PartSource(None, None),))
 
-    def _joined(self, step: _Step, own: Source, given: Sequence[_Labels]) -> list[_Labels] | None:
+    def _joined(
+        self, step: _Step, own: PartSource, given: Sequence[_PartMap]
+    ) -> list[_PartMap] | None:
         if not all(is_static(x.shape) for x in step.reads):
             self.met_dynamic_join = True
             return None
-        sources: list[Source] = []
+        sources: list[PartSource] = []
         arrays = []
         for position, (x, labels) in enumerate(zip(step.reads, given, strict=True)):
             numbers = 0 if labels.numbers is None else labels.numbers
@@ -156,7 +158,7 @@ class _Tracer:
         if len(sources) > _MOST_PARTS:
             return None
         (numbers,) = _evaluated(step, list(map(Operand.constant, arrays)))
-        return [_Labels(tuple(sources), numbers)]
+        return [_PartMap(tuple(sources), numbers)]
 
 
 def _moves(step: _Step) -> bool:
@@ -170,7 +172,7 @@ def _data_inputs(step: _Step) -> list[Value]:
     return step.reads[:1] if _moves(step) else []
 
 
-def _moved(step: _Step, labels: _Labels) -> list[_Labels] | None:
+def _moved(step: _Step, labels: _PartMap) -> list[_PartMap] | None:
     if labels.numbers is None:
         return [replace(labels, rearrangements=_rearranged(step, labels))] * len(step.outputs)
     if not all(x.is_constant for x in step.reads[1:]):
@@ -182,7 +184,7 @@ def _moved(step: _Step, labels: _Labels) -> list[_Labels] | None:
     return [replace(labels, numbers=numbers) for numbers in arrays]
 
 
-def _rearranged(step: _Step, labels: _Labels) -> tuple[_Rearrangement, ...]:
+def _rearranged(step: _Step, labels: _PartMap) -> tuple[_Rearrangement, ...]:
     x, y = step.reads[0], step.outputs[0]
     if not (is_static(x.shape) and is_static(y.shape)):
         return ()
@@ -197,17 +199,17 @@ def _rearranged(step: _Step, labels: _Labels) -> tuple[_Rearrangement, ...]:
     return (*labels.rearrangements, _Rearrangement(static(x.shape), None))
 
 
-def _combined(step: _Step, own: Source, given: Sequence[_Labels]) -> _Labels:
+def _combined(step: _Step, own: PartSource, given: Sequence[_PartMap]) -> _PartMap:
     """The labels of an elementwise operation's result."""
     shape = step.outputs[0].shape
     for labels in given:
         if labels.numbers is not None and is_static(shape):
             sources = tuple(replace(source, is_probability=False) for source in labels.sources)
-            return _Labels(sources, np.broadcast_to(labels.numbers, static(shape)).copy())
+            return _PartMap(sources, np.broadcast_to(labels.numbers, static(shape)).copy())
     of_probabilities = all(labels.sources[0].is_probability for labels in given)
     source = replace(own, is_probability=step.op == "MUL" and of_probabilities)
     alike = (labels for labels, x in zip(given, step.reads, strict=True) if x.shape == shape)
-    return _Labels((source,), None, next((labels.rearrangements for labels in alike), ()))
+    return _PartMap((source,), None, next((labels.rearrangements for labels in alike), ()))
 
 
 def _evaluated(step: _Step, inputs: Sequence[Operand | None]) -> list[Array]:
@@ -219,7 +221,7 @@ def _evaluated(step: _Step, inputs: Sequence[Operand | None]) -> list[Array]:
     return evaluate(replace(op, round_even=False), inputs, declared)
 
 
-def _parts(labels: _Labels) -> list[Part]:
+def _parts(labels: _PartMap) -> list[Part]:
     if labels.numbers is None:
         return [Part(labels.sources[0], rearrangements=labels.rearrangements)]
     parts = []

@@ -1,1 +1,1 @@
-"""`fit`: from a trained float model to a file that a device takes whole."""
+"""`fit` and its last step, `export`: from a trained model to a file that a device takes whole."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from delegate.fitting.samples import Samples
 from delegate.ir.tensors import Array
-from delegate.quantize.samples import Samples
 from delegate.text import quoted
 
 _LEAST_FLAT_VALUES = 16

@@ -3,27 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from delegate.exporting.flatten import EDGE
-from delegate.exporting.rules.types import REQUANTIZED
 from delegate.fitting.blank import why_blank
 from delegate.fitting.report import Fitted, NodeNote
-from delegate.fitting.search import Candidate, Search
-from delegate.fitting.standing import Standing, size_of, standing_of
+from delegate.fitting.search import Candidate, FitSearch
+from delegate.fitting.summary import PlanSummary, size_of, summarize_plan
 from delegate.ir.tensors import format_shape
 from delegate.planner import workload
+from delegate.planner.interface import TensorInfo
 from delegate.planner.loops import run_counts
-from delegate.quantize.quantizer import INTEGERS, is_real
-from delegate.reports.explain.causes import real_reasons
-from delegate.session.interface import TensorInfo
-from delegate.session.planning import Planning
+from delegate.planner.planning import Planning
+from delegate.planner.writing.flatten import EDGE
+from delegate.reports.explaining.causes import real_reasons
+from delegate.rules.legalizations.types import REQUANTIZED
+from delegate.rules.quantization.quantizer import INTEGERS, is_float32
 from delegate.text import counted, listed, quoted
 
 
-def findings(search: Search, chosen: Candidate, source: Planning, *, requires_full: bool) -> Fitted:
+def findings(
+    search: FitSearch, chosen: Candidate, source: Planning, *, requires_full: bool
+) -> Fitted:
     """`source` is the planning of the model as it was given."""
-    judge, verdict, file = search.judge, chosen.verdict, chosen.verdict.file
-    before, _ = standing_of(source, source.schedules(), size_of(judge.source.model))
-    after, plan = standing_of(file.planning, file.schedules, len(file.content))
+    criteria, assessment, file = search.criteria, chosen.assessment, chosen.assessment.file
+    before, _ = summarize_plan(source, source.schedules(), size_of(criteria.source.model))
+    after, plan = summarize_plan(file.planning, file.schedules, len(file.content))
     precisions = _precisions(chosen)
     precision = next(iter(precisions))
     failures = (
@@ -31,18 +33,18 @@ def findings(search: Search, chosen: Candidate, source: Planning, *, requires_fu
         *_accuracy_failures(search, chosen),
         *_placement_failures(after, requires_full),
     )
-    worst, measured = verdict.worst_part, verdict.with_outliers or verdict.on_usual
+    worst, measured = assessment.worst_part, assessment.with_outliers or assessment.on_usual
     inputs, outputs = file.planning.interface()
     return Fitted(
         device=plan.device,
         precision=precision,
         precisions=precisions,
         passed=not failures,
-        before=replace(before, top1=judge.top1.baseline if judge.top1 else None),
-        after=replace(after, top1=verdict.top1),
+        before=replace(before, top1=criteria.top1.baseline if criteria.top1 else None),
+        after=replace(after, top1=assessment.top1),
         samples=measured.samples if measured else 0,
         sqnr=worst.sqnr if worst else None,
-        held_out_sqnr=verdict.on_held_out.noise.sqnr if verdict.on_held_out else None,
+        held_out_sqnr=assessment.on_held_out.noise.sqnr if assessment.on_held_out else None,
         worst_part=worst.name if worst else None,
         worst_samples=measured.worst_samples if measured else None,
         agreement=measured.agreement if measured else None,
@@ -64,15 +66,15 @@ def findings(search: Search, chosen: Candidate, source: Planning, *, requires_fu
 
 def _precisions(chosen: Candidate) -> dict[str, int]:
     """How many of the file's nodes compute in each precision, the commonest first."""
-    counts = chosen.verdict.file.activation_types()
+    counts = chosen.assessment.file.activation_types()
     wanted = chosen.tuned.recipe.precision if chosen.tuned else None
     if wanted and wanted not in INTEGERS:  # these are named after their weights
         return {wanted: counts.total()}
     return dict(counts.most_common()) or {wanted or "its own types": 0}
 
 
-def _data_failures(search: Search, precision: str) -> Iterator[str]:
-    samples, top1 = search.judge.samples, search.judge.top1
+def _data_failures(search: FitSearch, precision: str) -> Iterator[str]:
+    samples, top1 = search.criteria.samples, search.criteria.top1
     if samples and (why := why_blank(samples, precision)):
         yield (
             f"The calibration data cannot stand for real inputs: {why}."
@@ -82,28 +84,28 @@ def _data_failures(search: Search, precision: str) -> Iterator[str]:
         yield top1.near_chance
 
 
-def _accuracy_failures(search: Search, chosen: Candidate) -> Iterator[str]:
-    if shortfall := chosen.verdict.shortfall():
+def _accuracy_failures(search: FitSearch, chosen: Candidate) -> Iterator[str]:
+    if shortfall := chosen.assessment.shortfall():
         sentences = [shortfall, *search.causes(chosen)]
-        if chosen.tuned and not search.judge.budget.is_set:
+        if chosen.tuned and not search.criteria.budget.is_set:
             sentences.append("With --min-sqnr, fit raises the precision of such nodes.")
         yield " ".join(sentences)
-    elif shortfall := chosen.verdict.outlier_shortfall():
+    elif shortfall := chosen.assessment.outlier_shortfall():
         yield shortfall
 
 
-def _placement_failures(after: Standing, requires_full: bool) -> Iterator[str]:
+def _placement_failures(after: PlanSummary, requires_full: bool) -> Iterator[str]:
     if after.cpu_nodes and not after.partitions:
         yield "The device takes none of the nodes."
     elif after.cpu_nodes and requires_full:
         yield "Some nodes stay on the CPU, which --require-full forbids."
 
 
-def _notes(search: Search, chosen: Candidate) -> Iterator[str]:
-    fittable, samples, file = search.fittable, search.judge.samples, chosen.verdict.file
+def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
+    fittable, samples, file = search.fittable, search.criteria.samples, chosen.assessment.file
     if fittable.is_quantized:
         yield "The model is quantized already, and keeps its ranges."
-    if not samples and not search.judge.top1:
+    if not samples and not search.criteria.top1:
         yield "Accuracy was not measured. That needs samples, from --calibration."
     if samples and samples.outliers:
         names = listed([sample.facts.name for sample in samples.outliers], "and")
@@ -117,7 +119,7 @@ def _notes(search: Search, chosen: Candidate) -> Iterator[str]:
         yield "--channels-last saves the transposes at the inputs and outputs."
 
 
-def _changes(search: Search, chosen: Candidate) -> Iterator[NodeNote]:
+def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
     def note(nodes: frozenset[int], text: str) -> NodeNote:
         return NodeNote(tuple(search.fittable.conversion.originals(sorted(nodes))), text)
 
@@ -125,7 +127,7 @@ def _changes(search: Search, chosen: Candidate) -> Iterator[NodeNote]:
         recipe = tuned.recipe
         for nodes, step in tuned.network:
             key, precision = step.outputs[0].key, recipe.precision_of(step)
-            if precision != recipe.precision and not any(map(is_real, step.reads)):
+            if precision != recipe.precision and not any(map(is_float32, step.reads)):
                 continue
             if key in recipe.raised:
                 text = f"raised to {precision}"
@@ -139,7 +141,7 @@ def _changes(search: Search, chosen: Candidate) -> Iterator[NodeNote]:
     for nodes, step in search.fittable.network:
         if step.inserted == REQUANTIZED:
             yield note(nodes, "given the scale that its op needs")
-    for node in chosen.verdict.file.rewrites.nodes:
+    for node in chosen.assessment.file.rewrites.nodes:
         if names := [name for name in node.lowering or () if name != "signedness"]:
             yield NodeNote(node.originals, f"rewritten by {' + '.join(names)}")
 

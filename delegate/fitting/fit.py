@@ -8,24 +8,24 @@ from delegate.data.dataset import Data, Dataset, Preparation, Scaling, image_rea
 from delegate.data.fidelity import ReferenceModel
 from delegate.errors import ConfigError
 from delegate.files import PathName
+from delegate.fitting.assessment import AccuracyBudget, Criteria
 from delegate.fitting.findings import findings
 from delegate.fitting.labelled import LabelledData, Top1Measurer
+from delegate.fitting.measuring import SourceModel
 from delegate.fitting.report import Fitted
-from delegate.fitting.search import Search
-from delegate.fitting.verdict import Budget, Judge
+from delegate.fitting.samples import choose_samples
+from delegate.fitting.search import FitSearch
 from delegate.formats import ModelSource
 from delegate.formats.pytorch import as_file
 from delegate.formats.tflite.pixel_scaling import metadata_for
-from delegate.passes.host_ops import is_stateful
+from delegate.graph.host.base import is_stateful
+from delegate.planner.interface import ShapesByName
+from delegate.planner.planning import Planning
+from delegate.planner.writing.fittable import Fittable
 from delegate.progress import tracked
-from delegate.quantize.measuring import Source
-from delegate.quantize.samples import choose_samples
-from delegate.quantize.source import Fittable
 from delegate.reports.naming import source_name
 from delegate.reports.source import load_uncompiled, target_of
 from delegate.session.delegate import Delegate
-from delegate.session.interface import ShapesByName
-from delegate.session.planning import Planning
 
 
 def fit(
@@ -73,7 +73,7 @@ def fit(
         raise ConfigError("fit needs a device")
     if io not in ("device", "float"):
         raise ConfigError(f'io is "device" or "float", not {io!r}')
-    budget = Budget(min_sqnr, max_drop)
+    budget = AccuracyBudget(min_sqnr, max_drop)
     if max_drop is not None and data is None:
         raise ConfigError("a budget for top-1 needs labelled samples; give --data")
     if min_sqnr is not None and calibration is None:
@@ -101,13 +101,13 @@ def fit(
     fittable = Fittable(planning, channels_last=channels_last)
     if scaling := preparation.images.scaling_used(reference.inputs):
         fittable.conversion.added_metadata |= metadata_for(scaling)
-    source = Source(model, input_shapes, reference, fittable.conversion.layout)
+    source = SourceModel(model, input_shapes, reference, fittable.conversion.layout)
     top1 = Top1Measurer(labelled, source) if labelled else None
-    judge = Judge(source, samples, top1, budget)
-    search = Search(
+    criteria = Criteria(source, samples, top1, budget)
+    search = FitSearch(
         fittable,
         target,
-        judge,
+        criteria,
         float_io=io == "float",
         executor=None if has_state else executor,
         progress=progress,

@@ -9,8 +9,8 @@ from delegate.data.dataset import Data, Dataset, Example, Preparation
 from delegate.data.feeds import Feed
 from delegate.data.fidelity import ReferenceModel
 from delegate.errors import InputError
-from delegate.quantize.measuring import Source
-from delegate.reports.evaluate.scorer import run_each
+from delegate.fitting.measuring import SourceModel
+from delegate.reports.evaluating.scorer import run_each
 
 
 class LabelledData:
@@ -29,7 +29,7 @@ class LabelledData:
 
 
 class Top1Measurer:
-    def __init__(self, data: LabelledData, source: Source) -> None:
+    def __init__(self, data: LabelledData, source: SourceModel) -> None:
         self._data, self._source = data, source
 
     @property

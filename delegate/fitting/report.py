@@ -9,8 +9,8 @@ import msgspec
 
 from delegate.data.noise import WorstSamples
 from delegate.files import TFLITE, PathName
-from delegate.fitting.standing import Standing
-from delegate.ir.graph import OriginalNode
+from delegate.fitting.summary import PlanSummary
+from delegate.graph.graph import OriginalNode
 from delegate.planner.plan import Plan
 from delegate.reports.html.sheets import write_sheet
 from delegate.reports.sheet import Section, Sheet
@@ -38,8 +38,8 @@ class Fitted:
     """How many of the file's nodes compute in each precision, the commonest first."""
     passed: bool
     """False if there are `failures`."""
-    before: Standing
-    after: Standing
+    before: PlanSummary
+    after: PlanSummary
     samples: int
     """How many calibration samples the file was measured on."""
     sqnr: float | None

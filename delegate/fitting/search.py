@@ -5,16 +5,17 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from delegate.builder.network import Network
 from delegate.errors import ConfigError
-from delegate.fitting.verdict import Judge, Verdict
+from delegate.fitting import mixed
+from delegate.fitting.assessment import Assessment, Criteria
+from delegate.fitting.blame import largest_loss
+from delegate.fitting.tuning import Tuned, calibrate, tune
 from delegate.fitting.written import WrittenFile
+from delegate.graph.network import Network
 from delegate.planner.target import Target
-from delegate.quantize import acceptance, mixed
-from delegate.quantize.blame import largest_loss
-from delegate.quantize.quantizer import INTEGERS, Recipe, quantize
-from delegate.quantize.source import Fittable, with_integer_edges
-from delegate.quantize.tuning import Tuned, calibrate, tune
+from delegate.planner.writing import acceptance
+from delegate.planner.writing.fittable import Fittable, with_integer_edges
+from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
 from delegate.text import listed
 
 _MARGIN = 1.0
@@ -28,14 +29,14 @@ _EXACT = 100.0
 class Candidate:
     tuned: Tuned | None
     """None if the model was quantized already."""
-    verdict: Verdict
+    assessment: Assessment
 
 
 @dataclass(frozen=True)
-class Search:
+class FitSearch:
     fittable: Fittable
     target: Target
-    judge: Judge
+    criteria: Criteria
     float_io: bool
     executor: Executor | None
     progress: bool
@@ -46,16 +47,16 @@ class Search:
             network = self.fittable.network
             if not self.float_io:
                 network = with_integer_edges(network)
-            return Candidate(None, self._verdict(network))
+            return Candidate(None, self._assess(network))
         tuned = self._tuned()
         plain = self._candidate(tuned)
-        held_out = self.judge.held_out
-        if not (self.judge.budget.is_set and held_out and tuned.recipe.precision in INTEGERS):
+        held_out = self.criteria.held_out
+        if not (self.criteria.budget.is_set and held_out and tuned.recipe.precision in INTEGERS):
             return plain
-        if plain.verdict.shortfall() is None:
+        if plain.assessment.shortfall() is None:
             return plain
         sources = list(mixed.error_sources(tuned, held_out, self.target, self.progress))
-        for margin in (_MARGIN, 0) if self.judge.budget.min_sqnr is not None else (0,):
+        for margin in (_MARGIN, 0) if self.criteria.budget.min_sqnr is not None else (0,):
             recipe = mixed.raise_precision(tuned, sources, partial(self._passes, margin))
             if recipe:
                 return self._candidate(replace(tuned, recipe=recipe))
@@ -63,12 +64,16 @@ class Search:
 
     def causes(self, failed: Candidate) -> Iterator[str]:
         """Sentences on where a file's accuracy goes."""
-        tuned, held_out, measured = failed.tuned, self.judge.held_out, failed.verdict.on_held_out
+        tuned, held_out, measured = (
+            failed.tuned,
+            self.criteria.held_out,
+            failed.assessment.on_held_out,
+        )
         if not (tuned and held_out and measured):
             return
         plain_sqnr = held_out.measure(quantize(tuned.network, tuned.recipe)).noise.sqnr
         if plain_sqnr - measured.noise.sqnr > _NOTICEABLE:
-            yield self._cost_of_the_device(failed.verdict.file, plain_sqnr - measured.noise.sqnr)
+            yield self._cost_of_the_device(failed.assessment.file, plain_sqnr - measured.noise.sqnr)
         if loss := largest_loss(tuned, held_out):
             nodes = listed(map(str, self.fittable.conversion.originals(sorted(loss.nodes))), "and")
             fall = f"to {loss.after:.1f} dB"
@@ -87,19 +92,23 @@ class Search:
         return f"Rewriting {ops} for the device costs {decibels:.1f} dB."
 
     def _tuned(self) -> Tuned:
-        network, samples, held_out = self.fittable.network, self.judge.samples, self.judge.held_out
+        network, samples, held_out = (
+            self.fittable.network,
+            self.criteria.samples,
+            self.criteria.held_out,
+        )
         recipe = replace(self._recipe(), float_io=self.float_io)
         if not (samples and held_out and recipe.precision in INTEGERS):
             return Tuned(network, recipe)
         statistics = calibrate(
-            network, self.judge.source, samples.for_calibration, self.executor, self.progress
+            network, self.criteria.source, samples.for_calibration, self.executor, self.progress
         )
         return tune(network, recipe, statistics, held_out)
 
     def _recipe(self) -> Recipe:
         network = self.fittable.network
         recipe, _ = acceptance.choose(network, self.target, calibrated=True)
-        if self.judge.samples or recipe.precision not in INTEGERS:
+        if self.criteria.samples or recipe.precision not in INTEGERS:
             return recipe
         recipe, answer = acceptance.choose(network, self.target, calibrated=False)
         if answer.share < 0.5:
@@ -110,10 +119,10 @@ class Search:
         return recipe
 
     def _candidate(self, tuned: Tuned) -> Candidate:
-        return Candidate(tuned, self._verdict(quantize(tuned.network, tuned.recipe)))
+        return Candidate(tuned, self._assess(quantize(tuned.network, tuned.recipe)))
 
-    def _verdict(self, network: Network) -> Verdict:
-        return Verdict(WrittenFile(network, self.fittable, self.target), self.judge)
+    def _assess(self, network: Network) -> Assessment:
+        return Assessment(WrittenFile(network, self.fittable, self.target), self.criteria)
 
     def _passes(self, margin: float, network: Network) -> bool:
-        return self._verdict(network).shortfall(margin) is None
+        return self._assess(network).shortfall(margin) is None

@@ -5,20 +5,20 @@ from dataclasses import replace
 from functools import cached_property
 from io import BytesIO
 
-from delegate.builder.network import Network
 from delegate.data.feeds import Feed
 from delegate.formats import load_model
-from delegate.ir.graph import Node
+from delegate.graph.graph import Node
+from delegate.graph.host.base import HostOp
+from delegate.graph.network import Network
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.numerics import Numerics
-from delegate.passes.host_ops import HostOp
-from delegate.passes.shape_inference import ShapeInference
+from delegate.planner.interface import arrays_by_tensor
 from delegate.planner.placement import Schedule
+from delegate.planner.planning import Planning
 from delegate.planner.target import Target
-from delegate.quantize import acceptance
-from delegate.quantize.source import Fittable
-from delegate.reports.compare.tracing import Trace, in_process
-from delegate.session.interface import arrays_by_tensor
-from delegate.session.planning import Planning
+from delegate.planner.writing import acceptance
+from delegate.planner.writing.fittable import Fittable
+from delegate.reports.comparing.tracing import Trace, in_process
 from delegate.session.run import Run
 from delegate.session.session import MAX_LOOP_ITERATIONS
 

@@ -12,8 +12,8 @@ from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.extras import needs_extra
 from delegate.formats import pytorch
 from delegate.formats.tflite.model import import_tflite
-from delegate.host.custom import CustomOps
-from delegate.ir.graph import Model
+from delegate.graph.graph import Model
+from delegate.graph.host.custom import CustomOps
 from delegate.text import printable
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -25,8 +25,10 @@ _NNEF = re.compile(rb"\x1f\x8b|.{257}ustar|(\xef\xbb\xbf)?(\s|#[^\r\n]*+)*+versi
 """The start of a gzip file, of a tar, or of a graph's text."""
 
 
-def load_model(source: ModelSource, custom_ops: CustomOps | None = None) -> Model:
+def load_model(source: ModelSource | Model, custom_ops: CustomOps | None = None) -> Model:
     """Raises ModelError, naming the file, for anything but a well-formed model."""
+    if isinstance(source, Model):
+        return source
     source = pytorch.as_file(source)
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise ModelError(f"a model is a path or the bytes of a file, not {type(source).__name__}")

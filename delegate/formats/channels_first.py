@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from delegate.builder.builder import Builder, Like
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.slides import Margins, Slide, pad, windows
+from delegate.graph.builder import Builder, Like
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
 from delegate.kernels.windows import Padding, Pair

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.ops import indexing, padding

@@ -20,7 +20,7 @@ _Size = TypeVar("_Size")
 
 
 @dataclass(frozen=True, slots=True)
-class Residence:
+class OperandForm:
     """One of the graph's tensors as an operand of a model."""
 
     operand: int

@@ -4,11 +4,11 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from delegate.device.protocol import Reason
-from delegate.ir.graph import Node
+from delegate.graph.graph import Node
+from delegate.graph.host.base import HostOp
+from delegate.graph.shape_inference import ShapeInference
 from delegate.litert.identity import FileIdentity
 from delegate.litert.native import Subset
-from delegate.passes.host_ops import HostOp
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.partitioning import Cutter, Segment, cut
 from delegate.planner.placement import Schedule
 from delegate.session.deployment import Draft

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from delegate.errors import DelegateError, OpError
+from delegate.graph.graph import Graph, Node
+from delegate.graph.memo import memo
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import Symbolic, is_static, static
-from delegate.ir.graph import Graph, Node
 from delegate.ir.tensors import Array, DType, Operand
 from delegate.litert.native import Dims, Subgraph, Subset
-from delegate.passes.memo import memo
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.demands import require_kernels
 from delegate.planner.shaping import at_shapes
 from delegate.runtime.stage import check_dims

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import is_static
 from delegate.litert.groups import NodeSubset
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
 

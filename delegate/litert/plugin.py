@@ -17,10 +17,10 @@ from delegate.litert.groups import GroupKernel, NodeSubset, SubgraphRun
 from delegate.litert.identity import FileIdentity
 from delegate.litert.outcome import as_run
 from delegate.planner.plan import Plan
+from delegate.planner.planning import Planning
 from delegate.planner.report import report
 from delegate.session.delegate import Delegate
 from delegate.session.fallbacks import Fallback, FallbackLog
-from delegate.session.planning import Planning
 
 
 class LiteRtDelegate(hook.NativeDelegate):

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from delegate.builder.fragment import Fragment
 from delegate.device.protocol import Signedness
-from delegate.ir.graph import Node
-from delegate.passes.groups import FusedGroup
-from delegate.passes.layout_propagation import Layouts
-from delegate.passes.liveness import live_nodes
-from delegate.passes.patterns import find_patterns
-from delegate.passes.qdq_groups import find_qdq_groups
-from delegate.passes.shape_inference import ShapeInference
+from delegate.graph.fragment import Fragment
+from delegate.graph.graph import Node
+from delegate.graph.liveness import live_nodes
+from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.linker import LoweredPartition, build
-from delegate.planner.lowerings.signedness import converted
+from delegate.rules.fusion.groups import FusedGroup
+from delegate.rules.fusion.patterns import find_patterns
+from delegate.rules.fusion.qdq_groups import find_qdq_groups
+from delegate.rules.layout.propagation import Layouts
+from delegate.rules.lowerings.signedness import converted
 
 
 def _find_groups(
@@ -45,7 +45,7 @@ class Assembler:
         sources = (node for group in self.groups.values() for node in group.sources)
         self.members = list(dict.fromkeys((*live, *sources)))
         """The graph's own nodes that a model may have an operation for."""
-        self._standing = {node.id for node in self.nodes}
+        self._running = {node.id for node in self.nodes}
         self._outputs = set(inference.graph.outputs)
         self._readers: dict[int, list[int]] = {}
         for node in self.nodes:
@@ -56,7 +56,7 @@ class Assembler:
         """A node's operations before any lowering. A shared node that runs anyway owns its own."""
         if (group := self.groups.get(node.id)) is None:
             return self.inference.fragment(node)
-        owners = {member for member in group.fragment.nodes if member not in self._standing}
+        owners = {member for member in group.fragment.nodes if member not in self._running}
         return replace(group.fragment, nodes=frozenset({node.id, *owners}))
 
     def for_device(

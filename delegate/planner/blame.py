@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from delegate.device.client import failures
 from delegate.errors import DeviceError
-from delegate.ir.graph import Graph
+from delegate.graph.graph import Graph
 from delegate.planner.linker import LoweredPartition
 from delegate.text import printable
 

@@ -3,12 +3,12 @@
 from graphlib import TopologicalSorter
 
 from delegate.errors import ModelError, OpError
-from delegate.host.calls import parameter_shapes
+from delegate.graph.graph import Model
+from delegate.graph.host.base import HostOp, callees_of
+from delegate.graph.host.calls import parameter_shapes
+from delegate.graph.liveness import live_nodes
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import Shape
-from delegate.ir.graph import Model
-from delegate.passes.host_ops import HostOp, callees_of
-from delegate.passes.liveness import live_nodes
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.shaping import Shaping, infer_shapes
 
 

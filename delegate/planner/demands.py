@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from delegate.errors import PlacementError, UnsupportedError
-from delegate.passes.shape_inference import ShapeInference
+from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.placement import Schedule
 from delegate.text import counted, printable
 

@@ -5,16 +5,16 @@ from typing import Literal
 
 import numpy as np
 
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.layout import (
     NEW,
-    Residence,
+    OperandForm,
     arranged_values,
     inverse,
     is_own_order,
     retyped,
 )
 from delegate.ir.tensors import Array, TensorType
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.linker import LoweredPartition
 
 
@@ -30,21 +30,21 @@ class Conversion:
     target: TensorType
     nodes: tuple[int, ...]
     """Those that read the input, or write the output."""
-    held: Residence
+    form: OperandForm
 
     @property
     def permutation(self) -> tuple[int, ...] | None:
         """The transposition that the host does, if it does one. Added axes of 1 do not count."""
-        order = tuple(axis for axis in self.held.layout if axis != NEW)
+        order = tuple(axis for axis in self.form.layout if axis != NEW)
         if is_own_order(order):
             return None
         return order if self.edge == "input" else inverse(order)
 
     def __call__(self, values: Array) -> Array:
         if self.edge == "output":
-            return self.held.restore(values)
+            return self.form.restore(values)
         values = retyped(values, self.target.dtype)
-        return np.asarray(arranged_values(values, self.held.layout), order="C")
+        return np.asarray(arranged_values(values, self.form.layout), order="C")
 
 
 def conversions(lowered: LoweredPartition, inference: ShapeInference) -> list[Conversion]:
@@ -56,16 +56,16 @@ def conversions(lowered: LoweredPartition, inference: ShapeInference) -> list[Co
     writers = {i: [n] for n, operation in enumerate(model.operations) for i in operation.outputs}
     for position, (own, index) in enumerate(zip(lowered.inputs, model.inputs, strict=True)):
         host, device = inference.tensors[own], model.operands[index].type
-        if _differ(held := Residence(index, lowered.layouts[position], host.type), device):
+        if _differ(form := OperandForm(index, lowered.layouts[position], host.type), device):
             nodes = tuple(lowered.nodes_of(readers[index]))
-            found.append(Conversion("input", position, host.name, host.type, device, nodes, held))
+            found.append(Conversion("input", position, host.name, host.type, device, nodes, form))
     for position, (own, index) in enumerate(zip(lowered.outputs, model.outputs, strict=True)):
         host, device = inference.tensors[own], model.operands[index].type
-        if _differ(held := lowered.held[own], device):
+        if _differ(form := lowered.forms[own], device):
             nodes = tuple(lowered.nodes_of(writers[index]))
-            found.append(Conversion("output", position, host.name, device, host.type, nodes, held))
+            found.append(Conversion("output", position, host.name, device, host.type, nodes, form))
     return found
 
 
-def _differ(held: Residence, device: TensorType) -> bool:
-    return held.source.dtype != device.dtype or not is_own_order(held.layout)
+def _differ(form: OperandForm, device: TensorType) -> bool:
+    return form.source.dtype != device.dtype or not is_own_order(form.layout)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from delegate.builder.fragment import Fragment
 from delegate.device.protocol import Reason
+from delegate.graph.fragment import Fragment
 from delegate.planner.assembly import Assembler
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.negotiation import Negotiation

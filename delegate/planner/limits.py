@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 
 from delegate.device.protocol import DeviceInfo, Reason
-from delegate.ir.graph import Graph, Node
+from delegate.graph.graph import Graph, Node
 from delegate.ir.model import AcceleratorModel
 from delegate.kernels.context import PrepareContext
 from delegate.planner.linker import LoweredPartition

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from delegate.builder.fragment import Fragment
-from delegate.builder.value import Padded, Reordered, Value, spelled
-from delegate.ir.layout import NEW, Layout, Residence, arranged_values, own_order
+from delegate.graph.fragment import Fragment
+from delegate.graph.shape_inference import ShapeInference
+from delegate.graph.value import Padded, Reordered, Value, reshape_target
+from delegate.ir.layout import NEW, Layout, OperandForm, arranged_values, own_order
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
 from delegate.ops.quantization import Bitcast
 from delegate.ops.shapes import Reshape
 from delegate.ops.unary import Cast
-from delegate.passes.shape_inference import ShapeInference
 
 BRIDGE = "an operand of another rank"
 """Why a RESHAPE is inserted between two fragments that hold a tensor at different ranks."""
@@ -41,7 +41,7 @@ class LoweredPartition:
     """For each operation, the key of its first output, by which its step is known."""
     layouts: tuple[Layout, ...] = ()
     """That of each input. A tensor that is read in several is several inputs."""
-    held: Mapping[int, Residence] = field(default_factory=dict)
+    forms: Mapping[int, OperandForm] = field(default_factory=dict)
     """For each of the graph's tensors that the model writes, its operand, and the way back from
     that to the graph's layout and type. The float tensors inside a fused group are not there."""
 
@@ -105,23 +105,23 @@ def build(
 
     declared = inference.tensors
     places = {t: (t, own_order(declared[t].rank)) for t in written if isinstance(t, int)}
-    held = {
-        t: Residence(
+    forms = {
+        t: OperandForm(
             indices[_identity(written[key])], _padded(layout, written[key]), declared[t].type
         )
         for t, (key, layout) in {**places, **homes}.items()
     }
-    outputs = tuple(filter(is_output, held))
+    outputs = tuple(filter(is_output, forms))
     model = AcceleratorModel(
         tuple(operands),
         tuple(operations),
         tuple(index for _, index, _ in inputs),
-        tuple(held[tensor].operand for tensor in outputs),
+        tuple(forms[tensor].operand for tensor in outputs),
     )
     op_map = tuple(Origin(tuple(sorted(nodes)), why) for nodes, why in owners)
     tensors = tuple(tensor for tensor, _, _ in inputs)
     layouts = tuple(layout for _, _, layout in inputs)
-    return LoweredPartition(model, op_map, tensors, outputs, tuple(writers), layouts, held)
+    return LoweredPartition(model, op_map, tensors, outputs, tuple(writers), layouts, forms)
 
 
 def _identity(value: Value) -> Hashable:
@@ -155,7 +155,7 @@ def _bridged(
             as_written = Value(value.key, replace(value.operand, type=kind))
             if source.key != value.key:
                 yield Operation(
-                    Reshape(), (source, spelled(value.type.shape)), (as_written,), BRIDGE
+                    Reshape(), (source, reshape_target(value.type.shape)), (as_written,), BRIDGE
                 )
             if kind.dtype != value.dtype:
                 inputs[position] = recast = Value((RETYPE, _identity(value)), value.operand)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from delegate.host.control_flow import CallOnce, Loop, Scan, While
-from delegate.ir.graph import Graph, Node
+from delegate.graph.graph import Graph, Node
+from delegate.graph.host.base import HostOp
+from delegate.graph.host.control_flow import CallOnce, Loop, Scan, While
 from delegate.ir.tensors import Operand
-from delegate.passes.host_ops import HostOp
 from delegate.planner.placement import Schedule
 
 _COMPARISONS = ("LESS", "LESS_EQUAL")

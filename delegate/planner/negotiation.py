@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from delegate.builder.fragment import Fragment
-from delegate.builder.value import Padded
 from delegate.device.protocol import Reason
 from delegate.errors import DeviceError, ResultCode
-from delegate.ir.graph import Node
-from delegate.passes.layout_propagation import REORDER
+from delegate.graph.fragment import Fragment
+from delegate.graph.graph import Node
+from delegate.graph.value import Padded
 from delegate.planner.assembly import Assembler
 from delegate.planner.blame import in_source_terms
 from delegate.planner.limits import past_the_cut
@@ -15,6 +14,7 @@ from delegate.planner.linker import BRIDGE, RELABEL, RETYPE, LoweredPartition, s
 from delegate.planner.partitioning import Cutter, Segment
 from delegate.planner.search import Objection, Search
 from delegate.planner.target import Target
+from delegate.rules.layout.propagation import REORDER
 
 Refusals = dict[int, list[Objection]]
 """By node id."""
@@ -36,7 +36,7 @@ class Negotiation:
         """Why each node that has no lowering left is not on the device."""
         self.fragments: dict[int, Fragment] = {}
         """The current lowering of each node that still has one."""
-        self._standing = {node.id for node in assembler.nodes}
+        self._running = {node.id for node in assembler.nodes}
         self._apart: dict[int, set[int]] = {}
         """For a node, those whose results only the host can convert for it."""
         self.searches = {
@@ -195,7 +195,7 @@ class Negotiation:
             if origin.inserted == RELABEL and (wanted := self._target.signedness) != "any":
                 reasons = [Reason("signedness", f"stored values change as they are made {wanted}")]
             if reasons and final and not is_bridge:
-                makers = {i for i in writers[operation.reads[0]] if i in self._standing}
+                makers = {i for i in writers[operation.reads[0]] if i in self._running}
                 blamed = tuple(makers.intersection(origin.nodes)) if makers else origin.nodes
                 for node_id in origin.nodes if settled and not blamed else ():
                     self._apart.setdefault(node_id, set()).update(makers)

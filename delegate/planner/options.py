@@ -11,11 +11,11 @@ import numpy as np
 
 from delegate.device.protocol import Preference, Priority
 from delegate.errors import ConfigError
-from delegate.ir.graph import Model, Node
-from delegate.ir.scopes import is_within
+from delegate.graph.graph import Model, Node
+from delegate.graph.scopes import is_within
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ops.names import all_op_names, answers_to, ops_named
-from delegate.passes.shape_inference import ShapeInference
-from delegate.planner.lowerings import Hybrid
+from delegate.rules.lowerings import Hybrid
 from delegate.text import nearest, quoted, suggestion
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]

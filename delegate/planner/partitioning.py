@@ -4,8 +4,8 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from delegate.host.resources import effect_order
-from delegate.ir.graph import Node
+from delegate.graph.graph import Node
+from delegate.graph.host.resources import effect_order
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from delegate.builder.fragment import Fragment
 from delegate.device.protocol import Reason
+from delegate.graph.fragment import Fragment
+from delegate.graph.graph import Node
+from delegate.graph.host.base import HostOp
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import is_static
-from delegate.ir.graph import Node
-from delegate.passes.dynamic_groups import find_dynamic_groups
-from delegate.passes.host_ops import HostOp
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.assembly import Assembler
 from delegate.planner.groups import negotiate
 from delegate.planner.limits import dropped
@@ -18,6 +17,7 @@ from delegate.planner.linker import LoweredPartition
 from delegate.planner.partitioning import Cutter, Segment, cut, join_neighbours
 from delegate.planner.search import Attempt
 from delegate.planner.target import Target
+from delegate.rules.fusion.dynamic_groups import find_dynamic_groups
 from delegate.text import quoted
 
 Placement = Literal["device", "cpu", "host", "folded", "unsupported"]

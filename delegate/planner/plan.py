@@ -24,8 +24,8 @@ from typing import Any, Literal
 import msgspec
 
 from delegate.device.protocol import FloatPrecision, Reason, Rounding
-from delegate.ir.graph import OriginalNode, came_from, describe, written_in
-from delegate.ir.scopes import short_name
+from delegate.graph.graph import OriginalNode, came_from, describe, written_in
+from delegate.graph.scopes import short_name
 from delegate.ir.tensors import format_shape
 from delegate.planner.placement import Placement
 from delegate.planner.search import Attempt

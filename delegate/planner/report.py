@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from delegate.device.protocol import Reason
+from delegate.graph.graph import Model
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import Shape
-from delegate.ir.graph import Model
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.edges import conversions
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Placement, Schedule

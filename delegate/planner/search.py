@@ -3,14 +3,14 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from delegate.builder.fragment import Fragment
 from delegate.device.protocol import BAR, LOWERINGS, Reason, is_bar
-from delegate.ir.graph import Node
-from delegate.passes.shape_inference import ShapeInference
-from delegate.planner.lowerings import signedness
-from delegate.planner.lowerings.hybrid import HYBRID_LOWERINGS, is_hybrid
-from delegate.planner.lowerings.registry import RULES
+from delegate.graph.fragment import Fragment
+from delegate.graph.graph import Node
+from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.target import Target
+from delegate.rules.lowerings import signedness
+from delegate.rules.lowerings.hybrid import HYBRID_LOWERINGS, is_hybrid
+from delegate.rules.lowerings.registry import RULES
 
 _MOST_LATER_REASONS = 3
 _A_CONVERTERS_CHOICE = ("clamp", "gather", "indices")

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from delegate.errors import InputError, ModelError, OpError, TooLargeError
+from delegate.graph.graph import Graph
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir import dims
 from delegate.ir.dims import Shape
-from delegate.ir.graph import Graph
 from delegate.ir.tensors import format_shape
-from delegate.passes.shape_inference import ShapeInference
 from delegate.text import quoted
 
 Shapes = Mapping[int, tuple[int, ...]]

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from delegate.ir.graph import Node
+from delegate.graph.graph import Node
+from delegate.graph.host.base import HostOp
+from delegate.graph.shape_inference import ShapeInference
 from delegate.kernels.context import PrepareContext
-from delegate.passes.host_ops import HostOp
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.loops import run_counts
 from delegate.planner.placement import Schedule
 

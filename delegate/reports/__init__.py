@@ -1,13 +1,19 @@
 """Reports on a model and a device."""
 
-from delegate.reports.check.checking import Check, Finding, check
-from delegate.reports.compare.comparison import compare
-from delegate.reports.compare.differences import ComparedNode, Comparison, Difference
-from delegate.reports.estimate.estimation import estimate
-from delegate.reports.estimate.family import Choice
-from delegate.reports.estimate.figures import Estimate, EstimatedNode, EstimatedPartition
-from delegate.reports.explain.explanation import explain
-from delegate.reports.explain.findings import Advice, Blocker, Explanation, Quantizing, SideBySide
+from delegate.reports.checking.checking import Check, Finding, check
+from delegate.reports.comparing.comparison import compare
+from delegate.reports.comparing.differences import ComparedNode, Comparison, Difference
+from delegate.reports.estimating.estimation import estimate
+from delegate.reports.estimating.family import Choice
+from delegate.reports.estimating.figures import Estimate, EstimatedNode, EstimatedPartition
+from delegate.reports.explaining.explanation import explain
+from delegate.reports.explaining.findings import (
+    Advice,
+    Blocker,
+    Explanation,
+    Quantizing,
+    SideBySide,
+)
 from delegate.reports.html import write_html
 
 __all__ = [

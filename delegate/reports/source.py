@@ -2,8 +2,8 @@
 
 from delegate.errors import ConfigError, UnsupportedError
 from delegate.formats import ModelSource, load_model
-from delegate.host.custom import COMPILERS, CustomOps
-from delegate.ir.graph import Model
+from delegate.graph.graph import Model
+from delegate.graph.host.custom import COMPILERS, CustomOps
 from delegate.ops.base import UnknownOp
 from delegate.planner.target import Target
 from delegate.session.delegate import Delegate

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from delegate.host.control_flow import If, While
-from delegate.ir.graph import Graph, Node
+from delegate.graph.graph import Graph, Node
+from delegate.graph.host.base import callees_of
+from delegate.graph.host.control_flow import If, While
 from delegate.ir.tensors import format_shape
-from delegate.passes.host_ops import callees_of
+from delegate.planner.planning import Planning
 from delegate.reports.naming import source_name
-from delegate.session.planning import Planning
 
 _ROLES: dict[type, tuple[str, ...]] = {
     While: ("condition", "body"),

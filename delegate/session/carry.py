@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from delegate.errors import ConfigError
+from delegate.graph.graph import Signature
 from delegate.ir.dims import Dim, is_static
-from delegate.ir.graph import Signature
 from delegate.ir.tensors import Array, Operand, TensorType
-from delegate.session.interface import arrays_by_tensor
+from delegate.planner.interface import arrays_by_tensor
 from delegate.session.pipeline import Values
 from delegate.text import quoted, suggestion
 

@@ -8,14 +8,14 @@ from typing import Self
 from delegate.device.protocol import Preference, Priority
 from delegate.errors import ConfigError
 from delegate.formats import ModelSource, load_model
-from delegate.host.custom import CustomOps
-from delegate.planner.lowerings import Hybrid
+from delegate.graph.host.custom import CustomOps
+from delegate.planner.interface import ShapesByName
 from delegate.planner.options import OnError, Options
 from delegate.planner.plan import Plan
+from delegate.planner.planning import Planning
+from delegate.rules.lowerings import Hybrid
 from delegate.session import redirect
-from delegate.session.interface import ShapesByName
 from delegate.session.link import DeviceSpec, Link
-from delegate.session.planning import Planning
 from delegate.session.recipe import DelegateRecipe
 
 

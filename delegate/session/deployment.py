@@ -15,7 +15,7 @@ from delegate.device.client.failures import (
 from delegate.device.client.health import pause
 from delegate.device.protocol import Reason
 from delegate.errors import DeviceError
-from delegate.passes.shape_inference import ShapeInference
+from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.demands import require_full
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.partitioning import Cutter, cut

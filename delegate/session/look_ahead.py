@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from delegate.errors import DelegateError
-from delegate.ir.graph import Graph
+from delegate.graph.graph import Graph
 from delegate.session.pipeline import Values
 from delegate.session.progress import CannotTellError
 from delegate.session.run import GraphRunner, Run

@@ -10,9 +10,9 @@ from typing import Protocol
 import numpy as np
 
 from delegate.errors import DelegateError, InputError, ModelError, OpError
-from delegate.ir.graph import Node
+from delegate.graph.graph import Node
+from delegate.graph.host.base import HostContext, HostOp
 from delegate.ir.tensors import Array
-from delegate.passes.host_ops import HostContext, HostOp
 from delegate.planner.blame import name_nodes
 from delegate.planner.edges import Conversion, conversions
 from delegate.planner.linker import LoweredPartition

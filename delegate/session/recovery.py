@@ -73,7 +73,7 @@ from delegate.device.client.health import pause
 from delegate.device.client.held import Held, LoggedRun
 from delegate.device.protocol import Execution
 from delegate.errors import DelegateError, DeviceError, ResultCode
-from delegate.ir.graph import Graph
+from delegate.graph.graph import Graph
 from delegate.ir.tensors import Array
 from delegate.planner.blame import in_source_terms
 from delegate.planner.linker import LoweredPartition

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from delegate.errors import OpError
-from delegate.ir.graph import Graph
+from delegate.graph.graph import Graph
 from delegate.ir.tensors import Array, Operand
 from delegate.session.pipeline import RunContext, Values
 from delegate.session.progress import Progress

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from delegate.errors import DelegateError
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import is_static, static
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.placement import Schedule
 from delegate.planner.shaping import at_shapes
 from delegate.session.deployment import Deployment

@@ -3,8 +3,8 @@
 import numpy as np
 
 from delegate.ir.tensors import Array, Operand
+from delegate.planner.planning import Planning
 from delegate.planner.shaping import at_stored_shapes
-from delegate.session.planning import Planning
 
 
 def random_inputs(planning: Planning, seed: int) -> dict[str, Array]:

@@ -13,27 +13,27 @@ import numpy.typing as npt
 from delegate.errors import ConfigError, DelegateError, DeviceError, InputError
 from delegate.formats import ModelSource, load_model
 from delegate.formats.pytorch import as_file
-from delegate.host.custom import CustomOps
+from delegate.graph.graph import Model, Signature
+from delegate.graph.host.base import is_stateful
+from delegate.graph.host.custom import CustomOps
 from delegate.ir.dims import is_static
-from delegate.ir.graph import Signature
 from delegate.ir.tensors import Array
-from delegate.passes.host_ops import is_stateful
-from delegate.planner.placement import Schedule
-from delegate.planner.plan import Plan
-from delegate.session.batching import run_in_batches
-from delegate.session.carry import Carry
-from delegate.session.delegate import Delegate
-from delegate.session.deployment import Deployment
-from delegate.session.fallbacks import Fallback, FallbackLog
-from delegate.session.interface import (
+from delegate.planner.interface import (
     ShapesByName,
     TensorInfo,
     arrays_by_tensor,
     find_signature,
 )
+from delegate.planner.placement import Schedule
+from delegate.planner.plan import Plan
+from delegate.planner.planning import Planning
+from delegate.session.batching import run_in_batches
+from delegate.session.carry import Carry
+from delegate.session.delegate import Delegate
+from delegate.session.deployment import Deployment
+from delegate.session.fallbacks import Fallback, FallbackLog
 from delegate.session.look_ahead import LookAhead
 from delegate.session.pipeline import Values, is_on_host
-from delegate.session.planning import Planning
 from delegate.session.run import Run
 from delegate.session.runners import AnyShapeRunner, PerShapeRunner, Runner
 from delegate.session.sources import Gatherer, gatherer_for, in_full_groups
@@ -69,7 +69,7 @@ class Session:
 
     def __init__(
         self,
-        model: ModelSource,
+        model: ModelSource | Model,
         delegate: Delegate | None = None,
         *,
         signature: str | None = None,

@@ -67,7 +67,7 @@ def test_a_signal_leaves_no_draft(tmp_path, name):
     code = f"""
         import signal
         from delegate.cli import main
-        from delegate.exporting.conversion import ModelConversion
+        from delegate.planner.writing.conversion import ModelConversion
 
         signal.signal(signal.{name}, signal.SIG_DFL)
         ModelConversion.attach = lambda *_: signal.raise_signal(signal.{name})

@@ -10,7 +10,7 @@ from delegate.ops import OPS
 from tests.conformance.onnx_nodes import case_named, cases, check, check_as_exported, pinned
 from tests.formats.test_onnx_recurrent import GENERAL
 from tests.ops.draw import CASES
-from tests.passes.test_patterns import CASES as PATTERNS
+from tests.rules.test_patterns import CASES as PATTERNS
 
 pytestmark = pytest.mark.slow
 PINNED = pinned()

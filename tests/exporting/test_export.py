@@ -9,7 +9,7 @@ from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Session, UnsupportedError, export, reports
 from delegate.formats.tflite.flatbuffer import pack, unpack
 from delegate.testing import ModelBuilder
-from tests.passes.test_fusion import FUSED, SHAPE, Qdq
+from tests.rules.test_fusion import FUSED, SHAPE, Qdq
 from tests.support.exported import exported, operators
 from tests.support.litert import LiteRt, assert_all_close, assert_close
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime

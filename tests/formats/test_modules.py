@@ -4,7 +4,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, ModelError, Session, reports
-from delegate.ir.scopes import module_of
+from delegate.graph.scopes import module_of
 from tests.support.exported import exported
 from tests.support.onnx_graphs import OnnxGraph
 

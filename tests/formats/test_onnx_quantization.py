@@ -5,8 +5,8 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, ModelError, Session
-from tests.passes.test_fusion import integers
 from tests.planner.devices import placements
+from tests.rules.test_fusion import integers
 from tests.support.onnx_graphs import OnnxGraph, operations, run_onnxruntime
 
 F = np.float32

@@ -8,7 +8,7 @@ import pytest
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Device, Session
 from delegate.formats import load_model
-from delegate.passes.shape_inference import ShapeInference
+from delegate.graph.shape_inference import ShapeInference
 from tests.support.onnx_models import agrees, floats, model_bytes, placements
 
 EXTENTS = """

@@ -6,7 +6,7 @@ import pytest
 
 from accelerator_server.profiles import profile
 from delegate.device.protocol import LOWERINGS
-from delegate.planner import lowerings
+from delegate.rules import lowerings
 from docs import generate_operators
 from tests.support.data import ROOT
 

@@ -13,7 +13,7 @@ from accelerator_server import SimulatedDevice
 from accelerator_server.faults.data import load_faults
 from accelerator_server.profiles.profile import load_profile
 from delegate import __version__
-from delegate.reports.check import planfile
+from delegate.reports.checking import planfile
 from tests.integration.surface import listing
 
 SAMPLES = Path(__file__).with_name("samples")

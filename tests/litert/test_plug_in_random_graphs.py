@@ -9,7 +9,7 @@ from accelerator_server import SimulatedDevice
 from delegate import Delegate, Device
 from delegate.litert import LiteRtDelegate
 from tests.litert.interpreters import Plugged
-from tests.passes.random_graphs import RUNS, RandomGraph
+from tests.rules.random_graphs import RUNS, RandomGraph
 from tests.support.litert import REFERENCE, XNNPACK, assert_close
 
 

@@ -7,7 +7,7 @@ from accelerator_server import SimulatedDevice
 from delegate import Delegate, Device, Reason, Session, Verdict
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain, emitted, placements, without
-from tests.planner.lowerings.checks import WithTraits, lacks_bias, ops, run, steps_apart
+from tests.rules.lowerings.checks import WithTraits, lacks_bias, ops, run, steps_apart
 from tests.support.litert import LiteRt, assert_all_close, assert_close
 from tests.support.rewrites import with_float_weights
 

@@ -9,9 +9,10 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Reason
-from delegate.reports import SideBySide, explain
-from delegate.reports.explain import blockers
-from delegate.reports.explain.causes import cause_of
+from delegate.reports import SideBySide
+from delegate.reports import explaining as explain
+from delegate.reports.explaining import blockers
+from delegate.reports.explaining.causes import cause_of
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain, without
 from tests.support.data import model_file

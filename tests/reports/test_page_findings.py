@@ -8,8 +8,10 @@ from playwright.sync_api import expect
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.reports import compare, estimate, explain
-from delegate.reports.explain.findings import share
+from delegate.reports import comparing as compare
+from delegate.reports import estimating as estimate
+from delegate.reports import explaining as explain
+from delegate.reports.explaining.findings import share
 from delegate.testing import ModelBuilder
 from delegate.text import duration
 from tests.ops.cases.control import counting_loop

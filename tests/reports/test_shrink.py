@@ -10,7 +10,7 @@ from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DeviceError, NoReproducerError, ResultCode, Session, shrink
 from delegate.device.protocol import Execution
 from delegate.formats import load_model
-from delegate.shrinking.failures import Failure, Judge
+from delegate.reports.shrinking.failures import Failure, Judge
 from delegate.testing import ModelBuilder
 from tests.ops.cases.control import counting_loop
 from tests.reports.planted import Planted

@@ -22,7 +22,7 @@ from delegate.planner.assembly import Assembler
 from delegate.planner.shaping import Shaping, infer_shapes
 from delegate.runtime import Program, binding
 from delegate.testing import ModelBuilder
-from tests.passes.random_graphs import RUNS, RandomGraph
+from tests.rules.random_graphs import RUNS, RandomGraph
 from tests.support.litert import assert_close
 
 

@@ -7,7 +7,7 @@ from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, InputError, Session
 from delegate.session.samples import random_inputs
 from delegate.testing import ModelBuilder
-from tests.passes.random_graphs import RUNS, RandomGraph
+from tests.rules.random_graphs import RUNS, RandomGraph
 from tests.support.data import random_array, tflite_path
 from tests.support.litert import LiteRt, assert_all_close
 

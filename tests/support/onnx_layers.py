@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 from delegate import Session
 from delegate.formats import load_model
-from delegate.passes.shape_inference import ShapeInference
+from delegate.graph.shape_inference import ShapeInference
 from tests.support.onnx_models import runtime
 
 SEEDS = range(int(os.environ.get("DELEGATE_SEEDS", "8")))

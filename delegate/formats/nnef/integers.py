@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import UnsupportedError
 from delegate.formats.nnef.operations import OPERATIONS
 from delegate.formats.nnef.operations.elementwise import DIRECT, aligned, rectifier
 from delegate.formats.nnef.operations.reduction import softmax_along
 from delegate.formats.nnef.parsing import flattened
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir.tensors import Quantization, TensorType
 from delegate.ops.quantization import Dequantize
-from delegate.passes.qdq_fusion import integer_bias
+from delegate.rules.fusion.qdq_fusion import integer_bias
 
 _KEEP_THE_QUANTIZATION = frozenset(
     {"copy", "reshape", "squeeze", "unsqueeze", "transpose", "slice", "tile", "concat", "stack"}

@@ -9,7 +9,6 @@ from pathlib import Path
 import nnef
 import numpy as np
 
-from delegate.builder.decomposition import Decomposition
 from delegate.errors import ModelError, OpError, UnsupportedError
 from delegate.formats.nnef.container import QUANT, Container, open_container, tensor_file
 from delegate.formats.nnef.nodes import DECLARATIONS, Decomposer, Statement, groups, literal
@@ -17,10 +16,11 @@ from delegate.formats.nnef.operations import OPERATIONS
 from delegate.formats.nnef.parsing import Document, Invocation, flattened, parse
 from delegate.formats.nnef.quantization import QuantizationParameters
 from delegate.formats.nnef.tensors import ELEMENTS, as_declared, read_tensor
-from delegate.host.custom import Custom, CustomOps, with_options
-from delegate.host.state import Recall, Update
+from delegate.graph.decomposition import Decomposition
+from delegate.graph.graph import Graph, Model, Node
+from delegate.graph.host.custom import Custom, CustomOps, with_options
+from delegate.graph.host.state import Recall, Update
 from delegate.ir import dims
-from delegate.ir.graph import Graph, Model, Node
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Operand, TensorType, check_shape, format_shape
 from delegate.ops.base import Op, UnknownOp

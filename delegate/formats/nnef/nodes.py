@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, TooLargeError
 from delegate.formats.nnef.integers import in_integers, real
 from delegate.formats.nnef.operations import OPERATIONS
 from delegate.formats.nnef.parsing import Document, Invocation
 from delegate.formats.nnef.quantization import QuantizationParameters
 from delegate.formats.nnef.tensors import ELEMENTS
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir.tensors import Array
 
 DECLARATIONS = ("external", "variable")

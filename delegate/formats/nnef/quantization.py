@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import ModelError, OpError, UnsupportedError
 from delegate.formats.nnef.operations import OPERATIONS
 from delegate.formats.nnef.operations.quantizers import code_range
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir.dims import Shape
 from delegate.ir.tensors import Array, DType, Quantization, TensorType, format_shape
 from delegate.ops.quantization import Quantize

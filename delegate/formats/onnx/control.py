@@ -6,7 +6,7 @@ from onnx import NodeProto
 
 from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.onnx.nodes import Library
-from delegate.host.control_flow import Body, If, Loop, Scan, Walk
+from delegate.graph.host.control_flow import Body, If, Loop, Scan, Walk
 from delegate.ops import Op
 from delegate.text import counted
 

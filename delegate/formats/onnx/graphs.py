@@ -8,7 +8,6 @@ from itertools import count
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from delegate.builder.decomposition import Decomposition
 from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.onnx import variables
 from delegate.formats.onnx.control import CONTROL_FLOW
@@ -23,9 +22,10 @@ from delegate.formats.onnx.nodes import (
 from delegate.formats.onnx.order import in_running_order
 from delegate.formats.onnx.provenance import provenance
 from delegate.formats.onnx.tensors import declared_type, text
-from delegate.host.control_flow import Body
-from delegate.host.custom import Custom, CustomOps, with_options
-from delegate.ir.graph import Graph, Node, describe
+from delegate.graph.decomposition import Decomposition
+from delegate.graph.graph import Graph, Node, describe
+from delegate.graph.host.control_flow import Body
+from delegate.graph.host.custom import Custom, CustomOps, with_options
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand, TensorType
 from delegate.ops.base import Op, UnknownOp

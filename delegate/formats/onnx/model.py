@@ -11,8 +11,8 @@ from delegate.formats.onnx.graphs import import_graphs
 from delegate.formats.onnx.nodes import Library, check_expansion, domain_of, opsets_of
 from delegate.formats.onnx.tensors import TensorProtoReader
 from delegate.formats.onnx.weights import without_weights
-from delegate.host.custom import CustomOps
-from delegate.ir.graph import Model
+from delegate.graph.graph import Model
+from delegate.graph.host.custom import CustomOps
 from delegate.ir.tensors import Array
 from delegate.text import printable
 

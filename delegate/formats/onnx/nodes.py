@@ -10,14 +10,14 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
-from delegate.builder.builder import Builder
-from delegate.builder.decomposition import Decompose
-from delegate.builder.value import Value
 from delegate.errors import ModelError, OpError, UnsupportedError
 from delegate.formats.onnx import converters as converters
 from delegate.formats.onnx.registry import OnnxConverter, find_converter
 from delegate.formats.onnx.tensors import TensorProtoReader, text
-from delegate.host.control_flow import is_true
+from delegate.graph.builder import Builder
+from delegate.graph.decomposition import Decompose
+from delegate.graph.host.control_flow import is_true
+from delegate.graph.value import Value
 from delegate.ir.tensors import widened
 from delegate.text import counted, printable, quoted
 

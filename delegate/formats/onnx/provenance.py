@@ -5,7 +5,7 @@ import re
 from onnx import NodeProto
 
 from delegate.formats.onnx.tensors import text
-from delegate.ir.scopes import module_of
+from delegate.graph.scopes import module_of
 
 _FRAME = re.compile(r'(?m)^\s*File "([^"\n]{1,1000})", line (\d{1,9})')
 _TORCH = re.compile(r"(^|/)torch/(nn|_\w+|onnx|export|fx|utils|autograd|amp)/|^<")

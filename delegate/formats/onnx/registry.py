@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from delegate.builder.decomposition import Decompose
 from delegate.errors import UnsupportedError
 from delegate.extensions import taken
+from delegate.graph.decomposition import Decompose
 from delegate.text import quoted
 
 _Recipe = TypeVar("_Recipe", bound=Decompose)

@@ -11,8 +11,8 @@ from onnx.onnx_pb import SparseTensorProto
 
 from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.folder import is_inside
+from delegate.graph.allowance import Allowance
 from delegate.ir import dims
-from delegate.ir.allowance import Allowance
 from delegate.ir.dims import Dim
 from delegate.ir.tensors import (
     DTYPES,

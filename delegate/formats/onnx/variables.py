@@ -11,7 +11,7 @@ from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.onnx.nodes import Library
 from delegate.formats.onnx.order import tensors_read_by
 from delegate.formats.onnx.tensors import text
-from delegate.host.state import Recall, Update
+from delegate.graph.host.state import Recall, Update
 from delegate.ir.tensors import Array, Operand
 from delegate.ops.base import Op
 from delegate.text import counted, printable

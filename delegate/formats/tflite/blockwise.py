@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.decomposition import Decomposition
-from delegate.builder.value import Value
 from delegate.formats.tflite.source import Source
 from delegate.formats.tflite.tensors import Blocks
+from delegate.graph.builder import Builder
+from delegate.graph.decomposition import Decomposition
+from delegate.graph.value import Value
 from delegate.ops import activations
 from delegate.ops.base import Op
 from delegate.ops.indexing import Gather

@@ -11,7 +11,7 @@ import msgspec
 
 from delegate.formats.tflite.metadata import encoded, read_entry
 from delegate.formats.tflite.schema import Table
-from delegate.ir.graph import ChannelsLast
+from delegate.graph.graph import ChannelsLast
 from delegate.ir.tensors import Array
 
 NAME = b"npu-delegate channels last"

@@ -12,8 +12,8 @@ from delegate.formats.tflite.pixel_scaling import read_scaling
 from delegate.formats.tflite.schema import OPERATORS, Table
 from delegate.formats.tflite.subgraph import Code, TfliteFile, import_subgraph
 from delegate.formats.tflite.tensors import TensorReader, text
-from delegate.host.custom import CustomOps
-from delegate.ir.graph import Graph, Model, Node, OriginalNode, Signature
+from delegate.graph.graph import Graph, Model, Node, OriginalNode, Signature
+from delegate.graph.host.custom import CustomOps
 from delegate.text import quoted
 
 MAX_NESTING = 16

@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from delegate.formats.tflite.schema import Table
-from delegate.ir.graph import OriginalNode
+from delegate.graph.graph import OriginalNode
 
 NAME = b"npu-delegate op map"
 """That of its entry in the file's metadata."""

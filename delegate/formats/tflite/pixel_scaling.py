@@ -10,7 +10,7 @@ import msgspec
 
 from delegate.formats.tflite.metadata import encoded, read_entry
 from delegate.formats.tflite.schema import Table
-from delegate.ir.graph import PixelScaling
+from delegate.graph.graph import PixelScaling
 from delegate.ir.tensors import Array
 
 NAME = b"npu-delegate pixel scaling"

@@ -8,8 +8,8 @@ import numpy.typing as npt
 
 from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.tflite.schema import Table
-from delegate.host.resources import Variable
-from delegate.ir.graph import Graph
+from delegate.graph.graph import Graph
+from delegate.graph.host.resources import Variable
 from delegate.ir.tensors import Operand
 
 

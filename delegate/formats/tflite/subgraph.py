@@ -17,11 +17,11 @@ from delegate.formats.tflite.schema import (
 )
 from delegate.formats.tflite.source import Source
 from delegate.formats.tflite.tensors import Blocks, TensorReader, ints, text
-from delegate.host.custom import COMPILERS, Custom, CustomOps, with_options
-from delegate.host.resources import Variable
-from delegate.ir.graph import Graph, Node, describe
+from delegate.graph.graph import Graph, Node, describe
+from delegate.graph.host.custom import COMPILERS, Custom, CustomOps, with_options
+from delegate.graph.host.resources import Variable
+from delegate.graph.scopes import module_of
 from delegate.ir.model import Operation
-from delegate.ir.scopes import module_of
 from delegate.ir.tensors import Operand
 from delegate.ops.base import Op, UnknownOp
 from delegate.text import printable, quoted

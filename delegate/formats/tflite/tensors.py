@@ -10,8 +10,8 @@ import numpy as np
 from delegate.errors import ModelError, UnsupportedError
 from delegate.formats.tflite.compression import PACKED, densified
 from delegate.formats.tflite.schema import NEWER_FIELDS, TENSOR_TYPES, Table
+from delegate.graph.allowance import Allowance
 from delegate.ir import dims
-from delegate.ir.allowance import Allowance
 from delegate.ir.dims import Dim
 from delegate.ir.tensors import (
     DTYPES,

@@ -3,7 +3,7 @@
 The facts are those of op_version.cc in LiteRT's converter.
 """
 
-from delegate.builder.value import Value
+from delegate.graph.value import Value
 from delegate.ir.model import Operation
 
 _VERSIONS = {

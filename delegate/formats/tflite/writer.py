@@ -9,8 +9,6 @@ import msgspec
 import numpy as np
 from flatbuffers import flexbuffers
 
-from delegate.builder.network import Control, Network
-from delegate.builder.value import Value
 from delegate.errors import ConfigError
 from delegate.formats.tflite import op_map
 from delegate.formats.tflite.compression import PACKED
@@ -20,8 +18,10 @@ from delegate.formats.tflite.operators.recurrent import STATE_INPUTS
 from delegate.formats.tflite.options import write_attributes
 from delegate.formats.tflite.schema import TABLES, VERSION, Table, schema
 from delegate.formats.tflite.versions import version_of
+from delegate.graph.graph import OriginalNode
+from delegate.graph.network import Control, Network
+from delegate.graph.value import Value
 from delegate.ir import dims
-from delegate.ir.graph import OriginalNode
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand, Quantization, TensorType
 from delegate.kernels.bit_packing import packed

@@ -10,10 +10,10 @@ from delegate.errors import ConfigError
 from delegate.extras import needs_extra as needs_extra
 from delegate.files import PAGE
 from delegate.planner.plan import Plan
-from delegate.reports.compare.differences import REFERENCES, Comparison
-from delegate.reports.estimate.figures import Estimate
-from delegate.reports.explain.findings import Explanation, Quantizing, named_nodes, what_to_do
-from delegate.reports.explain.findings import share as share
+from delegate.reports.comparing.differences import REFERENCES, Comparison
+from delegate.reports.estimating.figures import Estimate
+from delegate.reports.explaining.findings import Explanation, Quantizing, named_nodes, what_to_do
+from delegate.reports.explaining.findings import share as share
 from delegate.reports.html.cards import cards, module_card, operations
 from delegate.reports.html.drawing import drawing
 from delegate.reports.html.folding import foldings

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from delegate.device.protocol import Reason
-from delegate.ir.scopes import own_name
+from delegate.graph.scopes import own_name
 from delegate.ir.tensors import format_shape
 from delegate.planner.plan import Plan, PlannedConversion, PlannedNode
-from delegate.reports.compare.differences import ComparedNode, Comparison, Difference
-from delegate.reports.estimate.figures import Estimate, EstimatedNode
-from delegate.reports.explain.findings import Explanation, lowered_by, share
+from delegate.reports.comparing.differences import ComparedNode, Comparison, Difference
+from delegate.reports.estimating.figures import Estimate, EstimatedNode
+from delegate.reports.explaining.findings import Explanation, lowered_by, share
 from delegate.reports.wiring import Port
 from delegate.text import counted, printable
 

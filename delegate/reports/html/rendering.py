@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from delegate.extras import needs_extra
-from delegate.reports.explain.findings import share
+from delegate.reports.explaining.findings import share
 from delegate.text import counted, duration, printable
 
 

@@ -6,15 +6,15 @@ from contextlib import suppress
 import numpy as np
 
 from delegate import extensions
-from delegate.builder.fragment import Fragment
 from delegate.errors import DelegateError
-from delegate.ir.graph import Graph, Node
+from delegate.graph.fragment import Fragment
+from delegate.graph.graph import Graph, Node
+from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand
 from delegate.ops import OPS, Op
-from delegate.passes.shape_inference import ShapeInference
 from delegate.planner.linker import build
-from delegate.planner.lowerings.registry import RULES, Lowering, Sample
+from delegate.rules.lowerings.registry import RULES, Lowering, Sample
 from delegate.runtime import Program
 from delegate.testing.contract.suite import CheckResult
 

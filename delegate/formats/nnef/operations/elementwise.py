@@ -6,10 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.registry import OPERATIONS, operation
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir.tensors import format_shape
 from delegate.ops import activations, elementwise, logic, unary
 from delegate.ops.base import Op

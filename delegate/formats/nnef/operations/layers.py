@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.channels_first import convolve, convolve_transposed
 from delegate.formats.nnef.operations.elementwise import literal
 from delegate.formats.nnef.operations.registry import operation
 from delegate.formats.nnef.operations.windows import NnefWindow
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.ir.shape_env import need_rank

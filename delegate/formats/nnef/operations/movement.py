@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.registry import (
     need_axes,
@@ -14,6 +12,8 @@ from delegate.formats.nnef.operations.registry import (
     need_positive,
     operation,
 )
+from delegate.graph.builder import FAR, Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.ir.tensors import format_shape

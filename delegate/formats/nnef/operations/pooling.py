@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.formats.channels_first import convolve_transposed, pool
 from delegate.formats.nnef.operations.reduction import divided
 from delegate.formats.nnef.operations.registry import OPERATIONS, need_positive, operation
 from delegate.formats.nnef.operations.windows import NnefWindow, along
 from delegate.formats.slides import Slide, windows
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ops import logic, normalization, reduction, sorting, unary
 from delegate.ops.elementwise import Pow

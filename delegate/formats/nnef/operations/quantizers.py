@@ -1,10 +1,10 @@
 """Operations that round real values to a grid, and give real values."""
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.elementwise import aligned, clamp, log2, rounded
 from delegate.formats.nnef.operations.registry import operation
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ops import unary
 from delegate.ops.elementwise import Pow
 

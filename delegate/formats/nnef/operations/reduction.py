@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.formats.nnef.operations.registry import OPERATIONS, need_axes, operation
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ops import elementwise, normalization, reduction, sorting, unary
 from delegate.ops.base import Op

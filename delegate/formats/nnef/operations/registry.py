@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from delegate.builder.decomposition import Decompose
 from delegate.errors import OpError
+from delegate.graph.decomposition import Decompose
 from delegate.ir.tensors import format_shape
 
 OPERATIONS: dict[str, Decompose] = {}

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.movement import bordered, need_border
 from delegate.formats.nnef.operations.pooling import avg_pool
 from delegate.formats.nnef.operations.registry import need_positive, operation
 from delegate.formats.nnef.operations.windows import along
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ops.resize import Resize, ResizeBilinear, ResizeNearestNeighbor
 
 Ints = Sequence[int]

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.nnef.operations.movement import bordered, need_border
 from delegate.formats.nnef.operations.registry import need_length
 from delegate.formats.slides import Slide
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
 

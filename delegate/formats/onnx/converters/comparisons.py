@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.decomposition import Decompose
-from delegate.builder.value import Value
 from delegate.formats.onnx.registry import converts
+from delegate.graph.builder import Builder
+from delegate.graph.decomposition import Decompose
+from delegate.graph.value import Value
 from delegate.ir.dims import Dim, never_negative
 from delegate.ops import logic, unary
 

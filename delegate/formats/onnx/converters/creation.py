@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.onnx.registry import converts
 from delegate.formats.onnx.tensors import element_type
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.ir.shape_env import need_rank

@@ -6,12 +6,12 @@ from functools import reduce
 import ml_dtypes
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.decomposition import Decompose
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts, one_of
 from delegate.formats.onnx.tensors import element_type
+from delegate.graph.builder import Builder
+from delegate.graph.decomposition import Decompose
+from delegate.graph.value import Value
 from delegate.ir.tensors import DType
 from delegate.ops import Op, activations, elementwise, indexing, logic, unary
 from delegate.ops.indexing import Gather

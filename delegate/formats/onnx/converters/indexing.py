@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.converters.creation import positions
 from delegate.formats.onnx.registry import converts, one_of
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir.dims import Shape
 from delegate.ir.shape_env import need_rank, resolve_axis
 from delegate.ops import creation, elementwise, indexing, scattering

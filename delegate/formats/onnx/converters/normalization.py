@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts
 from delegate.formats.slides import Slide, windows
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.shape_env import resolve_axis
 from delegate.ops import elementwise, indexing, logic, normalization, reduction, sorting, unary

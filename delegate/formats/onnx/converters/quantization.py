@@ -13,14 +13,14 @@ from typing import Any, get_args
 import ml_dtypes
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.converters.elementwise import narrowed
 from delegate.formats.onnx.converters.products import mat_mul
 from delegate.formats.onnx.converters.sliding import conv
 from delegate.formats.onnx.registry import converts
 from delegate.formats.onnx.tensors import element_type
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.shape_env import resolve_axis
 from delegate.ir.tensors import SMALL_TYPES, DType, Quantization, TensorType, widened

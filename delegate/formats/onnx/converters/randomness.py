@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.formats.onnx.registry import converts
 from delegate.formats.onnx.tensors import element_type
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir.dims import Dim
 from delegate.ops.randomness import Random, RandomStandardNormal, RandomUniform
 

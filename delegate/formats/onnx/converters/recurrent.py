@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.kernels.recurrence import CellActivation
 from delegate.ops import lstm, recurrent
 from delegate.ops.rearranging import Reverse

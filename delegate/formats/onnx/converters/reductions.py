@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.decomposition import Decompose
-from delegate.builder.value import Value
 from delegate.formats.onnx.converters.elementwise import absolute, bitwise_not
 from delegate.formats.onnx.converters.shapes import length_of
 from delegate.formats.onnx.registry import converts
+from delegate.graph.builder import Builder
+from delegate.graph.decomposition import Decompose
+from delegate.graph.value import Value
 from delegate.ir.shape_env import resolve_axis
 from delegate.ir.tensors import TensorType
 from delegate.ops import logic, rearranging, reduction, shapes, sorting, unary

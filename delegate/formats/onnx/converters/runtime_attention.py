@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import UnsupportedError
 from delegate.formats.onnx.converters.products import mat_mul
 from delegate.formats.onnx.converters.runtime_layers import runtime_op, scaled_product
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.ops import indexing, logic

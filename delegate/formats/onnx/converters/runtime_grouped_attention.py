@@ -1,7 +1,5 @@
 """ONNX Runtime's GroupQueryAttention, with its cache of keys and values."""
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.onnx.converters.runtime_attention import (
     join_heads,
@@ -12,6 +10,8 @@ from delegate.formats.onnx.converters.runtime_attention import (
     split_heads,
 )
 from delegate.formats.onnx.converters.runtime_layers import runtime_op
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.ops import creation, elementwise, indexing, logic

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import UnsupportedError
 from delegate.formats.onnx.converters import elementwise as functions
 from delegate.formats.onnx.converters.indexing import gather
@@ -21,6 +19,8 @@ from delegate.formats.onnx.converters.quantization import (
 )
 from delegate.formats.onnx.converters.sliding import average_pool, conv, global_average_pool
 from delegate.formats.onnx.registry import converts, find_converter
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Shape
 from delegate.ir.shape_env import resolve_axis

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts, one_of
+from delegate.graph.builder import FAR, Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.shape_env import need_rank, resolve_axis
 from delegate.ir.tensors import MAX_RANK, check_shape

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats.onnx.registry import converts
 from delegate.formats.onnx.tensors import element_type
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ops import creation, indexing
 from delegate.ops.signal import Dft, MelWeights
 

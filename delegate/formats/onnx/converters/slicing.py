@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError
 from delegate.formats.onnx.converters.shapes import length_of
 from delegate.formats.onnx.registry import converts, one_of
+from delegate.graph.builder import FAR, Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.ir.shape_env import resolve_axis

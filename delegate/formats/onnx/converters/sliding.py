@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from delegate.builder.builder import FAR, Builder
-from delegate.builder.value import Value
 from delegate.errors import OpError, UnsupportedError
 from delegate.formats import channels_first
 from delegate.formats.onnx.registry import converts
 from delegate.formats.slides import Slide, pad, windows
+from delegate.graph.builder import FAR, Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
 from delegate.ops import elementwise, indexing, logic, reduction, shapes, unary

@@ -5,10 +5,10 @@ from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from delegate.builder.builder import Builder
-from delegate.builder.value import Value
 from delegate.errors import UnsupportedError
 from delegate.formats.onnx.registry import converts
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Dim
 from delegate.kernels.resample import Stretch

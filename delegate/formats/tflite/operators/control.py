@@ -11,11 +11,11 @@ from delegate.errors import ModelError
 from delegate.formats.tflite.registry import converts
 from delegate.formats.tflite.source import Source
 from delegate.formats.tflite.tensors import text
-from delegate.host import control_flow, resources
-from delegate.host.control_flow import Body
+from delegate.graph.composites import DefinedComposite, is_plain
+from delegate.graph.host import control_flow, resources
+from delegate.graph.host.control_flow import Body
 from delegate.ir.tensors import Array, DType
 from delegate.ops import Op, shapes
-from delegate.passes.composites import DefinedComposite, is_plain
 
 _MOST_ATTRIBUTE_BYTES = 4096
 

@@ -1,1 +1,0 @@
-"""The one way to make operations, which records the source nodes that they came from."""

@@ -1,1 +1,0 @@
-"""Turns any model into a standard TFLite file."""

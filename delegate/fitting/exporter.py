@@ -1,0 +1,133 @@
+"""`export`: a model, or one partition of it, as a TFLite file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from delegate.errors import ConfigError
+from delegate.files import TFLITE, PathName
+from delegate.formats import ModelSource, load_model
+from delegate.formats.pytorch import as_file
+from delegate.formats.tflite.writer import EntryPoint
+from delegate.graph.network import Network
+from delegate.graph.value import Value
+from delegate.planner.interface import ShapesByName, unique_names
+from delegate.planner.placement import Schedule
+from delegate.planner.planning import Planning
+from delegate.planner.writing.conversion import ModelConversion
+from delegate.planner.writing.legalize import Legalizer
+from delegate.session.delegate import Delegate
+from delegate.text import counted, listed, printable, quoted
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What was written. `str()` of it is a line or two for people."""
+
+    path: Path
+    size: int
+    operators: int
+    channels_last: tuple[str, ...]
+    """The inputs and outputs whose channels have moved from the second axis to the last."""
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, **vars(self), "path": str(self.path)}
+
+    def __str__(self) -> str:
+        contents = f"{counted(self.operators, 'operator')}, {self.size:,} bytes"
+        lines = [f"Wrote {printable(str(self.path))}: {contents}."]
+        if self.channels_last:
+            lines.append(
+                f"The channels are now last in {listed(map(quoted, self.channels_last), 'and')}."
+            )
+        return "\n".join([*lines, *self.notes])
+
+
+def export(
+    model: ModelSource,
+    output: PathName,
+    device: Delegate | None = None,
+    *,
+    partition: int | None = None,
+    input_shapes: ShapesByName | None = None,
+    channels_last: bool = False,
+    example_inputs: Any = None,
+) -> Exported:
+    """Writes a TFLite, ONNX or NNEF model as a standard TFLite file, whole or not at all.
+
+    Args:
+        model: Its path, or the bytes of its file.
+        output: The path to write.
+        device: Applies the lowerings that this device needs.
+        partition: Writes only this partition of the device's plan, counted from 0.
+        input_shapes: Fixes these inputs' shapes.
+        channels_last: Moves the channels of inputs and outputs to the last axis, where the graph
+            has them there, and so saves the transposes at its edges.
+        example_inputs: For a `torch.nn.Module`, which is exported on them.
+    """
+    if not isinstance(device, Delegate | None):
+        raise ConfigError(f"device must be a Delegate, such as Delegate({device!r}), or None")
+    if partition is not None and device is None:
+        raise ConfigError("a partition needs a device")
+    TFLITE.check(output, [model])
+    target = device._link.target if device else None
+    planning = Planning(load_model(as_file(model, example_inputs)), target, None, input_shapes)
+    schedules = planning.schedules() if device else {}
+    conversion = ModelConversion(planning, schedules, channels_last=channels_last)
+    if partition is None:
+        main, signatures = conversion.whole()
+    else:
+        main, signatures = _partition(conversion, schedules, partition, planning)
+    with TFLITE.replacing(output, [model]) as draft, draft.open("w+b") as file:
+        file.writelines(conversion.pieces(main, signatures, metadata=partition is None))
+        if partition is None:
+            conversion.attach(file)
+    notes = []
+    if channels_last and not conversion.moved:
+        notes.append("No input or output has changed its layout.")
+    if conversion.left_whole:
+        count = counted(len(set(conversion.left_whole)), "node")
+        notes.append(f"TFLite cannot express the lowerings of {count}, which are written whole.")
+    if any(
+        a is not b.inference
+        for a, b in zip(planning.inferences.values(), schedules.values(), strict=False)
+    ):
+        notes.append("The device takes static shapes only, so the inputs' shapes are fixed.")
+    path = Path(output)
+    return Exported(
+        path, path.stat().st_size, len(list(main)), tuple(conversion.moved), tuple(notes)
+    )
+
+
+def _partition(
+    conversion: ModelConversion, schedules: Mapping[int, Schedule], number: int, planning: Planning
+) -> tuple[Network, dict[str, EntryPoint]]:
+    found = [
+        (s, segment) for s in schedules.values() for segment in s.segments if segment.on_device
+    ]
+    if not 0 <= number < len(found):
+        raise ConfigError(f"there is no partition {number}: the plan has {len(found)}, from 0")
+    schedule, segment = found[number]
+    assembler, lowered = schedule.assembler, conversion.lowerings(schedule)
+    nodes = (*assembler.deferred, *segment.nodes)
+    fragments = {
+        n.id: lowered.get(n.id) or assembler.native(n) for n in nodes if n.id in schedule.fragments
+    }
+    assert planning.target
+    linked = assembler.for_device(segment.nodes, fragments, planning.target.signedness)
+    conversion.left_whole = [i for i in conversion.left_whole if i in fragments]
+    network = Network.of(linked.model, ((o.nodes, o.inserted) for o in linked.op_map))
+    (network,) = conversion.legalized([network], Legalizer())
+    return network, {"serving_default": named_edges(network)}
+
+
+def named_edges(network: Network) -> EntryPoint:
+    """A signature under the tensors' own names."""
+
+    def names(values: Sequence[Value], kind: str) -> dict[str, int]:
+        unique = unique_names([x.operand.name for x in values], kind)
+        return {name: position for position, name in enumerate(unique)}
+
+    return EntryPoint(network, names(network.inputs, "input"), names(network.outputs, "output"))

@@ -1,1 +1,0 @@
-"""Shape inference, constant folding, fusion and layout propagation."""

@@ -1,0 +1,1 @@
+"""Plans a graph for a file: what `export`, `fit` and `shrink` share."""

@@ -1,0 +1,140 @@
+"""Links a whole graph into one network, with the layouts at its edges that its caller expects."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from delegate.graph.builder import Builder
+from delegate.graph.fragment import Fragment
+from delegate.graph.network import Network
+from delegate.graph.rewriting import compose
+from delegate.graph.value import Value, reshape_target
+from delegate.ir.layout import NEW, Layout, arranged, data_order, inverse, own_order
+from delegate.ir.tensors import Operand, TensorType, widened
+from delegate.ops.quantization import Bitcast
+from delegate.ops.rearranging import Transpose
+from delegate.ops.shapes import ExpandDims, Squeeze
+from delegate.ops.unary import Cast
+from delegate.planner.assembly import Assembler
+from delegate.planner.linker import RELABEL, RETYPE, build
+from delegate.rules.layout.propagation import Layouts
+
+EDGE = "the layout of an input or output"
+_NOTHING = Operand(TensorType(np.dtype(bool), ()))
+
+
+@dataclass(frozen=True)
+class Flattened:
+    network: Network
+    channels_last: frozenset[int]
+    """The graph's inputs and outputs whose channels have moved to the end."""
+
+
+def flatten(
+    assembler: Assembler, lowered: Mapping[int, Fragment], *, channels_last: bool = False
+) -> Flattened:
+    """`lowered` has fragments to use in place of some nodes' own. Host ops stay as they are."""
+    inference, graph = assembler.inference, assembler.inference.graph
+    fragments = [
+        _with_an_output(lowered.get(node.id) or assembler.native(node))
+        for node in (*assembler.deferred, *assembler.nodes)
+    ]
+    layouts = Layouts(fragments, lazily=True) if inference.decomposed else None
+    linked = build(
+        layouts.fragments if layouts else fragments,
+        inference,
+        set(graph.outputs).__contains__,
+        layouts.homes if layouts else {},
+    )
+    inner = Network.of(linked.model, ((origin.nodes, origin.inserted) for origin in linked.op_map))
+    owners: dict[Hashable, frozenset[int]] = {}
+    for nodes, step in inner:
+        for x in (*step.outputs, *step.reads):
+            owners.setdefault(x.key, nodes)
+    moved: set[int] = set()
+
+    def edge(index: int, held: list[Layout], like: Value | None) -> tuple[Operand, Layout]:
+        """The tensor as the file has it."""
+        tensor = inference.tensors[index]
+        last = (0, *range(2, tensor.rank), 1)
+        is_moved = channels_last and tensor.rank > 2 and last in held
+        moved.update([index] if is_moved else [])
+        layout = last if is_moved else own_order(tensor.rank)
+        if like and not tensor.type.quantization:
+            tensor = replace(tensor, type=replace(tensor.type, quantization=like.type.quantization))
+        return arranged(replace(tensor, data=None), layout), layout
+
+    before, after, same = list[Fragment](), list[Fragment](), dict[Hashable, Value]()
+    inputs: dict[int, Value] = {}
+    for index in graph.inputs:
+        uses = zip(linked.inputs, inner.inputs, linked.layouts, strict=True)
+        forms = [(x, layout) for tensor, x, layout in uses if tensor == index]
+        is_output = index in graph.outputs
+        held = [] if is_output else [layout for _, layout in forms]
+        operand, layout = edge(index, held, forms[0][0] if forms else None)
+        inputs[index] = given = Value(("input", index), operand)
+        for x, wanted in forms:
+            fragment, same[x.key] = _converted(owners[x.key], given, layout, wanted, x.type)
+            before += [fragment] if fragment else []
+    outputs = dict(inputs)
+    for index in dict.fromkeys(graph.outputs):
+        if index in linked.outputs:
+            x, held_as = inner.outputs[linked.outputs.index(index)], linked.forms[index].layout
+            operand, layout = edge(index, [held_as], x)
+            fragment, y = _converted(owners[x.key], x, held_as, layout, operand.type)
+            outputs[index] = same[y.key] = Value(y.key, operand)
+            if fragment:
+                after.append(fragment)
+                same[x.key] = Value(x.key, replace(x.operand, name=""))
+        elif index not in inputs:
+            outputs[index] = Value(("output", index), inference.constant(index))
+    network = Network(
+        tuple(inputs.values()),
+        tuple(outputs[index] for index in graph.outputs),
+        (*before, *inner.fragments, *after),
+        graph.variables,
+    )
+    return Flattened(network.substituted(same), frozenset(moved))
+
+
+def _with_an_output(fragment: Fragment) -> Fragment:
+    """The linker knows an operation by its first output, which an assignment lacks."""
+    if len(fragment.steps) != 1 or fragment.steps[0].outputs:
+        return fragment
+    effect = Value(("effect", fragment.nodes), _NOTHING)
+    return replace(fragment, steps=(replace(fragment.steps[0], outputs=(effect,)),))
+
+
+def _converted(
+    nodes: frozenset[int], x: Value, have: Layout, want: Layout, kind: TensorType
+) -> tuple[Fragment | None, Value]:
+    """`x` in another layout, and with the type and quantization of `kind`."""
+    if have == want and (x.dtype, x.type.quantization) == (kind.dtype, kind.quantization):
+        return None, x
+
+    def rule(emit: Builder, y: Value) -> list[Value]:
+        if (wide := widened(y.dtype)) != y.dtype:  # only a CAST takes a small type
+            (y,) = emit.insert(RETYPE, Cast(), y, like=TensorType(wide, y.shape))
+        old, new = ([axis for axis in layout if axis != NEW] for layout in (have, want))
+        source = [y.shape[have.index(axis)] for axis in range(len(old))]
+        if data_order(tuple(source), have) == data_order(tuple(source), want) and reshape_target(
+            kind.shape
+        ):
+            y = emit.inserted_reshape(EDGE, y, kind.shape)
+        else:
+            if added := tuple(i for i, axis in enumerate(have) if axis == NEW):
+                (y,) = emit.insert(EDGE, Squeeze(axes=added), y)
+            if old != new:
+                order = [inverse(old)[axis] for axis in new]
+                (y,) = emit.insert(EDGE, Transpose(), y, emit.ints(order))
+            for axis in (i for i, axis in enumerate(want) if axis == NEW):
+                (y,) = emit.insert(EDGE, ExpandDims(), y, emit.ints(axis))
+        if y.dtype != kind.dtype:
+            (y,) = emit.insert(RETYPE, Cast(), y, like=kind)
+        elif y.type.quantization != kind.quantization:
+            (y,) = emit.insert(RELABEL, Bitcast(width=y.dtype.itemsize), y, like=kind)
+        return [y]
+
+    fragment, (result,) = compose(nodes, [x], rule)
+    return fragment, result

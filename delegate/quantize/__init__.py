@@ -1,1 +1,0 @@
-"""Quantizes a float network: calibration, the choice of ranges and types, and mixed precision."""

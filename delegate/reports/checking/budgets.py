@@ -1,0 +1,81 @@
+"""Holds a plan to budgets of cycles and memory. A budget fails if its figure has a hole."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from delegate.errors import ConfigError
+from delegate.ir import dims
+from delegate.planner.plan import Plan
+from delegate.planner.planning import Planning
+from delegate.planner.workload import OFF_DEVICE
+from delegate.reports.estimating.estimation import some_nodes
+from delegate.reports.estimating.figures import Estimate
+from delegate.text import counted, quoted
+
+
+@dataclass(frozen=True)
+class Budgets:
+    code: str
+    is_met: bool
+    message: str
+
+
+def memory_budget(planning: Planning, plan: Plan, most: int) -> Budgets:
+    if not plan.partitions:
+        raise ConfigError("the memory budget cannot be checked: no node runs on a device")
+    needs = [partition.working_bytes for partition in plan.partitions]
+    peak = max(needs)
+    found = f"partition {needs.index(peak)} needs {counted(peak, 'byte')} of working memory"
+    has_batch = any(isinstance(d, str) for n in plan.nodes for s in n.output_shapes for d in s)
+    notes = ["the model has dynamic dims, and larger inputs need more"] * has_batch
+    return _judged("max_memory", found, peak, most, list(_open_shapes(planning, plan)), notes)
+
+
+def cycle_budget(
+    planning: Planning, plan: Plan, cost: Estimate, most: int, accepted: Collection[int]
+) -> Budgets:
+    """`accepted` has the nodes that a plan file already shows off the device."""
+    if (cycles := cost.total_cycles) is None:
+        raise ConfigError(f"the cycle budget cannot be checked: {cost.summary()}")
+    holes = [
+        f"{plan.nodes[loop.node].title()} is a loop of unknown length, whose body is counted once"
+        for loop in cost.loops
+        if loop.trips is None
+    ]
+    holes += _open_shapes(planning, plan)
+    uncounted = (plan.nodes[i] for i in cost.uncounted_nodes if i not in accepted)
+    on_cpu = [node for node in uncounted if node.placement in OFF_DEVICE]
+    if on_cpu and not cost.host:
+        holes.insert(0, f"the CPU's time is not known, and it runs {some_nodes(on_cpu)}")
+    unknown = [node for node in on_cpu if node.placement == "unsupported"]
+    if unknown and cost.host:
+        holes.insert(0, f"there is no kernel, and so no time, for {some_nodes(unknown)}")
+    found = f"a run takes an estimated {counted(cycles, 'cycle')}"
+    found += f", {cost.host_cycles:,} of them on the host" if cost.host_cycles else ""
+    return _judged("max_cycles", found, cycles, most, holes, cost.notes)
+
+
+def _judged(
+    code: str, found: str, figure: int, most: int, holes: list[str], notes: Collection[str]
+) -> Budgets:
+    if figure <= most and holes:
+        problem = f"the budget of {most:,} cannot be vouched for: {'; '.join(holes)}"
+        return Budgets(code, False, f"{problem}. Apart from that, {found}")
+    side = "within" if figure <= most else "above"
+    return Budgets(
+        code, figure <= most, "; ".join([f"{found}, {side} the budget of {most:,}", *notes])
+    )
+
+
+def _open_shapes(planning: Planning, plan: Plan) -> Iterator[str]:
+    """A figure is for one sample, so an open batch axis is no hole. Any other open axis is."""
+    entry = planning.inferences[planning.signature.graph]
+    for tensor in (entry.tensors[index] for index in entry.graph.arguments):
+        if not dims.is_static(tensor.shape[1:] or tensor.shape):
+            yield f"the input {quoted(tensor.name)} is {tensor.type}; give its size with --shape"
+    for inference in planning.inferences.values():
+        delegated = (n for n in inference.graph.nodes if plan.nodes[n.id].placement == "device")
+        operands = (i for n in delegated for i in (*n.operation.reads, *n.operation.outputs))
+        origins = (inference.origin(inference.tensors[index].shape) for index in operands)
+        if origin := next(filter(None, origins), None):
+            yield f"the shapes after {origin} depend on data"

@@ -1,0 +1,289 @@
+"""Runs a model on a device and on a reference, and finds the first node whose numbers change.
+
+A sweep keeps the device's plan, and computes its partitions in this process under `reference`,
+`single` and `double` rounding, and in float16. Each row has how many nodes change, the first of
+them, the first divergence, the outputs' errors and top-1 agreement. The rows do not affect the exit
+status.
+
+Its limits:
+
+- LiteRT and ONNX Runtime show only the graph that a run enters. Nodes in subgraphs are held to the
+  CPU path, and their caller's outputs to the runtime if the plan is exact. The CPU path also gives
+  LiteRT the values of variable tensors, and stands in for custom ops other than detection
+  post-processing.
+- LiteRT gives the largest float where an op's result is infinite. That counts as infinity.
+- `error` and `own_error` cover a subgraph's first 100 calls in each run, and `own_error_in_run`
+  all.
+- Memory holds a few copies of every tensor of one run, however many inputs there are.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from delegate.data.fidelity import ReferenceModel
+from delegate.errors import ConfigError, InputError
+from delegate.formats import ModelSource, load_model
+from delegate.graph.graph import Graph
+from delegate.graph.host.base import callees_of
+from delegate.graph.host.custom import CustomOps
+from delegate.ir.numerics import REFERENCE, Numerics
+from delegate.planner.interface import ShapesByName, arrays_by_tensor, describe_tensors
+from delegate.planner.planning import Planning
+from delegate.reports.comparing.differences import (
+    REFERENCES,
+    Against,
+    ComparedNode,
+    ComparedOutput,
+    Comparison,
+    SweptArithmetic,
+    Tolerance,
+)
+from delegate.reports.comparing.reference import CALLS_KEPT, Reference
+from delegate.reports.comparing.subject import Subject
+from delegate.reports.comparing.tolerances import exceeds, tolerance
+from delegate.reports.comparing.tracing import Launch, in_process, on_device
+from delegate.reports.wiring import wiring
+from delegate.session.delegate import Delegate
+from delegate.session.samples import random_inputs
+from delegate.text import quoted
+
+_SWEPT = {
+    "reference": REFERENCE,
+    "single": Numerics("single"),
+    "double": Numerics("double"),
+    "float16": Numerics(half=True),
+}
+
+
+def compare(
+    model: ModelSource,
+    delegate: Delegate | None,
+    inputs: Iterable[Any] | None = None,
+    *,
+    against: Against = "cpu",
+    tolerance: float | None = None,
+    sweep: bool = False,
+    signature: str | None = None,
+    input_shapes: ShapesByName | None = None,
+    custom_ops: CustomOps | None = None,
+) -> Comparison:
+    """Each node's error on the delegate's device. A device failure is raised: nothing falls back.
+
+    Args:
+        delegate: None compares the CPU path itself.
+        inputs: A mapping or an array for one run, or else an iterable with what `Session.run`
+            takes for each run. State is kept between them. By default, one seeded random input.
+        against: "cpu", "litert" or "onnxruntime".
+        tolerance: The own error allowed to every node, as a share of the reference's peak. For
+            integers, 1 or more counts steps. By default it follows from each node's plan.
+        sweep: Also computes the plan here, under each rounding rule and in float16.
+    """
+    comparer = Comparer(
+        model, delegate, against, tolerance, sweep, signature, input_shapes, custom_ops
+    )
+    if inputs is None:
+        inputs = random_inputs(comparer.planning, 0)
+    is_one = isinstance(inputs, Mapping | np.ndarray) or not isinstance(inputs, Iterable)
+    with closing(comparer):
+        for each in [inputs] if is_one else inputs:
+            comparer.run(each)
+        return comparer.result()
+
+
+class Comparer:
+    """Takes inputs one at a time, so that memory does not grow with their number."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        delegate: Delegate | None,
+        against: Against,
+        allowed: float | None,
+        sweep: bool,
+        signature: str | None,
+        input_shapes: ShapesByName | None,
+        custom_ops: CustomOps | None = None,
+    ) -> None:
+        _check(delegate, against, allowed, sweep)
+        self._against, self._allowed, self._runs = against, allowed, 0
+        target = delegate._link.target if delegate else None
+        self.planning = planning = Planning(
+            load_model(model, custom_ops), target, signature, input_shapes
+        )
+        planning.check_runnable()
+        self._tensors = planning.inferences[planning.signature.graph].tensors
+        self.inputs = describe_tensors(planning.signature.inputs, self._tensors)
+        self._reference = Reference(planning, against, model)
+        facts = ReferenceModel(planning, None)
+        subject = partial(Subject, planning, target, planning.schedules(), self._reference, facts)
+        if delegate and target:
+            numerics = Numerics(target.info.rounding, target.float_precision == "float16")
+            self._main = subject(partial(on_device, delegate._link), numerics, feeds=True)
+        else:
+            self._main = subject(partial(_here, REFERENCE), REFERENCE, feeds=True)
+        self._swept = {
+            name: subject(partial(_here, numerics), numerics, feeds=False)
+            for name, numerics in _SWEPT.items()
+            if sweep
+        }
+        self._depths: dict[int, int] = {}
+        """By node id, in the order that nodes finish."""
+        self._walk(planning.model.graphs[planning.signature.graph], 0)
+
+    def run(self, inputs: Any, name: str | None = None) -> None:
+        arrays = arrays_by_tensor(inputs, self.planning.signature, self._tensors)
+        arrays = {index: array.copy() for index, array in arrays.items()}  # state may keep them
+        wanted = self._reference.run(arrays)
+        for subject in (self._main, *self._swept.values()):
+            subject.run(name or f"input {self._runs}", arrays, wanted)
+        self._runs += 1
+
+    def result(self) -> Comparison:
+        if not self._runs:
+            raise InputError("there are no inputs to compare on")
+        main, plan = self._main, self.planning.report(self._main.schedules)
+        verdicts, fused = self._verdicts(main), dict(_fused(main))
+        nodes = []
+        for node in plan.nodes:
+            record = main.records.get(node.id)
+            allowed, diverges = verdicts.get(node.id, (None, False))
+            compared = ComparedNode(
+                id=node.id,
+                subgraph=node.subgraph,
+                op=node.op,
+                name=node.name,
+                originals=node.originals,
+                module=node.module,
+                source=node.source,
+                placement=node.placement,
+                depth=self._depths.get(node.id, 0),
+                error=record.so_far.difference() if record else None,
+                own_error=record.fed.difference() if record else None,
+                own_error_in_run=record.in_run.difference() if record else None,
+                tolerance=allowed,
+                diverges=diverges,
+                inexact=bool(record and record.is_inexact),
+                fused_into=fused.get(node.id),
+            )
+            nodes.append(compared)
+        return Comparison(
+            device=plan.device,
+            against=self._against,
+            inputs=self._runs,
+            first_divergence=_first(verdicts),
+            top1_agreement=_agreement(main),
+            outputs=_outputs(main),
+            worst_samples=main.meter.result().worst_samples if self._runs > 1 else None,
+            nodes=tuple(nodes),
+            sweep=tuple(self._swept_row(*named) for named in self._swept.items()),
+            notes=tuple(self._notes(has_partitions=bool(plan.partitions), nodes=nodes)),
+            plan=plan,
+            _wiring=wiring(self.planning),
+        )
+
+    def close(self) -> None:
+        self._main.close()
+
+    def _walk(self, graph: Graph, base: int) -> int:
+        """Gives the depth after the graph. One that is called twice counts where it is first."""
+        reached: dict[int, int] = {}
+        for node in graph.nodes:
+            if node.id in self._depths:
+                break
+            depth = max((reached.get(i, base) for i in node.operation.reads), default=base)
+            depth = max([depth, *(self._walk(callee, depth) for callee in callees_of(node))])
+            self._depths[node.id] = depth
+            reached.update(dict.fromkeys(node.operation.outputs, depth + 1))
+        return max(reached.values(), default=base)
+
+    def _verdicts(self, subject: Subject) -> dict[int, tuple[Tolerance, bool]]:
+        """For each node that is judged, in the order of execution."""
+        verdicts = {}
+        for node_id in self._depths:
+            if (record := subject.records.get(node_id)) and record.in_run.count:
+                allowed = tolerance(record.in_run, record.planned, self._allowed, record.case)
+                verdicts[node_id] = (
+                    allowed,
+                    exceeds(record.in_run, allowed) or exceeds(record.fed, allowed),
+                )
+        return verdicts
+
+    def _swept_row(self, name: str, subject: Subject) -> SweptArithmetic:
+        verdicts = self._verdicts(subject)
+        errors = {node_id: subject.records[node_id].in_run.difference() for node_id in verdicts}
+        changed = [node_id for node_id, error in errors.items() if error and not error.is_zero]
+        return SweptArithmetic(
+            arithmetic=name,
+            changed_nodes=len(changed),
+            first_change=next(iter(changed), None),
+            first_divergence=_first(verdicts),
+            outputs=_outputs(subject),
+            top1_agreement=_agreement(subject),
+        )
+
+    def _notes(self, *, has_partitions: bool, nodes: Iterable[ComparedNode]) -> Iterator[str]:
+        if not has_partitions and self._against == "cpu":
+            yield "no node runs on a device, so the CPU path is compared with itself"
+        if runtime := self._reference.runtime:
+            title, entry = REFERENCES[self._against], self.planning.signature.graph
+            if any(node.tolerance and node.subgraph != entry for node in nodes):
+                yield f"{title} does not show subgraphs, so their nodes are held to the CPU path"
+            for op in sorted(runtime.lacked):
+                yield f"{title} lacks {quoted(op)}, so the CPU path stands in for it"
+        if self._main.has_unpaired_calls:
+            yield (
+                f"a subgraph's calls past the first {CALLS_KEPT} of a run, and those that the"
+                " reference did not make, count only towards own_error_in_run"
+            )
+        if self._main.unfed:
+            yield f"some nodes could not be fed the reference's inputs: {self._main.unfed}"
+
+
+def _check(delegate: object, against: object, allowed: object, sweep: bool) -> None:
+    if not isinstance(delegate, Delegate | None):
+        raise ConfigError(f"compare needs a Delegate or None, not a {type(delegate).__name__}")
+    if against not in list(REFERENCES):
+        raise ConfigError(f"against must be one of {', '.join(REFERENCES)}, not {quoted(against)}")
+    if allowed is not None and not (isinstance(allowed, int | float) and 0 <= allowed < math.inf):
+        raise ConfigError(f"tolerance must be a finite number of 0 or more, not {allowed!r}")
+    if sweep and delegate is None:
+        raise ConfigError("a sweep changes the arithmetic of a device's partitions, and needs one")
+
+
+def _here(numerics: Numerics, stack: ExitStack) -> Launch:
+    return in_process(numerics)
+
+
+def _first(verdicts: Mapping[int, tuple[Tolerance, bool]]) -> int | None:
+    return next((node_id for node_id, (_, diverges) in verdicts.items() if diverges), None)
+
+
+def _fused(subject: Subject) -> Iterator[tuple[int, int]]:
+    for schedule in subject.schedules.values():
+        for node_id, group in reversed(schedule.assembler.groups.items()):
+            members = schedule.assembler.native(group.node).nodes
+            yield from ((member, node_id) for member in members if member != node_id)
+
+
+def _outputs(subject: Subject) -> tuple[ComparedOutput, ...]:
+    outputs = []
+    noises = subject.meter.result().outputs
+    for (name, tally), noise in zip(subject.outputs.items(), noises, strict=True):
+        if (error := tally.difference()) is None:
+            continue
+        if noise.worst.is_whole or error.sqnr_db is None:
+            outputs.append(ComparedOutput(name=name, error=error))
+        else:
+            error = replace(error, sqnr_db=noise.sqnr)
+            outputs.append(ComparedOutput(name=name, error=error, worst_part=noise.worst.name))
+    return tuple(outputs)
+
+
+def _agreement(subject: Subject) -> float | None:
+    return subject.meter.result().agreement

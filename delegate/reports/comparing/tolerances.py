@@ -1,0 +1,98 @@
+"""How much error of its own a node may have, by the numerics contract and by the plan.
+
+Each node's `tolerance` has its `steps`, `relative` and `reason`. A NaN, an infinity or a shape that
+differs from the reference's always diverges.
+
+- An exact node may be off by 2e-4 of the peak in floats, and not at all in integers.
+- One that is computed in float16 gets 1e-2 of the peak, and in 8 or 16 bits at least 1 step.
+- A fused ONNX group gets 1 step. So does a node from floats to 8 or 16 bits, against another
+  runtime.
+- A lowering that the plan marks inexact, or a device that declares other rounding, gets 1 step if
+  it costs any.
+- A hybrid gets what it costs, up to 0.1 of the peak, on top of those.
+
+In the tensors that an output is put together from, each part is held to the same share of its own
+size, so that a detector's boxes do not hide an error in its scores.
+
+*What it costs* is measured: the emitted operations are computed in this process, by the declared
+rounding and on the same inputs. So a hybrid node that is 1% from the CPU's by design is still
+blamed for 3%. A node whose lowering changes its results is marked `inexact`, and the summary names
+the worst even when all are within tolerance. `--tolerance 0` finds the first node that differs at
+all.
+"""
+
+from dataclasses import dataclass
+
+from delegate.ir.numerics import Numerics
+from delegate.reports.comparing.differences import Tolerance
+from delegate.reports.comparing.tally import Tally
+
+FLOAT32 = 2e-4
+FLOAT16 = 1e-2
+MOST_HYBRID = 0.1
+"""Shares of the reference's peak."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Circumstances:
+    """What can make a sound node differ from the reference."""
+
+    numerics: Numerics
+    """The arithmetic that runs it."""
+    note: str | None
+    """How its lowering is inexact, if it is."""
+    is_hybrid: bool
+    """Whether it has a float input and quantized weights, which leaves its arithmetic open."""
+    is_fused: bool
+    reads_floats: bool
+    has_float16: bool
+    """Whether the model itself gives it a float16 operand."""
+    is_outside: bool
+    """Whether the reference is another runtime."""
+
+    @property
+    def planned(self) -> str | None:
+        """Why the plan foresees a difference whose size only running it can tell."""
+        if self.note or self.numerics.rounding == "reference":
+            return self.note
+        return f"the device uses {self.numerics.rounding} rounding"
+
+
+def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstances) -> Tolerance:
+    """`planned` is the error of the node's emitted operations, computed here as planned."""
+    reasons = []
+    if given is not None:
+        steps, relative = int(given if given >= 1 else given * own.peak_steps), given
+        reasons.append("as given")
+    else:
+        steps, relative = 0, FLOAT32
+        has_floats = case.reads_floats or own.float_relative is not None
+        if case.has_float16 or (case.numerics.half and has_floats):
+            steps, relative = max(int(FLOAT16 * own.peak_steps), bool(own.narrow)), FLOAT16
+            reasons.append("it computes in float16")
+        elif own.narrow and case.is_fused:
+            steps = 1
+            reasons.append("a fused operation rounds once")
+        elif own.narrow and case.reads_floats and case.is_outside:
+            steps = 1
+            reasons.append("a tie may round the other way")
+        if case.planned and (planned.steps or planned.float_relative):
+            # However much a rewrite costs, that earns it no more than another rounding would.
+            steps = max(steps, min(planned.steps or 0, 1))
+            if case.is_hybrid:
+                relative += min(planned.float_error, MOST_HYBRID)
+            reasons.append(case.planned)
+    plain = "integer arithmetic is exact" if own.float_relative is None else "float32 rounding"
+    return Tolerance(
+        steps=None if own.steps is None else int(steps),
+        relative=None if own.float_relative is None else relative,
+        reason="; ".join(reasons) or plain,
+    )
+
+
+def exceeds(own: Tally, allowed: Tolerance) -> bool:
+    return (
+        bool(own.nans or own.infinities or not own.same_shape)
+        or (own.steps or 0) > (allowed.steps or 0)
+        or own.float_error > (allowed.relative or 0)
+    )

@@ -1,0 +1,79 @@
+"""Plans a model, and works out why nodes are off the device and what to fix first."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from delegate.device.protocol import Reason
+from delegate.formats import ModelSource
+from delegate.formats.pytorch import as_file
+from delegate.graph.host.custom import CustomOps
+from delegate.planner import workload
+from delegate.planner.interface import ShapesByName
+from delegate.planner.planning import Planning
+from delegate.reports.explaining.blockers import rank
+from delegate.reports.explaining.causes import Cause, cause_of, real_reasons
+from delegate.reports.explaining.findings import Explanation, ReasonGroup
+from delegate.reports.explaining.forecast import forecast
+from delegate.reports.source import load_uncompiled, target_of
+from delegate.reports.wiring import wiring
+from delegate.session.delegate import Delegate
+
+
+def explain(
+    model: ModelSource,
+    delegate: Delegate | None,
+    *,
+    signature: str | None = None,
+    input_shapes: ShapesByName | None = None,
+    custom_ops: CustomOps | None = None,
+    example_inputs: Any = None,
+) -> Explanation:
+    """Where each node would run and why. Nothing is prepared or run. None stands for the CPU."""
+    target = target_of(delegate)
+    planning = Planning(
+        load_uncompiled(as_file(model, example_inputs), custom_ops), target, signature, input_shapes
+    )
+    schedules = planning.schedules()
+    plan = planning.report(schedules)
+    work = workload.work_in_a_run(schedules, planning.signature.graph)
+    reasons = {
+        n.id: [r for r in n.reasons if r.code != "edge"]
+        for n in plan.nodes
+        if n.placement != "folded"
+    }
+    if later := forecast(planning, plan, work):
+        blockers = later.blockers
+    else:
+        blockers = (
+            rank(schedules.values(), planning.signature.graph, target, work) if target else ()
+        )
+    return Explanation(
+        plan=plan,
+        node_work=tuple(work.get(node.id, 0) for node in plan.nodes),
+        crossing_bytes=workload.crossing_bytes(schedules.values()),
+        reason_groups=_grouped(later.reasons if later else reasons, work),
+        blockers=blockers,
+        quantizing=later.quantizing if later else None,
+        _wiring=wiring(planning, model),
+    )
+
+
+def _grouped(
+    reasons: Mapping[int, Sequence[Reason]], work: Mapping[int, int]
+) -> tuple[ReasonGroup, ...]:
+    """What stands against a node's later lowerings is left to its trail."""
+    messages: dict[Cause, dict[int, str]] = {}
+    for node_id, own in reasons.items():
+        for reason in real_reasons(own):
+            messages.setdefault(cause_of(reason), {}).setdefault(node_id, reason.message)
+    groups = (
+        ReasonGroup(
+            code=code,
+            message=next(iter(by_node.values())),
+            varies=len(set(by_node.values())) > 1,
+            nodes=tuple(by_node),
+            work=workload.total(work, by_node),
+        )
+        for (code, _), by_node in messages.items()
+    )
+    return tuple(sorted(groups, key=lambda group: (-group.work, -len(group.nodes))))

@@ -1,0 +1,165 @@
+"""`shrink`: from a model that fails on a device to the smallest one that fails alike."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from delegate.errors import ConfigError, DeviceError, InputError, ModelError, NoReproducerError
+from delegate.formats import ModelSource, load_model
+from delegate.graph.network import Control
+from delegate.ir.tensors import Array
+from delegate.planner.interface import ShapesByName, arrays_by_tensor
+from delegate.planner.planning import Planning
+from delegate.planner.writing.conversion import ModelConversion
+from delegate.planner.writing.legalize import Legalizer
+from delegate.reports.shrinking.case import Case
+from delegate.reports.shrinking.failures import WRONG, Failure, Judge
+from delegate.reports.shrinking.reproducer import Reproducer
+from delegate.reports.shrinking.scrubbing import scrubbed
+from delegate.reports.shrinking.search import fewest_steps, smallest_shapes
+from delegate.session.delegate import Delegate
+from delegate.session.link import DeviceSpec
+from delegate.session.samples import random_array, random_inputs
+from delegate.session.session import Session
+
+_SEEDS = 6
+_KEPT_OPTIONS = ("device_name", "hybrid", "allow_fp16", "preference")
+"""Those that change what the device is given."""
+
+
+def shrink(
+    model: ModelSource,
+    device: Delegate | None,
+    inputs: Any = None,
+    *,
+    keep_values: bool = False,
+    signature: str | None = None,
+    input_shapes: ShapesByName | None = None,
+) -> Reproducer:
+    """The fewest nodes and smallest shapes on which the device gives a wrong value, an error or
+    dies.
+
+    Raises NoReproducerError if the model does not fail, or fails only with its own values.
+
+    Args:
+        inputs: What `Session.run` takes. By default, a seeded random input.
+        keep_values: Keeps the weights and inputs, where they are otherwise made up.
+    """
+    if not isinstance(device, Delegate):
+        raise ConfigError("shrink needs a device, and the CPU path is what it is held to")
+    whole = _whole(model, inputs, signature, input_shapes)
+    recipe = device._again
+    given = vars(recipe.options)
+    options = {key: given[key] for key in _KEPT_OPTIONS if given[key] not in (None, False, "auto")}
+    with recipe(
+        on_error="raise",
+        require_full=False,
+        exclude=None,
+        min_partition_nodes=1,
+        max_partitions=None,
+    ) as npu:
+        judge = Judge(npu)
+        if (failure := judge.failure(whole)) is None:
+            if not npu.plan(whole.file).partitions:
+                raise NoReproducerError("the device takes none of the model; `explain` says why")
+            raise NoReproducerError(
+                "the device computes this input as the CPU path does, with the model in TFLite's"
+                " ops, so there is nothing to shrink"
+            )
+        case = _smallest(whole, failure, judge, keep_values)
+        expected, actual = Session(case.file).run(case.inputs), None
+        with suppress(DeviceError):
+            actual = judge.outputs(case)
+    return Reproducer(
+        device=device._link.target.info.name,
+        failure=str(failure),
+        ops=tuple(step.op for step in case.steps),
+        original_nodes=tuple(sorted({i for nodes, _ in case.network for i in nodes})),
+        keeps_values=keep_values,
+        trials=judge.trials,
+        content=case.file,
+        inputs=case.inputs,
+        expected=expected,
+        actual=actual,
+        _margins={k: _margin(y, actual[k] if actual else y, failure) for k, y in expected.items()},
+        _built_in=_built_in_name(recipe.device),
+        _options=options,
+        _source=model,
+    )
+
+
+def _built_in_name(device: DeviceSpec) -> str | None:
+    """Only such a name means the same to others, and tells nothing of the user's machines."""
+    if isinstance(device, str) and re.fullmatch(r"[\w.-]+", device):
+        return None if device.lower().endswith(".toml") else device
+    return None
+
+
+def _whole(
+    model: ModelSource, inputs: Any, signature: str | None, shapes: ShapesByName | None
+) -> Case:
+    """The model in TFLite's ops, at the shapes of its inputs. A clean-up could remove the fault."""
+    loaded = load_model(model)
+    planning = Planning(loaded, None, signature, shapes)
+    entry = planning.signature
+    given = random_inputs(planning, 0) if inputs is None else inputs
+    arrays = arrays_by_tensor(given, entry, planning.inferences[entry.graph].tensors)
+    fixed = Planning(
+        loaded, None, signature, {name: arrays[i].shape for name, i in entry.inputs.items()}
+    )
+    conversion, graph = ModelConversion(fixed), loaded.graphs[entry.graph]
+    legalizer = Legalizer(from_tflite=bool(loaded.tflite))
+    (network,) = conversion.legalized([conversion.network(graph)], legalizer)
+    return Case(
+        network, {x.key: arrays[i] for x, i in zip(network.inputs, graph.arguments, strict=False)}
+    )
+
+
+def _smallest(whole: Case, failure: Failure, judge: Judge, keep_values: bool) -> Case:
+    def fails(case: Case) -> bool:
+        try:
+            return bool(case.network.outputs) and judge.failure(case) == failure
+        except (ModelError, InputError):  # a cut or a made-up value that is not valid
+            return False
+
+    case = fewest_steps(whole, failure.suspects, fails)
+    while inner := next(filter(fails, _called(case)), None):
+        case = fewest_steps(inner, (), fails)
+    if any(isinstance(step.definition, Control) for step in case.steps):
+        if keep_values:
+            return case
+        raise NoReproducerError(
+            f"the device gives {failure} only with control flow or variables, whose weights and"
+            " names cannot be replaced; --keep-values keeps them"
+        )
+    if not keep_values:
+        made_up = next(filter(fails, (scrubbed(case, seed) for seed in range(_SEEDS))), None)
+        if made_up is None:
+            raise NoReproducerError(
+                f"the device gives {failure} only with the real weights or inputs, so nothing is"
+                " written; --keep-values puts those of the nodes that remain in the reproducer"
+            )
+        case = made_up
+    return smallest_shapes(case, fails)
+
+
+def _called(case: Case) -> Iterator[Case]:
+    """Each loop body and branch by itself, on made-up inputs."""
+    rng = np.random.default_rng(0)
+    for network in case.callees():
+        yield Case(network, {x.key: random_array(x.operand, rng) for x in network.inputs})
+
+
+def _margin(expected: Array, actual: Array, failure: Failure) -> float:
+    """How far the test lets an output be off. Where a node diverges, `compare` is the judge."""
+    if failure != Failure(WRONG):
+        return (
+            float(np.abs(np.nan_to_num(expected.astype(complex))).max(initial=0)) / 50
+            + (expected.dtype.kind in "iu") * 2
+        )
+    if actual.shape != expected.shape:
+        return 0
+    return float(np.abs(np.nan_to_num(actual.astype(complex) - expected)).max(initial=0)) / 2

@@ -1,0 +1,1 @@
+"""Every rewrite of a graph, by family."""

@@ -1,0 +1,1 @@
+"""Rules that run several nodes as one operation."""

@@ -1,0 +1,94 @@
+"""Layers and pools with paddings, dilations, groups or types that TFLite lacks."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
+from delegate.ir import dims
+from delegate.ops import convolutions, elementwise, layers, matmul, padding, pooling, reduction
+from delegate.rules.legalizations.registry import legalizes
+
+
+def _margins(padding: tuple[int, ...]) -> list[list[int]]:
+    return [[0, 0], list(padding[:2]), list(padding[2:]), [0, 0]]
+
+
+def _padded(emit: Builder, x: Value, margins: tuple[int, ...], fill: Value | None = None) -> Value:
+    amounts = emit.constant(_margins(margins), np.int32)
+    return emit(padding.PadV2(), x, amounts, fill) if fill else emit(padding.Pad(), x, amounts)
+
+
+@legalizes(layers.Conv2D, layers.DepthwiseConv2D)
+def pad_first(emit: Builder, x: Value, *others: Value | None) -> Value | None:
+    op = emit.source
+    if not isinstance(op, layers.Convolution) or isinstance(op.padding, str):
+        return None
+    padded = _padded(emit, x, op.padding)
+    return emit(replace(op, padding="VALID"), padded, *others, like=emit.outputs[0].type)
+
+
+@legalizes(pooling.MaxPool2D, pooling.AveragePool2D)
+def pad_a_pool(emit: Builder, x: Value) -> Value | None:
+    """The padding counts towards neither a maximum nor an average."""
+    op, out = emit.source, emit.outputs[0].type
+    assert isinstance(op, pooling.Pool)
+    if isinstance(op.padding, str):
+        return None
+    valid = replace(op, padding="VALID")
+    if isinstance(op, pooling.MaxPool2D):
+        lowest = np.iinfo(x.dtype).min if x.operand.is_quantized else np.finfo(x.dtype).min
+        fill = emit.constant(lowest, x.dtype, x.type.quantization)
+        return emit(valid, _padded(emit, x, op.padding, fill), like=out)
+    if x.operand.is_quantized:
+        return None
+    plain = replace(valid, activation="NONE")
+    ones = emit.broadcast(x.like(1), (1, *x.shape[1:3], 1))
+    total, share = (emit(plain, _padded(emit, y, op.padding)) for y in (x, ones))
+    return emit(elementwise.Mul(activation=op.activation), total, 1 / share)
+
+
+@legalizes(convolutions.TransposeConv)
+def plain_transpose_conv(
+    emit: Builder, x: Value, weights: Value, bias: Value | None = None, shape: Value | None = None
+) -> Value | None:
+    """One that has no groups, no dilation and no padding of its own, and is given its shape."""
+    op, out = emit.source, emit.outputs[0].type
+    assert isinstance(op, convolutions.TransposeConv)
+    outputs, height, width, depth = dims.static(weights.shape)
+    if (groups := x.operand.expected_shape[-1] // depth) > 1:
+        if weights.operand.is_quantized:
+            return None
+        parts, size = [], outputs // groups
+        for i in range(groups):
+            own = (y and emit.slice(y, 0, i * size, (i + 1) * size) for y in (weights, bias))
+            inputs = emit.slice(x, 3, i * depth, (i + 1) * depth), *own, (*out.shape[:3], size)
+            parts.append(emit(op, *inputs))
+        return emit.concat(parts, 3)
+    if op.dilation != (1, 1):
+        if weights.data is None or any(getattr(weights.type.quantization, "zero_points", ())):
+            return None
+        down, across = op.dilation
+        spread = np.zeros((outputs, (height - 1) * down + 1, (width - 1) * across + 1, depth))
+        spread[:, ::down, ::across] = weights.data
+        wide = emit.constant(spread, weights.dtype, weights.type.quantization)
+        return emit(replace(op, dilation=(1, 1)), x, wide, bias, shape, like=out)
+    if isinstance(op.padding, str):
+        return None if shape else emit(op, x, weights, bias, out.shape, like=out)
+    top, bottom, left, right = op.padding
+    whole = (out.shape[0], out.shape[1] + top + bottom, out.shape[2] + left + right, outputs)
+    y = emit(replace(op, padding="VALID"), x, weights, bias, whole, like=out)
+    y = emit.slice(y, 1, top, -bottom) if bottom else emit.slice(y, 1, top)
+    return emit.slice(y, 2, left, -right) if right else emit.slice(y, 2, left)
+
+
+@legalizes(matmul.BatchMatMul)
+def integer_product(emit: Builder, a: Value, b: Value, *rows: Value) -> Value | None:
+    op = emit.source
+    assert isinstance(op, matmul.BatchMatMul)
+    if a.type.kind not in ("int32", "int64"):
+        return None
+    a = emit.move_axis(a, -2, -1) if op.transpose_a else a
+    b = b if op.transpose_b else emit.move_axis(b, -2, -1)
+    return emit(reduction.Sum(), emit.unsqueeze(a, [-2]) * emit.unsqueeze(b, [-3]), [-1])

@@ -1,0 +1,80 @@
+"""Rewrites that depend on what a tensor may hold, which only its ancestors tell.
+
+LiteRT's ADD and its reductions turn an infinity into the largest float, so a mask of -inf would be
+lost. And it divides no int64, although a graph computes its shapes in that type.
+"""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from delegate.errors import UnsupportedError
+from delegate.graph.builder import Builder
+from delegate.graph.fragment import Fragment
+from delegate.graph.network import Network, Traced
+from delegate.graph.rewriting import Rewrite, rewrite
+from delegate.graph.value import Value
+from delegate.ir.model import Operation
+from delegate.ops import elementwise, logic, reduction, unary
+
+_KEEP_INFINITIES = ("ADD", "CAST", "SELECT_V2", "CONCATENATION", "PADV2", "FILL")
+
+
+def with_known_ranges(network: Network) -> Network:
+    infinite: set[Hashable] = set()
+    sizes: set[Hashable] = set()
+    steps: list[Traced] = []
+    for nodes, step in network:
+        op, rule = step.definition, None
+        masks = [i for i, x in enumerate(step.reads) if x.key in infinite or _has_infinity(x)]
+        if masks and (op.moves_data or step.op in _KEEP_INFINITIES):
+            infinite.update(x.key for x in step.outputs)
+            rule = _keeping_infinities(step, masks)
+        elif step.op == "SHAPE" or all(x.key in sizes or _is_small(x) for x in step.reads):
+            sizes.update(x.key for x in step.outputs if step.reads)
+            is_wide = step.op in ("DIV", "FLOOR_DIV", "POW") and step.reads[0].dtype == np.int64
+            rule = _in_int32 if is_wide else None
+        new = None
+        with suppress(UnsupportedError):
+            new = rule and rewrite(nodes, step, rule)
+        steps += ((nodes, each) for each in (new.steps if isinstance(new, Fragment) else [step]))
+    return network.with_steps(steps)
+
+
+def _has_infinity(x: Value) -> bool:
+    return x.data is not None and x.dtype.kind == "f" and bool(np.isinf(x.data).any())
+
+
+def _is_small(x: Value) -> bool:
+    return x.data is not None and x.dtype.kind == "i" and np.abs(x.data).max(initial=0) < 2**31
+
+
+def _in_int32(emit: Builder, *inputs: Value) -> Value:
+    return emit.cast(emit(emit.source, *(emit.cast(x, np.int32) for x in inputs)), np.int64)
+
+
+def _keeping_infinities(step: Operation[Value], masks: Sequence[int]) -> Rewrite | None:
+    if step.outputs[0].dtype.kind != "f":
+        return None
+    if step.definition == elementwise.Add():
+        return partial(_sum, masks)
+    return _extreme if isinstance(step.definition, reduction.ReduceExtreme) else None
+
+
+def _sum(masks: Sequence[int], emit: Builder, *inputs: Value) -> Value:
+    total = inputs[0] + inputs[1]
+    for x in (inputs[position] for position in masks):
+        is_infinite = emit(logic.Equal(), emit(unary.Abs(), x), x.like(np.inf), like=bool)
+        total = emit(logic.SelectV2(), is_infinite, x, total)
+    return total
+
+
+def _extreme(emit: Builder, x: Value, axes: Value) -> Value:
+    op = emit.source
+    assert isinstance(op, reduction.ReduceExtreme)
+    end = x.like(-np.inf if isinstance(op, reduction.ReduceMax) else np.inf)
+    at_the_end = emit(logic.Equal(), x, end, like=bool)
+    is_end = emit(reduction.ReduceAll(keep_dims=op.keep_dims), at_the_end, axes)
+    return emit(logic.SelectV2(), is_end, end, emit(op, x, axes))

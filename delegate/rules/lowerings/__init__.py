@@ -1,0 +1,66 @@
+"""The ways in which a source node can be put to a device. Each module's rules register here.
+
+*Exact* means equal to the CPU path on a device with `reference` arithmetic: integers bit for bit,
+and floats but for their rounding. A device's own rounding or float16 is reported apart, at the top
+of the plan. A lowering of an 8-bit op is offered only if it is within one step of the CPU path.
+Each of these is exact unless it says otherwise:
+
+- `dequantize` runs a float input with quantized weights as a DEQUANTIZE of the weights, then the op
+  in float. It is inexact, since the CPU may quantize the input.
+- `qd8` runs the same as a DYNAMIC_QUANTIZE of the input, then the op on integers. It is inexact,
+  since it follows XNNPACK's rule and not LiteRT's.
+- `decompose` turns whole ops, composites and layers with packed weights into their parts. Every
+  device allows it.
+- `gelu` turns a float GELU into ERF or TANH, with MUL and ADD.
+- `softmax` turns a quantized SOFTMAX into integer primitives and tables. It is inexact only for
+  rows so long that their total can saturate.
+- `lookup_table` turns an elementwise function of one quantized tensor into a TABLE. For int16 the
+  plan gives the error, measured on all inputs.
+- `hard_swish` emits h · clamp(x/3, -1, 1) + h, where h = x/2. If that is too coarse in integers, it
+  goes between DEQUANTIZE and QUANTIZE. Quantized, it is up to 1 step off, measured on all inputs.
+- `pack` emits CONCATENATION and RESHAPE, and `unpack` RESHAPE and SPLIT.
+- `split_v` emits a SLICE for each part of constant size, or a STRIDED_SLICE where a bound depends
+  on an unknown dim.
+- `squared_difference` emits SUB and MUL. Quantized, they go between DEQUANTIZE and QUANTIZE, and
+  are up to 1 step off.
+- `cos` emits SUB from π/2, then SIN. It is inexact, and the error grows with x.
+- `keep_dims` runs a FULLY_CONNECTED that keeps dimensions on rows, then reshapes.
+- `requantize` is for a MEAN that changes quantization, and is up to 1 step off. It emits MEAN and
+  an ADD of zero, if the new scale is no finer; or a DEPTHWISE_CONV_2D of ones, over an 8-bit
+  image's height and width; or MEAN between DEQUANTIZE and QUANTIZE.
+- `leaky_relu` emits PRELU. It is inexact for a negative quantized slope, or one that float16 cannot
+  hold.
+- `zero_bias` gives a bias of zeros to a convolution or a FULLY_CONNECTED that has none.
+- `clamp` turns a float RELU_0_TO_1 into MAXIMUM and MINIMUM.
+- `gather` turns a GATHER of one index into a slice, or gives the index a rank of 1.
+- `indices` narrows int64 indices to int32.
+- `ranks` gives an elementwise op's operands leading axes of 1.
+- `signedness` has the host convert an int8 or uint8 that the device lacks. It is exact for most
+  ops.
+
+A profile's `lowerings` key, or `DeviceInfo.lowerings`, lists those that the chip's own toolchain
+would apply. By default all are tried. `lowerings = []` gets the device's verdict on each node as it
+is; a float input with quantized weights then stays on the CPU.
+
+A reshape to a shape with one unknown dim uses -1. With more, it also needs SHAPE, STRIDED_SLICE and
+CONCATENATION.
+
+A lowering rewrites only the refused operations, and can rewrite what those above it in the list
+emit. So a hybrid FULLY_CONNECTED may reach a device as `dequantize + keep_dims + zero_bias`. Exact
+candidates come first, and then those with the fewest lowerings.
+
+All nodes are asked about together, so the number of queries does not grow with the number of nodes.
+A device that gives the reason code `op` for an op that it lacks is not offered that op again with
+other ranks or biases.
+"""
+
+import importlib
+import pkgutil
+
+from delegate.rules.lowerings.hybrid import Hybrid
+from delegate.rules.lowerings.registry import lowers
+
+__all__ = ["Hybrid", "lowers"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,117 @@
+"""Dequantizes packed weights for a device that cannot multiply by them. The first way that it
+takes is the one that keeps them smallest."""
+
+import numpy as np
+
+from delegate.graph.builder import Builder
+from delegate.graph.value import Value
+from delegate.ir.tensors import Quantization
+from delegate.kernels.bit_packing import byte_values
+from delegate.ops.indexing import Gather
+from delegate.ops.layers import FullyConnected
+from delegate.ops.packed import BlockDequantize, BlockFullyConnected, Packed
+from delegate.ops.quantization import Dequantize
+from delegate.ops.shapes import Reshape
+from delegate.rules.lowerings.registry import lowers
+
+_MOST_SCALES = 2**16
+"""For one DEQUANTIZE, whose scales are part of its type."""
+
+
+def _why(emit: Builder) -> str:
+    return f"{emit.source.packed_types[0]} weights"
+
+
+def _layer(emit: Builder, x: Value, weights: Value, bias: Value | None) -> Value:
+    return emit(FullyConnected(keep_dims=x.rank != 2), x, weights, bias)
+
+
+@lowers(BlockFullyConnected, name="decompose")
+def unpack_on_the_device(
+    emit: Builder,
+    x: Value,
+    data: Value,
+    scales: Value,
+    points: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    op = BlockDequantize(**emit.source.attributes())
+    return _layer(
+        emit, x, emit.insert(_why(emit), op, data, scales, *filter(None, [points]))[0], bias
+    )
+
+
+def _from_int8(
+    emit: Builder, data: Value, scales: Value, points: Value | None = None
+) -> Value | None:
+    """Each block becomes a channel of an int8 tensor."""
+    op = emit.source
+    assert isinstance(op, Packed)
+    size, factors = min(op.block_size, op.depth), scales.need("the scales")
+    if (
+        "int" not in op.element
+        or op.depth % size
+        or factors.size > _MOST_SCALES
+        or scales.dtype != np.float32
+    ):
+        return None
+    offsets = op.offset if points is None else points.need("the zero points").reshape(-1, 1)
+    centred = (op.steps(data.need("the weights")).reshape(-1, size) - offsets) * np.sign(
+        factors
+    ).reshape(-1, 1)
+    if not np.array_equal(centred, centred.astype(np.int8)) or not np.isfinite(factors).all():
+        return None
+    quantization = Quantization(tuple(np.abs(factors).ravel().tolist()), (0,) * factors.size, 0)
+    (real,) = emit.insert(_why(emit), Dequantize(), emit.constant(centred, np.int8, quantization))
+    return emit.reshape(real, (*data.shape[:-1], op.depth))
+
+
+@lowers(BlockFullyConnected, name="decompose")
+def unpack_to_int8(
+    emit: Builder,
+    x: Value,
+    data: Value,
+    scales: Value,
+    points: Value | None = None,
+    bias: Value | None = None,
+) -> Value | None:
+    weights = _from_int8(emit, data, scales, points)
+    return weights and _layer(emit, x, weights, bias)
+
+
+@lowers(BlockFullyConnected, name="decompose")
+def unpack_beforehand(
+    emit: Builder,
+    x: Value,
+    data: Value,
+    scales: Value,
+    points: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    assert isinstance(emit.source, Packed)
+    real = emit.source.real(
+        data.need("the weights"),
+        scales.need("the scales"),
+        points and points.need("the zero points"),
+    )
+    return _layer(emit, x, emit.constant(real, x.dtype), bias)
+
+
+@lowers(BlockDequantize, name="decompose")
+def look_each_byte_up(
+    emit: Builder, data: Value, scales: Value, points: Value | None = None
+) -> Value:
+    op = emit.source
+    assert isinstance(op, Packed)
+    table = emit.constant(byte_values(op.element), scales.dtype)
+    values = emit(Gather(), table, emit.cast(data, np.int32))
+    values = emit.slice(
+        emit.reshape(values, (*data.shape[:-1], data.shape[-1] * table.shape[1])), -1, 0, op.depth
+    )
+    owners = emit.constant(np.arange(op.depth) // op.block_size, np.int32)
+
+    def spread(x: Value) -> Value:
+        return emit(Gather(axis=x.rank - 1), emit.cast(x, scales.dtype), owners)
+
+    y = (values - (spread(points) if points else op.offset)) * spread(scales)
+    return emit.insert(_why(emit), Reshape(), y, emit.ints(y.shape))[0] if y.is_constant else y

@@ -1,0 +1,106 @@
+"""Puts 8-bit tensors that have one scale into the only signedness that a device has.
+
+If a device has only one of int8 and uint8, each 8-bit tensor with one scale is sent in that type,
+with its stored values and zero point moved by 128. The host converts a partition's inputs and
+outputs. Per-channel weights stay signed, so a chip that takes them beside uint8 activations is
+described by `signedness = "unsigned"`, with int8 left in its `dtypes`.
+
+- AVERAGE_POOL_2D (unless its window is odd and unpadded), L2_NORMALIZATION, a CONCATENATION that
+  rescales: Marked: up to 1 step off.
+- RESIZE_BILINEAR: int8 places samples in fixed point, and uint8 in float. If the places are equal,
+  as for a factor of 2, 4 or 8, marked: up to 1 step off. Otherwise on the CPU.
+- BITCAST, CAST, WHERE; an EMBEDDING_LOOKUP that dequantizes a table whose uint8 zero point is 0: on
+  the CPU: they work on stored values.
+- Those with a kernel for one type only, such as BATCH_MATMUL and integer LSTMs: on the CPU.
+- All others: exact.
+"""
+
+from dataclasses import replace
+
+from delegate.device.protocol import Signedness
+from delegate.graph.value import Value
+from delegate.ir.layout import OTHER_SIGNEDNESS, flipped
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.tensors import Operand, Quantization, TensorType
+from delegate.kernels.linear import is_signed_in_disguise
+from delegate.kernels.resize import Sampling
+from delegate.ops.indexing import EmbeddingLookup
+from delegate.ops.joining import Concatenation
+from delegate.ops.normalization import L2Normalization
+from delegate.ops.pooling import AveragePool2D
+from delegate.ops.resize import ResizeBilinear
+
+_LACKING = {"signed": "quint8", "unsigned": "qint8"}
+_LONGEST_COMPARED = 2**16
+
+
+def converted(model: AcceleratorModel, signedness: Signedness) -> AcceleratorModel:
+    return replace(model, operands=tuple(_converted(o, signedness) for o in model.operands))
+
+
+def is_affected(step: Operation[Value], signedness: Signedness) -> bool:
+    return any(x and x.type.kind == _LACKING.get(signedness) for x in (*step.inputs, *step.outputs))
+
+
+def obstacle(step: Operation[Value], signedness: Signedness) -> str | None:
+    """Why an affected step cannot be done in the other type, if it cannot."""
+    if step.definition.reads_stored_values:
+        return f"{step.op} works on stored values, which a conversion would change"
+    if isinstance(step.definition, ResizeBilinear) and not _has_the_same_samples(
+        step.definition, step
+    ):
+        return "at these sizes, RESIZE_BILINEAR samples int8 and uint8 images in different places"
+    inputs = [x and _converted(x.operand, signedness) for x in step.inputs]
+    if isinstance(step.definition, EmbeddingLookup) and not step.outputs[0].operand.is_quantized:
+        tables = (x.type for x in (step.inputs[0], inputs[0]) if x)
+        if any(map(is_signed_in_disguise, tables)):
+            return "a uint8 table with a zero point of 0 is read as int8, so it cannot be converted"
+    return step.definition.refusal(
+        inputs, [_converted(x.operand, signedness) for x in step.outputs]
+    )
+
+
+def difference(step: Operation[Value]) -> str | None:
+    """How an affected step's results differ in the other type, if they do."""
+    op, out = step.definition, step.outputs[0].type
+    if op.round_even:
+        return None
+    if isinstance(op, AveragePool2D):
+        differs = op.padding != "VALID" or op.size[0] * op.size[1] % 2 == 0  # else there is no tie
+    elif isinstance(op, Concatenation):
+        differs = any(x and x.type.quantization != out.quantization for x in step.inputs)
+    else:
+        differs = isinstance(op, L2Normalization | ResizeBilinear)
+    return f"int8 and uint8 {op.op_name} round differently, by up to 1 step" if differs else None
+
+
+def _has_the_same_samples(op: ResizeBilinear, step: Operation[Value]) -> bool:
+    """int8 samples are placed in fixed point, and drift across the image unless that is exact."""
+    if op.round_even:
+        return True
+    image, grid = step.inputs[0], Sampling(op.align_corners, op.half_pixel_centers)
+    assert image
+    for old, new in zip(image.type.shape[1:3], step.outputs[0].type.shape[1:3], strict=True):
+        if not (isinstance(old, int) and isinstance(new, int) and 0 < new <= _LONGEST_COMPARED):
+            return False
+        signed, unsigned = (
+            low.position * low.weight + high.position * high.weight
+            for low, high in (grid.fixed_point(old, new), grid.linear(old, new))
+        )
+        if (signed != unsigned).any():
+            return False
+    return True
+
+
+def _converted(operand: Operand, signedness: Signedness) -> Operand:
+    if operand.type.kind != _LACKING.get(signedness):
+        return operand
+    old, shift = operand.quantization, 128 if signedness == "unsigned" else -128
+    quantization = Quantization(
+        old.scales, (old.zero_point + shift,), source_type=old.source_type or operand.dtype.name
+    )
+    return replace(
+        operand,
+        type=TensorType(OTHER_SIGNEDNESS[operand.dtype.name], operand.shape, quantization),
+        data=None if operand.data is None else flipped(operand.data),
+    )

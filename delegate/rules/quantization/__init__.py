@@ -1,0 +1,1 @@
+"""Turns a float graph into an integer one."""
