@@ -149,7 +149,7 @@ def test_the_cpu_model_has_no_transpose_and_gives_back_inner_tensors():
     assembler = Assembler(inference)
     built = assembler.for_cpu(assembler.nodes)
     assert [operation.op for operation in built.model.operations] == ["CONV_2D", "RELU", "CONV_2D"]
-    held, x = built.held[graph.nodes[0].operation.outputs[0]], values(1, 4, 5, 6)
+    held, x = built.forms[graph.nodes[0].operation.outputs[0]], values(1, 4, 5, 6)
     _, captured = Program(built.model).run([conversions(built, inference)[0](x)], [held.operand])
     (wanted,) = run_onnxruntime(g.build(inner), {"x": x})
     np.testing.assert_allclose(held.restore(captured[held.operand]), wanted, atol=1e-5, strict=True)
