@@ -21,6 +21,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def number(value: float) -> str:
+    """A whole number with thousands separators, and any other to six digits."""
+    return f"{int(value):,}" if value % 1 == 0 else f"{value:.6g}"
+
+
 def listed(words: Iterable[str], last: str) -> str:
     """Such as "a, b or c", where `last` is "or"."""
     *others, final = words

@@ -26,15 +26,14 @@ condition on it. A value that is not known in advance, such as a dynamic dim, co
 operation: it fails `require`, meets `when`, and does not meet `unless`.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from accelerator_server.profiles.quantities import KINDS, Quantity, Use
-from delegate.device.protocol import Reason
+from delegate.device.protocol import BAR, UNKNOWN, Reason
 from delegate.ops import OPS
-from delegate.text import listed
+from delegate.text import listed, number
 
 _WORDS = {
     "in": "",
@@ -53,29 +52,51 @@ class Limit:
     test: str
     limit: Any
 
-    def failure(self, use: Use, device: str) -> str | None:
+    def failure(self, use: Use, device: str) -> Reason | None:
         """What was found and what is allowed, if a value fails or is not known."""
-        words, values = self.quantity.words, list(self.quantity.measure(use))
+        values = list(self.quantity.measure(use))
         wanted = self._wanted(use) if values else []
         if None in values or None in wanted:
-            return f"{words} is not known in advance, and {device} needs {self}"
+            message = f"{self.quantity.words} is not known in advance, and {device} needs {self}"
+            return self._reason(message, UNKNOWN)
         for value in values:
-            if self._passes(value, wanted):
-                continue
-            if self.quantity.domain == "flag" and self.test == "in":
-                return f"{device} takes {use.op.name} only with {self}"
-            found = f"{words} {_shown(value)}"
-            if self.test in ("min", "max"):
-                side = "below" if self.test == "min" else "above"
-                return f"{found} is {side} {device}'s limit of {_shown(self.limit)}"
-            if self.test in ("same_as", "all_equal"):
-                other = next(other for other in wanted if other != value)
-                name = self.limit.words if self.test == "same_as" else words
-                return f"{found} differs from {name} {_shown(other)}, and {device} needs them equal"
-            if self.test == "not":
-                return f"{device} does not take {found}"
-            return f"{device} does not take {found}, only {self._allowed()}"
+            if not self._passes(value, wanted):
+                return self._reason(self._message(use, device, value, wanted), value)
         return None
+
+    def _message(self, use: Use, device: str, value: Any, wanted: Sequence[Any]) -> str:
+        if self.quantity.domain == "flag" and self.test == "in":
+            return f"{device} takes {use.op.name} only with {self}"
+        found = f"{self.quantity.words} {_shown(value)}"
+        if self.test in ("min", "max"):
+            side = "below" if self.test == "min" else "above"
+            return f"{found} is {side} {device}'s limit of {_shown(self.limit)}"
+        if self.test in ("same_as", "all_equal"):
+            other = next(other for other in wanted if other != value)
+            expected = f"{self._compared_with()} {_shown(other)}"
+            return f"{found} differs from {expected}, and {device} needs them equal"
+        if self.test == "not":
+            return f"{device} does not take {found}"
+        return f"{device} does not take {found}, only {self._allowed()}"
+
+    def _reason(self, message: str, found: Any) -> Reason:
+        return Reason(
+            self.quantity.code,
+            message,
+            quantity=self.quantity.words,
+            found=str(found) if self.quantity.domain == "other" else found,
+            allowed=self.limit if self.test == "in" else (),
+            minimum=self.limit if self.test == "min" else None,
+            maximum=self.limit if self.test == "max" else None,
+            multiple_of=self.limit if self.test == "multiple_of" else None,
+            same_as=self._compared_with(),
+        )
+
+    def _compared_with(self) -> str:
+        """The quantity that this one must equal, if the test is one of equality."""
+        if self.test == "same_as":
+            return str(self.limit.words)
+        return self.quantity.words if self.test == "all_equal" else ""
 
     def holds(self, use: Use) -> bool | None:
         """As a condition: false if the op has no such quantity, and None if it is not known."""
@@ -147,10 +168,13 @@ class Rule:
         if any(all(check.holds(use) for check in each) for each in self.unless):
             return
         for check in self.require:
-            if failure := check.failure(use, device):
-                hint = self.hint and f"; {self.hint}"
-                code = f"no_{self.lowering}" if self.lowering else check.quantity.code
-                yield Reason(code, f"{failure}{self._conditions(met[:1])}{hint}")
+            if (reason := check.failure(use, device)) is None:
+                continue
+            message = reason.message + self._conditions(met[:1])
+            if self.hint:
+                message += f"; {self.hint}"
+            code = BAR + self.lowering if self.lowering else reason.code
+            yield replace(reason, code=code, message=message)
 
     def in_words(self, available: frozenset[str]) -> str:
         """Names only the ops that the device has."""
@@ -181,8 +205,6 @@ def _state(words: str, value: bool) -> str:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{int(value):,}" if math.isfinite(value) and value % 1 == 0 else f"{value:.6g}"
-    if isinstance(value, int):
-        return f"{value:,}"
+    if isinstance(value, int | float):
+        return number(value)
     return value if isinstance(value, str) else f"({value})"

@@ -8,7 +8,7 @@ from accelerator_server.profiles.quantities import Use
 from delegate.device.protocol import Reason
 from delegate.ir.dims import is_static
 from delegate.ir.model import AcceleratorModel, Operation
-from delegate.ir.tensors import DTYPES, Operand
+from delegate.ir.tensors import DTYPES, Operand, format_shape
 from delegate.ops import OPS
 from delegate.ops.elementwise import Elementwise
 from delegate.runtime.storage import footprint
@@ -28,7 +28,10 @@ def reasons_against(
         return
     use = Use(op, inputs, outputs, partial(_dequantized_from, model, operation))
     has_op = operation.op in profile.only
-    reasons = [] if has_op else [Reason("op", f"{name} has no {operation.op}")]
+    reasons = []
+    if not has_op:
+        message = f"{name} has no {operation.op}"
+        reasons.append(Reason("op", message, quantity="op", found=operation.op))
     reasons += _general_limits(profile, use)
     rules = profile.rules.values()
     if has_op:
@@ -47,33 +50,61 @@ def _dequantized_from(
 
 
 def _general_limits(profile: Profile, use: Use) -> Iterator[Reason]:
-    name, data = profile.name, use.tensors
-    if len(profile.dtypes) < len(DTYPES):
-        for dtype in dict.fromkeys(
-            [*(operand.dtype.name for operand in data), *use.op.packed_types]
-        ):
-            if dtype not in profile.dtypes:
-                yield Reason("dtype", f"{name} has no {dtype} tensors, only {_types(profile)}")
-    if (kind := _WRONG_SIGN.get(profile.signedness)) and any(o.type.kind == kind for o in data):
-        yield Reason(
-            "dtype", f"{name} takes {profile.signedness} 8-bit tensors only, not {kind[1:]}"
-        )
-    if profile.min_rank and (rank := min(o.rank for o in data)) < profile.min_rank:
-        yield Reason("rank", f"rank {rank} is below {name}'s limit of {profile.min_rank}")
-    if profile.max_rank is not None and (rank := max(o.rank for o in data)) > profile.max_rank:
-        yield Reason("rank", f"rank {rank} is above {name}'s limit of {profile.max_rank}")
-    if not profile.dynamic_shapes and (dynamic := [o for o in data if not is_static(o.shape)]):
-        yield Reason("dynamic_shape", f"{name} takes static shapes only, not {_named(dynamic[0])}")
+    """The limits that a profile's top-level keys put on every op."""
+    yield from _type_limits(profile, use)
+    yield from _shape_limits(profile, use.tensors)
     if not isinstance(use.op, Elementwise):
         return
-    inputs = use.data_inputs
     if not profile.broadcast:
-        yield from _broadcasts(name, inputs)
-    elif profile.equal_ranks and (odd := [o for o in inputs if o.rank != inputs[0].rank]):
+        yield from _broadcasts(profile.name, use.data_inputs)
+    elif profile.equal_ranks:
+        yield from _unequal_ranks(profile.name, use.data_inputs)
+
+
+def _type_limits(profile: Profile, use: Use) -> Iterator[Reason]:
+    name, tensors = profile.name, use.tensors
+    if len(profile.dtypes) < len(DTYPES):
+        used = [*(operand.dtype.name for operand in tensors), *use.op.packed_types]
+        for dtype in dict.fromkeys(used):
+            if dtype not in profile.dtypes:
+                message = f"{name} has no {dtype} tensors, only {_types(profile)}"
+                allowed = [each for each in DTYPES if each in profile.dtypes]
+                yield Reason("dtype", message, quantity="type", found=dtype, allowed=allowed)
+    wrong_kind = _WRONG_SIGN.get(profile.signedness)
+    if wrong_kind and any(operand.type.kind == wrong_kind for operand in tensors):
+        wanted = profile.signedness_trait
+        found = "unsigned" if wanted == "signed" else "signed"
+        message = f"{name} takes {wanted} 8-bit tensors only, not {wrong_kind.removeprefix('q')}"
+        yield Reason("dtype", message, quantity="signedness", found=found, allowed=[wanted])
+
+
+def _shape_limits(profile: Profile, tensors: Sequence[Operand]) -> Iterator[Reason]:
+    name, least, most = profile.name, profile.min_rank, profile.max_rank
+    ranks = [operand.rank for operand in tensors]
+    if least and min(ranks) < least:
+        message = f"rank {min(ranks)} is below {name}'s limit of {least}"
+        yield Reason("rank", message, quantity="rank", found=min(ranks), minimum=least)
+    if most is not None and max(ranks) > most:
+        message = f"rank {max(ranks)} is above {name}'s limit of {most}"
+        yield Reason("rank", message, quantity="rank", found=max(ranks), maximum=most)
+    if profile.dynamic_shapes:
+        return
+    if dynamic := [operand for operand in tensors if not is_static(operand.shape)]:
+        message = f"{name} takes static shapes only, not {_named(dynamic[0])}"
+        found = format_shape(dynamic[0].shape)
+        yield Reason("dynamic_shape", message, quantity="shape", found=found)
+
+
+def _unequal_ranks(name: str, inputs: Sequence[Operand]) -> Iterator[Reason]:
+    if others := [operand for operand in inputs if operand.rank != inputs[0].rank]:
+        first, other = inputs[0], others[0]
         yield Reason(
             "rank",
-            f"{name} needs equal ranks, and {_named(inputs[0])} has {inputs[0].rank}"
-            f" where {_named(odd[0])} has {odd[0].rank}",
+            f"{name} needs equal ranks, and {_named(first)} has {first.rank}"
+            f" where {_named(other)} has {other.rank}",
+            quantity="input rank",
+            found=other.rank,
+            same_as="input rank",
         )
 
 
@@ -143,6 +174,9 @@ def _broadcasts(name: str, inputs: Sequence[Operand]) -> Iterator[Reason]:
         yield Reason(
             "broadcast",
             f"{name} does not broadcast, and {_named(first)} and {_named(other)} {detail}",
+            quantity="input shape",
+            found=format_shape(other.shape),
+            same_as="input shape",
         )
 
 

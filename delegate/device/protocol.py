@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
+import numpy as np
+
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.numerics import Rounding as Rounding
 from delegate.ir.tensors import Array
@@ -16,6 +18,10 @@ Signedness = Literal["any", "signed", "unsigned"]
 FloatPrecision = Literal["float32", "float16"]
 Preference = Literal["low_power", "fast_single_answer", "sustained_speed"]
 Priority = Literal["low", "medium", "high"]
+Scalar: TypeAlias = bool | int | float | str
+
+UNKNOWN = "unknown"
+"""`Reason.found` for a value that is not known until the model runs."""
 
 LOWERINGS = [
     *("dequantize", "qd8", "decompose", "gelu"),
@@ -102,12 +108,57 @@ class DeviceInfo:
     """None if the device gives no estimates."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReasonContext:
+    """What the planner knows of a refusal, beyond what the device said."""
+
+    message: str
+    """The reason's message, before the planner added to it."""
+    op: str = ""
+    """The op that the device refused. It is empty if the reason is the planner's own."""
+    types: tuple[str, ...] = ()
+    """The types of that operation's inputs and outputs, leaving out constants."""
+    lowering: tuple[str, ...] = ()
+    """The lowerings that made the operation, if it is not the node's own."""
+    as_integer_op: bool = False
+    """Whether the node was offered fused with its DEQUANTIZE and QUANTIZE."""
+
+
 @dataclass(frozen=True)
 class Reason:
-    """Why something is not on the device: a short stable `code`, and a `message` for people."""
+    """Why something is not on the device: a short stable `code`, and a `message` for people.
+
+    The other fields are optional, and say the same as data. Reports group reasons and choose their
+    advice by the code and these fields. They only show the message.
+    """
 
     code: str
     message: str
+    _: KW_ONLY
+    quantity: str = ""
+    """What was measured, such as "stride", "input type" or "weights constant"."""
+    found: Scalar | None = None
+    """Its value, or "unknown" if that is not known until the model runs."""
+    allowed: Sequence[Scalar] = ()
+    """The values that the device takes, if it takes only some."""
+    minimum: int | float | None = None
+    maximum: int | float | None = None
+    multiple_of: int | float | None = None
+    same_as: str = ""
+    """The quantity that it must equal."""
+    context: ReasonContext | None = field(default=None, compare=False, repr=False)
+    """Set by the planner. A device leaves it out."""
+
+    def __post_init__(self) -> None:
+        for name in ("found", "minimum", "maximum", "multiple_of"):
+            object.__setattr__(self, name, _python_value(getattr(self, name)))
+        allowed = [self.allowed] if isinstance(self.allowed, str) else self.allowed
+        object.__setattr__(self, "allowed", tuple(map(_python_value, allowed)))
+
+
+def _python_value(value: Any) -> Any:
+    """Drivers measure with NumPy, whose scalars JSON cannot hold."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def is_bar(reason: Reason) -> bool:

@@ -40,7 +40,7 @@ from delegate.ir.model import AcceleratorModel
 MAX_BYTES = 2**26
 MAX_ENTRIES = 4096
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _ENTRY_NAMES = "[0-9a-f]" * 64 + ".json"
 
 _Answer = list[Sequence[Reason]]

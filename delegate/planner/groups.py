@@ -9,6 +9,7 @@ from delegate.planner.assembly import Assembler
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.negotiation import Negotiation
 from delegate.planner.partitioning import Cutter, Segment
+from delegate.planner.reasons import as_integer_op
 from delegate.planner.search import Attempt, Search
 from delegate.planner.target import Target
 
@@ -55,7 +56,7 @@ def negotiate(
             continue  # the nodes' own reasons say what the user can change
         fused = (replace(a, lowering=("fusion", *(a.lowering or ()))) for a in search.attempts)
         attempts[node_id] = (*fused, *attempts[node_id])
-        first = [Reason(r.code, f"as an integer op: {r.message}") for r in search.reasons]
+        first = [as_integer_op(reason) for reason in search.reasons]
         for member in all_groups[node_id].members if node_id in reasons else ():
             if member.id in reasons and attempts.get(member.id):
                 reasons[member.id] = [*first, *reasons[member.id]]

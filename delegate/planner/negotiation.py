@@ -12,6 +12,7 @@ from delegate.planner.blame import in_source_terms
 from delegate.planner.limits import past_the_cut
 from delegate.planner.linker import BRIDGE, RELABEL, RETYPE, LoweredPartition, side_by_side
 from delegate.planner.partitioning import Cutter, Segment
+from delegate.planner.reasons import about_operation
 from delegate.planner.search import Objection, Search
 from delegate.planner.target import Target
 from delegate.rules.layout.propagation import REORDER
@@ -202,9 +203,7 @@ class Negotiation:
             if is_bridge and not isinstance(key, Padded):
                 blamed = writers[operation.reads[0]]
             for reason in reasons if settled or not is_bridge else ():
-                if origin.inserted:
-                    where = f"in the {operation.op} inserted for {origin.inserted}"
-                    reason = Reason(reason.code, f"{reason.message} ({where})")
+                reason = about_operation(reason, model, operation, origin.inserted)
                 objection = Objection(reason, operation.op, key, final=final)
                 for node_id in blamed:
                     refusals.setdefault(node_id, []).append(objection)

@@ -7,6 +7,7 @@ from delegate.device.protocol import BAR, LOWERINGS, Reason, is_bar
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
 from delegate.graph.shape_inference import ShapeInference
+from delegate.planner.reasons import after_lowering, lowering_ruled_out
 from delegate.planner.target import Target
 from delegate.rules.lowerings import signedness
 from delegate.rules.lowerings.hybrid import HYBRID_LOWERINGS, is_hybrid
@@ -109,11 +110,12 @@ class Search:
         for fragment, objections in others:
             is_alternative = fragment.lowerings[-1] in HYBRID_LOWERINGS
             for objection in objections:
-                code, message = objection.reason.code, objection.reason.message
+                reason, code = objection.reason, objection.reason.code
                 if (objection.op, code) not in seen and (is_alternative or code not in limits):
                     seen.add((objection.op, code))
-                    way = "" if is_alternative else f"lowered by {' + '.join(fragment.lowerings)}: "
-                    later.append(Reason(code, way + message))
+                    if not is_alternative:
+                        reason = after_lowering(reason, fragment.lowerings)
+                    later.append(reason)
         return [objection.reason for objection in first] + later[:_MOST_LATER_REASONS]
 
     def _record(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
@@ -133,8 +135,7 @@ class Search:
             others = self._rewritten(base, [name], keys)
             if others and bars and not (self._is_converted and name == "lookup_table"):
                 for bar in bars:
-                    message = f"the lowering {name} is ruled out: {bar.reason.message}"
-                    self._declined[Reason("no_lowering", message)] = None
+                    self._declined[lowering_ruled_out(bar.reason, name)] = None
             else:
                 self._waiting += (
                     o for o in others if self._lacking.isdisjoint(self._kept(fragment, o))
@@ -191,10 +192,10 @@ def _no_hybrid_lowering(node: Node, target: Target) -> Reason:
     hybrid = target.options.hybrid
     if hybrid == "qd8" and target.allows("qd8"):
         message = f'hybrid="{hybrid}" has no lowering for {node.op}; use "auto" or "dequantize"'
-    else:
-        needed = "dequantize" if hybrid == "auto" else hybrid
-        message = (
-            f"a float input with quantized weights needs the lowering {needed},"
-            f" which {target.info.name} does not list"
-        )
-    return Reason("no_lowering", message)
+        return Reason("no_lowering", message, quantity="hybrid", found=hybrid)
+    needed = "dequantize" if hybrid == "auto" else hybrid
+    message = (
+        f"a float input with quantized weights needs the lowering {needed},"
+        f" which {target.info.name} does not list"
+    )
+    return Reason("no_lowering", message, quantity="activation type", found="float32")

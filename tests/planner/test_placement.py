@@ -183,6 +183,8 @@ def test_the_plan_as_data():
     assert json.loads(json.dumps(data)) == data
     assert (data["format_version"], data["device"]) == (1, "reference")
     keys = ("id", "subgraph", "op", "name", "placement", "partitions", "reasons")
+    for node in data["nodes"]:
+        node["reasons"] = [{key: r[key] for key in ("code", "message")} for r in node["reasons"]]
     assert [[node[key] for key in keys] for node in data["nodes"]] == [
         [0, 0, "RELU", "n0", "device", [0], []],
         [1, 0, "TANH", "n1", "cpu", [], [{"code": "picky", "message": "no TANH"}]],

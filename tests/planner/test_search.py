@@ -60,9 +60,14 @@ def test_a_refused_node_has_a_short_account_and_a_full_one(profile):
         "lowered by hard_swish: small has no MUL",
     ]
     assert (node["lowering"], node["exact"], node["note"]) == (None, True, None)
-    assert node["tried"] == [
-        {"lowering": None, "reasons": [{"code": "op", "message": "small has no HARD_SWISH"}]},
-        {"lowering": ["hard_swish"], "reasons": [{"code": "op", "message": "small has no MUL"}]},
+    tried = [
+        (attempt["lowering"], reason["code"], reason["message"], reason["found"])
+        for attempt in node["tried"]
+        for reason in attempt["reasons"]
+    ]
+    assert tried == [
+        (None, "op", "small has no HARD_SWISH", "HARD_SWISH"),
+        (["hard_swish"], "op", "small has no MUL", "MUL"),
     ]
 
 

@@ -5,8 +5,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.reports import SideBySide, write_html
-from delegate.reports import explaining as explain
+from delegate.reports import SideBySide, explain, write_html
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain
 

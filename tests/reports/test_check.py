@@ -8,9 +8,8 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate
-from delegate.reports import checking as check
+from delegate.reports import check, explain
 from delegate.reports import estimating as estimate
-from delegate.reports import explaining as explain
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain
 

@@ -9,8 +9,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Reason
-from delegate.reports import SideBySide
-from delegate.reports import explaining as explain
+from delegate.reports import SideBySide, explain
 from delegate.reports.explaining import blockers
 from delegate.reports.explaining.causes import cause_of
 from delegate.testing import ModelBuilder
@@ -78,27 +77,23 @@ def test_a_large_model_fits_on_a_screen(monkeypatch):
     assert "n1999" in found.text(every_node=True)
 
 
+STRIDE = {"quantity": "stride", "found": 5, "maximum": 3}
+TYPE = {"quantity": "type", "found": "int64", "allowed": ["int8"]}
+
+
 @pytest.mark.parametrize(
-    ("first", "second", "is_same"),
+    ("code", "first", "second", "is_same"),
     [
-        ("stride 5 is above u55's limit of 3", "stride 1,024 is above u55's limit of 3", True),
-        ("stride 5 is above u55's limit of 3", "stride 5 is above u55's limit of 2", False),
-        ("stride 5 is above u55's limit of 3", "rank 5 is above u55's limit of 3", False),
-        ('"a:0" f32[1,4] and "b"c" f32[n] differ', '"x" qint8[2] and "y" f32[] differ', True),
-        ("scale 1.5e-05 differs from scale 0.25", "scale 0.5 differs from scale 2", True),
-        ("x does not take type float32, only int8", "x does not take type bool, only int8", True),
-        ("x has no int64 tensors, only int8", "x has no int32 tensors, only int8", False),
-        (
-            "type qint8 differs from output type int32",
-            "type qint8 differs from output type a",
-            True,
-        ),
-        ("x has no CONV_2D", "x has no CONV_3D", False),
-        ("x has no SUB", "x has no SUB (in the SUB inserted for a gap)", True),
+        ("attribute", STRIDE, STRIDE | {"found": 1024}, True),
+        ("attribute", STRIDE, STRIDE | {"maximum": 2}, False),
+        ("attribute", STRIDE, STRIDE | {"quantity": "dilation"}, False),
+        ("dtype", TYPE, TYPE, True),
+        ("dtype", TYPE, TYPE | {"found": "int32"}, False),
     ],
 )
-def test_reasons_group_across_names_and_found_values(first, second, is_same):
-    assert (cause_of(Reason("c", first)) == cause_of(Reason("c", second))) == is_same
+def test_reasons_group_by_their_limits_whatever_their_words(code, first, second, is_same):
+    causes = cause_of(Reason(code, "one", **first)), cause_of(Reason(code, "another", **second))
+    assert (causes[0] == causes[1]) == is_same
 
 
 def test_a_devices_own_reasons_group(on):

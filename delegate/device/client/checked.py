@@ -12,6 +12,7 @@ from delegate.device.protocol import (
     FloatPrecision,
     Reason,
     Rounding,
+    Scalar,
     Signedness,
     Verdict,
 )
@@ -23,6 +24,16 @@ from delegate.runtime.stage import check_dims
 from delegate.text import counted, quoted
 
 _TRAITS = {"signedness": Signedness, "float_precision": FloatPrecision, "rounding": Rounding}
+_REASON_FIELDS: dict[str, Any] = {
+    "code": str,
+    "message": str,
+    "quantity": str,
+    "found": Scalar | None,
+    "minimum": int | float | None,
+    "maximum": int | float | None,
+    "multiple_of": int | float | None,
+    "same_as": str,
+}
 
 
 def malformed(what: str) -> DeviceError:
@@ -47,7 +58,19 @@ def verdicts(device: Device, model: AcceleratorModel, **options: Any) -> Sequenc
         raise malformed(
             f"{counted(len(answer), 'verdict')} for {counted(len(model.operations), 'operation')}"
         )
+    for verdict in answer:
+        for reason in verdict.reasons:
+            _check_reason(reason)
     return answer
+
+
+def _check_reason(reason: Reason) -> None:
+    for name, expected in _REASON_FIELDS.items():
+        value = getattr(reason, name)
+        if not isinstance(value, expected):
+            raise malformed(f"a Reason's {name} is a {type(value).__name__}")
+    if not all(isinstance(value, Scalar) for value in reason.allowed):
+        raise malformed("a Reason's allowed values are not all numbers, flags or strings")
 
 
 class Prepared:

@@ -15,6 +15,7 @@ from delegate.device.protocol import (
     Priority,
     Reason,
     Rounding,
+    Scalar,
     Signedness,
     Timing,
     Verdict,
@@ -74,7 +75,7 @@ def encode_verdicts(verdicts: Sequence[Verdict], message: pb.Verdicts) -> None:
     message.SetInParent()
     for verdict in verdicts:
         message.verdicts.add(
-            reasons=[pb.Reason(code=r.code, message=r.message) for r in verdict.reasons],
+            reasons=map(_encode_reason, verdict.reasons),
             cost=pb.Cost(**vars(verdict.cost)) if verdict.cost else None,
             permanent=verdict.permanent,
         )
@@ -83,12 +84,59 @@ def encode_verdicts(verdicts: Sequence[Verdict], message: pb.Verdicts) -> None:
 def decode_verdicts(message: pb.Verdicts) -> list[Verdict]:
     return [
         Verdict(
-            [Reason(r.code, r.message) for r in verdict.reasons],
+            [_decode_reason(reason) for reason in verdict.reasons],
             cost=_record(Cost, verdict.cost) if verdict.HasField("cost") else None,
             permanent=verdict.permanent,
         )
         for verdict in message.verdicts
     ]
+
+
+def _encode_reason(reason: Reason) -> pb.Reason:
+    return pb.Reason(
+        code=reason.code,
+        message=reason.message,
+        quantity=reason.quantity,
+        found=_encode_scalar(reason.found),
+        allowed=map(_encode_scalar, reason.allowed),
+        minimum=_encode_scalar(reason.minimum),
+        maximum=_encode_scalar(reason.maximum),
+        multiple_of=_encode_scalar(reason.multiple_of),
+        same_as=reason.same_as,
+    )
+
+
+def _decode_reason(message: pb.Reason) -> Reason:
+    allowed = map(_decode_scalar, message.allowed)
+    return Reason(
+        message.code,
+        message.message,
+        quantity=message.quantity,
+        found=_decode_scalar(message.found),
+        allowed=[value for value in allowed if value is not None],
+        minimum=_decode_scalar(message.minimum),
+        maximum=_decode_scalar(message.maximum),
+        multiple_of=_decode_scalar(message.multiple_of),
+        same_as=message.same_as,
+    )
+
+
+def _encode_scalar(value: Scalar | None) -> pb.Scalar:
+    if value is None:
+        return pb.Scalar()
+    if isinstance(value, str):
+        return pb.Scalar(text=value)
+    if isinstance(value, bool):
+        return pb.Scalar(flag=value)
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        return pb.Scalar(integer=value)
+    return pb.Scalar(real=float(value))
+
+
+def _decode_scalar(message: pb.Scalar) -> Any:
+    """None if it is empty."""
+    kind = message.WhichOneof("value")
+    return getattr(message, kind) if kind else None
 
 
 def encode_options(options: Mapping[str, Any], message: pb.CompileOptions) -> None:

@@ -28,6 +28,7 @@ from delegate.planner.limits import past_the_cut
 from delegate.planner.loops import run_counts
 from delegate.planner.partitioning import cut
 from delegate.planner.placement import Schedule, place
+from delegate.planner.reasons import about_operation
 from delegate.planner.target import Target
 from delegate.planner.workload import OFF_DEVICE, delegated, total
 from delegate.reports.estimating.answers import checked_timing
@@ -37,6 +38,7 @@ from delegate.reports.explaining.causes import (
     cause_of,
     is_about_a_group,
     real_reasons,
+    refused_op,
     without_context,
 )
 from delegate.reports.explaining.findings import Blocker
@@ -52,19 +54,10 @@ _NODES_TO_REPLAN = 6_000
 
 _LIMITS = frozenset({"prefix_only", "max_partitions", "min_partition_nodes"})
 """The codes of nodes that the device accepts, and that fall to a limit on partitions."""
-_NOT_A_VERDICT = frozenset(
-    {
-        "unsupported",
-        "unknown_shape",
-        "custom",
-        "no_lowering",
-        "signedness",
-        "memory",
-        "no_kernel",
-        "fusion",
-    }
-)
-"""The codes that cannot be waived in the device's answers."""
+_NOT_A_VERDICT = frozenset({"unsupported", "unknown_shape", "custom", "memory", "fusion"})
+"""The planner's own codes, which are not in the device's answers unless it uses them too."""
+_NEVER_WAIVED = frozenset({"no_lowering", "signedness", "no_kernel"})
+"""The codes of nodes that would not run even if the device accepted them."""
 
 Fix = frozenset[Cause]
 """Causes that are removed together."""
@@ -86,13 +79,17 @@ class _Waiving(Target):
     waived: Fix = frozenset()
 
     def verdicts(self, model: AcceleratorModel) -> Sequence[Verdict]:
-        return list(map(self._waived, super().verdicts(model)))
-
-    def _waived(self, verdict: Verdict) -> Verdict:
-        """A bar on a lowering comes with a refusal, and refuses nothing by itself."""
-        left = [reason for reason in verdict.reasons if cause_of(reason) not in self.waived]
-        is_lifted = len(left) < len(verdict.reasons) and all(map(is_bar, left))
-        return Verdict([] if is_lifted else left)
+        verdicts = []
+        for operation, verdict in zip(model.operations, super().verdicts(model), strict=True):
+            left = [
+                reason
+                for reason in verdict.reasons
+                if cause_of(about_operation(reason, model, operation)) not in self.waived
+            ]
+            # A reason that bars a lowering comes with a refusal, and refuses nothing by itself.
+            is_lifted = len(left) < len(verdict.reasons) and all(map(is_bar, left))
+            verdicts.append(Verdict([] if is_lifted else left))
+        return verdicts
 
 
 class _BlockedGraph:
@@ -201,17 +198,17 @@ def rank(
         for fix in _candidates(graphs, times or work, max(_LEAST_CANDIDATES, _NODES_TO_CUT // size))
     }
     gains = {fix: gains[fix] for fix in _best(gains, _SHORTLIST, crossing)}
-    waivable = [fix for fix in gains if _NOT_A_VERDICT.isdisjoint(code for code, _ in fix)]
+    examples = {cause: r for graph in reversed(graphs) for cause, r in graph.examples.items()}
+    waivable = [fix for fix in gains if all(_can_be_waived(examples[cause]) for cause in fix)]
     replanned = waivable[: _NODES_TO_REPLAN // size]
     gains.update({fix: _sum([graph.plan_again(fix) for graph in graphs]) for fix in replanned})
-    examples = {cause: r for graph in reversed(graphs) for cause, r in graph.examples.items()}
     partitions = sum(len(schedule.partitions) for schedule in schedules)
 
     def blocker(fix: Fix) -> Blocker:
-        reasons = real_reasons([Reason(c[0], without_context(examples[c])) for c in sorted(fix)])
+        reasons = real_reasons([without_context(examples[cause]) for cause in sorted(fix)])
         return Blocker(
             reasons=tuple(reasons),
-            advice=advice_on(reasons, _holders(graphs, fix)),
+            advice=advice_on(reasons, _nodes_by_cause(graphs, fix)),
             nodes=tuple(sorted(node_id for graph in graphs for node_id in graph.freed(fix))),
             gained_work=gains[fix].work,
             gained_nodes=gains[fix].nodes,
@@ -223,24 +220,31 @@ def rank(
     return tuple(map(blocker, _best(gains, _MOST_BLOCKERS, crossing)))
 
 
-def _holders(graphs: Sequence[_BlockedGraph], fix: Fix) -> dict[Cause, set[int]]:
+def _can_be_waived(reason: Reason) -> bool:
+    """Whether planning again can show what the device would take without this reason."""
+    if reason.code in _NEVER_WAIVED:
+        return False
+    return bool(refused_op(reason)) or reason.code not in _NOT_A_VERDICT
+
+
+def _nodes_by_cause(graphs: Sequence[_BlockedGraph], fix: Fix) -> dict[Cause, set[int]]:
     """Of the nodes that a fix frees, those that have each of its causes."""
-    holders: dict[Cause, set[int]] = {cause: set() for cause in fix}
+    nodes_by_cause: dict[Cause, set[int]] = {cause: set() for cause in fix}
     for graph in graphs:
         for way, nodes in graph.ways.items():
             if way <= fix:
                 for cause in way:
-                    holders[cause] |= nodes
-    return holders
+                    nodes_by_cause[cause] |= nodes
+    return nodes_by_cause
 
 
 def _candidates(graphs: Sequence[_BlockedGraph], work: Mapping[int, int], most: int) -> list[Fix]:
     """Those that hold back the most work of their own, and those that may end a prefix."""
-    held: dict[Fix, int] = {}
+    blocked_work: dict[Fix, int] = {}
     for graph in graphs:
         for fix, nodes in graph.ways.items():
-            held[fix] = held.get(fix, 0) + total(work, nodes)
-    heaviest = sorted(held, key=lambda fix: -held[fix] / len(fix))
+            blocked_work[fix] = blocked_work.get(fix, 0) + total(work, nodes)
+    heaviest = sorted(blocked_work, key=lambda fix: -blocked_work[fix] / len(fix))
     prefixes = [fix for graph in graphs for fix in graph.prefixes]
     return list(dict.fromkeys(prefixes[:most] + heaviest[:most]))
 

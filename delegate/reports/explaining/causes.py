@@ -1,58 +1,81 @@
-"""Tells which reasons have one cause, though their tensor names and found values differ."""
+"""Tells which reasons have one cause, from their codes and fields. Wording plays no part."""
 
-import functools
-import re
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from delegate.device.protocol import Reason
 
-Cause = tuple[str, str]
-"""A reason's code, and its message without the particulars."""
-
-_CONTEXT = re.compile(r"\Aas an integer op: | \(in the \w+ inserted for .*\Z")
-_PARTICULARS = re.compile(
-    r"""
-      (?P<limit> (?:limit\ of|at\ most|at\ least|,\ only) \ (?:a\ multiple\ of\ )? -?[\d.,]+ )
-    | ".*?"(?![^\s,.:;)])                                   # a name
-    | (?<![\w/]) [\w/]+ \[ [^\[\]]* \] (?:\ ?\([^()]*\))?   # a tensor's type
-    | (?<=\ ) (?<!\ no\ ) (?!tensors,) [^\s,]+ (?=,\ only\ )  # what was found, before what is taken
-    | (?<=\ type\ ) [\w/]+
-    | (?<=dims\ ) .{1,200}? (?=\ on\ axis)
-    | (?<![\w.-]) -? \d+ (?:[.,]\d+)* (?:e[-+]?\d+)? (?![\w-])
-    """,
-    re.VERBOSE,
+_ONE_CAUSE_EACH = frozenset(
+    {
+        "prefix_only",
+        "max_partitions",
+        "min_partition_nodes",
+        "dynamic_shape",
+        "unknown_shape",
+        "signedness",
+        "memory",
+    }
 )
-_AS_INTEGERS = "as an integer op: "
-_MOST_CHARACTERS = 2000
-_BY_CODE = ("prefix_only", "max_partitions", "min_partition_nodes", "dynamic_shape", "memory")
-"""One cause each, whichever node or partition the message points at."""
+"""Codes whose reasons differ only in the node or partition that they point at."""
+
+SEVERAL_READERS = "several readers"
+FIXED_SCALE = "must have"
+"""Phrases by which the fusion pass, which is ours, tells two of its obstacles from the rest."""
 
 
-def without_context(reason: Reason) -> str:
-    """The device's own words, without the planner's on where the operation came from."""
-    return _CONTEXT.sub("", reason.message)
+class Cause(NamedTuple):
+    code: str
+    detail: str
+    """Tells apart the causes that share a code. It is only compared, and never shown."""
 
 
-@functools.lru_cache(maxsize=1024)
 def cause_of(reason: Reason) -> Cause:
-    """Limits stay in, since two limits on one quantity are two things to fix."""
-    message = without_context(reason)[:_MOST_CHARACTERS]
-    if reason.code in _BY_CODE:
-        return reason.code, ""
-    if reason.code == "unsupported":  # what it quotes is the name of an op or an attribute
-        return reason.code, message
-    return reason.code, _PARTICULARS.sub(lambda match: match["limit"] or "_", message)
+    if reason.code in _ONE_CAUSE_EACH:
+        return Cause(reason.code, "")
+    if reason.quantity and reason.code != "op":
+        return Cause(reason.code, _limit(reason))
+    if op := refused_op(reason):
+        return Cause(reason.code, op)
+    message = without_context(reason).message
+    if reason.code == "fusion":
+        phrases = (phrase for phrase in (SEVERAL_READERS, FIXED_SCALE) if phrase in message)
+        return Cause(reason.code, next(phrases, message))
+    return Cause(reason.code, message)
+
+
+def _limit(reason: Reason) -> str:
+    """Two limits on one quantity are two things to fix. Two values past one limit are one."""
+    bounds = (reason.allowed, reason.minimum, reason.maximum, reason.multiple_of, reason.same_as)
+    limit = f"{reason.quantity} {bounds}"
+    if reason.code == "dtype" and not reason.same_as:  # each type has a remedy of its own
+        return f"{limit} {reason.found}"
+    if isinstance(reason.found, bool):  # a flag means something else on each op
+        return f"{limit} {refused_op(reason)}"
+    return limit
+
+
+def refused_op(reason: Reason) -> str:
+    """The op that the device refused. It is empty if the reason is the planner's own."""
+    return reason.context.op if reason.context else ""
+
+
+def without_context(reason: Reason) -> Reason:
+    """The reason as it was first given, without the planner's note on how the op came about."""
+    if reason.context is None:
+        return reason
+    context = replace(reason.context, lowering=(), as_integer_op=False)
+    return replace(reason, message=context.message, context=context)
 
 
 def is_about_a_group(reason: Reason) -> bool:
     """Whether it says why a node does not run in integers with its quantize and dequantize."""
-    return reason.code == "fusion" or reason.message.startswith(_AS_INTEGERS)
+    return reason.code == "fusion" or bool(reason.context and reason.context.as_integer_op)
 
 
 def real_reasons(reasons: Sequence[Reason]) -> list[Reason]:
-    """Those of a node's reasons that its user can act on, without the ones that follow from
-    them."""
-    own = [r for r in reasons if not r.message.removeprefix(_AS_INTEGERS).startswith("lowered by ")]
+    """The reasons of a node that its user can act on, without those that follow from them."""
+    own = [reason for reason in reasons if not (reason.context and reason.context.lowering)]
     own = list(filter(is_about_a_group, own)) or own
     codes = {reason.code for reason in own}
     if "no_lowering" in codes:  # the op would be lowered, but for that

@@ -10,7 +10,6 @@ from delegate.graph.host.custom import CustomOps
 from delegate.planner import workload
 from delegate.planner.interface import ShapesByName
 from delegate.planner.planning import Planning
-from delegate.reports.explaining.blockers import rank
 from delegate.reports.explaining.causes import Cause, cause_of, real_reasons
 from delegate.reports.explaining.findings import Explanation, ReasonGroup
 from delegate.reports.explaining.forecast import forecast
@@ -36,24 +35,14 @@ def explain(
     schedules = planning.schedules()
     plan = planning.report(schedules)
     work = workload.work_in_a_run(schedules, planning.signature.graph)
-    reasons = {
-        n.id: [r for r in n.reasons if r.code != "edge"]
-        for n in plan.nodes
-        if n.placement != "folded"
-    }
-    if later := forecast(planning, plan, work):
-        blockers = later.blockers
-    else:
-        blockers = (
-            rank(schedules.values(), planning.signature.graph, target, work) if target else ()
-        )
+    advice = forecast(planning, schedules.values(), plan, work)
     return Explanation(
         plan=plan,
         node_work=tuple(work.get(node.id, 0) for node in plan.nodes),
         crossing_bytes=workload.crossing_bytes(schedules.values()),
-        reason_groups=_grouped(later.reasons if later else reasons, work),
-        blockers=blockers,
-        quantizing=later.quantizing if later else None,
+        reason_groups=_grouped(advice.reasons, work),
+        blockers=advice.blockers,
+        quantizing=advice.quantizing,
         _wiring=wiring(planning, model),
     )
 

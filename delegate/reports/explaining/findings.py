@@ -14,6 +14,7 @@ from delegate.graph.scopes import own_name
 from delegate.ir.tensors import format_shape
 from delegate.planner.plan import FORMAT_VERSION, Plan, PlannedNode, PlannedOperation
 from delegate.planner.workload import OFF_DEVICE
+from delegate.reports.explaining.causes import without_context
 from delegate.reports.wiring import Wiring
 from delegate.text import counted, printable, quoted, suggestion, table
 
@@ -115,11 +116,11 @@ class NodeTrail:
             lines += [f"     {_emitted(operation, node.id)}" for operation in self.operations]
         where = "".join(f", partition {number}" for number in node.partitions)
         lines.append(f"Placement: {node.placement}{where}")
-        said = [reason.message for attempt in node.tried for reason in attempt.reasons]
+        said = {without_context(reason) for attempt in node.tried for reason in attempt.reasons}
         lines += [
             f"     [{reason.code}] {reason.message}"
             for reason in node.reasons
-            if not reason.message.endswith(tuple(said))
+            if without_context(reason) not in said
         ]
         if node.note:
             lines.append(f"Not exact: {node.note}")

@@ -1,106 +1,226 @@
-"""Forecasts what `fit` would do for a float model, and what would still be in the way."""
+"""Forecasts what `fit` would do for a float model, and what would still be in the way.
+
+The device is asked about the quantized model, so the forecast does not depend on what the device
+says against the float one.
+"""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from delegate.device.protocol import Reason
-from delegate.errors import ModelError, UnsupportedError
+from delegate.errors import DeviceError, ModelError, UnsupportedError
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.tensors import Operand, TensorType
+from delegate.ops.elementwise import Add
 from delegate.planner import workload
+from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
+from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
+from delegate.planner.writing.acceptance import Answer
 from delegate.planner.writing.fittable import Fittable
 from delegate.reports.explaining.blockers import rank
-from delegate.reports.explaining.causes import Cause, cause_of, real_reasons
+from delegate.reports.explaining.causes import Cause, cause_of, real_reasons, refused_op
 from delegate.reports.explaining.findings import Blocker, Quantizing
-from delegate.reports.explaining.remedies import advice_on
+from delegate.reports.explaining.remedies import QUANTIZE, advice_on
 from delegate.rules.quantization.quantizer import INTEGERS
 
 _WORTH_IT = 0.25
 """The share of the work that quantizing must gain, to be the first advice."""
+_INTEGER_LOWERINGS = frozenset({"lookup_table", "softmax"})
+"""These stand in for an op that a device lacks, but only on integers."""
+
+NodeReasons = dict[int, list[Reason]]
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Nodes are the user's own."""
+    """What to do about a plan. Nodes are the user's own."""
 
-    quantizing: Quantizing
-    reasons: dict[int, list[Reason]]
-    """Of the nodes that would stay on the CPU."""
+    quantizing: Quantizing | None
+    """If it is set, the reasons and blockers are those that would remain after it."""
+    reasons: NodeReasons
+    """Of the nodes that stay on the CPU."""
     blockers: tuple[Blocker, ...]
 
 
-def forecast(planning: Planning, plan: Plan, work: Mapping[int, int]) -> Forecast | None:
-    target, whole = planning.target, sum(work.values())
-    in_float = (n.id for n in plan.nodes if any(map(_is_about_floats, n.reasons)))
-    if not target or workload.total(work, in_float) <= _WORTH_IT * whole:
-        return None
+@dataclass(frozen=True)
+class _Trial:
+    """What the device makes of the model once it is quantized."""
+
+    precision: str
+    answer: Answer
+    gain: float
+    """The share of the work that the device takes only in integers."""
+    gained_nodes: set[int]
+
+
+def forecast(
+    planning: Planning, schedules: Collection[Schedule], plan: Plan, work: Mapping[int, int]
+) -> Forecast:
+    reasons = {
+        node.id: [reason for reason in node.reasons if reason.code != "edge"]
+        for node in plan.nodes
+        if node.placement != "folded"
+    }
+    if (target := planning.target) is None:
+        return Forecast(None, reasons, ())
+    in_float = {node_id for node_id, own in reasons.items() if any(map(_refuses_floats, own))}
+    unexplained = {node_id for node_id in in_float if any(map(_is_bare, reasons[node_id]))}
+    may_be_worth_it = workload.total(work, in_float) > _WORTH_IT * sum(work.values())
+    trial = _try_quantizing(planning, target) if may_be_worth_it or unexplained else None
+    if trial and may_be_worth_it and _is_worth_it(trial, plan, work):
+        return _after_quantizing(planning, plan, trial, sum(work.values()))
+
+    blockers = rank(schedules, planning.signature.graph, target, work)
+    if trial:
+        need_integers = unexplained & trial.gained_nodes
+    elif unexplained and plan.partitions and not _takes_floats(target, schedules):
+        need_integers = unexplained  # float nodes that are left in a quantized model
+    else:
+        need_integers = set()
+    return Forecast(None, reasons, tuple(_advising_fit(b, need_integers) for b in blockers))
+
+
+def _refuses_floats(reason: Reason) -> bool:
+    """Whether the reason is against an operation on floats, whatever it says of that."""
+    types = reason.context.types if reason.context else ()
+    return any(kind.startswith("float") for kind in (*types, str(reason.found)))
+
+
+def _is_bare(reason: Reason) -> bool:
+    """Whether it is a device's, and has no fields that say what the limit is."""
+    return bool(refused_op(reason)) and not reason.quantity
+
+
+def _try_quantizing(planning: Planning, target: Target) -> _Trial | None:
+    """None if `fit` would not make an integer model of it."""
     try:
-        if (source := Fittable(planning)).is_quantized:
+        source = Fittable(planning)
+        if source.is_quantized:
             return None
+        # `fit` also rewrites ops. What that alone gains is no reason to quantize.
+        in_float = acceptance.ask(source.network, target)
         recipe, answer = acceptance.choose(source.network, target)
-    except (UnsupportedError, ModelError):  # fit would say the same
+    except (UnsupportedError, ModelError, DeviceError):  # fit would say the same
         return None
-    now = workload.total(work, (n.id for n in plan.nodes if n.placement == "device")) / whole
-    if recipe.precision not in INTEGERS or answer.share < now + _WORTH_IT:
+    if recipe.precision not in INTEGERS:
         return None
 
+    on_device = [node for node in answer.plan.nodes if node.placement == "device"]
+    stand_ins = {node.id for node in on_device if _INTEGER_LOWERINGS & set(node.lowering or ())}
+    if stand_ins and not _takes_floats(target, in_float.schedules.values()):
+        stand_ins = set()
+    # On a device that takes floats, what is wrong with those nodes is their op and not their type.
+    work = workload.work_in_a_run(answer.schedules, 0)
+    stand_in_share = workload.total(work, stand_ins) / (sum(work.values()) or 1)
+    gained_nodes = _left_on_cpu(in_float).keys() - _left_on_cpu(answer).keys()
+    gained_nodes -= _source_nodes(answer, stand_ins)
+    gain = answer.share - stand_in_share - in_float.share
+    return _Trial(recipe.precision, answer, gain, gained_nodes)
+
+
+def _is_worth_it(trial: _Trial, plan: Plan, work: Mapping[int, int]) -> bool:
+    on_device = (node.id for node in plan.nodes if node.placement == "device")
+    share_now = workload.total(work, on_device) / sum(work.values())
+    return min(trial.gain, trial.answer.share - share_now) >= _WORTH_IT
+
+
+def _takes_floats(target: Target, schedules: Collection[Schedule]) -> bool:
+    """Whether the device computes in float, either in these schedules or when asked to add."""
+    models = (partition.model for schedule in schedules for partition in schedule.partitions)
+    for model in models:
+        for operation in model.operations:
+            ends = (*operation.reads[:1], *operation.outputs)
+            if all(model.operands[index].dtype.kind == "f" for index in ends):
+                return True
+    tensor = Operand(TensorType(np.dtype(np.float32), (1, 1, 1, 4)))
+    addition = AcceleratorModel((tensor,) * 3, (Operation(Add(), (0, 1), (2,)),), (0, 1), (2,))
+    try:
+        return target.verdicts(addition)[0].accepted
+    except DeviceError:
+        return False
+
+
+def _advising_fit(blocker: Blocker, need_integers: set[int]) -> Blocker:
+    """Where the device did not say that the type is the trouble, but takes the nodes quantized."""
+    advice = (
+        replace(each, action=QUANTIZE)
+        if _is_bare(reason) and each.nodes and need_integers.issuperset(each.nodes)
+        else each
+        for reason, each in zip(blocker.reasons, blocker.advice, strict=True)
+    )
+    return replace(blocker, advice=tuple(advice))
+
+
+def _source_nodes(answer: Answer, positions: Collection[int]) -> set[int]:
+    """The user's nodes that the operations at these positions came from."""
     steps = list(answer.network)
-    own_work = workload.work_in_a_run(answer.schedules, 0)
-    reasons: dict[int, list[Reason]] = {}
+    return {node_id for i in positions if i < len(steps) for node_id in steps[i][0]}
+
+
+def _left_on_cpu(answer: Answer) -> NodeReasons:
+    """By the user's node. The conversions that `fit` inserts do not count."""
+    steps = list(answer.network)
+    reasons: NodeReasons = {}
     for node in answer.plan.nodes:
-        if node.placement in workload.OFF_DEVICE and not node.subgraph:
-            nodes, step = steps[node.id]
-            if step.op not in ("QUANTIZE", "DEQUANTIZE") or not step.inserted:
-                for node_id in nodes:
-                    reasons.setdefault(node_id, list(node.reasons))
-    written = {(node_id, step.op) for nodes, step in steps for node_id in nodes}
-    for node_id in reasons:  # a GRU is told by its own name, and not by the ops that spell it
+        if node.placement not in workload.OFF_DEVICE or node.subgraph:
+            continue
+        source_nodes, step = steps[node.id]
+        if step.inserted and step.op in ("QUANTIZE", "DEQUANTIZE"):
+            continue
+        for node_id in source_nodes:
+            reasons.setdefault(node_id, list(node.reasons))
+    return reasons
+
+
+def _after_quantizing(planning: Planning, plan: Plan, trial: _Trial, whole_work: int) -> Forecast:
+    answer = trial.answer
+    reasons = _left_on_cpu(answer)
+    written = {(node_id, step.op) for nodes, step in answer.network for node_id in nodes}
+    # A GRU that is written as simpler ops is still reported as a GRU that the device lacks.
+    for node_id in reasons:
         for reason in plan.nodes[node_id].reasons[:1]:
-            if reason.code == "op" and (node_id, reason.message.rpartition(" ")[2]) not in written:
+            if reason.code == "op" and (node_id, refused_op(reason)) not in written:
                 reasons[node_id] = [reason]
 
-    def in_source_terms(blocker: Blocker) -> Blocker:
-        owners = {i for n in blocker.nodes if n < len(steps) for i in steps[n][0]} & reasons.keys()
-        causes: dict[Cause, Reason] = {}
-        holders: dict[Cause, set[int]] = {}
-        for node_id in sorted(owners):
-            for reason in real_reasons(reasons[node_id]):
-                causes[cause_of(reason)] = reason
-                holders.setdefault(cause_of(reason), set()).add(node_id)
-        return replace(
-            blocker,
-            reasons=tuple(causes.values()),
-            advice=advice_on(causes.values(), holders),
-            nodes=tuple(sorted(owners)),
-            gained_work=round(blocker.gained_work * whole / (sum(own_work.values()) or 1)),
-            gained_nodes=len(owners),
-        )
-
-    ranked = map(in_source_terms, rank(answer.schedules.values(), 0, answer.target, own_work))
+    work = workload.work_in_a_run(answer.schedules, 0)
+    work_scale = whole_work / (sum(work.values()) or 1)
     distinct: dict[object, Blocker] = {}
-    for blocker in (each for each in ranked if each.advice):
-        distinct.setdefault((blocker.nodes, blocker.reasons), blocker)
+    for ranked in rank(answer.schedules.values(), 0, answer.target, work):
+        nodes = _source_nodes(answer, ranked.nodes) & reasons.keys()
+        blocker = _for_source_nodes(ranked, {i: reasons[i] for i in sorted(nodes)}, work_scale)
+        if blocker.advice:
+            distinct.setdefault((blocker.nodes, blocker.reasons), blocker)
+
     name = planning.model.name if Path(planning.model.name).exists() else "MODEL"
-    words = [
-        "delegate",
-        "fit",
-        name,
-        "--device",
-        plan.device,
-        "--calibration",
-        "DATA",
-        "-o",
-        "OUT.tflite",
-    ]
-    return Forecast(
-        Quantizing(precision=recipe.precision, share=answer.share, command=shlex.join(words)),
-        reasons,
-        tuple(distinct.values()),
+    command = shlex.join(["delegate", "fit", name, "--device", plan.device])
+    quantizing = Quantizing(
+        precision=trial.precision,
+        share=answer.share,
+        command=f"{command} --calibration DATA -o OUT.tflite",
     )
+    return Forecast(quantizing, reasons, tuple(distinct.values()))
 
 
-def _is_about_floats(reason: Reason) -> bool:
-    return reason.code != "fusion" and ("float32" in reason.message or "float16" in reason.message)
+def _for_source_nodes(blocker: Blocker, reasons: NodeReasons, work_scale: float) -> Blocker:
+    """A blocker of the quantized model, told in terms of the user's nodes and their reasons."""
+    examples: dict[Cause, Reason] = {}
+    nodes_by_cause: dict[Cause, set[int]] = {}
+    for node_id, own in reasons.items():
+        for reason in real_reasons(own):
+            examples[cause_of(reason)] = reason
+            nodes_by_cause.setdefault(cause_of(reason), set()).add(node_id)
+    return replace(
+        blocker,
+        reasons=tuple(examples.values()),
+        advice=advice_on(examples.values(), nodes_by_cause),
+        nodes=tuple(reasons),
+        gained_work=round(blocker.gained_work * work_scale),
+        gained_nodes=len(reasons),
+    )

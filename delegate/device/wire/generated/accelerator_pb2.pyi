@@ -261,12 +261,38 @@ class Cost(_message.Message):
     def __init__(self, compute_cycles: _Optional[float] = ..., memory_cycles: _Optional[float] = ..., macs: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., sram_bytes: _Optional[int] = ..., min_sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ...) -> None: ...
 
 class Reason(_message.Message):
-    __slots__ = ("code", "message")
+    __slots__ = ("code", "message", "quantity", "found", "allowed", "minimum", "maximum", "multiple_of", "same_as")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    QUANTITY_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    MINIMUM_FIELD_NUMBER: _ClassVar[int]
+    MAXIMUM_FIELD_NUMBER: _ClassVar[int]
+    MULTIPLE_OF_FIELD_NUMBER: _ClassVar[int]
+    SAME_AS_FIELD_NUMBER: _ClassVar[int]
     code: str
     message: str
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    quantity: str
+    found: Scalar
+    allowed: _containers.RepeatedCompositeFieldContainer[Scalar]
+    minimum: Scalar
+    maximum: Scalar
+    multiple_of: Scalar
+    same_as: str
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., quantity: _Optional[str] = ..., found: _Optional[_Union[Scalar, _Mapping]] = ..., allowed: _Optional[_Iterable[_Union[Scalar, _Mapping]]] = ..., minimum: _Optional[_Union[Scalar, _Mapping]] = ..., maximum: _Optional[_Union[Scalar, _Mapping]] = ..., multiple_of: _Optional[_Union[Scalar, _Mapping]] = ..., same_as: _Optional[str] = ...) -> None: ...
+
+class Scalar(_message.Message):
+    __slots__ = ("flag", "integer", "real", "text")
+    FLAG_FIELD_NUMBER: _ClassVar[int]
+    INTEGER_FIELD_NUMBER: _ClassVar[int]
+    REAL_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    flag: bool
+    integer: int
+    real: float
+    text: str
+    def __init__(self, flag: bool = ..., integer: _Optional[int] = ..., real: _Optional[float] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Upload(_message.Message):
     __slots__ = ("sha256", "total_size", "offset", "data")
