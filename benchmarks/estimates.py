@@ -29,7 +29,7 @@ from benchmarks.generated import FAMILIES, random_layer, random_network
 from benchmarks.vela import compile_all, vela_figures
 from delegate import Delegate, fit
 from delegate.planner.planning import Planning
-from delegate.reports import estimating as estimate
+from delegate.reports import estimate
 from delegate.reports.source import load_uncompiled, target_of
 from delegate.text import table
 from tests.support.data import tflite_path

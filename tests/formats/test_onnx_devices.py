@@ -5,9 +5,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session, UnsupportedError
-from delegate.reports import checking as check
-from delegate.reports import comparing as compare
-from delegate.reports import estimating as estimate
+from delegate.reports import check, compare, estimate
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 
 FILTER = np.linspace(-1, 1, 81, dtype="float32").reshape(3, 3, 3, 3)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from delegate import Session
-from delegate.reports import comparing as compare
+from delegate.reports import compare
 from delegate.testing import ModelBuilder
 from tests.support.litert import LiteRt
 

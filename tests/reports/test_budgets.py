@@ -5,8 +5,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.reports import checking as check
-from delegate.reports import estimating as estimate
+from delegate.reports import check, estimate
 from delegate.testing import ModelBuilder
 from tests.ops.cases.control import counting_loop
 from tests.planner.devices import chain

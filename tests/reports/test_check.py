@@ -8,8 +8,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate
-from delegate.reports import check, explain
-from delegate.reports import estimating as estimate
+from delegate.reports import check, estimate, explain
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain
 

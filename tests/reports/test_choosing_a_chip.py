@@ -8,9 +8,7 @@ import pytest
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
 from delegate.planner.planning import Planning
-from delegate.reports import Choice, explain
-from delegate.reports import checking as check
-from delegate.reports import estimating as estimate
+from delegate.reports import Choice, check, estimate, explain
 from delegate.reports.estimating.estimation import estimate_planned
 from delegate.reports.source import load_uncompiled, target_of
 from delegate.testing import ModelBuilder

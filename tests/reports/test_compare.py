@@ -8,7 +8,7 @@ import pytest
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Device, DeviceError, InputError, ResultCode
 from delegate.ir.tensors import Quantization
-from delegate.reports import comparing as compare
+from delegate.reports import compare
 from delegate.reports.comparing import tracing
 from delegate.reports.comparing.tally import Tally
 from delegate.testing import ModelBuilder

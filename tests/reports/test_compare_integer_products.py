@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from delegate.reports import comparing as compare
+from delegate.reports import compare
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 from tests.support.onnx_models import model_bytes, parse
 

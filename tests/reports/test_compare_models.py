@@ -5,7 +5,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session
-from delegate.reports import comparing as compare
+from delegate.reports import compare
 from tests.reports.planted import Planted
 from tests.support.data import model_file, random_inputs
 

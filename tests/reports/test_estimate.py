@@ -9,7 +9,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Cost, Delegate, Device, DeviceError, Reason, Timing, Verdict
-from delegate.reports import estimating as estimate
+from delegate.reports import estimate
 from delegate.testing import ModelBuilder
 
 TIMING = Timing(clock_hz=1e6, launch_cycles=1000, transfer_cycles_per_byte=0.5)

@@ -10,9 +10,7 @@ from playwright.sync_api import expect
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate
-from delegate.reports import comparing as compare
-from delegate.reports import estimating as estimate
-from delegate.reports import explain, write_html
+from delegate.reports import compare, estimate, explain, write_html
 from delegate.testing import ModelBuilder
 from delegate.text import printable
 from tests.reports.browser import box

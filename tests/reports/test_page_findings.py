@@ -8,9 +8,7 @@ from playwright.sync_api import expect
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.reports import comparing as compare
-from delegate.reports import estimating as estimate
-from delegate.reports import explain
+from delegate.reports import compare, estimate, explain
 from delegate.reports.explaining.findings import share
 from delegate.testing import ModelBuilder
 from delegate.text import duration

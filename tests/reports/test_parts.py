@@ -5,7 +5,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, evaluate
-from delegate.reports import comparing as compare
+from delegate.reports import compare
 from delegate.testing import ModelBuilder
 from tests.reports.planted import Planted
 from tests.support.fitting import decibels

@@ -13,7 +13,7 @@ from accelerator_server.cost import estimator
 from accelerator_server.cost.figures import CostFigures
 from accelerator_server.profiles.profile import load_profile
 from delegate import ConfigError, Delegate
-from delegate.reports import estimating as estimate
+from delegate.reports import estimate
 from delegate.testing import ModelBuilder
 from tests.ops.draw import CASES, Draw
 from tests.support.data import manifest, tflite_path
