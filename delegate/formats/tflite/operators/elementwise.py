@@ -1,18 +1,15 @@
-"""Converters for operators that work element by element."""
+"""Converters for operators that work element by element.
 
+An op without attributes needs no line here: having the name of a TFLite builtin is enough.
+"""
+
+import dataclasses
 from typing import Any
 
 from delegate.formats.tflite.registry import builtin
+from delegate.formats.tflite.schema import OPERATORS
 from delegate.formats.tflite.source import Source
-from delegate.ops import OPS, activations, elementwise, quantization
-
-_WITHOUT_OPTIONS = """
-    ABS ADD_N ATAN2 BITWISE_XOR CAST CEIL COMPLEX_ABS COS DEQUANTIZE ELU EQUAL EXP FLOOR FLOOR_DIV
-    FLOOR_MOD GREATER GREATER_EQUAL HARD_SWISH IMAG LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT
-    LOGICAL_OR LOGISTIC MAXIMUM MINIMUM NEG NOT_EQUAL POW PRELU QUANTIZE REAL RELU RELU6 RELU_0_TO_1
-    RELU_N1_TO_1 RIGHT_SHIFT ROUND RSQRT SELECT SELECT_V2 SIGN SIN SQRT SQUARE SQUARED_DIFFERENCE
-    TANH ZEROS_LIKE
-"""
+from delegate.ops import OPS, Op, activations, elementwise, quantization
 
 
 def _by_shift(s: Source) -> dict[str, Any]:
@@ -21,8 +18,16 @@ def _by_shift(s: Source) -> dict[str, Any]:
     return {"by_shift": is_int16 and bool(s.options.potScaleInt16)}
 
 
-for _name in _WITHOUT_OPTIONS.split():
-    builtin(OPS[_name])
+def _is_plain_builtin(op: type[Op]) -> bool:
+    """Whether it is an elementwise op without attributes, and named after a TFLite builtin."""
+    has_attributes = len(dataclasses.fields(op)) > len(dataclasses.fields(Op))
+    is_builtin = op.name in OPERATORS.values()
+    return is_builtin and issubclass(op, elementwise.Elementwise) and not has_attributes
+
+
+for _op in filter(_is_plain_builtin, OPS.values()):
+    builtin(_op)
+builtin(activations.Elu)  # TFLite's has no options, so its alpha is the default
 builtin(elementwise.Add, "AddOptions", _by_shift)
 builtin(elementwise.Sub, "SubOptions", _by_shift)
 builtin(elementwise.Mul, "MulOptions")
