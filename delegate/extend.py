@@ -1,11 +1,13 @@
-"""What an extension needs to add ops, converters, lowerings, profiles and devices.
+"""What an extension needs to add ops, converters, lowerings, formats, profiles and devices.
 
 The built-in ones are written with the same names. A package lists its module under the entry point
 group `delegate.extensions`, and both the client and the server then import it.
 """
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -14,6 +16,8 @@ import delegate.formats.tflite.operators  # noqa: F401 (built-in names are taken
 from delegate import extensions
 from delegate.device.protocol import Device
 from delegate.errors import ConfigError, OpError
+from delegate.formats import registry
+from delegate.formats.graph_builder import GraphBuilder, Reader, read_with
 from delegate.formats.onnx.registry import converts as converts_onnx
 from delegate.formats.tflite.registry import converts as converts_tflite
 from delegate.formats.tflite.source import Source
@@ -28,6 +32,7 @@ from delegate.rules.lowerings import lowers
 __all__ = [
     "Builder",
     "Elementwise",
+    "GraphBuilder",
     "Op",
     "OpError",
     "ShapeEnv",
@@ -40,12 +45,36 @@ __all__ = [
     "lowers",
     "ops",
     "provides_device",
+    "reads_format",
 ]
 
 _Factory = TypeVar("_Factory", bound=Callable[[], Device])
+_Reader = TypeVar("_Reader", bound=Reader)
 
 ops: Any = SimpleNamespace(**{op.__name__: op for op in OPS.values()})
 """The classes of the built-in ops, as in `ops.Mul`."""
+
+
+def reads_format(
+    name: str, *, recognizes: Callable[[bytes], bool] | None = None, suffixes: Iterable[str] = ()
+) -> Callable[[_Reader], _Reader]:
+    """Registers a function that takes a file's bytes and a GraphBuilder, and builds the model.
+
+    `recognizes` is given the first 64 KiB of a file. `suffixes` are like ".net".
+    """
+    lowered = tuple(suffix.lower() for suffix in suffixes)
+    if not all(re.fullmatch(r"\.[^.]+", suffix) for suffix in lowered):
+        raise ConfigError(f'the suffixes of the format {name} must be a list such as [".net"]')
+    if recognizes is None and not lowered:
+        raise ConfigError(f"the format {name} needs recognizes or suffixes")
+    knows_content = recognizes or (lambda start: False)
+
+    def register(reader: _Reader) -> _Reader:
+        read = partial(read_with, reader, name)
+        registry.register(registry.Format(name, read, knows_content, lowered))
+        return reader
+
+    return register
 
 
 def add_profile(path: str | os.PathLike[str]) -> None:
