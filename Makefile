@@ -85,6 +85,7 @@ docs: $(VENV)/.docs
 # Stubs refuse any runtime that is older than the protoc that made them.
 generated: $(VENV)/.test $(VENV)-oldest/.test
 	$(BIN)/python docs/generate_operators.py
+	$(BIN)/python -m docs.generate_reference
 	$(BIN)/python -m tools.tflite_schema
 	$(VENV)-oldest/bin/python -m grpc_tools.protoc -Idelegate/device/wire/generated=protos \
 		--python_out=. --pyi_out=. --grpc_python_out=. delegate/device/wire/generated/accelerator.proto

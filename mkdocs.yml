@@ -10,21 +10,6 @@ theme:
 validation:
   omitted_files: warn
   anchors: warn
-hooks: [docs/commands_hook.py]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            members: false
-            filters: ["!^_"]
-            show_root_heading: true
-            show_if_no_docstring: true
-            show_source: false
-            show_submodules: false
-            merge_init_into_class: true
-            members_order: source
 nav:
   - index.md
   - tutorial.md
@@ -37,6 +22,7 @@ nav:
       - testing.md
       - server.md
       - devices.md
+      - drivers.md
       - extending.md
   - Reference:
       - reference/commands.md

@@ -7,17 +7,25 @@ import pytest
 from accelerator_server.profiles import profile
 from delegate.device.protocol import LOWERINGS
 from delegate.rules import lowerings
-from docs import generate_operators
+from docs import generate_operators, generate_reference
 from tests.support.data import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = sorted(generate_reference.FOLDER.glob("*.md"))
 
 
 def test_the_operator_table_is_up_to_date():
     assert generate_operators.PAGE.read_text() == generate_operators.page(), "run `make generated`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_reference_is_up_to_date():
+    committed = {page.name: page.read_text(encoding="utf-8") for page in REFERENCE}
+    fresh = generate_reference.pages()
+    stale = [name for name in committed | fresh if committed.get(name) != fresh.get(name)]
+    assert stale == [], "run `python -m docs.generate_reference`"
+
+
+@pytest.mark.parametrize("page", PAGES + REFERENCE, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     broken = []
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -28,9 +36,10 @@ def test_links_lead_somewhere(page):
 
 
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.+)", page.read_text())
-    slugs = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-    return slugs | set(re.findall(r"(?m)^::: (.+)", page.read_text()))
+    """As GitHub makes them in a clone. `make docs` checks those of the built site."""
+    prose = re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.+)", prose)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_the_readme_lists_every_page():
@@ -39,8 +48,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_manual_stays_short():
-    written = [*PAGES, *ROOT.glob("docs/reference/*.md")]
-    written.remove(generate_operators.PAGE)
+    written = [page for page in PAGES if page != generate_operators.PAGE]
     assert sum(len(page.read_text().split()) for page in written) < 15_000
 
 

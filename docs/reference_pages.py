@@ -1,0 +1,99 @@
+"""Says what goes on each reference page. The text itself is in the docstrings that are named."""
+
+from typing import NamedTuple
+
+
+class Page(NamedTuple):
+    title: str
+    introduction: str
+    sections: dict[str, str]
+    """For each heading, the module whose docstring goes under it, or `module:name` for one class
+    or function."""
+
+
+PUBLIC_MODULES = (
+    "delegate",
+    "delegate.reports",
+    "delegate.testing",
+    "delegate.litert",
+    "delegate.extend",
+    "accelerator_server",
+)
+
+PAGES = {
+    "formats.md": Page(
+        "Formats",
+        "[Model formats](../formats.md) says what is supported.",
+        {
+            "ONNX": "delegate.formats.onnx",
+            "NNEF": "delegate.formats.nnef",
+            "The op map": "delegate.formats.tflite.op_map",
+            "Pixel scaling": "delegate.formats.tflite.pixel_scaling",
+            "The layout record": "delegate.formats.tflite.channels_last",
+        },
+    ),
+    "planning.md": Page(
+        "Planning",
+        "When a device refuses a node, a *lowering* rewrites it and the delegate asks again.",
+        {
+            "Lowerings": "delegate.rules.lowerings",
+            "Lookup tables": "delegate.rules.lowerings.tables",
+            "Softmax": "delegate.rules.lowerings.softmax",
+            "Ranks": "delegate.rules.lowerings.ranks",
+            "Signedness": "delegate.rules.lowerings.signedness",
+            "Packed weights": "delegate.rules.lowerings.packed",
+            "Whole ops": "delegate.rules.fusion.patterns",
+            "Layout": "delegate.rules.layout.propagation",
+            "Fusion": "delegate.rules.fusion.qdq_groups",
+            "The plan": "delegate.planner.plan",
+            "The cache": "delegate.planner.cache",
+            "Recovery": "delegate.session.recovery",
+        },
+    ),
+    "profiles.md": Page(
+        "Profiles",
+        "[Describe a chip](../devices.md) has an example.",
+        {
+            "Keys": "accelerator_server.profiles.profile",
+            "Rules": "accelerator_server.profiles.rules",
+            "Quantities": "accelerator_server.profiles.quantities",
+            "Cycles": "accelerator_server.cost.estimator",
+            "SRAM": "accelerator_server.cost.memory",
+            "The cost table": "accelerator_server.cost.figures:CostFigures",
+        },
+    ),
+    "reports.md": Page(
+        "Reports",
+        "What the commands read, and how they judge.",
+        {
+            "Images": "delegate.data.images",
+            "Labels": "delegate.data.labels",
+            "The parts of an output": "delegate.data.noise",
+            "Blockers": "delegate.reports.explaining.blockers",
+            "The plan file": "delegate.reports.checking.planfile",
+            "Matching nodes": "delegate.reports.checking.matching:match",
+            "Errors": "delegate.reports.comparing.differences",
+            "Tolerances": "delegate.reports.comparing.tolerances",
+            "Sweeps and limits": "delegate.reports.comparing.comparison",
+            "The page's layout": "delegate.reports.html.layout",
+            "Tuning a fit": "delegate.fitting.tuning",
+        },
+    ),
+    "server.md": Page(
+        "Server",
+        "[Serve a device](../server.md) shows how to start one.",
+        {
+            "Limits": "accelerator_server.rpc.limits",
+            "The token": "accelerator_server.rpc.auth",
+            "The queue": "accelerator_server.rpc.capacity",
+            "Streams": "accelerator_server.rpc.stream_handler",
+            "Logs": "accelerator_server.rpc.logs",
+            "Metrics": "accelerator_server.rpc.metrics",
+            "Workers": "accelerator_server.pool",
+            "LiteRT": "accelerator_server.litert.device",
+            "Faults": "accelerator_server.faults.data",
+            "The fixture": "accelerator_server.testing.fixture",
+            "Conformance": "delegate.testing.contract.suite",
+        },
+    ),
+}
