@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from accelerator_server.profiles.profile import built_in_names
 from delegate import Delegate, DelegateError, Session
 from delegate.session.samples import random_inputs
+from delegate.session.session import engine_of
 from delegate.text import table
 from tests.support.data import tflite_path
 from tests.support.litert import assert_all_close
@@ -24,7 +25,7 @@ def is_exact(plan):
 
 def on_the_cpu(name):
     with Session(tflite_path(name)) as session:
-        inputs = random_inputs(session._planning, 0)
+        inputs = random_inputs(engine_of(session).planning, 0)
         return inputs, list(session.run(inputs).values())
 
 

@@ -28,9 +28,9 @@ from benchmarks.agreement import left_on_the_cpu, random_models
 from benchmarks.generated import FAMILIES, random_layer, random_network
 from benchmarks.vela import compile_all, vela_figures
 from delegate import Delegate, fit
-from delegate.planner.planning import Planning
 from delegate.reports import estimate
-from delegate.reports.source import load_uncompiled, target_of
+from delegate.session.delegate import target_of
+from delegate.session.loading import parse
 from delegate.text import table
 from tests.support.data import tflite_path
 from tests.support.fitting import MODELS, model_file, samples_for
@@ -104,7 +104,7 @@ def held_out():
 
 
 def partitions(model, npu):
-    schedules = Planning(load_uncompiled(model), target_of(npu), None, None).schedules()
+    schedules = parse(model).planning(target_of(npu)).schedules()
     return [part.model for schedule in schedules.values() for part in schedule.partitions]
 
 

@@ -47,8 +47,11 @@ if TYPE_CHECKING:
     from delegate.reports.probing.probe import Probed, probe
     from delegate.reports.shrinking.reproducer import Reproducer
     from delegate.reports.shrinking.shrink import shrink
+    from delegate.running import RunResult, run
     from delegate.session.delegate import Delegate
+    from delegate.session.device_list import DeviceList, devices
     from delegate.session.fallbacks import Fallback
+    from delegate.session.loading import LoadedModel, load
     from delegate.session.session import Session
 
 __all__ = [
@@ -60,6 +63,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "DeviceInfo",
+    "DeviceList",
     "Evaluation",
     "Execution",
     "Exported",
@@ -68,6 +72,7 @@ __all__ = [
     "Fitted",
     "Handle",
     "InputError",
+    "LoadedModel",
     "ModelError",
     "NoReproducerError",
     "Operand",
@@ -82,20 +87,24 @@ __all__ = [
     "Reason",
     "Reproducer",
     "ResultCode",
+    "RunResult",
     "Session",
     "TensorInfo",
     "TensorType",
     "Timing",
     "UnsupportedError",
     "Verdict",
+    "devices",
     "evaluate",
     "export",
     "fit",
+    "load",
     "probe",
+    "run",
     "shrink",
 ]
 
-_HOMES = (
+_MODULES = (
     "errors",
     "device.protocol",
     "ir.model",
@@ -103,8 +112,11 @@ _HOMES = (
     "planner.plan",
     "session.fallbacks",
     "planner.interface",
+    "session.loading",
     "session.delegate",
     "session.session",
+    "session.device_list",
+    "running",
     "fitting.exporter",
     "reports.evaluating.findings",
     "reports.evaluating.evaluation",
@@ -114,6 +126,7 @@ _HOMES = (
     "reports.shrinking.reproducer",
     "reports.shrinking.shrink",
 )
+"""Those that define the public names, the quickest to import first."""
 
 
 def __getattr__(name: str) -> Any:
@@ -121,7 +134,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    modules = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
+    modules = (importlib.import_module(f"{__name__}.{path}") for path in _MODULES)
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 

@@ -1,17 +1,17 @@
 """`delegate check`: whether a model's placement got worse, for continuous integration."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from delegate.cli.flags import AsJson, Flags, ModelPath, with_flags
+from delegate.cli.flags import PLANNING, AsJson, Flags, ModelPath, with_flags
+from delegate.cli.printing import print_result
 from delegate.cli.units import size_in_bytes
 
 
-@with_flags
+@with_flags(*PLANNING)
 def check(
     flags: Flags,
     model: ModelPath,
@@ -36,19 +36,17 @@ def check(
     """Fail if the plan is worse than a committed one, or over a budget."""
     from delegate import reports
 
-    shapes = flags.input_shapes()
+    loaded = flags.load(model)
     # Here require_full is one finding among others, so the delegate must not raise for it.
     with replace(flags, require_full=False).delegate() as npu:
         result = reports.check(
-            model,
+            loaded,
             npu,
             expect=expect,
             update=update,
             require_full=flags.require_full,
             max_cycles=max_cycles,
             max_memory=max_memory,
-            signature=flags.signature,
-            input_shapes=shapes,
         )
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    print_result(result, as_json)
     raise typer.Exit(0 if result.passed else 1)

@@ -1,20 +1,12 @@
 """The command `conform`: the contract suite, against any server or profile."""
 
-import json
-from collections import Counter
-from contextlib import ExitStack
-from dataclasses import asdict
-from itertools import chain
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from delegate.cli.flags import AsJson, CaFile, DeviceName
-from delegate.errors import ConfigError
-from delegate.session.link import connect
-from delegate.text import printable
-
-_MOST_SECONDS = 86_400
+from delegate.cli.printing import print_json
 
 
 def conform(
@@ -30,29 +22,18 @@ def conform(
     as_json: AsJson = False,
 ) -> None:
     """Check that a server and its device keep the contract of accelerator.proto."""
-    # These would slow every command.
-    from delegate.testing.contract.lowering_checks import check_lowerings
-    from delegate.testing.contract.suite import CHECKS, Suite
+    from delegate import testing
 
-    if not 0 < timeout <= _MOST_SECONDS:
-        raise ConfigError(f"--timeout is {timeout:g}, not above 0 and at most {_MOST_SECONDS:,}")
-    if device.lower() == "cpu":
-        raise ConfigError("conform needs a device, and --device is cpu")
-    results, width = [], max(map(len, CHECKS))
-    with ExitStack() as stack:
-        first = connect(device, stack, ca_file=ca_file)
-        suite = Suite(first.another, device_name, timeout)
-        for result in chain(suite.results(), check_lowerings()):
-            results.append(result)
-            if not as_json:
-                line = f"{result.status:7}  {result.name:{width}}  {printable(result.message)}"
-                print(line.rstrip(), flush=True)
-    counts = Counter(result.status for result in results)
+    result = testing.conform(
+        device,
+        device_name=device_name,
+        timeout=timeout,
+        ca_file=ca_file,
+        on_check=None if as_json else partial(print, flush=True),
+    )
     if as_json:
-        report = {"format_version": 1, "device": suite.device, "passed": not counts["failed"]}
-        print(json.dumps({**report, "checks": list(map(asdict, results))}, indent=2))
+        print_json(result.to_dict())
     else:
-        summary = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        print(f"{printable(suite.device)}: {summary}")
-    if counts["failed"]:
+        print(result.summary())
+    if not result.passed:
         raise typer.Exit(1)

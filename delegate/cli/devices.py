@@ -1,13 +1,12 @@
 """`delegate devices`: what there is, and what each takes."""
 
-from contextlib import ExitStack
 from typing import Annotated
 
 from typer import Argument
 
-from delegate.cli.flags import CaFile
-from delegate.session.link import connect
-from delegate.text import printable, table
+from delegate.cli.flags import AsJson, CaFile
+from delegate.cli.printing import print_result
+from delegate.session import device_list
 
 
 def devices(
@@ -16,16 +15,7 @@ def devices(
         Argument(metavar="[NAME]", help="A built-in device, a profile, or a server's address."),
     ] = None,
     ca_file: CaFile = None,
+    as_json: AsJson = False,
 ) -> None:
     """List the built-in devices, or show one's limits."""
-    with ExitStack() as stack:
-        hosted = connect(name, stack, ca_file=ca_file).devices
-    if name is None:
-        print(
-            *table([("Device", "Description"), *((d.name, d.description) for d in hosted)]),
-            sep="\n",
-        )
-        return
-    for device in hosted:
-        print(printable(f"{device.name}: {device.description}".removesuffix(": ")))
-        print(*(f"  {printable(limit)}" for limit in device.limits), sep="\n")
+    print_result(device_list.devices(name, ca_file=ca_file), as_json)

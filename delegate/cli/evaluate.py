@@ -1,14 +1,13 @@
 """`delegate evaluate`: does the model keep its accuracy on the chip?"""
 
-import json
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from delegate.cli.flags import (
+    SESSION,
     AsJson,
     Flags,
     Html,
@@ -19,6 +18,7 @@ from delegate.cli.flags import (
     Truth,
     with_flags,
 )
+from delegate.cli.printing import print_result
 from delegate.cli.workers import Jobs, Scheduler, workers
 from delegate.files import PAGE
 
@@ -28,7 +28,7 @@ Scored = Annotated[
 ]
 
 
-@with_flags
+@with_flags(*SESSION)
 def evaluate(
     flags: Flags,
     model: ModelPath,
@@ -56,19 +56,16 @@ def evaluate(
     from delegate.reports.evaluating import evaluation
 
     flags.check_output(PAGE, html, model, data, against, labels, truth, *device or ())
+    loaded = flags.load(model)
     with ExitStack() as stack:
-        places = (
-            stack.enter_context(replace(flags, device=name).delegate()) for name in device or ()
-        )
+        opened = [stack.enter_context(flags.delegate(name)) for name in device or ()]
         result = evaluation.evaluate(
-            model,
-            list(filter(None, places)),
+            loaded,
+            [npu for npu in opened if npu is not None],
             data,
             against=against,
             scored=scored,
             min_accuracy=min_accuracy,
-            signature=flags.signature,
-            input_shapes=flags.input_shapes(),
             mean=mean,
             std=std,
             labels=labels,
@@ -78,6 +75,6 @@ def evaluate(
         )
     if html:
         result.write_html(html)
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    print_result(result, as_json)
     if not result.passed:
         raise typer.Exit(1)

@@ -1,18 +1,16 @@
 """`delegate explain`: why each node is where it is, on one device or on several."""
 
-import json
-from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
 
-from delegate.cli.flags import AsJson, Flags, Html, ModelPath, with_flags
-from delegate.cli.page import write_page
+from delegate.cli.flags import PLANNING, AsJson, Flags, Html, ModelPath, with_flags
+from delegate.cli.printing import print_json, print_result
 from delegate.errors import ConfigError
 from delegate.files import PAGE
 
 
-@with_flags
+@with_flags(*PLANNING)
 def explain(
     flags: Flags,
     model: ModelPath,
@@ -43,23 +41,20 @@ def explain(
     if html and len(device or ()) > 1:
         raise ConfigError("--html draws the model on one device; give --device once")
     flags.check_output(PAGE, html, model, *device or ())
-    shapes, found = flags.input_shapes(), []
+    loaded = flags.load(model)
+    explanations = []
     for name in device or [flags.device]:
-        with replace(flags, device=name).delegate() as npu:
-            found.append(
-                reports.explain(model, npu, signature=flags.signature, input_shapes=shapes)
-            )
+        with flags.delegate(name) as npu:
+            explanation = reports.explain(loaded, npu)
             if html:
-                write_page(html, found[0], model, npu, flags)
+                cost = reports.estimate(loaded, npu) if npu else None
+                explanation.write_html(html, estimate=cost)
+        explanations.append(explanation)
+
+    result = explanations[0] if len(explanations) == 1 else reports.SideBySide(tuple(explanations))
     if node is not None:
-        trails = [explanation.follow(node) for explanation in found]
-        first, *others = documents = [trail.to_dict() for trail in trails]
-        both = {"format_version": first["format_version"], "devices": documents}
-        text = "\n\n".join(map(str, trails))
-        print(json.dumps(both if others else first, indent=2) if as_json else text)
-        return
-    if by == "module" and not as_json:
-        print(*(each.text(by_module=True) for each in found), sep="\n\n")
-        return
-    result = found[0] if len(found) == 1 else reports.SideBySide(tuple(found))
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result.text(every_node=every_node))
+        print_result(result.follow(node), as_json)
+    elif as_json:
+        print_json(result.to_dict())
+    else:
+        print(result.text(every_node=every_node, by_module=by == "module"))

@@ -1,14 +1,12 @@
 """The command `export`."""
 
-import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from delegate.cli.flags import AsJson, Flags, ModelPath, with_flags
-from delegate.errors import ConfigError
+from delegate.cli.flags import PLANNING, AsJson, Flags, ModelPath, with_flags
+from delegate.cli.printing import print_result
 
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT.tflite", help="The file to write.")]
 ChannelsLast = Annotated[
@@ -16,7 +14,7 @@ ChannelsLast = Annotated[
 ]
 
 
-@with_flags
+@with_flags(*PLANNING)
 def export(
     flags: Flags,
     model: ModelPath,
@@ -33,16 +31,9 @@ def export(
     """Write a model as a standard TFLite file."""
     from delegate.fitting import exporter
 
-    if flags.signature:
-        raise ConfigError("export writes every signature, so it takes no --signature")
-    with replace(flags, device=device).delegate() as npu:
-        shapes = flags.input_shapes()
+    loaded = flags.load(model)
+    with flags.delegate(device) as npu:
         result = exporter.export(
-            model,
-            output,
-            npu,
-            partition=partition,
-            input_shapes=shapes,
-            channels_last=channels_last,
+            loaded, output, npu, partition=partition, channels_last=channels_last
         )
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    print_result(result, as_json)

@@ -1,8 +1,5 @@
 """`delegate fit`: from a float model to a file that the device takes."""
 
-import json
-import sys
-from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
@@ -11,6 +8,9 @@ from typer import Option
 from delegate.cli.evaluate import Scored
 from delegate.cli.export import ChannelsLast, Output
 from delegate.cli.flags import (
+    DEVICE,
+    MODEL,
+    PARTITIONS,
     AsJson,
     Flags,
     Html,
@@ -22,13 +22,14 @@ from delegate.cli.flags import (
     check_distinct,
     with_flags,
 )
+from delegate.cli.printing import print_message, print_result
 from delegate.cli.workers import Jobs, Scheduler, workers
 from delegate.errors import ConfigError
 from delegate.files import PAGE, TFLITE
 from delegate.text import printable
 
 
-@with_flags
+@with_flags(*MODEL, *DEVICE, *PARTITIONS)
 def fit(
     flags: Flags,
     model: ModelPath,
@@ -65,19 +66,18 @@ def fit(
     """Quantize and rewrite a model so that a device takes it whole."""
     from delegate.fitting import fit as fitting
 
-    if flags.signature:
-        raise ConfigError("fit takes a model with one entry point, and so no --signature")
     if flags.exclude:
         raise ConfigError("a fitted file keeps no exclusions, so fit takes no --exclude")
-    flags, inputs = replace(flags, device=device), (model, calibration, data, labels, truth)
+    inputs = (model, calibration, data, labels, truth, device)
     flags.check_output(TFLITE, output, *inputs)
     flags.check_output(PAGE, html, *inputs)
     check_distinct(html=html, output=output)
-    with flags.delegate() as npu, workers(jobs, scheduler) as executor:
+    loaded = flags.load(model)
+    with flags.delegate(device) as npu, workers(jobs, scheduler) as executor:
         if npu is None:
             raise ConfigError("fit needs a device, and --device is cpu")
         fitted = fitting.fit(
-            model,
+            loaded,
             npu,
             calibration,
             io=io,
@@ -86,7 +86,6 @@ def fit(
             scored=scored,
             max_drop=max_drop,
             min_sqnr=min_sqnr,
-            input_shapes=flags.input_shapes(),
             mean=mean,
             std=std,
             labels=labels,
@@ -94,12 +93,13 @@ def fit(
             executor=executor,
             progress=True,
         )
-    if is_written := fitted.passed or not output.exists():
+    is_written = fitted.passed or not output.exists()
+    if is_written:
         fitted.save(output)
     if html:
         fitted.write_html(html)
-    print(json.dumps(fitted.to_dict(), indent=2) if as_json else fitted)
+    print_result(fitted, as_json)
     outcome = "Wrote {}." if is_written else "Kept the earlier {}, since this fit failed."
-    print(outcome.format(printable(str(output))), file=sys.stderr)
+    print_message(outcome.format(printable(str(output))))
     if not fitted.passed:
         raise typer.Exit(1)

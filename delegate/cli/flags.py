@@ -1,5 +1,6 @@
 """The flags that choose a device and a model's entry point, shared by the commands."""
 
+import copy
 import functools
 import inspect
 import re
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
@@ -19,6 +20,8 @@ from delegate.files import OutputKind
 from delegate.planner.options import OnError
 from delegate.rules.lowerings import Hybrid
 from delegate.session.delegate import Delegate
+from delegate.session.device_names import is_cpu
+from delegate.session.loading import LoadedModel, load
 from delegate.text import quoted
 
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A TFLite, ONNX or NNEF model.")]
@@ -51,6 +54,8 @@ AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 @dataclass(frozen=True)
 class Flags:
+    """Each field is a flag, and all but `signature` and `shape` are a Delegate's options."""
+
     device: Annotated[
         str,
         Option(
@@ -80,7 +85,7 @@ class Flags:
         "auto"
     )
     on_error: Annotated[
-        OnError, Option(help="Whether `run` finishes on the CPU after a device failure.")
+        OnError, Option(help="Whether a run finishes on the CPU after a device failure.")
     ] = "fallback"
     allow_fp16: Annotated[
         bool, Option("--allow-fp16", help="Let the device compute floats in half precision.")
@@ -101,64 +106,102 @@ class Flags:
     ] = None
     ca_file: CaFile = None
 
-    def delegate(self) -> AbstractContextManager[Delegate | None]:
-        if self.device.lower() == "cpu":
-            if self.require_full:
-                raise ConfigError("--require-full needs a device, and --device is cpu")
+    def load(self, model: str) -> LoadedModel:
+        return load(model, signature=self.signature, input_shapes=self._input_shapes())
+
+    def delegate(self, device: str | None = None) -> AbstractContextManager[Delegate | None]:
+        """Opens that device, or else the one of `--device`. The CPU is None."""
+        device = self.device if device is None else device
+        self.check_device(device)
+        if is_cpu(device):
             return nullcontext()
-        options = {
-            k: v for k, v in vars(self).items() if k not in ("signature", "shape", "exclude")
-        }
-        words = [
-            word.strip()
-            for entry in self.exclude or ()
-            for word in entry.split(",")
-            if word.strip()
-        ]
-        exclude = [int(word) if re.fullmatch(r"\d{1,18}", word) else word for word in words]
-        return Delegate(**options, exclude=exclude)
+        return Delegate(device=device, **self.delegate_options())
+
+    def check_device(self, device: str) -> None:
+        if self.require_full and is_cpu(device):
+            raise ConfigError("--require-full needs a device, and --device is cpu")
+
+    def delegate_options(self) -> dict[str, Any]:
+        others = ("device", "signature", "shape")
+        options = {name: value for name, value in vars(self).items() if name not in others}
+        return options | {"exclude": self._excluded()}
 
     def check_output(self, kind: OutputKind, path: Path | None, *inputs: object) -> None:
         """Refuses, before any long work, to write over an input. An input may be `NAME=FILE`."""
-        if path:
-            named = (
-                text[i + 1 :] for text in map(str, inputs) for i, c in enumerate(text) if c == "="
-            )
-            kind.check(path, [*inputs, *named, self.device, self.ca_file])
+        if path is None:
+            return
+        protected = [*inputs, self.device, self.ca_file]
+        for text in map(str, inputs):
+            while "=" in text:  # both the name and the file may have one
+                text = text.partition("=")[2]
+                protected.append(text)
+        kind.check(path, protected)
 
-    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+    def _excluded(self) -> list[str | int]:
+        words = (word.strip() for entry in self.exclude or () for word in entry.split(","))
+        return [int(word) if re.fullmatch(r"\d{1,18}", word) else word for word in words if word]
+
+    def _input_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {}
         for entry in self.shape or ():
-            if not (match := re.fullmatch(r"(?s)(.+)=(\d{1,18}([xX,]\d{1,18})*)?", entry)):
+            match = re.fullmatch(r"(?s)(.+)=(\d{1,18}([xX,]\d{1,18})*)?", entry)
+            if not match:
                 raise InputError(f"--shape {quoted(entry)}: expected NAME=2x32x32x3")
             shapes[match[1]] = tuple(map(int, re.findall(r"\d+", match[2] or "")))
         return shapes
+
+
+# The fields of Flags, in groups by what they act on.
+MODEL = ("signature", "shape")
+DEVICE = ("device", "device_name", "ca_file", "hybrid", "allow_fp16", "preference")
+PARTITIONS = ("max_partitions", "min_partition_nodes", "require_full")
+PLANNING = (*MODEL, *DEVICE, *PARTITIONS, "exclude")
+EXECUTION = ("prepare_timeout", "execute_timeout", "priority")
+SESSION = (*PLANNING, *EXECUTION, "run_timeout", "on_error", "cache_dir")
+
+_Command = Callable[..., None]
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_flags(*shown: str) -> Callable[[_Command], _Command]:
     """Gives a command an option for each field of Flags, and passes them to it as `flags`.
 
-    A parameter of the command's own takes the place of the flag of that name.
+    Its help lists only those in `shown`. It accepts the rest too, so that a script can give every
+    command the same flags. A parameter of the command's own replaces the flag of that name.
     """
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
-    taken = {p.name for p in own}
-    shared = [p for p in inspect.signature(Flags).parameters.values() if p.name not in taken]
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        flags = Flags(**{p.name: arguments.pop(p.name) for p in shared})
-        with warnings.catch_warnings(action="default", category=FallbackWarning):
-            warnings.showwarning = _show_warning
-            command(flags=flags, **arguments)
+    def decorate(command: _Command) -> _Command:
+        own = dict(inspect.signature(command).parameters)
+        del own["flags"]
+        shared = {
+            name: parameter if name in shown else _hidden(parameter)
+            for name, parameter in inspect.signature(Flags).parameters.items()
+            if name not in own
+        }
 
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared)]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-    return wrapper
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            flags = Flags(**{name: arguments.pop(name) for name in shared})
+            with warnings.catch_warnings(action="default", category=FallbackWarning):
+                warnings.showwarning = _show_warning
+                command(flags=flags, **arguments)
+
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (own | shared).values()]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+        return wrapper
+
+    return decorate
+
+
+def _hidden(parameter: inspect.Parameter) -> inspect.Parameter:
+    value_type, option = get_args(parameter.annotation)
+    option = copy.copy(option)
+    option.hidden = True
+    return parameter.replace(annotation=Annotated[value_type, option])
 
 
 def check_distinct(**outputs: Path | None) -> None:

@@ -1,12 +1,12 @@
 """`delegate probe`: a profile from a device's own answers."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from delegate.cli.flags import AsJson, CaFile, DeviceName, Flags
+from delegate.cli.printing import print_result
 from delegate.files import PROFILE
 
 
@@ -27,4 +27,4 @@ def probe(
     with flags.delegate() as npu:
         result = sweep(npu, progress=True)
     result.save(output)
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    print_result(result, as_json)

@@ -1,20 +1,28 @@
 """`delegate shrink`: a small model to send to a device's vendor."""
 
-import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from delegate.cli.flags import AsJson, Flags, Inputs, Mean, ModelPath, Seed, Std, with_flags
-from delegate.cli.run import given_or_random
-from delegate.data.images import ImageReader
-from delegate.session.session import Session
+from delegate.cli.flags import (
+    DEVICE,
+    EXECUTION,
+    MODEL,
+    AsJson,
+    Flags,
+    Inputs,
+    Mean,
+    ModelPath,
+    Seed,
+    Std,
+    with_flags,
+)
+from delegate.cli.printing import announce_random_input, print_message, print_result
 from delegate.text import printable
 
 
-@with_flags
+@with_flags(*MODEL, *DEVICE, *EXECUTION, "run_timeout")
 def shrink(
     flags: Flags,
     model: ModelPath,
@@ -32,22 +40,15 @@ def shrink(
     from delegate.reports.shrinking.reproducer import check_folder
     from delegate.reports.shrinking.shrink import shrink as search
 
-    check_folder(
-        output,
-        [model, *(part for entry in inputs or () for part in (entry, entry.partition("=")[2]))],
-    )
-    shapes = flags.input_shapes()
-    with Session(model, signature=flags.signature, input_shapes=shapes) as session:
-        arrays = given_or_random(session, inputs, ImageReader.from_flags(mean, std), seed)
+    named_files = [entry.partition("=")[2] for entry in inputs or ()]
+    check_folder(output, [model, *(inputs or ()), *named_files])
+    loaded = flags.load(model)
     with flags.delegate() as npu:
+        if not inputs:
+            announce_random_input(seed)
         result = search(
-            model,
-            npu,
-            arrays,
-            keep_values=keep_values,
-            signature=flags.signature,
-            input_shapes=shapes,
+            loaded, npu, inputs or None, mean=mean, std=std, seed=seed, keep_values=keep_values
         )
     result.save(output)
-    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
-    print(f"Wrote {printable(str(output))}.", file=sys.stderr)
+    print_result(result, as_json)
+    print_message(f"Wrote {printable(str(output))}.")

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from delegate.device.client.embedded import starting_early
 from delegate.device.wire.addresses import is_address
+from delegate.session.device_names import is_cpu, is_pattern
 
 _COMMANDS_ON_A_MODEL = ("run", "explain", "check", "compare", "estimate", "fit", "shrink")
 
@@ -19,17 +20,9 @@ def likely_server(arguments: Sequence[str]) -> AbstractContextManager[None]:
     for before, word in pairwise(arguments):
         if before == "--device" or word.startswith("--device="):
             device = word.removeprefix("--device=")
-    if device.lower() == "cpu" or is_address(device):
+    if is_cpu(device) or is_address(device):
         return nullcontext()
     return starting_early(None if is_pattern(device) else device)
-
-
-def is_pattern(device: str) -> bool:
-    return (
-        not device.lower().endswith(".toml")
-        and not is_address(device)
-        and bool({*device} & {*"*?["})
-    )
 
 
 @contextmanager

@@ -10,7 +10,7 @@ _NUMBER = r"\s*(\d{1,12}(?:\.\d{1,12})?|\.\d{1,12})\s*"
 
 
 def size_in_bytes(text: str) -> int:
-    """A K is 1,024 bytes however it is spelled, as in a chip's data sheet."""
+    """A K is 1,024 bytes however it is written, as in a chip's data sheet."""
     match = re.fullmatch(_NUMBER + r"(?:([kmg])i?)?b?\s*", text.lower())
     if not match or not 1 <= (size := round(float(match[1]) * _BYTES[match[2] or ""])) < 2**48:
         raise BadParameter("expected a size above 0, such as 393216, 384K or 1.5MB")

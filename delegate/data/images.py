@@ -103,7 +103,7 @@ class ImageReader:
         if not self._said:
             return None
         is_float = all(info.dtype.kind == "f" for info in inputs)
-        return self._given or inputs[0]._pixel_scaling or (_AROUND_ZERO if is_float else None)
+        return self._given or inputs[0].pixel_scaling or (_AROUND_ZERO if is_float else None)
 
     def read(self, path: str, info: TensorInfo) -> Array:
         layout = _layout(path, info)
@@ -118,7 +118,7 @@ class ImageReader:
         if given := self._given:
             return self._normalized(pixels, info, *given)
         hint = " (--mean and --std change that)"
-        if known := info._pixel_scaling:
+        if known := info.pixel_scaling:
             values, how = self._normalized(pixels, info, *known)
             return values, f"{how}, as when the model was fitted{hint}"
         if info.dtype.kind == "f":

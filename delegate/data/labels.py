@@ -102,20 +102,37 @@ class Labels:
         return None
 
 
+@dataclass(frozen=True)
+class TopClass:
+    """One of the best classes of one example of a batch."""
+
+    example: int
+    number: int
+    score: float
+    label: str
+
+
 def top_classes(
     output: Array, quantization: Quantization | None, names: Mapping[int, str]
-) -> list[str]:
-    """A table of the best classes of each example."""
+) -> tuple[TopClass, ...]:
+    """For each example in turn, the best class first."""
     scores = class_scores(output)
     assert scores is not None
     real = scores.astype(np.float64)
     if quantization:
         real = (real - quantization.zero_points) * quantization.scales
-    rows = [("Example", "Class", "Score", "Label")]
+    found = []
     for example, row in enumerate(real):
         best = np.argsort(-row, kind="stable")[:_TOP].tolist()
-        rows += [(str(example), str(i), f"{row[i]:.4g}", names.get(i, "")) for i in best]
-    return table(row[len(real) == 1 :] for row in rows)
+        found += [TopClass(example, i, float(row[i]), names.get(i, "")) for i in best]
+    return tuple(found)
+
+
+def top_classes_table(classes: Sequence[TopClass]) -> list[str]:
+    rows = [("Example", "Class", "Score", "Label")]
+    rows += [(str(c.example), str(c.number), f"{c.score:.4g}", c.label) for c in classes]
+    is_one_example = all(each.example == 0 for each in classes)
+    return table(row[1:] if is_one_example else row for row in rows)
 
 
 def _text_lines(text: str) -> list[str]:

@@ -7,8 +7,6 @@ from typing import Any
 
 from delegate.errors import ConfigError
 from delegate.files import TFLITE, PathName
-from delegate.formats import ModelSource, load_model
-from delegate.formats.pytorch import as_file
 from delegate.formats.tflite.writer import EntryPoint
 from delegate.graph.network import Network
 from delegate.graph.value import Value
@@ -17,7 +15,8 @@ from delegate.planner.placement import Schedule
 from delegate.planner.planning import Planning
 from delegate.planner.writing.conversion import ModelConversion
 from delegate.planner.writing.legalize import Legalizer
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, target_of
+from delegate.session.loading import ModelLike, parse
 from delegate.text import counted, listed, printable, quoted
 
 
@@ -46,7 +45,7 @@ class Exported:
 
 
 def export(
-    model: ModelSource,
+    model: ModelLike,
     output: PathName,
     device: Delegate | None = None,
     *,
@@ -58,7 +57,7 @@ def export(
     """Writes a TFLite, ONNX or NNEF model as a standard TFLite file, whole or not at all.
 
     Args:
-        model: Its path, or the bytes of its file.
+        model: What `load` takes or returns. With a `signature`, only that one is written.
         output: The path to write.
         device: Applies the lowerings that this device needs.
         partition: Writes only this partition of the device's plan, counted from 0.
@@ -67,20 +66,19 @@ def export(
             has them there, and so saves the transposes at its edges.
         example_inputs: For a `torch.nn.Module`, which is exported on them.
     """
-    if not isinstance(device, Delegate | None):
-        raise ConfigError(f"device must be a Delegate, such as Delegate({device!r}), or None")
+    target = target_of(device)
     if partition is not None and device is None:
         raise ConfigError("a partition needs a device")
-    TFLITE.check(output, [model])
-    target = device._link.target if device else None
-    planning = Planning(load_model(as_file(model, example_inputs)), target, None, input_shapes)
+    parsed = parse(model, example_inputs=example_inputs, input_shapes=input_shapes)
+    TFLITE.check(output, [parsed.path])
+    planning = parsed.chosen_entry_point().planning(target)
     schedules = planning.schedules() if device else {}
     conversion = ModelConversion(planning, schedules, channels_last=channels_last)
     if partition is None:
         main, signatures = conversion.whole()
     else:
         main, signatures = _partition(conversion, schedules, partition, planning)
-    with TFLITE.replacing(output, [model]) as draft, draft.open("w+b") as file:
+    with TFLITE.replacing(output, [parsed.path]) as draft, draft.open("w+b") as file:
         file.writelines(conversion.pieces(main, signatures, metadata=partition is None))
         if partition is None:
             conversion.attach(file)

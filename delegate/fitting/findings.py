@@ -6,7 +6,7 @@ from dataclasses import replace
 from delegate.fitting.blank import why_blank
 from delegate.fitting.report import Fitted, NodeNote
 from delegate.fitting.search import Candidate, FitSearch
-from delegate.fitting.summary import PlanSummary, size_of, summarize_plan
+from delegate.fitting.summary import PlanSummary, summarize_plan
 from delegate.ir.tensors import format_shape
 from delegate.planner import workload
 from delegate.planner.interface import TensorInfo
@@ -24,7 +24,7 @@ def findings(
 ) -> Fitted:
     """`source` is the planning of the model as it was given."""
     criteria, assessment, file = search.criteria, chosen.assessment, chosen.assessment.file
-    before, _ = summarize_plan(source, source.schedules(), size_of(criteria.source.model))
+    before, _ = summarize_plan(source, source.schedules(), criteria.source.model.file_size)
     after, plan = summarize_plan(file.planning, file.schedules, len(file.content))
     precisions = _precisions(chosen)
     precision = next(iter(precisions))

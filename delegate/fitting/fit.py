@@ -15,21 +15,19 @@ from delegate.fitting.measuring import SourceModel
 from delegate.fitting.report import Fitted
 from delegate.fitting.samples import choose_samples
 from delegate.fitting.search import FitSearch
-from delegate.formats import ModelSource
-from delegate.formats.pytorch import as_file
 from delegate.formats.tflite.pixel_scaling import metadata_for
 from delegate.graph.host.base import is_stateful
 from delegate.planner.interface import ShapesByName
-from delegate.planner.planning import Planning
 from delegate.planner.writing.fittable import Fittable
 from delegate.progress import tracked
 from delegate.reports.naming import source_name
-from delegate.reports.source import load_uncompiled, target_of
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, target_of
+from delegate.session.loading import ModelLike, parse
+from delegate.session.parsed import ParsedModel
 
 
 def fit(
-    model: ModelSource,
+    model: ModelLike,
     device: Delegate,
     calibration: Data | None = None,
     *,
@@ -51,7 +49,7 @@ def fit(
     """Quantizes and rewrites a model so that a device takes it. Nothing is written until `save`.
 
     Args:
-        model: A TFLite, ONNX or NNEF model: its path, or the bytes of its file.
+        model: What `load` takes or returns. Its `signature` is the only one that is written.
         device: The device to fit.
         calibration: Typical inputs. A model that is quantized already needs none.
         io: "float" keeps float32 inputs and outputs. Otherwise they have the device's type.
@@ -78,11 +76,13 @@ def fit(
         raise ConfigError("a budget for top-1 needs labelled samples; give --data")
     if min_sqnr is not None and calibration is None:
         raise ConfigError("a budget for the SQNR is measured on samples; give --calibration")
-    subject = _subject(model, calibration, data)
     requires_full = target.options.require_full
     target = replace(target, options=replace(target.options, require_full=False))
-    model = as_file(model, example_inputs)
-    planning = Planning(load_uncompiled(model), target, None, input_shapes)
+    parsed = parse(model, example_inputs=example_inputs, input_shapes=input_shapes)
+    parsed.check_not_compiled()
+    parsed = parsed.chosen_entry_point()
+    subject = _subject(parsed, calibration, data)
+    planning = parsed.planning(target)
     reference = ReferenceModel(planning, scored)
     has_state = any(is_stateful(each.graph) for each in planning.inferences.values())
 
@@ -95,13 +95,13 @@ def fit(
         samples = choose_samples(examples, reference, is_sequence=has_state)
         shapes = {name: x.shape for name, x in samples.usual[0].inputs.items()}
         if planning.per_shape and any(info.shape != shapes[info.name] for info in reference.inputs):
-            planning = Planning(planning.model, target, None, shapes)
+            planning = parsed.with_shapes(shapes).planning(target)
     preparation.images.check_used()
 
     fittable = Fittable(planning, channels_last=channels_last)
     if scaling := preparation.images.scaling_used(reference.inputs):
         fittable.conversion.added_metadata |= metadata_for(scaling)
-    source = SourceModel(model, input_shapes, reference, fittable.conversion.layout)
+    source = SourceModel(parsed, reference, fittable.conversion.layout)
     top1 = Top1Measurer(labelled, source) if labelled else None
     criteria = Criteria(source, samples, top1, budget)
     search = FitSearch(
@@ -113,9 +113,10 @@ def fit(
         progress=progress,
     )
     fitted = findings(search, search.run(), planning, requires_full=requires_full)
-    return replace(fitted, _sources=(model, calibration, data, labels, truth), _subject=subject)
+    sources = (parsed.path, calibration, data, labels, truth)
+    return replace(fitted, _sources=sources, _subject=subject)
 
 
-def _subject(model: ModelSource, calibration: Data | None, data: Data | None) -> tuple[str, ...]:
+def _subject(model: ParsedModel, calibration: Data | None, data: Data | None) -> tuple[str, ...]:
     given = {"Model": model, "Calibration": calibration, "Data": data}
     return tuple(f"{title}: {source_name(x)}" for title, x in given.items() if x is not None)

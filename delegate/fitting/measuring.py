@@ -12,12 +12,11 @@ from delegate.data.feeds import Feed
 from delegate.data.fidelity import Fidelity, FidelityMeter, ReferenceModel
 from delegate.errors import InputError
 from delegate.fitting.samples import CalibrationSample
-from delegate.formats import ModelSource
 from delegate.graph.graph import ChannelsLast
 from delegate.graph.network import Network
 from delegate.ir.tensors import Array
-from delegate.planner.interface import ShapesByName
 from delegate.planner.writing.fittable import trial_file
+from delegate.session.parsed import ParsedModel
 from delegate.session.session import Session
 from delegate.text import quoted
 
@@ -29,8 +28,7 @@ Run = Callable[[Feed], list[Array]]
 class SourceModel:
     """The model that is being fitted, as the reference for each candidate."""
 
-    model: ModelSource
-    input_shapes: ShapesByName | None
+    model: ParsedModel
     reference: ReferenceModel
     layout: ChannelsLast
     """That of the candidates."""
@@ -39,7 +37,7 @@ class SourceModel:
     def opened(self, candidate: Network | bytes | None) -> Iterator[tuple[Session, Bridge]]:
         """On the CPU path. None stands for the source model itself."""
         if candidate is None:
-            session = Session(self.model, input_shapes=self.input_shapes)
+            session = Session(self.model)
             layout = self.reference.interface.channels_last
         else:
             session = Session(candidate if isinstance(candidate, bytes) else trial_file(candidate))

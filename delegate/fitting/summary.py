@@ -1,11 +1,8 @@
 """How a model does on a device, before a fit and after it."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from delegate.formats import ModelSource
 from delegate.planner import workload
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
@@ -26,13 +23,6 @@ class PlanSummary:
     working_bytes: int | None
     file_bytes: int
     top1: float | None = None
-
-
-def size_of(model: ModelSource) -> int:
-    if not isinstance(model, str | os.PathLike):
-        return len(model)
-    files = Path(model).rglob("*") if Path(model).is_dir() else [Path(model)]
-    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def summarize_plan(

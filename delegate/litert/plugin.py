@@ -1,26 +1,23 @@
 """LiteRtDelegate: what an application hands to `ai_edge_litert.interpreter.Interpreter`."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from delegate.errors import ConfigError, DelegateError, ModelError
-from delegate.formats import ModelSource, load_model
-from delegate.formats.tflite.schema import IDENTIFIER
 from delegate.litert import hook, native
 from delegate.litert.claims import Chooser, Claim, Placer, constant_nodes, with_litert
 from delegate.litert.groups import GroupKernel, NodeSubset, SubgraphRun
 from delegate.litert.identity import FileIdentity
 from delegate.litert.outcome import as_run
 from delegate.planner.plan import Plan
-from delegate.planner.planning import Planning
 from delegate.planner.report import report
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, link_of
 from delegate.session.fallbacks import Fallback, FallbackLog
+from delegate.session.loading import ModelLike, parse
+from delegate.session.parsed import ParsedModel
 
 
 class LiteRtDelegate(hook.NativeDelegate):
@@ -29,21 +26,19 @@ class LiteRtDelegate(hook.NativeDelegate):
     Pass it in `experimental_delegates`, to any number of interpreters of the same file.
 
     Args:
-        model: The path or the bytes of the TFLite file that the interpreter is given.
-        delegate: The device, and the options for placing the model on it.
+        model: The TFLite file that the interpreter is given, in any form that `load` takes or
+            returns.
+        device: The device, and the options for placing the model on it.
 
     Attributes:
         error: The exception behind the latest failure that LiteRT was told of, or None. LiteRT
             itself raises only RuntimeError or ValueError, with that exception's text.
     """
 
-    def __init__(self, model: ModelSource, delegate: Delegate) -> None:
+    def __init__(self, model: ModelLike, device: Delegate) -> None:
         hook.check_version()
-        if not isinstance(delegate, Delegate):
-            device = delegate if isinstance(delegate, str) else "reference"
-            raise ConfigError(f"delegate must be a Delegate, such as Delegate({device!r})")
         self.error: BaseException | None = None
-        self._claimant = _ModelClaimant(model, delegate, partial(_keep, weakref.ref(self)))
+        self._claimant = _ModelClaimant(model, device, partial(_keep, weakref.ref(self)))
         super().__init__(native.register(self._claimant))
 
     @property
@@ -75,13 +70,17 @@ def _keep(owner: weakref.ref[LiteRtDelegate], error: BaseException) -> None:
         plug_in.error = error
 
 
-def _tflite_bytes(source: ModelSource, name: str) -> bytes:
-    """Of a model that has been loaded, in whatever format."""
-    if isinstance(source, str | os.PathLike):
-        source = b"" if Path(source).is_dir() else Path(source).read_bytes()
-    if (content := bytes(source))[4:8] != IDENTIFIER:
+def _tflite_bytes(parsed: ParsedModel) -> bytes:
+    """Refuses what LiteRT's interpreter cannot follow."""
+    name = parsed.model.name
+    if parsed.model.tflite is None:
         raise ModelError(f"{name}: LiteRT reads only TFLite files; run this one in a Session")
-    return content
+    if parsed.signature is not None or parsed.input_shapes or parsed.custom_ops:
+        raise ConfigError(
+            f"{name}: LiteRT's interpreter chooses the signature and the shapes, and runs custom"
+            " ops itself; load the model without signature, input_shapes and custom_ops"
+        )
+    return parsed.model.tflite
 
 
 class _ChosenNodes(NamedTuple):
@@ -96,13 +95,15 @@ class _ModelClaimant:
     """
 
     def __init__(
-        self, source: ModelSource, delegate: Delegate, keep: Callable[[BaseException], None]
+        self, source: ModelLike, device: Delegate, keep: Callable[[BaseException], None]
     ) -> None:
-        self._delegate, self._link, self._keep = delegate, delegate._link, keep
+        self._device = device  # an embedded server lives as long as its Delegate
+        self._link = link_of(device)
+        self._keep = keep
         self._target = self._link.target
-        model = load_model(source)
-        self._file = FileIdentity(_tflite_bytes(source, model.name), model.name)
-        self._planning = Planning(model, self._target)
+        parsed = parse(source)
+        self._file = FileIdentity(_tflite_bytes(parsed), parsed.model.name)
+        self._planning = parsed.planning(self._target)
         self.log = FallbackLog()
         self._placers = {
             index: Placer(inference, self._link, self.log)

@@ -3,13 +3,13 @@
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from delegate.errors import ConfigError, InputError, ModelError
-from delegate.graph.graph import Model, PixelScaling, Signature
+from delegate.graph.graph import ChannelsLast, Model, PixelScaling, Signature
 from delegate.ir.dims import Symbolic
 from delegate.ir.tensors import Array, DType, Operand, Quantization, format_shape
 from delegate.planner.report import shown
@@ -28,7 +28,8 @@ class TensorInfo:
     shape: tuple[int | str, ...]
     """A string is a dim that may change from run to run. Equal strings are proven equal."""
     quantization: Quantization | None
-    _pixel_scaling: PixelScaling | None = field(default=None, repr=False, compare=False)
+    pixel_scaling: PixelScaling | None = field(default=None, repr=False, compare=False)
+    """For an input of a model that was fitted on images, the `mean` and `std` that they had."""
 
 
 def find_signature(model: Model, name: str | None) -> Signature:
@@ -52,6 +53,24 @@ def find_signature(model: Model, name: str | None) -> Signature:
     if takes != sorted(graph.arguments) or not gives.issubset(graph.results):
         raise ModelError(f"{model.name}: the signature {quoted(name)} does not match its graph")
     return signature
+
+
+def with_one_entry_point(model: Model, name: str) -> Model:
+    """The model with that signature alone. Its graph comes first, under the signature's names."""
+    signature = find_signature(model, name)
+    chosen = model.graphs[signature.graph]
+    tensors = list(chosen.tensors)
+    for tensor_name, index in (*signature.outputs.items(), *signature.inputs.items()):
+        tensors[index] = replace(tensors[index], name=tensor_name)
+    graphs = list(model.graphs)
+    graphs[signature.graph] = replace(graphs[0], index=signature.graph)
+    graphs[0] = replace(chosen, index=0, tensors=tuple(tensors))
+    return replace(
+        model,
+        graphs=tuple(graphs),
+        signatures={name: replace(signature, graph=0)},
+        channels_last=model.channels_last if signature.graph == 0 else ChannelsLast(),
+    )
 
 
 def describe_tensors(

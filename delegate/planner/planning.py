@@ -51,7 +51,7 @@ class Planning:
         tensors = self.inferences[signature.graph].tensors
         inputs = describe_tensors(signature.inputs, tensors)
         return (
-            tuple(replace(info, _pixel_scaling=self.model.pixel_scaling) for info in inputs),
+            tuple(replace(info, pixel_scaling=self.model.pixel_scaling) for info in inputs),
             describe_tensors(signature.outputs, tensors),
         )
 

@@ -6,6 +6,7 @@ from delegate.reports.comparing.differences import ComparedNode, Comparison, Dif
 from delegate.reports.estimating.estimation import estimate
 from delegate.reports.estimating.family import Choice
 from delegate.reports.estimating.figures import Estimate, EstimatedNode, EstimatedPartition
+from delegate.reports.estimating.sweep import choose_chip
 from delegate.reports.explaining.explanation import explain
 from delegate.reports.explaining.findings import (
     Advice,
@@ -14,7 +15,7 @@ from delegate.reports.explaining.findings import (
     Quantizing,
     SideBySide,
 )
-from delegate.reports.html import write_html
+from delegate.reports.pages import write_html
 
 __all__ = [
     "Advice",
@@ -32,6 +33,7 @@ __all__ = [
     "Quantizing",
     "SideBySide",
     "check",
+    "choose_chip",
     "compare",
     "estimate",
     "explain",

@@ -4,22 +4,28 @@ import os
 from collections.abc import Sized
 from pathlib import Path
 
-from delegate.formats import pytorch
+from delegate.session.parsed import ParsedModel
 from delegate.text import counted, printable, size
 
 
 def source_name(source: object) -> str:
     """A path's last part, which shows none of the user's directories, or else what `source` is."""
+    if isinstance(source, ParsedModel):
+        return _model_name(source)
     if isinstance(source, str | os.PathLike):
         return _last_part(os.fsdecode(source))
     if isinstance(source, bytes | bytearray | memoryview):
         return f"{size(memoryview(source).nbytes)} in memory"
     kind = printable(type(source).__name__)
-    if pytorch.is_live(source):
-        return f"{kind} (PyTorch)"
     if isinstance(source, Sized):
         return f"{counted(len(source), 'sample')} in memory ({kind})"
     return f"samples from an iterable ({kind})"
+
+
+def _model_name(parsed: ParsedModel) -> str:
+    if parsed.module_class:
+        return f"{printable(parsed.module_class)} (PyTorch)"
+    return source_name(parsed.path or parsed.content or parsed.model.name)
 
 
 def _last_part(path: str) -> str:

@@ -10,6 +10,7 @@ from delegate.graph.host.control_flow import If, While
 from delegate.ir.tensors import format_shape
 from delegate.planner.planning import Planning
 from delegate.reports.naming import source_name
+from delegate.session.parsed import ParsedModel
 
 _ROLES: dict[type, tuple[str, ...]] = {
     While: ("condition", "body"),
@@ -51,13 +52,11 @@ class Wiring:
     """Those that can run."""
 
 
-def wiring(planning: Planning, source: object = None) -> Wiring:
-    """`source` is the model as the user gave it."""
+def wiring(planning: Planning, parsed: ParsedModel) -> Wiring:
     model = planning.model
     ids = count(sum(len(graph.nodes) for graph in model.graphs))
     graphs = (_wired(planning, model.graphs[index], ids) for index in sorted(planning.inferences))
-    title = source_name(model.name if source is None else source)
-    return Wiring(model.name, title, tuple(graphs))
+    return Wiring(model.name, source_name(parsed), tuple(graphs))
 
 
 def _wired(planning: Planning, graph: Graph, ids: Iterator[int]) -> WiredGraph:

@@ -7,15 +7,15 @@ from typing import Self
 
 from delegate.device.protocol import Preference, Priority
 from delegate.errors import ConfigError
-from delegate.formats import ModelSource, load_model
 from delegate.graph.host.custom import CustomOps
 from delegate.planner.interface import ShapesByName
 from delegate.planner.options import OnError, Options
 from delegate.planner.plan import Plan
-from delegate.planner.planning import Planning
+from delegate.planner.target import Target
 from delegate.rules.lowerings import Hybrid
 from delegate.session import redirect
 from delegate.session.link import DeviceSpec, Link
+from delegate.session.loading import ModelLike, parse
 from delegate.session.recipe import DelegateRecipe
 
 
@@ -93,8 +93,7 @@ class Delegate:
             ca_file=ca_file,
         )
         self._link = Link(device, options, token)
-        self._again = DelegateRecipe(Delegate, device, options, token)
-        """Makes one like it, also in another process."""
+        self._recipe = DelegateRecipe(Delegate, device, options, token)
         self._close = weakref.finalize(self, self._link.close)
 
     @property
@@ -104,7 +103,7 @@ class Delegate:
 
     def plan(
         self,
-        model: ModelSource,
+        model: ModelLike,
         *,
         signature: str | None = None,
         input_shapes: ShapesByName | None = None,
@@ -114,9 +113,8 @@ class Delegate:
 
         A device failure is raised, whatever `on_error` says.
         """
-        planning = Planning(
-            load_model(model, custom_ops), self._link.target, signature, input_shapes
-        )
+        parsed = parse(model, custom_ops=custom_ops, signature=signature, input_shapes=input_shapes)
+        planning = parsed.planning(self._link.target)
         return planning.report(planning.schedules())
 
     def wait_for_device(self, timeout: float = 60) -> None:
@@ -137,3 +135,23 @@ class Delegate:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def link_of(device: Delegate) -> Link:
+    """The open device behind a Delegate. Raises ConfigError if the caller gave something else."""
+    if not isinstance(device, Delegate):
+        example = device if isinstance(device, str) else "reference"
+        raise ConfigError(
+            f"device must be a Delegate, such as Delegate({example!r}), not {type(device).__name__}"
+        )
+    return device._link
+
+
+def target_of(device: Delegate | None) -> Target | None:
+    """What to plan for. None stands for the CPU."""
+    return None if device is None else link_of(device).target
+
+
+def recipe_of(device: Delegate) -> DelegateRecipe[Delegate]:
+    """Makes a Delegate like this one, also in another process."""
+    return device._recipe  # noqa: SLF001 (this module's own class)

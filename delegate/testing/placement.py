@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from delegate.ops.names import answers_to
 from delegate.planner.plan import Plan, PlannedNode
+from delegate.session.delegate import Delegate
+from delegate.session.loading import ModelLike
 from delegate.text import counted, quoted, suggestion
 
 Selection = str | int | Iterable[str | int]
@@ -11,19 +13,24 @@ Selection = str | int | Iterable[str | int]
 
 
 def assert_delegated(
-    plan: Plan, *nodes: Selection, allow_cpu: Selection = (), partitions: int | None = None
+    plan: Plan | ModelLike,
+    *nodes: Selection,
+    device: Delegate | None = None,
+    allow_cpu: Selection = (),
+    partitions: int | None = None,
 ) -> None:
     """Raises AssertionError unless the nodes are on the device.
 
     Args:
+        plan: Such as `session.plan`. With `device`, a model: what `load` takes or returns.
         nodes: Op names, node names and ids. Each must match a node. Without any, no node may be
             `cpu` or `unsupported`, and at least one must be on the device.
+        device: Plans the model.
         allow_cpu: The nodes that are excused.
         partitions: How many partitions there must be.
     """
     __tracebackhide__ = True  # pytest then points at the test's own line
-    if not isinstance(plan, Plan):
-        raise TypeError(f"expected a Plan, such as session.plan, not {type(plan).__name__}")
+    plan = _planned(plan, device)
     wanted, excused = _entries(nodes), _entries([allow_cpu])
     problems = [
         f"the model has no node {quoted(entry)}{suggestion(str(entry), _words(plan))}"
@@ -45,16 +52,27 @@ def assert_delegated(
         )
 
 
-def _entries(selections: Iterable[Selection]) -> list[str | int]:
-    return [
-        entry
-        for selection in selections
-        for entry in (
-            selection
-            if isinstance(selection, Iterable) and not isinstance(selection, str)
-            else [selection]
+def _planned(subject: Plan | ModelLike, device: Delegate | None) -> Plan:
+    if isinstance(subject, Plan):
+        if device is not None:
+            raise TypeError("a Plan has its device already; give device only with a model")
+        return subject
+    if device is None:
+        raise TypeError(
+            "expected a Plan, such as session.plan, or a model and a device,"
+            f" not {type(subject).__name__}"
         )
-    ]
+    return device.plan(subject)
+
+
+def _entries(selections: Iterable[Selection]) -> list[str | int]:
+    entries: list[str | int] = []
+    for selection in selections:
+        if isinstance(selection, Iterable) and not isinstance(selection, str):
+            entries += selection
+        else:
+            entries.append(selection)
+    return entries
 
 
 def _matches(node: PlannedNode, entries: Iterable[str | int]) -> bool:

@@ -199,10 +199,7 @@ def test_explain_as_json(cli, address):
 
 def test_every_option_of_delegate_is_a_flag(cli, address, mocker):
     options = set(inspect.signature(Delegate).parameters) - {"token"}
-    for command in ("run", "explain"):
-        assert {f"--{o.replace('_', '-')}" for o in options} <= set(
-            cli(command, "--help")[1].split()
-        )
+    assert {f"--{o.replace('_', '-')}" for o in options} <= set(cli("run --help")[1].split())
     made = mocker.patch("delegate.cli.flags.Delegate", wraps=Delegate)
     given = {
         "device": address,

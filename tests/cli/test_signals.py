@@ -82,7 +82,7 @@ def test_a_signal_leaves_no_draft(tmp_path, name):
 BUSY_WORKERS = """
     import time
     from delegate.cli import main
-    from delegate.session.session import Session
+    from delegate.session.engine import Engine
 
     def hang(*_):
         print("busy", flush=True)
@@ -91,7 +91,7 @@ BUSY_WORKERS = """
     if __name__ == "__main__":
         main()
     else:
-        Session._run_batch = Session._run_many = hang
+        Engine._run_batch = Engine.run_many = hang
 """
 
 

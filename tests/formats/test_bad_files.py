@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from delegate import DelegateError, ModelError, Session, formats
 from delegate.formats import load_model
 from delegate.session.samples import random_inputs
+from delegate.session.session import engine_of
 from delegate.testing import ModelBuilder
 from tests.support.rewrites import edited
 
@@ -89,7 +90,7 @@ def test_mutations_run_or_raise_our_errors():
             session = Session(content.tobytes())
             shapes = [[e for e in info.shape if isinstance(e, int)] for info in session.inputs]
             if all(np.prod(shape, dtype=float) < 1e5 for shape in shapes):
-                session.run(random_inputs(session._planning, 0))
+                session.run(random_inputs(engine_of(session).planning, 0))
                 outcomes["ran"] += 1
         except DelegateError as error:
             outcomes[type(error).__name__] += 1

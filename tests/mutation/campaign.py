@@ -36,6 +36,7 @@ from delegate.device.wire.tensors import encode_dtype, encode_tensor
 from delegate.ir.tensors import DTYPES
 from delegate.ops import OPS
 from delegate.session.samples import random_inputs
+from delegate.session.session import engine_of
 from tests.conformance.onnx_nodes import cases
 from tests.mutation import mutants
 from tests.ops.draw import CASES, Draw
@@ -143,7 +144,7 @@ def try_file(mutant, rng):
             shapes = [[e for e in info.shape if isinstance(e, int)] for info in session.inputs]
             if sum(map(math.prod, shapes)) > MOST_INPUT_ELEMENTS:
                 return "loaded"
-            session.run(random_inputs(session._planning, 0))
+            session.run(random_inputs(engine_of(session).planning, 0))
     except DelegateError as error:
         return type(error).__name__
     return "ran"

@@ -7,10 +7,10 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.planner.planning import Planning
 from delegate.reports import Choice, check, estimate, explain
 from delegate.reports.estimating.estimation import estimate_planned
-from delegate.reports.source import load_uncompiled, target_of
+from delegate.session.delegate import target_of
+from delegate.session.loading import parse
 from delegate.testing import ModelBuilder
 from delegate.text import duration
 from tests.support.data import tflite_path
@@ -73,7 +73,7 @@ def three_convolutions():
 @pytest.mark.parametrize("chip", ["ethos-u55", "ethos-u65", "ethos-u85"])
 def test_the_least_sram_is_where_the_curve_starts_whatever_the_limit(chip):
     target = target_of(on(chip))
-    planning = Planning(load_uncompiled(three_convolutions()), target, None, None)
+    planning = parse(three_convolutions()).planning(target)
     found = [
         estimate_planned(planning, target, planning.schedules(), limit, sweep=True)
         for limit in (None, 2048, 8192, 40_000, 2**20)

@@ -6,6 +6,7 @@ import pytest
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, InputError, Session
 from delegate.session.samples import random_inputs
+from delegate.session.session import engine_of
 from delegate.testing import ModelBuilder
 from tests.rules.random_graphs import RUNS, RandomGraph
 from tests.support.data import random_array, tflite_path
@@ -98,7 +99,7 @@ def test_a_model_that_cannot_take_its_stored_shape_takes_those_that_divide(devic
     b = ModelBuilder()
     with Session(b.build(b.op("RESHAPE", b.input("x", [None]), [-1, depth])), device) as session:
         assert_all_close(session.run(floats(2 * depth)), [floats(2, depth)])
-        (got,) = session.run(random_inputs(session._planning, 0)).values()
+        (got,) = session.run(random_inputs(engine_of(session).planning, 0)).values()
         assert got.shape == (1, depth)
         with pytest.raises(InputError, match="RESHAPE"):
             session.run(floats(depth + 1))

@@ -18,7 +18,9 @@ from delegate import Delegate, DelegateError, Device, DeviceError, FallbackWarni
 from delegate.device.client import health
 from delegate.device.client.connection import Connection
 from delegate.device.client.stream import Stream
+from delegate.session.delegate import link_of, target_of
 from delegate.session.fallbacks import FallbackLog
+from delegate.session.loading import parse
 from delegate.session.recovery import Partition
 from delegate.testing import ModelBuilder
 from tests.ops.cases.control import counting_loop, running_sum
@@ -290,9 +292,10 @@ def test_threads_get_right_results_through_random_faults(accelerator, profile, d
 def test_capture_passes_through_on_either_path(accelerator):
     accelerator.fail("execute", call=2)
     with Delegate(accelerator.address) as npu:
-        schedule, log = Session(chain("NEG", "RELU"), npu)._open()[1][0].schedule, FallbackLog()
+        schedule = parse(chain("NEG", "RELU")).planning(target_of(npu)).schedules()[0]
+        log = FallbackLog()
         (built,) = schedule.partitions
-        partition = Partition(npu._link, built, schedule.inference.graph, log)
+        partition = Partition(link_of(npu), built, schedule.inference.graph, log)
         (inner,) = built.model.operations[0].outputs
         for events in (0, 1):
             captured = partition.execute([X[np.newaxis]], [inner]).captured

@@ -12,6 +12,7 @@ import pytest
 from accelerator_server import SimulatedDevice, serve
 from delegate import Delegate, DeviceError, FallbackWarning, InputError, Session
 from delegate.session.samples import random_inputs
+from delegate.session.session import engine_of
 from delegate.testing import ModelBuilder
 from tests.support.data import tflite_path
 
@@ -38,7 +39,7 @@ def same(many, single):
 def test_public_models_give_the_bits_of_a_loop(name, device):
     with Delegate(device, on_error="raise") if device else nullcontext() as npu:
         session = Session(tflite_path(name), npu)
-        samples = [random_inputs(session._planning, seed) for seed in range(70)]
+        samples = [random_inputs(engine_of(session).planning, seed) for seed in range(70)]
         single = list(map(session.run, samples))
         session.reset()
         same(session.run_many(iter(samples)), single)

@@ -8,20 +8,18 @@ from typing import Any
 import msgspec
 
 from delegate.errors import ConfigError
-from delegate.formats import ModelSource
 from delegate.graph.graph import describe
 from delegate.graph.host.custom import CustomOps
 from delegate.planner.interface import ShapesByName
 from delegate.planner.plan import Plan, PlannedNode
-from delegate.planner.planning import Planning
 from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.checking import planfile
 from delegate.reports.checking.budgets import cycle_budget, memory_budget
 from delegate.reports.checking.matching import match
 from delegate.reports.checking.planfile import PLAN, StoredNode, StoredPlan
 from delegate.reports.estimating.estimation import estimate_planned
-from delegate.reports.source import load_uncompiled, target_of
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, target_of
+from delegate.session.loading import ModelLike, parse
 from delegate.text import counted, printable, quoted
 
 FORMAT_VERSION = 1
@@ -85,8 +83,8 @@ class Check:
 
 
 def check(
-    model: ModelSource,
-    delegate: Delegate | None,
+    model: ModelLike,
+    device: Delegate | None,
     *,
     expect: str | os.PathLike[str] | None = None,
     update: bool = False,
@@ -108,11 +106,13 @@ def check(
             raise ConfigError(f"{name}: expected a number from 0 up, but got {quoted(budget)}")
     if update and expect is None:
         raise ConfigError("--update needs --expect, to name the plan file")
+    target = target_of(device)
+    parsed = parse(model, custom_ops=custom_ops, signature=signature, input_shapes=input_shapes)
+    parsed.check_not_compiled()
     if update and expect is not None:
-        PLAN.check(expect, [model])
+        PLAN.check(expect, [parsed.path])
     earlier = None if expect is None else _earlier(expect, update)
-    target = target_of(delegate)
-    planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
+    planning = parsed.planning(target)
     schedules = planning.schedules()
     plan = planning.report(schedules)
     pairs = match(earlier.nodes, planfile.stored(plan).nodes) if earlier else {}

@@ -7,10 +7,10 @@ status.
 
 Its limits:
 
-- LiteRT and ONNX Runtime show only the graph that a run enters. Nodes in subgraphs are held to the
-  CPU path, and their caller's outputs to the runtime if the plan is exact. The CPU path also gives
-  LiteRT the values of variable tensors, and stands in for custom ops other than detection
-  post-processing.
+- LiteRT and ONNX Runtime show only the graph that a run enters. Nodes in subgraphs are compared
+  with the CPU path, and their caller's outputs with the runtime if the plan is exact. The CPU path
+  also gives LiteRT the values of variable tensors, and stands in for custom ops other than
+  detection post-processing.
 - LiteRT gives the largest float where an op's result is infinite. That counts as infinity.
 - `error` and `own_error` cover a subgraph's first 100 calls in each run, and `own_error_in_run`
   all.
@@ -18,23 +18,21 @@ Its limits:
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from delegate.data.dataset import Data, Dataset, Preparation, Scaling, image_reader
 from delegate.data.fidelity import ReferenceModel
+from delegate.data.run_inputs import file_entries
 from delegate.errors import ConfigError, InputError
-from delegate.formats import ModelSource, load_model
 from delegate.graph.graph import Graph
 from delegate.graph.host.base import callees_of
 from delegate.graph.host.custom import CustomOps
 from delegate.ir.numerics import REFERENCE, Numerics
-from delegate.planner.interface import ShapesByName, arrays_by_tensor, describe_tensors
-from delegate.planner.planning import Planning
+from delegate.planner.interface import ShapesByName, arrays_by_tensor
 from delegate.reports.comparing.differences import (
     REFERENCES,
     Against,
@@ -45,13 +43,21 @@ from delegate.reports.comparing.differences import (
     Tolerance,
 )
 from delegate.reports.comparing.reference import CALLS_KEPT, Reference
+from delegate.reports.comparing.runs import (
+    name_of_runs,
+    runs_on_arrays,
+    runs_on_files,
+    runs_on_samples,
+)
 from delegate.reports.comparing.subject import Subject
 from delegate.reports.comparing.tolerances import exceeds, tolerance
 from delegate.reports.comparing.tracing import Launch, in_process, on_device
 from delegate.reports.wiring import wiring
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, link_of, target_of
+from delegate.session.loading import ModelLike, parse
+from delegate.session.parsed import ParsedModel
 from delegate.session.samples import random_inputs
-from delegate.text import quoted
+from delegate.text import printable, quoted
 
 _SWEPT = {
     "reference": REFERENCE,
@@ -62,38 +68,67 @@ _SWEPT = {
 
 
 def compare(
-    model: ModelSource,
-    delegate: Delegate | None,
-    inputs: Iterable[Any] | None = None,
+    model: ModelLike,
+    device: Delegate | None,
+    inputs: Any = None,
     *,
+    data: Data | None = None,
+    sample: Sequence[int] = (),
+    mean: Scaling = None,
+    std: Scaling = None,
+    seed: int = 0,
     against: Against = "cpu",
     tolerance: float | None = None,
     sweep: bool = False,
     signature: str | None = None,
     input_shapes: ShapesByName | None = None,
     custom_ops: CustomOps | None = None,
+    progress: bool = False,
 ) -> Comparison:
-    """Each node's error on the delegate's device. A device failure is raised: nothing falls back.
+    """Each node's error on the device. A device failure is raised: nothing falls back.
 
     Args:
-        delegate: None compares the CPU path itself.
+        model: What `load` takes or returns.
+        device: None compares the CPU path itself.
         inputs: A mapping or an array for one run, or else an iterable with what `Session.run`
-            takes for each run. State is kept between them. By default, one seeded random input.
+            takes for each run. State is kept between them. It may also name .npy, .npz or image
+            files, or folders of them, each as `[NAME=]PATH`. By default, one random input.
+        data: A data set as for `evaluate`, in place of `inputs`.
+        sample: The numbers of the samples of `data` to use. By default, all.
+        mean: With `std`, an image's pixels become (pixel - mean) / std.
+        std: One value, or one for each channel.
+        seed: For the random input.
         against: "cpu", "litert" or "onnxruntime".
         tolerance: The own error allowed to every node, as a share of the reference's peak. For
             integers, 1 or more counts steps. By default it follows from each node's plan.
         sweep: Also computes the plan here, under each rounding rule and in float16.
+        progress: Shows a progress bar on stderr.
     """
-    comparer = Comparer(
-        model, delegate, against, tolerance, sweep, signature, input_shapes, custom_ops
-    )
-    if inputs is None:
-        inputs = random_inputs(comparer.planning, 0)
-    is_one = isinstance(inputs, Mapping | np.ndarray) or not isinstance(inputs, Iterable)
-    with closing(comparer):
-        for each in [inputs] if is_one else inputs:
-            comparer.run(each)
-        return comparer.result()
+    if (data is not None and inputs is not None) or (sample and data is None):
+        raise ConfigError("give --input or --data, and --sample only with --data")
+    images = image_reader(mean, std)
+    parsed = parse(model, custom_ops=custom_ops, signature=signature, input_shapes=input_shapes)
+    with closing(Comparer(parsed, device, against, tolerance, sweep)) as comparer:
+        entries = file_entries(inputs)
+        if data is not None:
+            dataset = Dataset(data, comparer.inputs, Preparation(images))
+            runs = runs_on_samples(dataset, set(sample), progress)
+        elif entries:
+            runs = runs_on_files(entries, comparer.inputs, images, progress)
+        elif inputs is None:
+            runs = runs_on_arrays(random_inputs(comparer.planning, seed))
+        else:
+            runs = runs_on_arrays(inputs)
+        if not entries:  # which files are images shows only as they are read
+            images.check_used()
+        for name, arrays in runs:
+            try:
+                comparer.run(arrays, name)
+            except InputError as error:
+                if name is None:
+                    raise
+                raise InputError(f"{printable(name)}: {error}") from None
+        return comparer.result(name_of_runs(inputs, data, sample, seed))
 
 
 class Comparer:
@@ -101,30 +136,26 @@ class Comparer:
 
     def __init__(
         self,
-        model: ModelSource,
-        delegate: Delegate | None,
+        parsed: ParsedModel,
+        device: Delegate | None,
         against: Against,
         allowed: float | None,
         sweep: bool,
-        signature: str | None,
-        input_shapes: ShapesByName | None,
-        custom_ops: CustomOps | None = None,
     ) -> None:
-        _check(delegate, against, allowed, sweep)
+        _check(device, against, allowed, sweep)
         self._against, self._allowed, self._runs = against, allowed, 0
-        target = delegate._link.target if delegate else None
-        self.planning = planning = Planning(
-            load_model(model, custom_ops), target, signature, input_shapes
-        )
+        self._parsed = parsed
+        target = target_of(device)
+        self.planning = planning = parsed.planning(target)
         planning.check_runnable()
         self._tensors = planning.inferences[planning.signature.graph].tensors
-        self.inputs = describe_tensors(planning.signature.inputs, self._tensors)
-        self._reference = Reference(planning, against, model)
+        self.inputs = planning.interface()[0]
+        self._reference = Reference(planning, against, parsed)
         facts = ReferenceModel(planning, None)
         subject = partial(Subject, planning, target, planning.schedules(), self._reference, facts)
-        if delegate and target:
+        if device and target:
             numerics = Numerics(target.info.rounding, target.float_precision == "float16")
-            self._main = subject(partial(on_device, delegate._link), numerics, feeds=True)
+            self._main = subject(partial(on_device, link_of(device)), numerics, feeds=True)
         else:
             self._main = subject(partial(_here, REFERENCE), REFERENCE, feeds=True)
         self._swept = {
@@ -144,7 +175,7 @@ class Comparer:
             subject.run(name or f"input {self._runs}", arrays, wanted)
         self._runs += 1
 
-    def result(self) -> Comparison:
+    def result(self, data_name: str) -> Comparison:
         if not self._runs:
             raise InputError("there are no inputs to compare on")
         main, plan = self._main, self.planning.report(self._main.schedules)
@@ -184,7 +215,8 @@ class Comparer:
             sweep=tuple(self._swept_row(*named) for named in self._swept.items()),
             notes=tuple(self._notes(has_partitions=bool(plan.partitions), nodes=nodes)),
             plan=plan,
-            _wiring=wiring(self.planning),
+            _wiring=wiring(self.planning, self._parsed),
+            _data_name=data_name,
         )
 
     def close(self) -> None:
@@ -233,7 +265,7 @@ class Comparer:
         if runtime := self._reference.runtime:
             title, entry = REFERENCES[self._against], self.planning.signature.graph
             if any(node.tolerance and node.subgraph != entry for node in nodes):
-                yield f"{title} does not show subgraphs, so their nodes are held to the CPU path"
+                yield f"{title} hides subgraphs, so their nodes are compared with the CPU path"
             for op in sorted(runtime.lacked):
                 yield f"{title} lacks {quoted(op)}, so the CPU path stands in for it"
         if self._main.has_unpaired_calls:
@@ -245,14 +277,12 @@ class Comparer:
             yield f"some nodes could not be fed the reference's inputs: {self._main.unfed}"
 
 
-def _check(delegate: object, against: object, allowed: object, sweep: bool) -> None:
-    if not isinstance(delegate, Delegate | None):
-        raise ConfigError(f"compare needs a Delegate or None, not a {type(delegate).__name__}")
+def _check(device: object, against: object, allowed: object, sweep: bool) -> None:
     if against not in list(REFERENCES):
         raise ConfigError(f"against must be one of {', '.join(REFERENCES)}, not {quoted(against)}")
     if allowed is not None and not (isinstance(allowed, int | float) and 0 <= allowed < math.inf):
         raise ConfigError(f"tolerance must be a finite number of 0 or more, not {allowed!r}")
-    if sweep and delegate is None:
+    if sweep and device is None:
         raise ConfigError("a sweep changes the arithmetic of a device's partitions, and needs one")
 
 

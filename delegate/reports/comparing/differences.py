@@ -51,10 +51,12 @@ from typing import Any, Literal
 import msgspec
 
 from delegate.data.noise import WorstSamples
+from delegate.files import PathName
 from delegate.graph.graph import OriginalNode, came_from, describe, written_in
 from delegate.graph.scopes import short_name
 from delegate.planner.placement import Placement
 from delegate.planner.plan import Plan
+from delegate.reports.estimating.figures import Estimate
 from delegate.reports.wiring import Wiring
 from delegate.text import counted, printable, table
 
@@ -204,6 +206,7 @@ class Comparison:
     plan: Plan = field(repr=False)
     """What ran where. It is not part of `to_dict()`."""
     _wiring: Wiring = field(repr=False, compare=False)
+    _data_name: str = field(repr=False, compare=False)
 
     @property
     def passed(self) -> bool:
@@ -216,6 +219,19 @@ class Comparison:
             "passed": self.passed,
             **msgspec.json.decode(msgspec.json.encode(own)),
         }
+
+    def write_html(
+        self, path: PathName, *, estimate: Estimate | None = None, data_name: str = ""
+    ) -> None:
+        """Saves the graph and the findings as a page.
+
+        Args:
+            estimate: Adds the time of a run, and each node's cost.
+            data_name: What the page calls the inputs, in place of the names of their files.
+        """
+        from delegate.reports.html.graph_page import write_graph_page  # it imports this module
+
+        write_graph_page(self, self._wiring, path, estimate, data_name or self._data_name)
 
     def summary(self) -> str:
         """One line: the first divergence, or else the worst inexact lowering, if any."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from delegate.formats import ModelSource
 from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.assembly import Assembler
 from delegate.planner.placement import place
@@ -15,6 +14,7 @@ from delegate.planner.planning import Planning
 from delegate.reports.comparing.differences import Against
 from delegate.reports.comparing.runtimes import Runtime
 from delegate.reports.comparing.tracing import Capture, Trace, in_process
+from delegate.session.parsed import ParsedModel
 from delegate.session.pipeline import RunContext, Values, is_on_host
 from delegate.session.run import Run
 from delegate.session.session import MAX_LOOP_ITERATIONS
@@ -38,7 +38,7 @@ class _Recorder:
 class Reference:
     """Another runtime shows only the graph that a run enters. The CPU path gives the rest."""
 
-    def __init__(self, planning: Planning, against: Against, source: ModelSource) -> None:
+    def __init__(self, planning: Planning, against: Against, source: ParsedModel) -> None:
         self._traces = {index: _node_by_node(a) for index, a in planning.inferences.items()}
         self._entry = planning.model.graphs[planning.signature.graph]
         self._variables: dict[Hashable, Any] = {}

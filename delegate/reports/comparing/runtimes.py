@@ -5,23 +5,21 @@ run of a copy gives what each node makes of inputs of our choice.
 """
 
 import copy
-import os
 from collections.abc import Callable, Collection
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from delegate.errors import ConfigError, UnsupportedError
 from delegate.extras import needs_extra
-from delegate.formats import ModelSource
 from delegate.formats.tflite.flatbuffer import pack, unpack
 from delegate.formats.tflite.schema import IDENTIFIER, schema
 from delegate.formats.tflite.subgraph import Code
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.tensors import Operand
 from delegate.reports.comparing.differences import REFERENCES, Against
+from delegate.session.parsed import ParsedModel
 from delegate.session.pipeline import Values
 from delegate.text import printable
 
@@ -36,17 +34,14 @@ class Runtime:
     def __init__(
         self,
         name: Against,
-        source: ModelSource,
+        source: ParsedModel,
         inference: ShapeInference,
         written: Collection[int],
     ) -> None:
         """`written` has the tensors that the graph computes at each run."""
         self._title, self._inference, self._written = REFERENCES[name], inference, written
-        self._path = Path(source) if isinstance(source, str | os.PathLike) else None
-        if isinstance(source, str | os.PathLike):
-            self._content = b"" if Path(source).is_dir() else Path(source).read_bytes()
-        else:
-            self._content = bytes(source)
+        self._path = source.path
+        self._content = source.file_content()
         is_tflite = self._content[4:8] == IDENTIFIER
         own = "litert" if is_tflite else "onnxruntime" if self._content[:1] == b"\x08" else "cpu"
         if name != own:

@@ -10,7 +10,6 @@ import numpy as np
 from delegate.device.client import checked
 from delegate.device.protocol import Cost, Timing
 from delegate.errors import ConfigError
-from delegate.formats import ModelSource
 from delegate.graph.graph import Graph, Node
 from delegate.graph.host.custom import CustomOps
 from delegate.ir.dims import is_static
@@ -35,9 +34,10 @@ from delegate.reports.estimating.figures import (
 )
 from delegate.reports.estimating.host import host_cycles, host_sram
 from delegate.reports.naming import source_name
-from delegate.reports.source import load_uncompiled
 from delegate.runtime.storage import footprint
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, link_of
+from delegate.session.loading import ModelLike, parse
+from delegate.session.parsed import ParsedModel
 from delegate.text import counted, printable, quoted
 
 _OFF_DEVICE = {"cpu": "on the CPU", "host": "on the host", "unsupported": "with no kernel"}
@@ -49,27 +49,36 @@ _SMALLEST_CACHE = 1 / 16
 
 
 def estimate(
-    model: ModelSource,
-    delegate: Delegate,
+    model: ModelLike,
+    device: Delegate,
     *,
     signature: str | None = None,
     input_shapes: ShapesByName | None = None,
     custom_ops: CustomOps | None = None,
     sram: int | None = None,
 ) -> Estimate:
-    """What one run of the model would cost the delegate's device, with at most `sram` bytes of
-    SRAM.
+    """What one run of the model would cost the device, with at most `sram` bytes of SRAM.
 
     Nothing is prepared or run.
     """
+    check_sram(sram)
+    target = link_of(device).target
+    parsed = parse(model, custom_ops=custom_ops, signature=signature, input_shapes=input_shapes)
+    return estimate_parsed(parsed, target, sram)
+
+
+def check_sram(sram: int | None) -> None:
     if sram is not None and not (isinstance(sram, int) and 0 < sram < 2**48):
         raise ConfigError(f"sram: expected a number of bytes above 0, but got {quoted(sram)}")
-    if not isinstance(delegate, Delegate):
-        raise ConfigError(f"estimate needs a Delegate, not a {type(delegate).__name__}")
-    target = delegate._link.target
-    planning = Planning(load_uncompiled(model, custom_ops), target, signature, input_shapes)
-    result = estimate_planned(planning, target, planning.schedules(), sram)
-    return replace(result, model=source_name(model))
+
+
+def estimate_parsed(
+    parsed: ParsedModel, target: Target | None, sram: int | None, *, sweep: bool = False
+) -> Estimate:
+    parsed.check_not_compiled()
+    planning = parsed.planning(target)
+    result = estimate_planned(planning, target, planning.schedules(), sram, sweep=sweep)
+    return replace(result, model=source_name(parsed))
 
 
 def estimate_planned(

@@ -184,6 +184,12 @@ class Estimate:
             each = counted(loop.cycles_per_iteration, "cycle")
             yield f"Node {loop.node} loops {trips}, at {each} per iteration"
 
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """The totals as a page, which is that of a `Choice` of this one device."""
+        from delegate.reports.estimating.family import Choice  # it imports this module
+
+        Choice((self,)).write_html(path)
+
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a timeline in Chrome's trace format, which Perfetto opens."""
         if self.clock_hz is None:

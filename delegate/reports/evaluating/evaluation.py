@@ -1,12 +1,11 @@
 """`evaluate`: scores a model on a data set, on the CPU path and on devices."""
 
-import os
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from delegate.data.bridge import Bridge, Interface
@@ -15,9 +14,8 @@ from delegate.data.dataset import Data, Dataset, Example, Preparation, Scaling, 
 from delegate.data.feeds import Feed
 from delegate.data.fidelity import ReferenceModel, SampleFacts
 from delegate.data.parallel import mapped
-from delegate.errors import ConfigError, InputError, ModelError
+from delegate.errors import ConfigError, InputError
 from delegate.files import PathName
-from delegate.formats import ModelSource, load_model
 from delegate.planner.interface import ShapesByName
 from delegate.planner.planning import Planning
 from delegate.progress import tracked
@@ -25,17 +23,18 @@ from delegate.reports.evaluating.findings import Evaluation
 from delegate.reports.evaluating.scorer import Scorer
 from delegate.reports.evaluating.totals import Metric, Totals
 from delegate.reports.naming import source_name
-from delegate.reports.source import target_of
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, recipe_of, target_of
+from delegate.session.loading import ModelLike, parse
+from delegate.session.parsed import ParsedModel
 from delegate.text import listed, quoted
 
 
 def evaluate(
-    model: ModelSource,
+    model: ModelLike,
     device: Delegate | Sequence[Delegate] | None = None,
     data: Data | None = None,
     *,
-    against: ModelSource | None = None,
+    against: ModelLike | None = None,
     scored: str | None = None,
     metric: Metric | None = None,
     min_accuracy: float | None = None,
@@ -51,15 +50,16 @@ def evaluate(
     """Scores a model on the CPU path and on each device. Memory does not grow with the data.
 
     Args:
-        model: A TFLite, ONNX or NNEF model: its path, or the bytes of its file.
+        model: What `load` takes or returns.
         device: One Delegate, several, or None.
         data: The samples, as the model takes them or, with `against`, as the original does.
-        against: The float original of a fitted model, which is scored beside it.
+        against: The float original of a fitted model, which is scored beside it. It is used with
+            the options that it was loaded with.
         scored: The output that has the class scores, if more than one could.
         metric: Takes the real values of the outputs by name, and the label. Its mean is reported.
         min_accuracy: The least top-1, in percent, with which the result has `passed`.
-        signature: As for `Session`.
-        input_shapes: As for `Session`.
+        signature: As for `load`.
+        input_shapes: As for `load`.
         mean: With `std`, an image's pixels become (pixel - mean) / std.
         std: One value, or one for each channel.
         labels: A file with the name of each class.
@@ -72,28 +72,27 @@ def evaluate(
     if data is None:
         raise ConfigError("evaluate needs data")
     _check_percentage(min_accuracy)
-    planning = Planning(load_model(model), None, signature, input_shapes)
+    parsed = parse(model, signature=signature, input_shapes=input_shapes)
+    original = None if against is None else parse(against)
+    if isinstance(executor, ProcessPoolExecutor):
+        _check_can_be_sent(parsed)
+        _check_can_be_sent(original)
+    planning = parsed.planning(None)
     own = Interface.of(planning)
-    source = planning if against is None else Planning(load_model(against), None)
+    source = original.planning(None) if original else planning
     bridge = Bridge(Interface.of(source), own)
     reference = ReferenceModel(source, _name_in_source(scored, source, bridge))
     _check_classes(reference, bridge)
     inputs = [
-        replace(info, _pixel_scaling=bridge.own_input(position)._pixel_scaling)
+        replace(info, pixel_scaling=bridge.own_input(position).pixel_scaling)
         for position, info in enumerate(reference.inputs)
     ]
     images = image_reader(mean, std)
     classes = reference.scored.classes if reference.scored else None
     dataset = Dataset(data, inputs, Preparation(images, labels, truth), classes, labelled=True)
     images.check_used()
-    scorer = Scorer(
-        portable(model) if executor else model,
-        [each._again if executor else _lent(each) for each in delegates],
-        portable(against) if executor and against is not None else against,
-        bridge,
-        signature,
-        input_shapes,
-    )
+    openers = [recipe_of(each) if executor else _lent(each) for each in delegates]
+    scorer = Scorer(parsed, openers, original, bridge)
     totals = Totals(reference, bridge, names, metric, has_original=against is not None)
     waiting: deque[tuple[SampleFacts, Any]] = deque()
 
@@ -109,7 +108,7 @@ def evaluate(
     results = mapped(scorer, feeds(), executor, size)
     for result in tracked(results, "Evaluating", dataset.count, progress):
         totals.add(*waiting.popleft(), result)
-    given = {"Model": model, "Original": against, "Data": data}
+    given = {"Model": parsed, "Original": original, "Data": data}
     return Evaluation(
         samples=totals.samples,
         results=tuple(place.accuracy() for place in (totals.cpu, *totals.devices)),
@@ -118,7 +117,7 @@ def evaluate(
         notes=tuple(_layout_notes(own)) if against is None else (),
         _subject=tuple(f"{title}: {source_name(x)}" for title, x in given.items() if x is not None),
         _names=dataset.classes.names if dataset.classes else {},
-        _sources=(model, against, data, labels, truth),
+        _sources=(parsed.path, original and original.path, data, labels, truth),
     )
 
 
@@ -172,11 +171,11 @@ def _lent(delegate: Delegate) -> Callable[[], AbstractContextManager[Delegate]]:
     return lambda: nullcontext(delegate)
 
 
-def portable(model: ModelSource) -> ModelSource:
-    """The bytes of a model that is one file, so that a worker need not share our disk."""
-    if not isinstance(model, str | os.PathLike):
-        return bytes(model)
-    with suppress(OSError, ModelError):
-        if not load_model(content := Path(model).read_bytes()).lacking:
-            return content
-    return Path(model).resolve()
+def _check_can_be_sent(parsed: ParsedModel | None) -> None:
+    try:
+        pickle.dumps(parsed and parsed.custom_ops)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ConfigError(
+            f"custom_ops cannot be sent to the executor's processes: {error};"
+            " define each function at the top level of a module"
+        ) from None

@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 from delegate.data.bridge import Bridge
 from delegate.data.feeds import Feed
-from delegate.formats import ModelSource
-from delegate.graph.host.base import is_stateful
-from delegate.planner.interface import ShapesByName
 from delegate.planner.plan import Plan
 from delegate.session.delegate import Delegate
-from delegate.session.session import Session
+from delegate.session.parsed import ParsedModel
+from delegate.session.session import Session, engine_of
 
 
 class Result(NamedTuple):
@@ -30,20 +28,17 @@ class Scorer:
     """Gives a Result for the CPU path, for each device, and last for the original if there is
     one."""
 
-    model: ModelSource
+    model: ParsedModel
     delegates: Sequence[Callable[[], AbstractContextManager[Delegate]]]
-    original: ModelSource | None
+    original: ParsedModel | None
     bridge: Bridge
     """From the samples, which are the original's if there is one, to the model."""
-    signature: str | None
-    input_shapes: ShapesByName | None
 
     @contextmanager
     def __call__(self) -> Iterator[Callable[[Iterable[Feed]], Iterable[Sequence[Result]]]]:
         with ExitStack() as stack:
             places = [None, *(stack.enter_context(make()) for make in self.delegates)]
-            opened = partial(Session, signature=self.signature, input_shapes=self.input_shapes)
-            sessions = [stack.enter_context(opened(self.model, place)) for place in places]
+            sessions = [stack.enter_context(Session(self.model, place)) for place in places]
             original = None
             if self.original is not None:
                 original = stack.enter_context(Session(self.original))
@@ -78,13 +73,14 @@ def run_each(
 
     `lock` is for threads that share the session.
     """
-    if not any(is_stateful(each.graph) for each in session._planning.inferences.values()):
-        yield from itertools.starmap(Result, session._run_many(samples, None))
+    engine = engine_of(session)
+    if not engine.has_state:
+        yield from itertools.starmap(Result, engine.run_many(samples))
         return
     for sample in samples:
         with lock or nullcontext():
             session.reset()
-            result = Result(*next(session._run_many([sample], None)))
+            result = Result(*next(engine.run_many([sample])))
         yield result
 
 

@@ -4,23 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from delegate.device.protocol import Reason
-from delegate.formats import ModelSource
-from delegate.formats.pytorch import as_file
 from delegate.graph.host.custom import CustomOps
 from delegate.planner import workload
 from delegate.planner.interface import ShapesByName
-from delegate.planner.planning import Planning
 from delegate.reports.explaining.causes import Cause, cause_of, real_reasons
 from delegate.reports.explaining.findings import Explanation, ReasonGroup
 from delegate.reports.explaining.forecast import forecast
-from delegate.reports.source import load_uncompiled, target_of
 from delegate.reports.wiring import wiring
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, target_of
+from delegate.session.loading import ModelLike, parse
 
 
 def explain(
-    model: ModelSource,
-    delegate: Delegate | None,
+    model: ModelLike,
+    device: Delegate | None,
     *,
     signature: str | None = None,
     input_shapes: ShapesByName | None = None,
@@ -28,10 +25,16 @@ def explain(
     example_inputs: Any = None,
 ) -> Explanation:
     """Where each node would run and why. Nothing is prepared or run. None stands for the CPU."""
-    target = target_of(delegate)
-    planning = Planning(
-        load_uncompiled(as_file(model, example_inputs), custom_ops), target, signature, input_shapes
+    target = target_of(device)
+    parsed = parse(
+        model,
+        custom_ops=custom_ops,
+        example_inputs=example_inputs,
+        signature=signature,
+        input_shapes=input_shapes,
     )
+    parsed.check_not_compiled()
+    planning = parsed.planning(target)
     schedules = planning.schedules()
     plan = planning.report(schedules)
     work = workload.work_in_a_run(schedules, planning.signature.graph)
@@ -43,7 +46,7 @@ def explain(
         reason_groups=_grouped(advice.reasons, work),
         blockers=advice.blockers,
         quantizing=advice.quantizing,
-        _wiring=wiring(planning, model),
+        _wiring=wiring(planning, parsed),
     )
 
 

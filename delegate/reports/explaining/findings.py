@@ -9,11 +9,13 @@ import msgspec
 
 from delegate.device.protocol import Reason
 from delegate.errors import ConfigError
+from delegate.files import PathName
 from delegate.graph.graph import written_in
 from delegate.graph.scopes import own_name
 from delegate.ir.tensors import format_shape
 from delegate.planner.plan import FORMAT_VERSION, Plan, PlannedNode, PlannedOperation
 from delegate.planner.workload import OFF_DEVICE
+from delegate.reports.estimating.figures import Estimate
 from delegate.reports.explaining.causes import without_context
 from delegate.reports.wiring import Wiring
 from delegate.text import counted, printable, quoted, suggestion, table
@@ -127,6 +129,20 @@ class NodeTrail:
         return "\n".join(map(printable, lines))
 
 
+@dataclass(frozen=True)
+class NodeTrails:
+    """One node's trail on each of several devices."""
+
+    trails: tuple[NodeTrail, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        devices = [trail.to_dict() for trail in self.trails]
+        return {"format_version": FORMAT_VERSION, "devices": devices}
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.trails))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
     """`str(explanation)` is for people, and `to_dict()` is the plan's with more keys.
@@ -164,7 +180,7 @@ class Explanation:
         return NodeTrail(device=self.plan.device, node=found, operations=own)
 
     def to_dict(self) -> dict[str, Any]:
-        on_device, computing = self._counts()
+        on_device, computing = _node_counts(self.plan)
         summary = {
             "device_nodes": on_device,
             "computing_nodes": computing,
@@ -180,6 +196,16 @@ class Explanation:
             "modules": _plain(self.modules()),
             **{key: _plain(getattr(self, key)) for key in found},
         }
+
+    def write_html(self, path: PathName, *, estimate: Estimate | None = None) -> None:
+        """Saves the graph and the findings as a page.
+
+        Args:
+            estimate: Adds the time of a run, and each node's cost.
+        """
+        from delegate.reports.html.graph_page import write_graph_page  # it imports this module
+
+        write_graph_page(self, self._wiring, path, estimate)
 
     def modules(self) -> list[ModuleShare]:
         """In the order of the model. A node counts for its innermost module alone."""
@@ -206,10 +232,11 @@ class Explanation:
     def text(self, *, every_node: bool = False, by_module: bool = False) -> str:
         """The findings, and the plan's tables if the model is small or `every_node` is set."""
         plan = self.plan
-        lines = [*[str(self.quantizing)] * bool(self.quantizing), plan.summary()]
+        lines = [str(self.quantizing)] if self.quantizing else []
+        lines.append(plan.summary())
         if plan.partitions:
             lines.append(
-                f"On the device: {share(*self._counts())} of the nodes that compute and"
+                f"On the device: {share(*_node_counts(self.plan))} of the nodes that compute and"
                 f" {share(self.device_work, self.work)} of the work."
                 f" {counted(self.crossing_bytes, 'byte')} cross in a run."
             )
@@ -224,10 +251,6 @@ class Explanation:
 
     def __str__(self) -> str:
         return self.text()
-
-    def _counts(self) -> tuple[int, int]:
-        counts = Counter(node.placement for node in self.plan.nodes)
-        return counts["device"], counts["device"] + counts["cpu"] + counts["unsupported"]
 
     def _group_lines(self) -> Iterator[str]:
         if self.reason_groups:
@@ -284,7 +307,13 @@ class SideBySide:
         devices = [each.to_dict() for each in self.explanations]
         return {"format_version": FORMAT_VERSION, "devices": devices}
 
-    def text(self, *, every_node: bool = False) -> str:
+    def follow(self, node: int | str) -> NodeTrails:
+        """The trail on each device of the node with that id, or else that name."""
+        return NodeTrails(tuple(each.follow(node) for each in self.explanations))
+
+    def text(self, *, every_node: bool = False, by_module: bool = False) -> str:
+        if by_module:
+            return "\n\n".join(each.text(by_module=True) for each in self.explanations)
         plans = [each.plan for each in self.explanations]
         names = [plan.device for plan in plans]
         labels = ("", "Nodes on it", "Work on it", "Partitions", "Bytes crossing", "Not exact")
@@ -333,8 +362,14 @@ def what_to_do(plan: Plan, advice: Advice) -> str:
     return f"{named_nodes(plan, advice.nodes)}: {printable(advice.action)}"
 
 
+def _node_counts(plan: Plan) -> tuple[int, int]:
+    """How many nodes are on the device, and how many compute anything in a run."""
+    counts = Counter(node.placement for node in plan.nodes)
+    return counts["device"], counts["device"] + counts["cpu"] + counts["unsupported"]
+
+
 def _column(each: Explanation) -> tuple[str, ...]:
-    on_device, computing = each._counts()
+    on_device, computing = _node_counts(each.plan)
     return (
         each.plan.device,
         f"{on_device:,} of {computing:,}",

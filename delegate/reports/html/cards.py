@@ -11,17 +11,20 @@ from delegate.planner.plan import Plan, PlannedConversion, PlannedNode
 from delegate.reports.comparing.differences import ComparedNode, Comparison, Difference
 from delegate.reports.estimating.figures import Estimate, EstimatedNode
 from delegate.reports.explaining.findings import Explanation, lowered_by, share
-from delegate.reports.wiring import Port
+from delegate.reports.wiring import Port, Wiring
 from delegate.text import counted, printable
 
 _PLACEMENTS = ("device", "cpu", "host", "unsupported", "folded")
 
 
 def cards(
-    result: Explanation | Comparison, estimate: Estimate | None, emitted: Sequence[dict[str, Any]]
+    result: Explanation | Comparison,
+    wiring: Wiring,
+    estimate: Estimate | None,
+    emitted: Sequence[dict[str, Any]],
 ) -> list[dict[str, Any]]:
     """One for each node and then each port, so that an id is a position."""
-    plan, graphs = result.plan, result._wiring.graphs
+    plan, graphs = result.plan, wiring.graphs
     owned, costs, callees = defaultdict(list), defaultdict(list), defaultdict(list)
     for position, operation in enumerate(emitted):
         for node_id in operation["owners"]:

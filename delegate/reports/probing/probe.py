@@ -17,8 +17,7 @@ from delegate.planner.target import Target
 from delegate.progress import tracked
 from delegate.reports.probing.samples import Question
 from delegate.reports.probing.variations import Variation, in_each_type, variations
-from delegate.reports.source import target_of
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, target_of
 from delegate.text import counted, printable
 
 _BATCH = 64

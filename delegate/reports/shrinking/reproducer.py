@@ -25,7 +25,7 @@ from pathlib import Path
 import numpy as np
 
 from delegate import Delegate, Session
-from delegate.reports import comparing as compare
+from delegate.reports import compare
 
 HERE = Path(__file__).parent
 DEVICE = os.environ.get("DELEGATE_DEVICE", {device!r})

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from delegate.data.dataset import Scaling, image_reader
+from delegate.data.run_inputs import inputs_for_run
 from delegate.errors import ConfigError, DeviceError, InputError, ModelError, NoReproducerError
-from delegate.formats import ModelSource, load_model
 from delegate.graph.network import Control
 from delegate.ir.tensors import Array
 from delegate.planner.interface import ShapesByName, arrays_by_tensor
@@ -20,9 +21,11 @@ from delegate.reports.shrinking.failures import WRONG, Failure, Judge
 from delegate.reports.shrinking.reproducer import Reproducer
 from delegate.reports.shrinking.scrubbing import scrubbed
 from delegate.reports.shrinking.search import fewest_steps, smallest_shapes
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, link_of, recipe_of
 from delegate.session.link import DeviceSpec
-from delegate.session.samples import random_array, random_inputs
+from delegate.session.loading import ModelLike, parse
+from delegate.session.parsed import ParsedModel
+from delegate.session.samples import random_array
 from delegate.session.session import Session
 
 _SEEDS = 6
@@ -31,10 +34,13 @@ _KEPT_OPTIONS = ("device_name", "hybrid", "allow_fp16", "preference")
 
 
 def shrink(
-    model: ModelSource,
+    model: ModelLike,
     device: Delegate | None,
     inputs: Any = None,
     *,
+    mean: Scaling = None,
+    std: Scaling = None,
+    seed: int = 0,
     keep_values: bool = False,
     signature: str | None = None,
     input_shapes: ShapesByName | None = None,
@@ -45,13 +51,21 @@ def shrink(
     Raises NoReproducerError if the model does not fail, or fails only with its own values.
 
     Args:
-        inputs: What `Session.run` takes. By default, a seeded random input.
+        model: What `load` takes or returns.
+        inputs: What `Session.run` takes, or files as for `run`. By default, a random input.
+        mean: With `std`, an image's pixels become (pixel - mean) / std.
+        std: One value, or one for each channel.
+        seed: For the random input.
         keep_values: Keeps the weights and inputs, where they are otherwise made up.
     """
     if not isinstance(device, Delegate):
-        raise ConfigError("shrink needs a device, and the CPU path is what it is held to")
-    whole = _whole(model, inputs, signature, input_shapes)
-    recipe = device._again
+        raise ConfigError("shrink needs a device, whose results it compares with the CPU path's")
+    parsed = parse(model, signature=signature, input_shapes=input_shapes)
+    planning = parsed.planning(None)
+    whole = _whole(
+        parsed, planning, inputs_for_run(planning, inputs, image_reader(mean, std), seed)
+    )
+    recipe = recipe_of(device)
     given = vars(recipe.options)
     options = {key: given[key] for key in _KEPT_OPTIONS if given[key] not in (None, False, "auto")}
     with recipe(
@@ -74,7 +88,7 @@ def shrink(
         with suppress(DeviceError):
             actual = judge.outputs(case)
     return Reproducer(
-        device=device._link.target.info.name,
+        device=link_of(device).target.info.name,
         failure=str(failure),
         ops=tuple(step.op for step in case.steps),
         original_nodes=tuple(sorted({i for nodes, _ in case.network for i in nodes})),
@@ -87,7 +101,7 @@ def shrink(
         _margins={k: _margin(y, actual[k] if actual else y, failure) for k, y in expected.items()},
         _built_in=_built_in_name(recipe.device),
         _options=options,
-        _source=model,
+        _source=parsed.path,
     )
 
 
@@ -98,18 +112,13 @@ def _built_in_name(device: DeviceSpec) -> str | None:
     return None
 
 
-def _whole(
-    model: ModelSource, inputs: Any, signature: str | None, shapes: ShapesByName | None
-) -> Case:
+def _whole(parsed: ParsedModel, planning: Planning, inputs: Any) -> Case:
     """The model in TFLite's ops, at the shapes of its inputs. A clean-up could remove the fault."""
-    loaded = load_model(model)
-    planning = Planning(loaded, None, signature, shapes)
+    loaded = parsed.model
     entry = planning.signature
-    given = random_inputs(planning, 0) if inputs is None else inputs
-    arrays = arrays_by_tensor(given, entry, planning.inferences[entry.graph].tensors)
-    fixed = Planning(
-        loaded, None, signature, {name: arrays[i].shape for name, i in entry.inputs.items()}
-    )
+    arrays = arrays_by_tensor(inputs, entry, planning.inferences[entry.graph].tensors)
+    shapes = {name: arrays[index].shape for name, index in entry.inputs.items()}
+    fixed = parsed.with_shapes(shapes).planning(None)
     conversion, graph = ModelConversion(fixed), loaded.graphs[entry.graph]
     legalizer = Legalizer(from_tflite=bool(loaded.tflite))
     (network,) = conversion.legalized([conversion.network(graph)], legalizer)

@@ -45,6 +45,7 @@ from delegate.testing.contract.samples import Sample
 from delegate.testing.contract.stream_checks import STREAM_CHECKS
 from delegate.testing.contract.subject import BreachError, DeviceUnderTest, InapplicableError
 from delegate.testing.contract.talk import Talk
+from delegate.text import printable
 
 _ON_DEVICE = {check.__name__: check for check in DEVICE_CHECKS}
 _ON_STREAM = {check.__name__: check for check in STREAM_CHECKS}
@@ -54,9 +55,15 @@ _MOST_TIMEOUTS = 2
 
 @dataclass(frozen=True)
 class CheckResult:
+    """How one check of `conform` ended."""
+
     name: str
     status: Literal["passed", "failed", "skipped"]
     message: str = ""
+
+    def __str__(self) -> str:
+        width = max(map(len, CHECKS))
+        return f"{self.status:7}  {self.name:{width}}  {printable(self.message)}".rstrip()
 
 
 class Suite:

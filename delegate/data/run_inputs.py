@@ -1,0 +1,28 @@
+"""The inputs of one run as a caller gives them: arrays, the names of files, or nothing."""
+
+import os
+from typing import Any
+
+from delegate.data.arrays import read_inputs
+from delegate.data.images import ImageReader
+from delegate.planner.planning import Planning
+from delegate.session.samples import random_inputs
+
+
+def file_entries(inputs: Any) -> list[str]:
+    """Each as `[NAME=]PATH`, if `inputs` is a path or a list of paths. Otherwise none."""
+    entries = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if all(isinstance(entry, str | os.PathLike) for entry in entries):
+        return [os.fspath(entry) for entry in entries]
+    return []
+
+
+def inputs_for_run(planning: Planning, inputs: Any, images: ImageReader, seed: int) -> Any:
+    """What `Session.run` takes. Files are read, and None stands for a random input."""
+    if inputs is None:
+        inputs = random_inputs(planning, seed)
+    elif entries := file_entries(inputs):
+        model_inputs, _ = planning.interface()
+        inputs = read_inputs(entries, model_inputs, images)
+    images.check_used()
+    return inputs
