@@ -39,12 +39,11 @@ def convolve(
         x = emit.reshape(x, (*x.shape[:-1], channels))
     if len(slides) == 3:
         return emit.move_axis(_convolve_3d(emit, x, weights, bias, slides, groups), -1, 1)
-    if flat := len(slides) == 1:
-        x, weights, slides = (
-            emit.unsqueeze(x, [1]),
-            emit.unsqueeze(weights, [2]),
-            [Slide(), *slides],
-        )
+    is_1d = len(slides) == 1
+    if is_1d:  # it runs as a 2-D convolution of height 1
+        x = emit.unsqueeze(x, [1])
+        weights = emit.unsqueeze(weights, [2])
+        slides = [Slide(), *slides]
     x, border = _bordered(emit, x, slides)
     depthwise = groups > 1 and weights.shape[1] == 1
     op = (layers.DepthwiseConv2D if depthwise else layers.Conv2D)(
@@ -52,7 +51,7 @@ def convolve(
     )
     weights = _permuted(emit, weights, (1, 2, 3, 0) if depthwise else (0, 2, 3, 1))
     y = emit(op, x, weights, bias, like=like)
-    return emit.move_axis(emit.without_axis(y, 1) if flat else y, -1, 1)
+    return emit.move_axis(emit.without_axis(y, 1) if is_1d else y, -1, 1)
 
 
 def convolve_transposed(
@@ -133,7 +132,7 @@ def _permuted(emit: Builder, weights: Value, order: Sequence[int]) -> Value:
 
 
 def _named(sizes: Shape, slides: Sequence[Slide]) -> Literal["SAME", "VALID"] | None:
-    """The name of a padding that places the same windows, if there is one."""
+    """VALID or SAME, if that padding places the windows where the slides do."""
 
     def placed(slide: Slide, dim: Dim) -> tuple[Dim, Dim]:
         return slide.before, (dim + slide.before + slide.after - slide.span) // slide.stride
@@ -197,12 +196,16 @@ def _transposed_2d(
         stride=_pair(slides, "stride"), dilation=_pair(slides, "dilation")
     )
     sizes = [slide.spread(n) for slide, n in zip(slides, x.shape[1:3], strict=True)]
-    # The op itself adds cells only at the end, and fewer than a stride.
-    if not all(
-        dims.is_static(s.margins) and dims.never_negative(d)
-        for s in slides
-        for d in (s.before, s.after + s.stride - 1)
-    ):
+
+    def is_padding(slide: Slide) -> bool:
+        """The op itself adds cells only at the end, and fewer than a stride."""
+        return (
+            dims.is_static(slide.margins)
+            and dims.never_negative(slide.before)
+            and dims.never_negative(slide.after + slide.stride - 1)
+        )
+
+    if not all(map(is_padding, slides)):
         y = _cut(emit, emit(op, x, weights, like=like), [slide.margins for slide in slides])
         return y + bias if bias else y
     inner = [slide.padded(slide.before, dims.maximum(slide.after, 0)) for slide in slides]
@@ -244,7 +247,7 @@ def _cut(emit: Builder, x: Value, margins: Sequence[Margins]) -> Value:
 
 
 def _pool_border(sizes: Shape, slides: Sequence[Slide]) -> Padding | None:
-    """The padding of the pooling op that slides so, if one does."""
+    """The padding with which a 2-D pooling op places these windows, or None if none does."""
     if any(slide.span != slide.size for slide in slides):
         return None
     return _named(sizes, slides) or _explicit(slides)

@@ -68,12 +68,12 @@ def _attempt(
 
 
 def _bias(emit: Builder, out: TensorType, x: Value, weights: Value, bias: Value) -> Value | None:
-    """In units of the products that it is added to."""
-    parameters, given = weights.type.quantization, bias.data
-    if (
-        not (parameters and parameters.axis in (None, 0) and weights.rank and out.quantization)
-        or given is None
-    ):
+    """The bias as integers whose scale is the input's times the weights'. None if it cannot be."""
+    parameters = weights.type.quantization
+    if not parameters or parameters.axis not in (None, 0):
+        return None
+    given = bias.data
+    if given is None or not weights.rank or not out.quantization:
         return None
     channels = weights.shape[0]
     if not isinstance(channels, int) or given.shape not in ((), (channels,), (1, channels)):

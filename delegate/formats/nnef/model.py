@@ -79,7 +79,7 @@ class _NnefImporter:
 
     def graph(self) -> Graph:
         document = self._document
-        updated = {n for call in document.calls if call.op == "update" for n in call.reads[:1]}
+        updated = {call.reads[0] for call in document.calls if call.op == "update" and call.reads}
         for call in document.calls:
             if call.op in DECLARATIONS:
                 (name,) = call.writes
@@ -126,16 +126,17 @@ class _NnefImporter:
             if (content := self._files[file]) is None:
                 self.missing.append(file)
                 dtype = parameters.dtype if parameters and parameters.is_linear else declared.dtype
-                filler = np.array(declared.dtype.kind == "f", dtype)  # a safe divisor, or index
+                # Ones are safe as divisors, and zeros as indices.
+                filler = np.array(1 if declared.dtype.kind == "f" else 0, dtype)
                 data = np.broadcast_to(filler, dims.static(declared.shape))
             else:
                 data = read_tensor(content, declared)
             if parameters and data.dtype.kind in "iu":
                 self._unrounded.discard(name)
-                if name not in self._floats and (
-                    kind := parameters.stored_as(data.dtype, data.shape)
-                ):
-                    return Operand(kind, data, name)
+                if name not in self._floats:
+                    quantized = parameters.stored_as(data.dtype, data.shape)
+                    if quantized:
+                        return Operand(quantized, data, name)
                 data = parameters.decoded(data)
             return Operand(declared, as_declared(data, declared.dtype), name)
 
@@ -143,9 +144,8 @@ class _NnefImporter:
         call = group.calls[0]
         if call.op in self._known:
             decompose = partial(self._decomposer.run, group)
-            return Decomposition(source_name=group.op, decompose=decompose), [
-                *map(self._index, group.reads)
-            ]
+            reads = [self._index(name) for name in group.reads]
+            return Decomposition(source_name=group.op, decompose=decompose), reads
         if call.op == "update":
             target, value = call.arguments
             if (state := self._states.get(target)) is None:

@@ -30,8 +30,10 @@ class Statement:
 
     @property
     def reads(self) -> list[str]:
-        own = {name for call in self.calls for name in call.writes}
-        return list(dict.fromkeys(n for call in self.calls for n in call.reads if n not in own))
+        """The tensors that its calls take from outside it, each once."""
+        written = {name for call in self.calls for name in call.writes}
+        read = dict.fromkeys(name for call in self.calls for name in call.reads)
+        return [name for name in read if name not in written]
 
 
 def groups(document: Document, known: Collection[str]) -> Iterator[Statement]:
@@ -47,15 +49,16 @@ def groups(document: Document, known: Collection[str]) -> Iterator[Statement]:
         end = max((position.get(name, -1) + 1 for name in names), default=0)
         run = calls[done:end]
         done = max(done, end)
-        # Operations that follow a fragment's last result lead nowhere, but may read its insides.
-        writes = [n for call in run for n in call.writes if last_read.get(n, -1) >= end]
+        # An operation after the fragment's last result is unused, but may read its inner tensors.
+        written = [name for call in run for name in call.writes]
+        read_later = [name for name in written if last_read.get(name, -1) >= end]
         if (
             fragment
             and run
             and all(name in position for name in names)
             and all(call.op in known for call in run)
         ):
-            yield Statement(fragment, run, list(dict.fromkeys([*names, *writes])))
+            yield Statement(fragment, run, list(dict.fromkeys([*names, *read_later])))
         else:
             yield from (Statement(call.op, [call], call.writes) for call in run)
     yield from (Statement(call.op, [call], call.writes) for call in calls[done:])
@@ -67,7 +70,7 @@ def literal(value: float) -> Array:
 
 @dataclass(frozen=True)
 class Decomposer:
-    """Between nodes, a tensor that graph.quant puts on an 8-bit grid is held as integers."""
+    """Between nodes, a tensor that graph.quant puts on an 8-bit grid is stored as integers."""
 
     types: Mapping[str, str]
     quantizations: Mapping[str, QuantizationParameters]
@@ -86,7 +89,9 @@ class Decomposer:
             except OverflowError:
                 raise TooLargeError("its attributes give a dim that is past 32 bits") from None
             except OpError as error:
-                raise error if call.op == group.op else type(error)(f"{call.op}: {error}") from None
+                if call.op == group.op:
+                    raise
+                raise type(error)(f"{call.op}: {error}") from None
         return [real(emit, values[n]) if n in self.floats else values[n] for n in group.writes]
 
     def _taken(self, emit: Builder, name: str, x: Value) -> Value:
@@ -112,15 +117,17 @@ class Decomposer:
         elif call.op == "unstack":
             attributes["count"] = len(call.writes)
         quantizations = [self.quantizations.get(name) for name in call.writes]
-        out = (
-            quantizations[0].working_type()
-            if len(quantizations) == 1 and quantizations[0]
-            else None
-        )
-        if out and (y := in_integers(emit, call.op, bound(call.arguments, False), attributes, out)):
-            return [y]
-        returned = OPERATIONS[call.op](emit, *bound(call.arguments, True), **attributes)
+        only = quantizations[0] if len(quantizations) == 1 else None
+        integer_type = only.working_type() if only else None
+        if integer_type:
+            arguments = bound(call.arguments, as_real=False)
+            if result := in_integers(emit, call.op, arguments, attributes, integer_type):
+                return [result]
+        returned = OPERATIONS[call.op](emit, *bound(call.arguments, as_real=True), **attributes)
         results = [returned] if isinstance(returned, Value) else returned
         if len(results) != len(quantizations):
             raise OpError(f"it gives {len(results)} results, but {len(quantizations)} are named")
-        return [g.rounded(emit, y) if g else y for g, y in zip(quantizations, results, strict=True)]
+        return [
+            quantization.rounded(emit, result) if quantization else result
+            for quantization, result in zip(quantizations, results, strict=True)
+        ]

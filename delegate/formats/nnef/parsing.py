@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from delegate.errors import ModelError, UnsupportedError
-from delegate.formats.nnef.aliases import with_copies
 from delegate.formats.nnef.container import QUANT
-from delegate.formats.nnef.precedence import with_signs_bracketed
+from delegate.formats.nnef.workarounds import with_copies, with_signs_bracketed
 from delegate.text import printable, quoted
 
 MAX_TEXT_BYTES = 2**24
@@ -24,7 +23,7 @@ PARSER_SECONDS = 3
 """Of processor time, and one more for each `_BYTES_A_SECOND` of text."""
 _BYTES_A_SECOND = 100_000
 _PATIENCE = 20
-"""So many times as long may pass on the clock. On Windows that is the only limit."""
+"""The limit in clock time, as a multiple of that in processor time. Windows has only this one."""
 
 _EXPRESSIONS = "KHR_enable_operator_expressions"
 _EXTENSIONS = ("KHR_enable_fragment_definitions", _EXPRESSIONS)
@@ -188,8 +187,9 @@ def _statements(code: str, fragments: frozenset[str]) -> Iterator[tuple[list[str
     for statement in code.rpartition("{")[2].split(";"):
         left, _, right = statement.partition("=")
         call = _CALL.match(right)
-        whole = call and call[1] in fragments and _ends_with_call(right[call.end() :])
-        yield _NAME.findall(left), call[1] if call and whole else None
+        is_one_call = call and call[1] in fragments and _ends_with_call(right[call.end() :])
+        fragment = call[1] if call and is_one_call else None
+        yield _NAME.findall(left), fragment
 
 
 def _ends_with_call(arguments: str) -> bool:

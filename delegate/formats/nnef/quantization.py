@@ -61,11 +61,15 @@ class QuantizationParameters:
         zero_points, scales = np.broadcast_arrays(*self._fitted(shape))
         axes = [axis for axis, dim in enumerate(scales.shape) if dim > 1]
         if len(axes) <= 1:
-            lists = (tuple(values.ravel().tolist()) for values in (scales, zero_points))
-            quantization = Quantization(next(lists), next(lists), axes[0] if axes else None)
+            quantization = Quantization(
+                tuple(scales.ravel().tolist()),
+                tuple(zero_points.ravel().tolist()),
+                axes[0] if axes else None,
+            )
             with suppress(OpError):
-                (kind := TensorType(dtype, shape, quantization)).validate()
-                return kind
+                quantized = TensorType(dtype, shape, quantization)
+                quantized.validate()
+                return quantized
         return None
 
     def working_type(self) -> TensorType | None:
@@ -78,14 +82,13 @@ class QuantizationParameters:
         """The real values that stored integers stand for."""
         if not self.is_linear:
             raise UnsupportedError(f"integers stored for {self._op} are not supported")
-        a, b = (values.astype(np.float64) for values in self._fitted(codes.shape))
+        parameters = [values.astype(np.float64) for values in self._fitted(codes.shape)]
+        if self._op == _AFFINE:
+            zero_point, scale = parameters
+            return np.asarray((codes - zero_point) * scale)
+        low, high = parameters
         first, last = map(float, self._codes)
-        real = (
-            (codes - a) * b
-            if self._op == _AFFINE
-            else (codes - first) / (last - first) * (b - a) + a
-        )
-        return np.asarray(real)
+        return np.asarray((codes - first) / (last - first) * (high - low) + low)
 
     def rounded(self, emit: Builder, x: Value) -> Value:
         """Takes real values. Gives the working type if there is one, and otherwise real values."""

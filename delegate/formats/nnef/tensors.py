@@ -38,11 +38,13 @@ def read_tensor(content: bytes, declared: TensorType) -> Array:
     kind = "i" if code == 1 and signed else _KINDS[code]  # as the first writers marked a sign
     if bits not in {"f": (16, 32, 64), "b": (1, 8)}.get(kind, range(1, 65)):
         raise ModelError(f"items of type {code} cannot have {bits} bits")
-    count, held = math.prod(shape), len(content) - _HEADER.size
+    count = math.prod(shape)
+    present = len(content) - _HEADER.size
     needed = (count * bits + 7) // 8
-    if not length == held == needed:
+    if not length == present == needed:
         raise ModelError(
-            f"its shape needs {needed:,} bytes; its header states {length:,}, and it holds {held:,}"
+            f"its shape needs {needed:,} bytes; its header states {length:,},"
+            f" and it holds {present:,}"
         )
     data = np.frombuffer(content, np.uint8, offset=_HEADER.size)
     if kind == "b":

@@ -64,8 +64,10 @@ class _Scope:
         self._depth: int = outer._depth + 1 if outer else 0
         if self._depth > MAX_NESTING:
             raise ModelError(f"graphs are nested more than {MAX_NESTING} deep")
-        self._index, self._first_id = file.graph_count, file.node_count
-        file.graph_count, file.node_count = self._index + 1, self._first_id + len(proto.node)
+        self._index = file.graph_count
+        self._first_id = file.node_count
+        file.graph_count += 1
+        file.node_count += len(proto.node)
         self._declared = {v.name: v.type for v in (*proto.value_info, *proto.output, *proto.input)}
         self._tensors: list[Operand] = []
         self._names: dict[str, int] = {}
@@ -159,7 +161,8 @@ class _Scope:
         return index
 
     def _node(self, node_id: int, node: NodeProto) -> Node:
-        op_name, name = text(node.op_type), text(node.name or next(filter(None, node.output), ""))
+        op_name = text(node.op_type)
+        name = text(node.name or next(filter(None, node.output), ""))
         is_control = not domain_of(node.domain) and op_name in CONTROL_FLOW
         try:
             reads = [self._find(tensor) if tensor else None for tensor in node.input]
@@ -193,7 +196,8 @@ class _Scope:
     def _body(self, proto: GraphProto, reads: list[int | None]) -> Body:
         """Appends what the graph captures to its caller's inputs."""
         scope = _Scope(proto, self._file, self)
-        graph, first = scope.graph(), len(reads)
+        graph = scope.graph()
+        first = len(reads)
         reads += scope.captured
         return Body(graph, tuple(range(first, len(reads))))
 

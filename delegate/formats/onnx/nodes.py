@@ -210,18 +210,18 @@ def _converted(
 
 def _widening(decompose: Decompose, node: NodeProto, schema: defs.OpSchema | None) -> Decompose:
     """Computes on small types in wider ones, and rounds each output that is to have such a type."""
-    takes, gives = (
-        ([x.type_str for x in side] for side in (schema.inputs, schema.outputs))
-        if schema
-        else (["T"], ["T"])
-    )
-    written = [
-        gives[min(position, len(gives) - 1)] for position, name in enumerate(node.output) if name
-    ]
+    input_types = [formal.type_str for formal in schema.inputs] if schema else ["T"]
+    output_types = [formal.type_str for formal in schema.outputs] if schema else ["T"]
+
+    def type_at(types: Sequence[str], position: int) -> str:
+        """The schema's type variable, such as "T". The last input or output may repeat."""
+        return types[min(position, len(types) - 1)]
+
+    written = [type_at(output_types, i) for i, name in enumerate(node.output) if name]
 
     def wide(emit: Builder, *inputs: Value | None) -> Any:
         small = {
-            takes[min(i, len(takes) - 1)]: x.dtype
+            type_at(input_types, i): x.dtype
             for i, x in enumerate(inputs)
             if x and widened(x.dtype) != x.dtype
         }
@@ -244,8 +244,9 @@ def _by_definition(schema: Any, node: NodeProto, library: Library) -> Decompose:
     """The function by which the standard defines an op. It may depend on the inputs' types."""
     opset = library.opsets.get(schema.domain, 1)
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
-    # Any part of the file that a decomposition kept would keep all of it in memory.
-    node, library = NodeProto.FromString(node.SerializeToString()), replace(library, functions={})
+    # Copied, since a reference to any part of the parsed file would keep all of it in memory.
+    node = NodeProto.FromString(node.SerializeToString())
+    library = replace(library, functions={})
 
     def version(versions: Sequence[int]) -> int:
         return max((v for v in versions if v <= opset), default=min(versions))
@@ -293,9 +294,8 @@ def _inlined(
     formals = list(function.input)
     given = {formal for formal, name in zip(formals, call.input, strict=False) if name}
     results = [formal for formal, name in zip(function.output, call.output, strict=False) if name]
-    body = _FunctionCall(attributes, set(formals) - given, inner).block(
-        function.node, given, results
-    )
+    use = _FunctionCall(attributes, omitted=set(formals) - given, library=inner)
+    body = use.block(function.node, given, results)
     return lambda emit, *inputs: body(emit, dict(zip(formals, inputs, strict=False)))
 
 
@@ -312,7 +312,9 @@ class _FunctionCall:
     library: Library
 
     def block(self, nodes: Iterable[NodeProto], known: Set[str], results: list[str]) -> _Block:
-        ready, steps = set(known), []
+        """Prepares nodes that may read the tensors in `known`, and must write `results`."""
+        ready = set(known)
+        steps = []
         for template in nodes:
             if self.library.functions:
                 _check_count(next(self.library.expanded) + 1)
@@ -324,7 +326,8 @@ class _FunctionCall:
             nested = {("", "If"): self._choice, ("", "Scan"): self._unrolled}
             make = nested.get((domain_of(node.domain), node.op_type))
             step = make(node, ready) if make else self._step(node)
-            steps.append((text(node.op_type), step, writes := list(filter(None, node.output))))
+            writes = [name for name in node.output if name]
+            steps.append((text(node.op_type), step, writes))
             ready.update(writes)
         if unknown := set(results) - ready:
             raise ModelError(f"its function does not write its output {quoted(unknown.pop())}")
@@ -350,35 +353,31 @@ class _FunctionCall:
         if any(each.op_type == "Scan" for each in list(_with_nested([node]))[1:]):
             raise UnsupportedError("a Scan inside a Scan inside a function is not supported")
         attributes = {attribute.name: attribute for attribute in node.attribute}
-        if any(any(a.ints) for a in node.attribute):
+        if any(any(attribute.ints) for attribute in node.attribute):  # the axes and directions
             raise UnsupportedError("a Scan inside a function must go forwards along axis 0")
-        graph, reads = attributes["body"].g, list(node.input)
-        carried, formals = (
-            len(reads) - attributes["num_scan_inputs"].i,
-            [x.name for x in graph.input],
-        )
+        graph = attributes["body"].g
+        reads = list(node.input)
+        carried = len(reads) - attributes["num_scan_inputs"].i
+        formals = [x.name for x in graph.input]
         constants = {tensor.name: self.library.reader.read(tensor) for tensor in graph.initializer}
         body = self.block(
             graph.node, {*ready, *constants, *formals}, [y.name for y in graph.output]
         )
 
         def run(emit: Builder, values: MutableMapping[str, Any]) -> list[Any]:
-            state, scanned = (
-                [values[name] for name in reads[:carried]],
-                [values[name] for name in reads[carried:]],
-            )
+            state = [values[name] for name in reads[:carried]]
+            scanned = [values[name] for name in reads[carried:]]
             count = scanned[0].shape[0] if scanned and scanned[0].rank else None
             if not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
                 raise UnsupportedError(
                     f"a Scan inside a function needs from 1 to {_MOST_UNROLLED} steps"
                 )
-            own, rows = {name: emit.constant(data) for name, data in constants.items()}, []
+            own = {name: emit.constant(data) for name, data in constants.items()}
+            rows = []
             for step in range(count):
-                given = [
-                    *state,
-                    *(emit.without_axis(emit.slice(x, 0, step, step + 1), 0) for x in scanned),
-                ]
-                results = body(emit, ChainMap(dict(zip(formals, given, strict=False)), own, values))
+                items = [emit.without_axis(emit.slice(x, 0, step, step + 1), 0) for x in scanned]
+                arguments = dict(zip(formals, [*state, *items], strict=False))
+                results = body(emit, ChainMap(arguments, own, values))
                 state = results[:carried]
                 rows.append([emit.unsqueeze(y, [0]) for y in results[carried:]])
             return [*state, *(emit.concat(column, 0) for column in zip(*rows, strict=True))]
@@ -388,7 +387,8 @@ class _FunctionCall:
     def _choice(self, node: NodeProto, ready: Set[str]) -> _Block:
         """A function is one node, so an If in it must be decided by shapes and constants."""
         checked_schema(node, self.library)
-        name, branches = node.input[0], {}
+        condition = node.input[0]
+        branches = {}
         for attribute in node.attribute:
             graph, reader = attribute.g, self.library.reader
             constants = {tensor.name: reader.read(tensor) for tensor in graph.initializer}
@@ -397,9 +397,8 @@ class _FunctionCall:
             branches[attribute.name == "then_branch"] = block, constants
 
         def run(emit: Builder, values: MutableMapping[str, Any]) -> list[Any]:
-            block, constants = branches[
-                is_true(values[name].need("an If's condition in a function"))
-            ]
+            is_then = is_true(values[condition].need("an If's condition in a function"))
+            block, constants = branches[is_then]
             own = {name: emit.constant(data) for name, data in constants.items()}
             return block(emit, ChainMap(own, values))
 

@@ -20,9 +20,11 @@ def in_running_order(graph: GraphProto) -> list[NodeProto]:
     for number, needed in enumerate(waiting):
         for writer in needed:
             readers[writer].append(number)
-    ready, order = [number for number, needed in enumerate(waiting) if not needed], []
+    ready = [number for number, needed in enumerate(waiting) if not needed]
+    order = []
     while ready:
-        order.append(number := heappop(ready))
+        number = heappop(ready)
+        order.append(number)
         for reader in readers[number]:
             waiting[reader].remove(number)
             if not waiting[reader]:
@@ -38,5 +40,6 @@ def tensors_read_by(node: NodeProto) -> set[str]:
     for graph in (a.g for a in node.attribute if a.type == AttributeProto.GRAPH):
         own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
-        names |= {info.name for info in graph.output}.union(*map(tensors_read_by, graph.node)) - own
+        read = {info.name for info in graph.output}.union(*map(tensors_read_by, graph.node))
+        names |= read - own
     return names

@@ -13,7 +13,7 @@ _MOST_CHARACTERS = 2**16
 
 
 def provenance(node: NodeProto, name: str) -> tuple[str | None, str | None]:
-    """The line is the innermost one outside PyTorch itself. Its file's folder is left out."""
+    """The node's module and its `file:line`, which is the innermost outside PyTorch itself."""
     notes = {entry.key: text(entry.value)[-_MOST_CHARACTERS:] for entry in node.metadata_props}
     # The list of scopes ends with the node's own name.
     scopes = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))
@@ -22,5 +22,10 @@ def provenance(node: NodeProto, name: str) -> tuple[str | None, str | None]:
         for path, line in _FRAME.findall(notes.get("pkg.torch.onnx.stack_trace", ""))
     ]
     own = [frame for frame in frames if not _TORCH.search(frame[0])] or frames
-    source = f"{own[-1][0].rpartition('/')[2]}:{own[-1][1]}" if own else None
-    return (scopes[-2] or None) if len(scopes) > 1 else module_of(name), source
+    source = None
+    if own:
+        path, line = own[-1]
+        source = f"{path.rpartition('/')[2]}:{line}"
+    if len(scopes) < 2:
+        return module_of(name), source
+    return scopes[-2] or None, source

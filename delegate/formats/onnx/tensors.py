@@ -83,7 +83,8 @@ class TensorProtoReader:
         """`raw` has its bytes, if they were taken out of it."""
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         check_shape(shape, dtype)
-        count, bits = math.prod(shape), SMALL_TYPES.get(dtype.name, 8 * dtype.itemsize)
+        count = math.prod(shape)
+        bits = SMALL_TYPES.get(dtype.name, 8 * dtype.itemsize)
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 raw = np.frombuffer(self._external(tensor, -(-count * bits // 8)), np.uint8)
@@ -101,7 +102,8 @@ class TensorProtoReader:
 
     def read_sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices = self.read(tensor.values), self.read(tensor.indices)
-        check_shape(shape := tuple(tensor.dims), values.dtype)
+        shape = tuple(tensor.dims)
+        check_shape(shape, values.dtype)
         self._allowance.spend(math.prod(shape) * values.itemsize)
         dense = np.zeros(shape, values.dtype)
         try:

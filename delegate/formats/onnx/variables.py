@@ -22,7 +22,7 @@ _READ, _WRITE = "ReadVariable", "WriteVariable"
 
 
 def variable_access(node: NodeProto, library: Library, inputs: Sequence[Operand]) -> Op:
-    """The op of a node of our domain. It holds the first input, and reads only the others."""
+    """The op for a node of our domain. Its first input, a constant, becomes attributes."""
     op, version = text(node.op_type), library.opsets.get(DOMAIN)
     if version != _VERSION or op not in (_READ, _WRITE):
         raise UnsupportedError(f"version {version} of {DOMAIN}.{printable(op)} is not known")

@@ -22,7 +22,8 @@ _OPAQUE = (
     logging.Logger,
 )
 _MOST_PLAIN_OBJECTS = 2
-"""On one path. That reaches a cache of layers of tensors, but not the whole of a trainer."""
+"""How many objects other than modules and containers a path may pass through. Two reach the
+tensors in a cache of layers, but not everything in a trainer."""
 
 
 def path_name(path: AttributePath) -> str:
@@ -70,7 +71,7 @@ def value_at(holder: Any, path: AttributePath) -> Any:
 
 
 def put(holder: Any, path: AttributePath, value: Any) -> Any:
-    """Returns the holder, or a new one if it is a tuple."""
+    """Sets the value at a path. Returns the holder, or a changed copy if it is a tuple."""
     if not path:
         return value
     contents, key = _contents(holder), path[0]

@@ -22,7 +22,7 @@ class ExampleArguments(NamedTuple):
         return cls(tuple(map(_as_tensor, listed)), {})
 
     def copied(self) -> "ExampleArguments":
-        """One that `forward` may change."""
+        """A deep copy, which `forward` may change."""
         # deepcopy refuses a tensor that has a history, so it is given the tensors' copies.
         return copy.deepcopy(self, {id(x): x.detach().clone() for x in tensors_in(self)})
 

@@ -81,7 +81,7 @@ def find_state(
         for path, saved in start.tensors.items()
         if path not in reshaped and any(path in call.tensors for call in calls)
     }
-    # What the first call sets up may be a cache or a copy to look at, which changes no result.
+    # Values that only the first call sets up are allowed, if the results do not depend on them.
     if not _state_explains(calls, trials, WithExplicitState(module, list(state)), state, start):
         if reshaped:
             raise _unfit_state(reshaped[0])
@@ -128,7 +128,10 @@ def _observed_call(
 def _check_inputs(
     before: ExampleArguments, after: ExampleArguments, results: Sequence[torch.Tensor]
 ) -> None:
-    """A lone input may be scratch memory. One of several may be state that the caller keeps."""
+    """Refuses a change to one of several inputs, which may be state that the caller relies on.
+
+    A lone input may be overwritten, as by a ReLU in place.
+    """
     olds, news = tensors_in(before), tensors_in(after)
     if len(olds) < 2:
         return

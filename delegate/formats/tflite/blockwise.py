@@ -20,27 +20,27 @@ _CLAMPS = {
 }
 
 
-def on_blocks(op: Op, s: Source, blocks: Blocks) -> Op:
+def on_blocks(op: Op, source: Source, blocks: Blocks) -> Op:
     """`op` is what the operator would be with plain weights."""
-    s.inputs = [*(*s.inputs, None)[:3], blocks.scales, blocks.zero_points]
+    usual_inputs = [*source.inputs, None][:3]  # the bias may be omitted
+    source.inputs = [*usual_inputs, blocks.scales, blocks.zero_points]
     form = {"element": blocks.element, "depth": blocks.depth, "block_size": blocks.block_size}
 
     def decompose(
         emit: Builder, x: Value, data: Value, bias: Value | None, *parameters: Value | None
     ) -> Value:
-        scales, points = (
-            c and emit.reshape(emit.cast(c, np.float32), (data.shape[0], -1)) for c in parameters
-        )
-        if not isinstance(op, FullyConnected):
-            return emit(
-                BlockDequantize(**form),
-                *(c and emit(Gather(), c, x) for c in (data, scales, points)),
-            )
-        rows = (
-            x
-            if op.keep_dims or x.shape[1:] == (blocks.depth,)
-            else emit.reshape(x, (-1, blocks.depth))
-        )
+        def by_row(values: Value | None) -> Value | None:
+            if values is None:
+                return None
+            return emit.reshape(emit.cast(values, np.float32), (data.shape[0], -1))
+
+        scales, points = map(by_row, parameters)
+        if not isinstance(op, FullyConnected):  # an EMBEDDING_LOOKUP, where `x` has the ids
+            picked = [emit(Gather(), rows, x) if rows else None for rows in (data, scales, points)]
+            return emit(BlockDequantize(**form), *picked)
+        rows = x
+        if not op.keep_dims and x.shape[1:] != (blocks.depth,):
+            rows = emit.reshape(x, (-1, blocks.depth))
         y = emit(BlockFullyConnected(**form), rows, data, scales, points, bias)
         return y if op.activation == "NONE" else emit(_CLAMPS[op.activation](), y)
 

@@ -9,7 +9,7 @@ from delegate.formats.tflite.schema import Table, schema
 from delegate.ir.tensors import Array
 
 PACKED = {"int4": ("int8", 4), "uint4": ("uint8", 4), "int2": ("int8", 2)}
-"""Constants of these types are held as that 8-bit type, and have so many bits in the file."""
+"""For each packed type, the 8-bit type that it is unpacked to, and its bits in the file."""
 
 
 def densified(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
@@ -38,8 +38,9 @@ def densified(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
 
 def _axes(shape: tuple[int, ...], sparsity: Table) -> list[tuple[int, int]]:
     """The dim of each level, and its stride in the dense tensor."""
-    levels, order, blocked = sparsity.dimMetadata, sparsity.traversalOrder, sparsity.blockMap
-    order, blocked = ([] if v is None else [int(axis) for axis in v] for v in (order, blocked))
+    levels = sparsity.dimMetadata
+    order = _ints(sparsity.traversalOrder)
+    blocked = _ints(sparsity.blockMap)
     count = len(shape) + len(blocked)
     if not levels or len(levels) != count or sorted(order) != list(range(count)):
         raise ModelError("its sparse layout does not fit its rank")
@@ -52,6 +53,10 @@ def _axes(shape: tuple[int, ...], sparsity: Table) -> list[tuple[int, int]]:
         axes[axis] = (dim // size, stride * size)
         axes.append((size, stride))
     return [axes[axis] for axis in order]
+
+
+def _ints(vector: Array | None) -> list[int]:
+    return [] if vector is None else [int(item) for item in vector]
 
 
 def _vector(table: Table) -> Array:

@@ -58,11 +58,15 @@ def stream(model: Table, arrays: Mapping[int, Array]) -> Iterator[bytes]:
     for index in arrays:
         model.buffers[index] = schema.BufferT(np.zeros(0, np.uint8))
     head = bytearray(pack(model))
-    reader, end, gaps = _Reader(packed := bytes(head)), len(head), []
+    packed = bytes(head)
+    reader = _Reader(packed)
+    end = len(head)
+    gaps = []
     buffers = unpack(packed).buffers
     for index, array in arrays.items():
         gaps.append(-(end + _OFFSET.size) % _ALIGNMENT)
-        if (start := end + gaps[-1]) + array.nbytes >= 2**31 - _OFFSET.size:
+        start = end + gaps[-1]
+        if start + array.nbytes >= 2**31 - _OFFSET.size:
             raise UnsupportedError("its constants pass 2 GiB, which is the most that we write")
         field = buffers[index].position + reader.slots(buffers[index].position)[0]
         _OFFSET.pack_into(head, field, start - field)

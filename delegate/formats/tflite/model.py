@@ -69,12 +69,13 @@ class _Subgraphs:
                 graph = replace(graph, nodes=tuple(_with_originals(*pair) for pair in pairs))
             self._graphs[index] = graph
             self._callers.pop()
-        for caller in self._callers[-1:]:
+        if self._callers:
+            caller = self._callers[-1]
             self._depths[caller] = max(self._depths[caller], self._depths[index] + 1)
         return self._graphs[index]
 
     def close(self) -> None:
-        """The file refers back to this, and that cycle would keep its bytes for the collector."""
+        """Breaks the reference cycle with `_file`, which would delay freeing the file's bytes."""
         del self._file
 
 
@@ -89,7 +90,7 @@ def _signature(definition: Table, graphs: Sequence[Graph]) -> Signature:
 
 
 def _with_originals(node: Node, originals: tuple[OriginalNode, ...]) -> Node:
-    """It has the module and the line of the first original that has any."""
+    """The node with its originals, and the module and line of the first that has either."""
     known = (each for each in originals if each.module or each.source)
     first = next(known, OriginalNode(0, "", ""))
     return replace(node, originals=originals, module=first.module, source=first.source)

@@ -25,7 +25,8 @@ _FIELDS = {
     "transpose_a": "adjX",
     "transpose_b": "adjY",
 }
-"""Where a field is not simply the attribute in camel case. A table has one of these, or a tuple."""
+"""The fields for each attribute whose field is not its own name in camel case. If a table has
+several of an attribute's fields, the attribute is a tuple of them."""
 _ENUMS = {
     "activation": names(schema.ActivationFunctionType),
     "padding": names(schema.Padding),
@@ -38,7 +39,8 @@ _NOUNS = {"padding": "a kind of padding", "mode": "a mode of mirroring"}
 @cache
 def _fields(op: Any, table: str) -> dict[str, list[str]]:
     """For each attribute that the table holds, its fields."""
-    present, found = {field.name for field in TABLES[table].layout}, {}
+    present = {field.name for field in TABLES[table].layout}
+    found = {}
     for attribute in (field.name for field in dataclasses.fields(op)):
         camel = re.sub("_(.)", lambda letter: letter[1].upper(), attribute)
         if fields := [name for name in _FIELDS.get(attribute, camel).split() if name in present]:
@@ -51,10 +53,15 @@ def read_attributes(op: type[Op], table: str, options: Table) -> dict[str, Any]:
     for attribute, fields in _fields(cast(Any, op), table).items():
         values = tuple(getattr(options, field) for field in fields)
         attributes[attribute] = values if len(values) > 1 else _decoded(attribute, values[0])
-    activation = _ENUMS["activation"].get(code := getattr(options, _ACTIVATION, 0), code)
-    is_cell = "activation" in attributes and not op.fuses_activation  # as in an LSTM
-    allowed = _ENUMS["activation"].values() if is_cell else ACTIVATIONS
-    if activation not in (allowed if "activation" in attributes else ["NONE"]):
+    code = getattr(options, _ACTIVATION, 0)
+    activation = _ENUMS["activation"].get(code, code)
+    if "activation" not in attributes:
+        allowed = ["NONE"]
+    elif op.fuses_activation:
+        allowed = list(ACTIVATIONS)
+    else:  # it is a recurrent cell's own function
+        allowed = list(_ENUMS["activation"].values())
+    if activation not in allowed:
         raise UnsupportedError(f"the fused activation {activation} is not supported")
     return attributes
 
@@ -68,15 +75,20 @@ def _decoded(attribute: str, value: Any) -> Any:
 
 
 def write_attributes(op: Op, table: str | None) -> tuple[Table, dict[str, Any]]:
-    """The op's options table, and the attributes that it has no place for and that are set."""
-    options, left = table and TABLES[table](), dict(vars(op))
-    for attribute, fields in _fields(cast(Any, type(op)), table).items() if table else ():
+    """The op's options table, and the attributes that it cannot store and that are not defaults."""
+    options = TABLES[table]() if table else None
+    stored = _fields(cast(Any, type(op)), table) if table else {}
+    left = dict(vars(op))
+    for attribute, fields in stored.items():
         value = left[attribute]
         if attribute in _ENUMS:
-            if value not in (codes := {name: n for n, name in _ENUMS[attribute].items()}):
+            codes = {name: code for code, name in _ENUMS[attribute].items()}
+            if value not in codes:
                 continue
             value = codes[value]
-        vars(options).update(zip(fields, value if len(fields) > 1 else [value], strict=True))
+        values = value if len(fields) > 1 else [value]
+        for field_name, item in zip(fields, values, strict=True):
+            setattr(options, field_name, item)
         del left[attribute]
     defaults = {field.name: field.default for field in dataclasses.fields(op)}
     return options, {name: value for name, value in left.items() if value != defaults[name]}

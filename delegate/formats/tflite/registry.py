@@ -59,10 +59,11 @@ def builtin(
     """
 
     @converts(op.name, options, data_position)
-    def convert(s: Source) -> Op:
+    def convert(source: Source) -> Op:
         if data_position:
-            if data_position >= len(s.inputs):
+            if data_position >= len(source.inputs):
                 raise ModelError(f"it lacks input {data_position}")
-            s.inputs.insert(0, s.inputs.pop(data_position))
-        attributes = read_attributes(op, options, s.options) if options else {}
-        return op(**attributes, **((more and more(s)) or {}))
+            source.inputs.insert(0, source.inputs.pop(data_position))
+        attributes = read_attributes(op, options, source.options) if options else {}
+        extra = more(source) if more else None
+        return op(**attributes, **(extra or {}))

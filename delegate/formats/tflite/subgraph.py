@@ -66,7 +66,8 @@ class _SubgraphImporter:
         self._outputs = self._indices(ints(subgraph.outputs), "an output of the graph")
         self._tensors: list[Operand] = []
         self._problems: dict[int, str] = {}
-        self._tables, self._blocks = subgraph.tensors or [], dict[int, Blocks]()
+        self._tables = subgraph.tensors or []
+        self._blocks: dict[int, Blocks] = {}
         self._handles: dict[int | None, Variable] = {}
         self._ranked = [tensor.hasRank for tensor in subgraph.tensors or []]
         self._versions: dict[int, int] = {}
@@ -102,11 +103,10 @@ class _SubgraphImporter:
 
     def _read(self, index: int, tensor: Table, is_input: bool, is_written: bool) -> None:
         reader = self._file.reader
-        details = tensor.quantization and tensor.quantization.detailsType
+        details = tensor.quantization.detailsType if tensor.quantization else None
+        is_blockwise = details == schema.QuantizationDetails.BlockwiseQuantization
         try:
-            if details == schema.QuantizationDetails.BlockwiseQuantization and not (
-                is_input or is_written
-            ):
+            if is_blockwise and not is_input and not is_written:
                 operand, self._blocks[index] = reader.read_blocks(tensor, self._tables)
                 self._tensors.append(operand)
                 self._problems[index] = f"tensor {quoted(operand.name)} has blockwise quantization"
@@ -169,10 +169,9 @@ class _SubgraphImporter:
             if code.is_custom:
                 raise UnsupportedError(_no_custom_kernel(code.name))
             raise UnsupportedError(f"there is no kernel for {code.name}")
-        blocks = (
-            self._blocks.get(source.inputs[1] or 0) if source.input(1) and not function else None
-        )
-        blocks = blocks if code.name in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") else None
+        takes_blocks = not function and code.name in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
+        weights = source.inputs[1] if len(source.inputs) > 1 else None
+        blocks = self._blocks.get(weights) if takes_blocks and weights is not None else None
         for position, index in enumerate((*source.inputs, *source.outputs)):
             if index in self._problems and not (blocks and position == 1):
                 raise UnsupportedError(self._problems[index])

@@ -35,7 +35,7 @@ def ints(vector: Array | None) -> list[int]:
 
 
 class Blocks(NamedTuple):
-    """How packed rows are read. The last two are tensors."""
+    """How packed rows are read. `scales` and `zero_points` are indices of tensors."""
 
     element: Any
     depth: int
@@ -56,7 +56,8 @@ class TensorReader:
     def read(self, tensor: Table, *, is_input: bool, is_written: bool) -> Operand:
         """Raises UnsupportedError for a valid tensor that has no representation here."""
         type_name = TENSOR_TYPES.get(tensor.type, f"type {tensor.type}").lower()
-        name, varies = text(tensor.name), is_input or is_written or tensor.isVariable
+        name = text(tensor.name)
+        varies = is_input or is_written or tensor.isVariable
         if type_name == "resource":
             return Operand(TensorType(DTYPES["int32"], ()), None, name)
         bits, source_type = 0, type_name
@@ -130,11 +131,12 @@ class TensorReader:
         return tuple(1 if dim == -1 else dim for dim in ints(tensor.shape))
 
     def _dim_sizes(self, tensor: Table, stored: TensorType, prefix: str) -> Iterator[Dim]:
-        marks, channels = tensor.shapeSignature, stored.quantization and stored.quantization.axis
+        marks = tensor.shapeSignature
+        channels = stored.quantization.axis if stored.quantization else None
         if marks is None or len(marks) != len(stored.shape):
             marks = tensor.shape
         for axis, (dim, mark) in enumerate(zip(stored.shape, ints(marks), strict=True)):
-            if mark == -1 and axis != channels:  # there are only so many scales
+            if mark == -1 and axis != channels:  # the number of scales fixes the channels
                 self._counts[prefix] += 1
                 yield dims.symbol(f"{prefix}{self._counts[prefix] - 1}")
             else:
@@ -146,7 +148,8 @@ class TensorReader:
         shape = dims.static(kind.shape)
         size = math.prod(shape) * kind.dtype.itemsize
         if raw.size or tensor.sparsity is not None:  # it may be copied, and buffers may be shared
-            self._allowance.spend(max(size, raw.size * 8 // bits if bits else 0))
+            unpacked_size = raw.size * 8 // bits if bits else 0
+            self._allowance.spend(max(size, unpacked_size))
         if bits:
             raw = unpacked(raw, bits, kind.dtype).view(np.uint8)
         if tensor.sparsity is not None:
@@ -177,7 +180,8 @@ def _quantization(given: Table, dtype: DType, shape: tuple[int, ...]) -> Quantiz
         raise UnsupportedError("has a custom quantization")
     if given is None or given.scale is None or not len(given.scale) or dtype.kind not in "iu":
         return None
-    scales, zero_points = tuple(given.scale.tolist()), tuple(ints(given.zeroPoint)) or (0,)
+    scales = tuple(given.scale.tolist())
+    zero_points = tuple(ints(given.zeroPoint)) or (0,)
     if len(zero_points) == 1:
         zero_points *= len(scales)
     if len(scales) == 1:

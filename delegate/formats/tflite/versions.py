@@ -74,7 +74,8 @@ def version_of(step: Operation[Value]) -> int:
 
 def _features(step: Operation[Value]) -> set[str]:
     x, out, attributes = step.reads[0], step.outputs[0], step.attributes
-    weights = [w for i in step.definition.weight_inputs if (w := (*step.inputs, *[None] * 48)[i])]
+    positions = [i for i in step.definition.weight_inputs if i < len(step.inputs)]
+    weights = list(filter(None, (step.inputs[i] for i in positions)))
     is_hybrid = x.dtype.kind == "f" and any(w.operand.is_quantized for w in weights)
     scales = [y.type.quantization.scales[0] for y in (*step.reads, out) if y.type.quantization]
     stored_as = (y.type.quantization.source_type for y in step.reads if y.type.quantization)
@@ -100,4 +101,5 @@ def _features(step: Operation[Value]) -> set[str]:
         "bias": len(step.reads) == 4,
     }
     flags = {name for name, value in (attributes | holds).items() if value}
-    return flags | {y.dtype.name for y in types} | set(stored_as) - {"int8", "uint8"}
+    packed_types = set(stored_as) - {"int8", "uint8"}
+    return flags | {y.dtype.name for y in types} | packed_types

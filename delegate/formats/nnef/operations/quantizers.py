@@ -11,9 +11,14 @@ from delegate.ops.elementwise import Pow
 
 def code_range(bits: int, signed: bool = False, symmetric: bool = False) -> tuple[int, int]:
     """The lowest and the highest stored value."""
-    if not 1 + (signed and symmetric) <= bits <= 64:
+    fewest_bits = 2 if signed and symmetric else 1
+    if not fewest_bits <= bits <= 64:
         raise OpError(f"a quantizer cannot have {bits} bits")
-    return (-(2 ** (bits - 1)) + symmetric, 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1)
+    if not signed:
+        return 0, 2**bits - 1
+    highest = 2 ** (bits - 1) - 1
+    lowest = -highest if symmetric else -highest - 1
+    return lowest, highest
 
 
 @operation("linear_quantize")

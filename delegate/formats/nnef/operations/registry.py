@@ -8,7 +8,7 @@ from delegate.graph.decomposition import Decompose
 from delegate.ir.tensors import format_shape
 
 OPERATIONS: dict[str, Decompose] = {}
-"""Each takes an Emit, tensors by position and attributes by name. The parser fills in defaults."""
+"""Each takes a Builder, tensors by position and attributes by name. The parser adds defaults."""
 
 _R = TypeVar("_R", bound=Decompose)
 

@@ -43,25 +43,31 @@ class NnefWindow:
         natural: Sequence[str],
         fill: float = 0,
     ) -> tuple[Value, list[Slide]]:
-        """Over the last axes. A border is made here unless the caller's op gives it `natural`ly."""
+        """Slides over the last axes. Returns `x` with any border, and the slides to apply to it.
+
+        `natural` lists the borders that the caller's op makes with its own padding. Any other is
+        added to `x` here.
+        """
         first = x.rank - len(size)
         slides = self.slides(x.shape[first:], size)
         for slide, dim in zip(slides, x.shape[first:], strict=True):
             if slide.count(dim) == 0:
                 raise OpError(f"a window of {slide.span} does not fit a dim of {dim}")
-        left = [
-            slide.padded(
-                *(_not_negative(n) if self.border in natural else 0 for n in slide.margins)
-            )
-            for slide in slides
-        ]
-        made = [(s.before - r.before, s.after - r.after) for s, r in zip(slides, left, strict=True)]
-        return bordered(emit, x, [(0, 0)] * first + made, self.border, fill), left
+        remaining = []
+        added: list[tuple[Dim, Dim]] = [(0, 0)] * first
+        for slide in slides:
+            if self.border in natural:
+                rest = slide.padded(_not_negative(slide.before), _not_negative(slide.after))
+            else:
+                rest = slide.padded(0, 0)
+            remaining.append(rest)
+            added.append((slide.before - rest.before, slide.after - rest.after))
+        return bordered(emit, x, added, self.border, fill), remaining
 
     def backward(
         self, emit: Builder, x: Value, size: Sequence[Dim], output_shape: Sequence[int]
     ) -> list[Slide]:
-        """Over the last axes: the slides that lead to `x`, from exactly the output's dims."""
+        """For a transposed op: the slides over its output's last axes that give the dims of `x`."""
         first = x.rank - len(size)
         sizes = x.shape[first:]
         slides = self.slides(sizes, size)
@@ -96,7 +102,7 @@ class NnefWindow:
 
 
 def along(emit: Builder, x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
-    """Changes one axis, which an op on images of one channel is shown as their height."""
+    """Applies an op on images to one axis: `x` is reshaped so that the axis is their height."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     y = change(emit.reshape(x, (dims.product(before), 1, x.shape[axis], dims.product(after))))
     return emit.reshape(y, (*before, y.shape[2], *after))

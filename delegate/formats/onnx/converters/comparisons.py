@@ -36,10 +36,15 @@ def _comparing(op: logic.Relation, true_for: set[int]) -> Decompose:
         if result.is_constant or a.operand.data is None or b.operand.data is None:
             return result
         gaps = np.asarray(a.operand.data.astype(object) - b.operand.data.astype(object), object)
-        signs = list(map(_possible_signs, gaps.ravel().tolist()))
-        if any(s & true_for and s - true_for for s in signs):
-            return result
-        return emit.constant(np.reshape([s <= true_for for s in signs], gaps.shape), bool)
+        answers = []
+        for gap in gaps.ravel().tolist():
+            signs = _possible_signs(gap)
+            can_be_true = bool(signs & true_for)
+            can_be_false = bool(signs - true_for)
+            if can_be_true and can_be_false:
+                return result
+            answers.append(not can_be_false)
+        return emit.constant(np.reshape(answers, gaps.shape), bool)
 
     return decompose
 
@@ -57,5 +62,10 @@ def is_nan(emit: Builder, x: Value) -> Value:
 def is_inf(emit: Builder, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if detect_negative and detect_positive:
         x = emit(unary.Abs(), x)
-    sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan
+    if detect_positive:
+        sought = math.inf
+    elif detect_negative:
+        sought = -math.inf
+    else:
+        sought = math.nan  # which equals nothing
     return emit(logic.Equal(), x, x.like(sought))

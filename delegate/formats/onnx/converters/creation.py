@@ -27,12 +27,15 @@ def constant(
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
 ) -> Value:
-    forms = {
-        None: (value, sparse_value),
-        "float32": (value_float, value_floats),
-        "int64": (value_int, value_ints),
-    }
-    given = [(data, dtype) for dtype, pair in forms.items() for data in pair if data is not None]
+    forms = [
+        (value, None),
+        (sparse_value, None),
+        (value_float, "float32"),
+        (value_floats, "float32"),
+        (value_int, "int64"),
+        (value_ints, "int64"),
+    ]
+    given = [(data, dtype) for data, dtype in forms if data is not None]
     if len(given) != 1:
         raise OpError(f"it must have one value, but has {len(given)}")
     return emit.constant(*given[0])
@@ -53,8 +56,10 @@ def count(emit: Builder, start: Value, limit: Value, step: Value, *, stash_type:
     up, down = (emit(op, start, limit) for op in (elementwise.Maximum(), elementwise.Minimum()))
     if (known := step.data) is None:
         limit = emit(logic.SelectV2(), emit(logic.Greater(), step, step.like(0)), up, down)
-    elif (bounded := up if known > 0 else down).values is None or bounded.values != limit.values:
-        limit = bounded
+    else:
+        bounded = up if known > 0 else down
+        if bounded.values is None or bounded.values != limit.values:
+            limit = bounded
     return emit.cast(emit(creation.Range(), start, limit, step), dtype)
 
 

@@ -93,10 +93,12 @@ def bitwise_not(emit: Builder, x: Value) -> Value:
 def bit_shift(emit: Builder, x: Value, y: Value, *, direction: str) -> Value:
     """A count that is negative, or not below the width, shifts every bit out."""
     width = 8 * x.dtype.itemsize
-    inside = emit(logic.Equal(), count := clip(emit, y, y.like(0), y.like(width - 1)), y)
+    count = clip(emit, y, y.like(0), y.like(width - 1))
+    inside = emit(logic.Equal(), count, y)
     if one_of("direction", direction, "LEFT", "RIGHT") == "LEFT":
         powers = emit.constant((np.uint64(1) << np.arange(width, dtype=np.uint64)).astype(x.dtype))
-        shifted, emptied = x * emit(Gather(), powers, emit.cast(count, np.int32)), x.like(0)
+        shifted = x * emit(Gather(), powers, emit.cast(count, np.int32))
+        emptied = x.like(0)
     else:
         shifted = emit(elementwise.RightShift(), x, count)
         emptied = x.like(0) if x.dtype.kind == "u" else clip(emit, x, x.like(-1), x.like(0))
@@ -113,8 +115,10 @@ def clip(emit: Builder, x: Value, low: Value | None = None, high: Value | None =
 
 
 def _number(bound: Value | None, default: float) -> float:
-    """NaN, which equals no limit, if the bound is not a constant."""
-    return default if bound is None else math.nan if bound.data is None else bound.data.item()
+    """The bound's value. NaN, which equals no limit, if it is not a constant."""
+    if bound is None:
+        return default
+    return math.nan if bound.data is None else bound.data.item()
 
 
 @converts("Clip", since=11)
@@ -196,7 +200,8 @@ def narrowed(
     if saturate:
         x = clip(emit, x, x.like(float(limits.min)), x.like(float(limits.max)))
     if is_power and one_of("round_mode", round_mode, "up", "down", "nearest") != "nearest":
-        bits = emit(Bitcast(width=4), x, like=np.int32) + (2**23 - 1) * (round_mode == "up")
+        carry = 2**23 - 1 if round_mode == "up" else 0  # any mantissa then raises the exponent
+        bits = emit(Bitcast(width=4), x, like=np.int32) + carry
         exponent = emit(elementwise.FloorDiv(), bits, bits.like(2**23))
         places = emit.constant(np.arange(256, dtype=np.uint8).view(dtype), np.float32)
         x = emit(indexing.Gather(), places, emit.cast(emit.cast(exponent, np.uint8), np.int32))

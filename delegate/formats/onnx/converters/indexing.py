@@ -26,7 +26,8 @@ def _combine(reduction: str) -> scattering.Combine:
 @converts("Gather")
 def gather(emit: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = resolve_axis(axis, x.rank)
-    if (known := indices.data) is not None and isinstance(dim := x.shape[axis], int):
+    known, dim = indices.data, x.shape[axis]
+    if known is not None and isinstance(dim, int):
         indexing.need_within(known, dim, from_end=True)
         if _may_be_negative(indices):
             indices = emit(elementwise.FloorMod(), indices, indices.like(dim))

@@ -54,7 +54,8 @@ def gemm(
         a = emit.move_axis(a, -2, -1)
     if _is_weights(b):
         weights = b if transB else emit.transpose(b, (1, 0))
-        op, (channels, depth) = layers.FullyConnected(keep_dims=a.rank != 2), weights.shape
+        op = layers.FullyConnected(keep_dims=a.rank != 2)
+        channels, depth = weights.shape
         emit.env.same(a.shape[-1], depth, "the contracted dims")
         if alpha == 1 and c and c.is_constant and c.shape in ((channels,), (1, channels)):
             return emit(op, a, weights, emit.reshape(c, (channels,)))
@@ -90,22 +91,27 @@ def einsum(emit: Builder, *inputs: Value, equation: str) -> Value:
 
 
 def _parsed(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """The labels of each input's axes and of the output's. An ellipsis's count from the right."""
+    """The labels of each input's axes, and of the output's.
+
+    The axes of an ellipsis are labelled ".1", ".2" and so on, from the right, so they broadcast.
+    """
     match = _EQUATION.fullmatch(equation.replace(" ", ""))
-    if not match or len(terms := match[1].split(",")) != len(ranks):
+    terms = match[1].split(",") if match else []
+    if not match or len(terms) != len(ranks):
         raise OpError(f"{quoted(equation)} is not an equation for {len(ranks)} inputs")
 
     def labels(term: str, hidden: int) -> list[str]:
         head, dots, tail = term.partition("...")
-        return [*head, *(f".{i}" for i in range(hidden if dots else 0, 0, -1)), *tail]
+        if not dots:
+            return list(term)
+        return [*head, *(f".{i}" for i in range(hidden, 0, -1)), *tail]
 
     hidden = [rank - len(term.replace(".", "")) for term, rank in zip(terms, ranks, strict=True)]
     listed = list(map(labels, terms, hidden))
     output = match[2]
     if output is None:
-        output = "..." + "".join(
-            sorted(c for c in match[1] if c.isalpha() and match[1].count(c) == 1)
-        )
+        used_once = [label for label in match[1] if label.isalpha() and match[1].count(label) == 1]
+        output = "..." + "".join(sorted(used_once))
     wanted = labels(output, max(hidden))
     known = set().union(*listed)
     if list(map(len, listed)) != list(ranks) or len(known & set(wanted)) != len(wanted):

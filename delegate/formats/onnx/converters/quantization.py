@@ -2,7 +2,7 @@
 
 ONNX's tensors have no scales: each node that reads integers says what they mean. Where it says so
 with constants, a decomposition uses QUANTIZE and DEQUANTIZE, which QDQ fusion can join to the
-op between them. Otherwise it spells out the arithmetic.
+op between them. Otherwise it emits the arithmetic as ordinary ops.
 """
 
 import math
@@ -57,9 +57,9 @@ def quantize(
         raise UnsupportedError(f"a division by the scale in {real} is not supported")
     x, scale = emit.cast(x, real), emit.cast(scale, real)
     zero_point = zero_point and emit.cast(zero_point, widened(dtype))
-    fixed = (
-        None if block_size or widened(dtype) != dtype else _quantization(x, scale, zero_point, axis)
-    )
+    fixed = None
+    if not block_size and widened(dtype) == dtype:
+        fixed = _quantization(x, scale, zero_point, axis)
     if fixed and fixed.axis is None:
         y = emit(Quantize(round_even=True), x, like=TensorType(dtype, (), fixed))
         return emit.relabel(y, None)
@@ -90,7 +90,8 @@ def dequantize(
     if not (is_small or x.dtype.kind in "iu") or x.dtype.itemsize > 4 or widened(real).kind != "f":
         raise UnsupportedError(f"dequantizing {x.dtype} to {real} is not supported")
     _check_zero_point(x, zero_point)
-    stored, scale = x.dtype.name, emit.cast(scale, widened(scale.dtype))
+    stored = x.dtype.name
+    scale = emit.cast(scale, widened(scale.dtype))
     zero_point = zero_point and emit.cast(zero_point, widened(x.dtype))
     if weights := _kept_packed(emit, x, scale, zero_point, axis, block_size):
         return emit.cast(weights, real)
@@ -128,10 +129,10 @@ def _kept_packed(
         return emit.broadcast(emit.reshape(c, (-1, 1)), (len(rows), op.blocks))
 
     data = emit.constant(packed_rows(rows, SMALL_TYPES.get(element, 8)))
-    points = zero_point and emit.cast(
-        zero_point, scale.dtype if "float" in element else zero_point.dtype
-    )
-    return emit.move_axis(emit(op, data, by_row(scale), points and by_row(points)), 1, along)
+    if zero_point and "float" in element:
+        zero_point = emit.cast(zero_point, scale.dtype)
+    weights = emit(op, data, by_row(scale), by_row(zero_point) if zero_point else None)
+    return emit.move_axis(weights, 1, along)
 
 
 @converts("DynamicQuantizeLinear")
@@ -255,7 +256,7 @@ def _is_fixed(*parameters: Value, listed: bool = False) -> bool:
 def _quantization(
     x: Value, scale: Value, zero_point: Value | None, axis: int
 ) -> Quantization | None:
-    """The parameters as a tensor's type can hold them, if it can."""
+    """The parameters as a Quantization, or None unless they are constants that one can express."""
     scales = scale.data
     points = np.zeros(1, int) if zero_point is None else zero_point.data
     if scales is None or points is None or scale.dtype != np.float32 or scale.rank > 1:
@@ -281,7 +282,8 @@ def _spread(emit: Builder, parameter: Value, x: Value, axis: int, block_size: in
     """Scales or zero points, shaped to broadcast against `x`."""
     if _is_one(parameter):
         return _scalar(emit, parameter)
-    axis, what = resolve_axis(axis, x.rank), "the shapes of the parameters and of those needed"
+    axis = resolve_axis(axis, x.rank)
+    what = "the shapes of the parameters and of those needed"
     if block_size < 0:
         raise OpError(f"block_size must not be negative, but is {block_size}")
     if not block_size:
@@ -321,7 +323,8 @@ def _centred(emit: Builder, x: Value, zero_point: Value | None) -> Value:
 
 def _saturated(emit: Builder, steps: Value, zero_point: Value | None, dtype: DType) -> Value:
     """Rounds with ties to even, and then adds the zero point."""
-    steps, limits = emit(unary.Round(), emit.cast(steps, np.float32)), ml_dtypes.iinfo(dtype)
+    steps = emit(unary.Round(), emit.cast(steps, np.float32))
+    limits = ml_dtypes.iinfo(dtype)
     if zero_point:
         steps += emit.cast(zero_point, np.float32)
     steps = emit(elementwise.Maximum(), steps, steps.like(limits.min))

@@ -76,17 +76,20 @@ def _layer(
         raise UnsupportedError(f"the direction {quoted(direction)} or the layout is not supported")
     if (x.rank, w.rank, r.rank) != (3, 3, 3):
         raise OpError(f"{x.type}, {w.type} and {r.type} must all have rank 3")
-    ways, each = _BACKWARD[direction], len(kind.usual_activations)
+    ways = _BACKWARD[direction]
+    each = len(kind.usual_activations)
     names = tuple(name.lower() for name in activations or kind.usual_activations * len(ways))
-    alphas, betas = _dealt(names, activation_alpha, _ALPHAS), _dealt(names, activation_beta, _BETAS)
+    alphas = _per_activation(names, activation_alpha, _ALPHAS)
+    betas = _per_activation(names, activation_beta, _BETAS)
     size = r.shape[2]
     if hidden_size is not None:
         size = emit.env.same(size, hidden_size, "the weights' width and the hidden_size")
     states = [initial_h, initial_c][: kind.states]
     if layout:
-        x, states = emit.move_axis(x, 0, 1), [s and emit.move_axis(s, 0, 1) for s in states]
-    if lengths and set(lengths.values or [None]) == {x.shape[0]}:
-        lengths = None
+        x = emit.move_axis(x, 0, 1)
+        states = [emit.move_axis(state, 0, 1) if state else None for state in states]
+    if lengths and lengths.values and set(lengths.values) == {x.shape[0]}:
+        lengths = None  # every sequence has the full length
 
     def part(stacked: Value | None, way: int, *shape: Any) -> Value:
         """One direction's share of an input, which is zeros if it is omitted."""
@@ -95,7 +98,8 @@ def _layer(
         emit.env.same_shape(stacked.shape, (len(ways), *shape), "a shape and the one needed")
         return emit.reshape(emit.slice(stacked, 0, way, way + 1), shape)
 
-    rows, results = kind.gates * size, []
+    rows = kind.gates * size
+    results = []
     for way, backward in enumerate(ways):
         mine = slice(way * each, (way + 1) * each)
         op = kind(
@@ -122,7 +126,7 @@ def _layer(
     return [emit.move_axis(y, -2, 0) for y in outputs] if layout else outputs
 
 
-def _dealt(
+def _per_activation(
     names: Sequence[str], given: Sequence[float], defaults: dict[str, float]
 ) -> tuple[float, ...]:
     """The values go in turn to the activations that take one."""
@@ -154,9 +158,12 @@ def _ordinary(
     if isinstance(op, GeneralRnn):
         cell = recurrent.SequenceRnn(activation=activation, time_major=True)
         return emit.several(cell, x, w, r, bias, *rest)
-    weights, recurrents, biases = (
-        [gates[i] for i in _TFLITE_GATES] for gates in (_cut(emit, t, 4) for t in (w, r, bias))
-    )
+
+    def by_gate(stacked: Value) -> list[Value]:
+        gates = _cut(emit, stacked, 4)
+        return [gates[i] for i in _TFLITE_GATES]
+
+    weights, recurrents, biases = by_gate(w), by_gate(r), by_gate(bias)
     peepholes: list[Value | None] = [None] * 3
     if len(rest) == 3:
         peepholes = [emit.without_axis(emit.slice(rest[2], 0, i, i + 1), 0) for i in (0, 2, 1)]

@@ -128,8 +128,12 @@ def top_k(
     """The results are always sorted, which is one of the orders that `sorted=0` allows."""
 
     def ordered(x: Value) -> Value:
-        return x if largest else -x if x.dtype.kind == "f" else bitwise_not(emit, x)
+        """Reverses the order if the smallest are wanted. Applied twice, it changes nothing."""
+        if largest:
+            return x
+        return -x if x.dtype.kind == "f" else bitwise_not(emit, x)
 
-    rows, count = ordered(emit.move_axis(x, axis, -1)), emit.cast(emit.reshape(k, ()), np.int32)
+    rows = ordered(emit.move_axis(x, axis, -1))
+    count = emit.cast(emit.reshape(k, ()), np.int32)
     values, indices = emit.several(sorting.TopK(), rows, count, like=[x.type, np.int64])
     return [emit.move_axis(result, -1, axis) for result in (ordered(values), indices)]

@@ -79,13 +79,16 @@ def _attended(
     hidden: float,
 ) -> Value:
     queries, keys, values = parts
-    terms = [x for x in (mask and _padding(emit, mask, keys, hidden), bias) if x]
+    terms = []
+    if mask:
+        terms.append(_padding(emit, mask, keys, hidden))
+    if bias:
+        terms.append(bias)
     if causal:
         terms.append(_causal(emit, queries, keys, past_length))
     op = Attention(scale=scale or dims.static(queries.shape[3:])[0] ** -0.5)
-    return join_heads(
-        emit, emit(op, queries, keys, values, sum(terms[1:], terms[0]) if terms else None)
-    )
+    added_to_scores = sum(terms[1:], terms[0]) if terms else None
+    return join_heads(emit, emit(op, queries, keys, values, added_to_scores))
 
 
 def split_columns(emit: Builder, x: Value, sizes: Sequence[Dim]) -> list[Value]:
@@ -110,10 +113,8 @@ def _self_attention(
     rotary_embedding_dim: int = 0,
 ) -> list[Value]:
     only_defaults(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    parts = [
-        split_heads(emit, x, num_heads)
-        for x in split_columns(emit, projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
-    ]
+    widths: Sequence[Dim] = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    parts = [split_heads(emit, x, num_heads) for x in split_columns(emit, projected, widths)]
     if past:
         earlier = (emit.without_axis(emit.slice(past, 0, i, i + 1), 0) for i in (0, 1))
         parts[1:] = [emit.concat(pair, 2) for pair in zip(earlier, parts[1:], strict=True)]
@@ -189,15 +190,13 @@ def multi_head_attention(
         raise UnsupportedError("a past needs the present outputs, or ONNX Runtime ignores it")
     parts = [queries, keys, values]
     if bias:
-        shifts = split_columns(
-            emit, bias, [x.shape[-1] * (num_heads if x.rank == 4 else 1) for x in parts]
-        )
+        widths = [x.shape[-1] * num_heads if x.rank == 4 else x.shape[-1] for x in parts]
+        shifts = split_columns(emit, bias, widths)
         parts = [x if x.rank == 4 else x + shift for x, shift in zip(parts, shifts, strict=True)]
     parts = [split_heads(emit, x, num_heads) for x in parts]
     if past_keys and past_values:
-        parts[1:] = (
-            emit.concat(pair, 2) for pair in zip((past_keys, past_values), parts[1:], strict=True)
-        )
+        parts[1] = emit.concat([past_keys, parts[1]], 2)
+        parts[2] = emit.concat([past_values, parts[2]], 2)
     y = _attended(
         emit,
         parts,
@@ -221,17 +220,14 @@ def rotated(
     )
     if interleaved:
         a, b = (emit.slice(x, 3, start, 2 * half, 2) for start in (0, 1))
-        turned = [
-            emit.reshape(
-                emit(Pack(axis=4), a * cos - b * sin, b * cos + a * sin), (*x.shape[:3], 2 * half)
-            )
-        ]
+        pairs = emit(Pack(axis=4), a * cos - b * sin, b * cos + a * sin)
+        parts = [emit.reshape(pairs, (*x.shape[:3], 2 * half))]
     else:
         a, b = split_columns(emit, x, [half, half])
-        turned = [a * cos - b * sin, b * cos + a * sin]
-    return emit.concat(
-        [*turned, *([] if x.shape[3] == 2 * half else [emit.slice(x, 3, 2 * half)])], 3
-    )
+        parts = [a * cos - b * sin, b * cos + a * sin]
+    if x.shape[3] != 2 * half:  # the rest of the depth is not rotated
+        parts.append(emit.slice(x, 3, 2 * half))
+    return emit.concat(parts, 3)
 
 
 @runtime_op("RotaryEmbedding")
@@ -253,13 +249,12 @@ def rotary_embedding(
         # ONNX Runtime takes a wider cache, but then reads each position from the wrong row.
         what = "the width of the cache and half of rotary_embedding_dim"
         emit.env.same(cosines.shape[1], rotary_embedding_dim // 2, what)
-    heads = split_heads(
-        emit, x, num_heads or dims.static([x.shape[-1] // (2 * cosines.shape[1])])[0]
-    )
-    if places.rank < 2:  # the first position
-        places = emit.unsqueeze(
-            emit.cast(emit.reshape(places, ()), np.int32) + emit.counting(heads.shape[2]), [0]
-        )
+    if not num_heads:
+        (num_heads,) = dims.static([x.shape[-1] // (2 * cosines.shape[1])])
+    heads = split_heads(emit, x, num_heads)
+    if places.rank < 2:  # only the first position is given
+        first = emit.cast(emit.reshape(places, ()), np.int32)
+        places = emit.unsqueeze(first + emit.counting(heads.shape[2]), [0])
     emit.env.same(places.shape[1], heads.shape[2], "the numbers of positions and tokens")
     y = rotated(emit, heads, places, cosines, sines, interleaved)
     return y if x.rank == 4 else join_heads(emit, y)

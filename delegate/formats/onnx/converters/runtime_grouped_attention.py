@@ -73,12 +73,12 @@ def grouped_attention(
 
     present = [keys, values]
     if past_keys and past_values:
-        old, pairs = past_keys.shape[2], ((past_keys, keys), (past_values, values))
+        old = past_keys.shape[2]
+        pairs = ((past_keys, keys), (past_values, values))
         size = old + length if known_total is None else dims.maximum(known_total, old)
-        keys, values = present = [
-            _cache(emit, *pair, starts, emit.counting(size)) for pair in pairs
-        ]
-        if known_total is None:  # only these outputs' length need depend on data
+        present = [_cache(emit, *pair, starts, emit.counting(size)) for pair in pairs]
+        keys, values = present
+        if known_total is None:  # the outputs' length depends on data, but the attention's need not
             slots = emit(creation.Range(), 0, emit(elementwise.Maximum(), total, emit.ints(old)), 1)
             present = [_cache(emit, *pair, starts, slots) for pair in pairs]
 

@@ -65,7 +65,8 @@ converts("SimplifiedLayerNormalization")(rms_normalization)
 
 def _with_the_sum(emit: Builder, y: Value, total: Value, outputs: int) -> list[Value]:
     """The mean and the deviation are outputs 1 and 2, which only training uses."""
-    if len(emit.outputs) > 1 + (outputs == 4):
+    supported = 2 if outputs == 4 else 1  # the result, and the sum as output 3
+    if len(emit.outputs) > supported:
         raise UnsupportedError("its mean and its inverse deviation are not supported")
     return [y, total, total, total]
 
@@ -119,9 +120,8 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Value]:
-    total = emit(indexing.Gather(), words, ids) + emit(
-        indexing.Gather(), places, positions or emit.counting(ids.shape[1])
-    )
+    total = emit(indexing.Gather(), words, ids)
+    total += emit(indexing.Gather(), places, positions or emit.counting(ids.shape[1]))
     if segments and kinds:
         total += emit(indexing.Gather(), kinds, segments)
     lengths = (
@@ -255,12 +255,15 @@ def packed_gather(
         real = dequantize(emit, data, scales, points, axis=along, block_size=block_size)
         return gather(emit, real, indices, axis=axis)
     element: Any = data.dtype.name
-    (depth,), offset = dims.static(data.shape[-1:]), 0
+    (depth,) = dims.static(data.shape[-1:])
+    offset = 0
     if element == "uint8":
-        element, depth, offset = _element(bits), depth * 8 // bits, 2 ** (bits - 1)
-        points = points and _unpacked_points(
-            emit, points, data.shape[:-1], -(-depth // block_size), bits
-        )
+        element = _element(bits)
+        depth = depth * 8 // bits
+        offset = 2 ** (bits - 1)
+        if points:
+            blocks = -(-depth // block_size)
+            points = _unpacked_points(emit, points, data.shape[:-1], blocks, bits)
     else:
         points = points and emit.cast(points, widened(points.dtype))
         data = emit.constant(packed_rows(data.need("the table"), SMALL_TYPES.get(element, 8)))
@@ -297,7 +300,7 @@ def dynamic_product(
 
 
 def _real(emit: Builder, operands: Sequence[Any]) -> list[Value]:
-    """From each three: the integers, their scale and their zero point."""
+    """Dequantizes operands that come in threes: the integers, their scale and their zero point."""
     return [dequantize(emit, *operands[i : i + 3]) for i in range(0, len(operands), 3)]
 
 
@@ -309,13 +312,11 @@ def _quantized_op(name: str, inputs: int, rule: Callable[..., Value]) -> None:
             for x in _real(emit, operands[: 3 * inputs])
         ]
         y = rule(emit, *given, **attributes)
-        scale, point = operands[3 * inputs], (*operands, None)[3 * inputs + 1]
-        return quantize(
-            emit,
-            emit.move_axis(y, 1, -1) if channels_last else y,
-            scale,
-            point or emit.constant(0, operands[0].dtype),
-        )
+        scale, *optional = operands[3 * inputs :]
+        zero_point = optional[0] if optional else None
+        if channels_last:
+            y = emit.move_axis(y, 1, -1)
+        return quantize(emit, y, scale, zero_point or emit.constant(0, operands[0].dtype))
 
 
 def _softmax(emit: Builder, x: Value, *, opset: int, axis: int = -1) -> Value:

@@ -41,7 +41,8 @@ def reshape(emit: Builder, x: Value, new: Value, *, allowzero: int = 0) -> Value
     if (sizes := new.values) is None:
         if not allowzero:
             length = length_of(new, "the shape")
-            old = emit.ints((*x.shape, *[0] * length)[:length], new.dtype)
+            copied = [x.shape[axis] if axis < x.rank else 0 for axis in range(length)]
+            old = emit.ints(copied, new.dtype)
             new = emit(logic.SelectV2(), emit(logic.Equal(), new, new.like(0)), old, new)
         return emit(shapes.Reshape(), x, new)
     if 0 in sizes and not allowzero:

@@ -25,7 +25,8 @@ def _axes(emit: Builder, axes: Value | None, count: int, rank: int) -> Value | l
         emit.env.same_shape(axes.shape, (count,), "the shape of the axes and the shape needed")
         if not axes.is_constant:
             return axes
-    listed = [resolve_axis(axis, rank) for axis in (axes and axes.values) or range(count)]
+    given = axes.values if axes else None
+    listed = [resolve_axis(axis, rank) for axis in given or range(count)]
     if len(set(listed)) < count:
         raise OpError("an axis is named twice")
     return listed
@@ -62,7 +63,8 @@ def strided_slice(
     steps: Value | None = None,
 ) -> Value:
     along = _axes(emit, axes, length_of(starts, "the starts"), x.rank)
-    begin, end = _spread(emit, starts, along, x.rank, 0), _spread(emit, ends, along, x.rank, FAR)
+    begin = _spread(emit, starts, along, x.rank, 0)
+    end = _spread(emit, ends, along, x.rank, FAR)
     strides = _spread(emit, steps, along, x.rank, 1) if steps else emit.ints([1] * x.rank)
     if (known := strides.values) and dims.is_static(known) and min(known) < 0:
         # Going backwards from before the start gives the first element, where Python gives none.

@@ -36,7 +36,7 @@ class Geometry:
         return self.auto_pad in ("SAME_UPPER", "SAME_LOWER")
 
     def written(self, size: Shape) -> list[Slide]:
-        """With the padding in `pads`."""
+        """The slides for a filter of this size, with the padding that `pads` gives."""
         if not self.is_same and self.auto_pad not in ("NOTSET", "VALID", ""):
             raise UnsupportedError(f"the auto_pad {quoted(self.auto_pad)} is not supported")
         if not dims.is_static(size):
@@ -53,7 +53,7 @@ class Geometry:
         return list(map(Slide, dims.static(size), strides, dilations, pads[:rank], pads[rank:]))
 
     def slides(self, x: Value, size: Shape) -> list[Slide]:
-        """With the padding that `auto_pad` asks for."""
+        """The slides over `x`, with the padding that `auto_pad` asks for."""
         if x.rank != len(size) + 2:
             raise OpError(f"a window of {len(size)} axes does not fit the input {x.type}")
         lower = self.auto_pad == "SAME_LOWER"
@@ -78,7 +78,7 @@ class Geometry:
         return list(map(overhang, self.slides(x, self.kernel_shape), x.shape[2:]))
 
     def pooling(self, x: Value) -> list[Slide]:
-        """With the overhang as more padding."""
+        """The slides of a pool, with the overhang of `ceil_mode` as more padding."""
         pairs = zip(self.slides(x, self.kernel_shape), self.overhangs(x), strict=True)
         return [slide.padded(slide.before, slide.after + more) for slide, more in pairs]
 
@@ -102,8 +102,9 @@ def conv_transpose(
     output_shape: Ints = (),
     **window: Any,
 ) -> Value:
-    """Before opset 11 the text swaps SAME_UPPER and SAME_LOWER, which runtimes take for a slip."""
-    geometry, slides = Geometry(**window), []
+    """Before opset 11 the standard swaps SAME_UPPER and SAME_LOWER. Runtimes do not, nor do we."""
+    geometry = Geometry(**window)
+    slides = []
     written = geometry.written(w.shape[2:])
     rank = len(written)
     for slide, dim, extra, wanted in zip(

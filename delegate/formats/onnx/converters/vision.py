@@ -110,7 +110,8 @@ def _resized(
     for channels, image in ((1, slice(2, 4)), (3, slice(1, 3))):
         if kept[0] and kept[channels]:
             sides = list(zip(x.shape[image], y.shape[image], factors[image], strict=True))
-            if simple := _nearest(op, sides) if op.mode == "nearest" else _bilinear(op, x, sides):
+            simple = _nearest(op, sides) if op.mode == "nearest" else _bilinear(op, x, sides)
+            if simple:
                 emit.discard(y)
                 resized = emit(simple, emit.move_axis(x, channels, -1), y.shape[image])
                 return emit.move_axis(resized, -1, channels)
@@ -170,7 +171,8 @@ def _nearest(op: sampling.Resample, sides: Sequence[Side]) -> resize.Resize | No
         for s in stretches
     ]
     is_static = dims.is_static([side[0] for side in sides])
-    for simple in _NEAREST if is_static else _NEAREST[:2]:
+    candidates = _NEAREST if is_static else [each for each in _NEAREST if not each.align_corners]
+    for simple in candidates:
         theirs = (simple.grid.nearest(s.old, s.new) for s in stretches)
         if all(map(np.array_equal, picks, theirs)):
             return simple

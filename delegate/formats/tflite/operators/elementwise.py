@@ -12,10 +12,10 @@ from delegate.formats.tflite.source import Source
 from delegate.ops import OPS, Op, activations, elementwise, quantization
 
 
-def _by_shift(s: Source) -> dict[str, Any]:
-    """The option is on by default, and means nothing for other types."""
-    is_int16 = any(x and x.type.kind == "qint16" for x in map(s.input, (0, 1)))
-    return {"by_shift": is_int16 and bool(s.options.potScaleInt16)}
+def _by_shift(source: Source) -> dict[str, Any]:
+    """`pot_scale_int16` is on by default, but has a meaning only for int16 inputs."""
+    is_int16 = any(x and x.type.kind == "qint16" for x in map(source.input, (0, 1)))
+    return {"by_shift": is_int16 and bool(source.options.potScaleInt16)}
 
 
 def _is_plain_builtin(op: type[Op]) -> bool:
@@ -34,4 +34,4 @@ builtin(elementwise.Mul, "MulOptions")
 builtin(elementwise.Div, "DivOptions")
 builtin(activations.Gelu, "GeluOptions")
 builtin(activations.LeakyRelu, "LeakyReluOptions")
-builtin(quantization.Bitcast, None, lambda s: {"width": s.output().dtype.itemsize})
+builtin(quantization.Bitcast, None, lambda source: {"width": source.output().dtype.itemsize})

@@ -17,46 +17,53 @@ _MEDIAPIPE_OPTIONS = struct.Struct("<3i")
 _MEDIAPIPE_PADDINGS: dict[int, Padding] = {1: "SAME", 2: "VALID"}
 
 
-def _sums(s: Source) -> dict[str, Any]:
-    x = s.input(0)
+def _sums(source: Source) -> dict[str, Any]:
+    x = source.input(0)
     is_int16 = x is not None and x.type.kind == "qint16"
-    return {"narrow_sums": is_int16 and s.options.quantizedBiasType == schema.TensorType.INT32}
+    return {"narrow_sums": is_int16 and source.options.quantizedBiasType == schema.TensorType.INT32}
 
 
-def _transpose_conv(s: Source) -> dict[str, Any]:
-    if len(s.inputs) not in (3, 4):
-        raise ModelError(f"it takes 3 or 4 inputs, but has {len(s.inputs)}")
-    shape, weights, x, bias = (*s.inputs, None)[:4]
-    s.inputs = [x, weights, bias, shape]
-    return _sums(s)
+def _transpose_conv(source: Source) -> dict[str, Any]:
+    if len(source.inputs) not in (3, 4):
+        raise ModelError(f"it takes 3 or 4 inputs, but has {len(source.inputs)}")
+    shape, weights, x = source.inputs[:3]
+    bias = source.inputs[3] if len(source.inputs) == 4 else None
+    source.inputs = [x, weights, bias, shape]
+    return _sums(source)
 
 
 @converts("Convolution2DTransposeBias")
-def _transpose_conv_with_bias(s: Source) -> Op:
-    if len(s.options) < _MEDIAPIPE_OPTIONS.size:
-        raise ModelError(f"its options have {len(s.options)} bytes, not {_MEDIAPIPE_OPTIONS.size}")
-    padding, across, down = _MEDIAPIPE_OPTIONS.unpack_from(s.options)
+def _transpose_conv_with_bias(source: Source) -> Op:
+    if len(source.options) < _MEDIAPIPE_OPTIONS.size:
+        raise ModelError(
+            f"its options have {len(source.options)} bytes, not {_MEDIAPIPE_OPTIONS.size}"
+        )
+    padding, across, down = _MEDIAPIPE_OPTIONS.unpack_from(source.options)
     if padding not in _MEDIAPIPE_PADDINGS:
         raise ModelError(f"{padding} is not a kind of padding")
-    if len(s.inputs) != 3:
-        raise ModelError(f"it takes 3 inputs, but has {len(s.inputs)}")
+    if len(source.inputs) != 3:
+        raise ModelError(f"it takes 3 inputs, but has {len(source.inputs)}")
     op = convolutions.TransposeConv(stride=(down, across), padding=_MEDIAPIPE_PADDINGS[padding])
     # Of the output shapes that suit the input, the file may declare one that is not the usual.
-    x, weights, declared = s.input(0), s.input(1), s.output().shape
+    x, weights, declared = source.input(0), source.input(1), source.output().shape
     known = x and len(declared) == 4 and dims.is_static((*x.shape, *declared))
     if known and x and weights and op.infer(ShapeEnv(), x, weights) != declared:
-        s.inputs.append(s.constant(dims.static(declared)))
+        source.inputs.append(source.constant(dims.static(declared)))
     return op
 
 
-def _fully_connected(s: Source) -> dict[str, Any]:
-    if s.options.quantSpec is not None and len(s.options.quantSpec):
+def _fully_connected(source: Source) -> dict[str, Any]:
+    if source.options.quantSpec is not None and len(source.options.quantSpec):
         raise UnsupportedError("the option quant_spec is not supported")
-    shuffled = s.options.weightsFormat == schema.FullyConnectedOptionsWeightsFormat.SHUFFLED4x16INT8
+    shuffled = (
+        source.options.weightsFormat == schema.FullyConnectedOptionsWeightsFormat.SHUFFLED4x16INT8
+    )
     if shuffled:
-        del s.outputs[1:]  # a workspace for LiteRT's kernel
-    elif s.options.weightsFormat:
-        raise UnsupportedError(f"the weights' format {s.options.weightsFormat} is not supported")
+        del source.outputs[1:]  # a workspace for LiteRT's kernel
+    elif source.options.weightsFormat:
+        raise UnsupportedError(
+            f"the weights' format {source.options.weightsFormat} is not supported"
+        )
     return {"shuffled": shuffled}
 
 

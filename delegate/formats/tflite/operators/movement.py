@@ -19,26 +19,27 @@ from delegate.ops import (
 )
 
 
-def _reshape(s: Source) -> None:
-    if (shape := s.input(1)) is None or shape.rank != 1:
-        listed = ints(s.options.newShape)
-        s.inputs[1:] = [s.constant([] if listed == [0] else listed)]  # old files spell a scalar [0]
+def _reshape(source: Source) -> None:
+    if (shape := source.input(1)) is None or shape.rank != 1:
+        listed = ints(source.options.newShape)
+        # Old files write the shape of a scalar as [0].
+        source.inputs[1:] = [source.constant([] if listed == [0] else listed)]
 
 
-def _squeeze(s: Source) -> dict[str, Any]:
-    if axes := ints(s.options.squeezeDims):
+def _squeeze(source: Source) -> dict[str, Any]:
+    if axes := ints(source.options.squeezeDims):
         return {"axes": tuple(axes)}
-    if (x := s.input(0)) and not dims.is_static(x.shape):
+    if (x := source.input(0)) and not dims.is_static(x.shape):
         # A rank cannot vary between runs, so the output's decides whether unknown dims go.
         for shape in (x.shape, x.expected_shape):
             ones = tuple(axis for axis, dim in enumerate(shape) if dim == 1)
-            if x.rank - len(ones) == s.output().rank:
+            if x.rank - len(ones) == source.output().rank:
                 return {"axes": ones}
     return {}
 
 
-def _where(s: Source) -> dict[str, Any]:
-    x = s.input(0)
+def _where(source: Source) -> dict[str, Any]:
+    x = source.input(0)
     return {"zero_point": x.quantization.zero_points[0] if x and x.is_quantized else 0}
 
 

@@ -26,26 +26,27 @@ outputs."""
 
 
 def _stateful(op: type[Op], options: str) -> None:
-    def more(s: Source) -> dict[str, Any]:
-        if getattr(s.options, "kernelType", None):
+    def more(source: Source) -> dict[str, Any]:
+        if getattr(source.options, "kernelType", None):
             raise UnsupportedError("only the FULL kernel of LSTM is supported, not BASIC")
-        is_integer = (x := s.input(0)) and x.is_quantized
-        scales = _integer_attributes(s) if is_integer and hasattr(op, "gate_scales") else {}
+        x = source.input(0)
+        is_integer = x is not None and x.is_quantized
+        scales = _integer_attributes(source) if is_integer and hasattr(op, "gate_scales") else {}
         for position in STATE_INPUTS[op.name]:
-            s.update(position)
+            source.update(position)
         return scales
 
     builtin(op, options, more)
 
 
-def _integer_attributes(s: Source) -> dict[str, Any]:
-    if len(s.intermediates) != _INTERMEDIATES:
+def _integer_attributes(source: Source) -> dict[str, Any]:
+    if len(source.intermediates) != _INTERMEDIATES:
         raise UnsupportedError(
             f"an integer LSTM needs the {_INTERMEDIATES} intermediate tensors of the kernel with"
-            f" 16-bit gates, but has {len(s.intermediates)}"
+            f" 16-bit gates, but has {len(source.intermediates)}"
         )
-    *gates, hidden = s.intermediates
-    normalized = [gate for position, gate in enumerate(gates, 20) if s.input(position)]
+    *gates, hidden = source.intermediates
+    normalized = [gate for position, gate in enumerate(gates, 20) if source.input(position)]
     return {
         "gate_scales": tuple(_quantization(gate).scale for gate in normalized),
         "hidden_scale": _quantization(hidden).scale,

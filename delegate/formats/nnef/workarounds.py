@@ -1,11 +1,18 @@
-"""Mends a fault of Khronos's parser, which lets a sign govern all that follows it.
+"""Rewrites a graph's text to avoid two faults of Khronos's parser.
 
-It reads `-x + 1.0` as `-(x + 1.0)`, and `x * -2.0 + 1.0` as `x * -3.0`.
+- It makes no tensor for a statement such as `y = x;`, and reads `x` wherever `y` stands. That loses
+  `y` as an output, and its entry in graph.quant.
+- It lets a sign govern all that follows it: `-x + 1.0` is read as `-(x + 1.0)`.
+
+Each function takes the `text`, and as `code` the same text with comments and strings blanked.
 """
 
 import re
 from collections import defaultdict
+from collections.abc import Set
 
+_STATEMENT = re.compile(r"([^=;]*)[^;]*;?")
+_NAME = re.compile(r"\w+")
 _TOKEN = re.compile(
     r"<\s*(?:scalar|integer|logical|string|\?)\s*>|\d+\.?\d*(?:[eE][-+]?\d+)?|\w+|->|[<>=!]=|&&|\|\||\S"
 )
@@ -14,8 +21,25 @@ _KEYWORDS = ("if", "else", "in", "yield")
 _BINARY = ("+", "-", "*", "/", "<", ">", "<=", ">=", "==", "!=", "&&", "||", "if", "in")
 
 
+def with_copies(text: str, code: str, names: Set[str]) -> str:
+    """Gives each of `names` an operation: `y = x;` becomes `y_ = x; y = copy(y_);`."""
+    suffix = "_" * (1 + max(map(len, re.findall("_+", code)), default=0))  # in no name so far
+    pieces: list[str] = []
+    done = 0
+    for statement in _STATEMENT.finditer(code, code.rfind("{") + 1):
+        copies = []
+        for name in _NAME.finditer(code, *statement.span(1)):
+            if name[0] in names:
+                pieces += text[done : name.end()], suffix
+                copies.append(f" {name[0]} = copy({name[0]}{suffix});")
+                done = name.end()
+        pieces += text[done : statement.end()], *copies
+        done = statement.end()
+    return "".join(pieces)
+
+
 def with_signs_bracketed(text: str, code: str) -> str:
-    """`code` is the text with comments and strings blanked. A power stays under its sign."""
+    """Puts a sign and its operand in brackets: `(-x) + 1.0`. A power stays under its sign."""
     found = list(_TOKEN.finditer(code))
     tokens = [*(token[0] for token in found), "", ""]
     ends = _operand_ends(tokens)
