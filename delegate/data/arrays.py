@@ -76,11 +76,15 @@ def read_inputs(
 
 
 def split_entry(entry: str, names: Sequence[str]) -> tuple[str | None, str]:
-    """The name, if there is one, and the path. Both may hold "=", so names are looked for first."""
-    name = max((n for n in names if entry.startswith(f"{n}=")), key=len, default=None)
-    if name is None and "=" in entry and not os.path.exists(entry):  # noqa: PTH110 (never raises)
-        name = entry.partition("=")[0]
-    return name, entry if name is None else entry[len(name) + 1 :]
+    """Splits `[NAME=]FILE`. Both parts may hold "=", so the inputs' names are looked for first."""
+    matching = [name for name in names if entry.startswith(f"{name}=")]
+    if matching:
+        name = max(matching, key=len)
+        return name, entry.removeprefix(f"{name}=")
+    if "=" in entry and not os.path.exists(entry):  # noqa: PTH110 (never raises)
+        name, _, path = entry.partition("=")
+        return name, path
+    return None, entry
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
@@ -105,11 +109,12 @@ def _read_entry(entry: str, names: Sequence[str]) -> Iterator[tuple[str | None, 
     if not is_numpy_file(path):
         yield name, path
         return
-    # The array of a .npy file is called as `np.savez` would call it.
+    # A .npy file's array has no name, so it gets the one that `np.savez` would give it.
     arrays = {key or "arr_0": stack for key, stack in stacks_in(path).items()}
     if name is None:
         for key, array in arrays.items():
-            yield key if key in names or not key.startswith("arr_") else None, array
+            is_unnamed = key.startswith("arr_") and key not in names
+            yield None if is_unnamed else key, array
     elif name in arrays or len(arrays) == 1:
         yield name, arrays.get(name, next(iter(arrays.values())))
     else:

@@ -98,17 +98,20 @@ class Dataset:
             next(iter(self))
 
     def __iter__(self) -> Iterator[Example]:
-        labels, number = iter(() if self._labels is None else self._labels), -1
+        labels = iter(() if self._labels is None else self._labels)
+        number = -1
         for number, given in enumerate(self._raw()):
-            name, label = self._name_of(number), next(labels, None)
+            name = self._name_of(number)
+            label = next(labels, None)
             if self._is_labelled and not (self._files or self._stacks) and self._is_pair(given):
                 given, label = given
             try:
                 inputs = adapted(self._by_name(given), self._inputs, self.losses)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-            known = label if label is None or not self.classes else self.classes.index(label, name)
-            yield Example(name, inputs, known)
+            if label is not None and self.classes:
+                label = self.classes.index(label, name)
+            yield Example(name, inputs, label)
         if number < 0:
             raise InputError(f"{self.name}: it holds no samples")
 
@@ -141,7 +144,7 @@ class Dataset:
         return iter(self._data)
 
     def _check_header(self, shape: tuple[int, ...], dtype: DType, info: TensorInfo) -> None:
-        """Tries a stand-in for a sample, whose values are all one zero in memory."""
+        """Tries a sample of this shape and type. It is a broadcast zero, so it takes no memory."""
         adapted({info.name: np.broadcast_to(np.zeros((), dtype), shape)}, [info])
 
     def _by_name(self, given: Any) -> Mapping[str, Any]:
@@ -157,7 +160,8 @@ class Dataset:
         return given
 
     def _open_file(self, path: str) -> None:
-        stacks, names = stacks_in(path), [info.name for info in self._inputs]
+        stacks = stacks_in(path)
+        names = [info.name for info in self._inputs]
         labels = None if "labels" in names else stacks.pop("labels", None)
         if len(stacks) == len(names) == 1:
             stacks = dict(zip(names, stacks.values(), strict=True))
@@ -167,7 +171,9 @@ class Dataset:
                 f"{self.name}: it needs an array for each of {wanted}, but has {found or 'none'}"
             )
         self._stacks = {name: stacks[name] for name in names}
-        counts = {name: (*stack.shape, 0)[0] for name, stack in self._stacks.items()}
+        counts = {
+            name: stack.shape[0] if stack.shape else 0 for name, stack in self._stacks.items()
+        }
         if labels:
             if not labels.shape or (self.classes and max(labels.shape[1:], default=1) != 1):
                 raise InputError(
@@ -180,7 +186,9 @@ class Dataset:
             sizes = ", ".join(f"{quoted(name)} has {count:,}" for name, count in counts.items())
             raise InputError(f"{self.name}: its arrays must hold as many samples each, but {sizes}")
         self.count = max(counts.values(), default=0)
-        for info in self._inputs if self.count else ():
+        if not self.count:
+            return
+        for info in self._inputs:
             stack = self._stacks[info.name]
             stack.check_readable(stack.shape[1:])
             try:

@@ -31,8 +31,10 @@ def each_run(entries: Sequence[str], names: Sequence[str]) -> list[list[str]]:
 
 
 def sample_files(folder: str) -> list[str]:
-    """Those of its subfolders too, since data sets keep a folder for each class."""
-    found, others, seen = [], 0, dict[Path, str]()
+    """The samples in a folder and its subfolders, since data sets keep a folder for each class."""
+    found = []
+    others = 0
+    seen: dict[Path, str] = {}
     for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
         if (first := seen.setdefault(Path(parent).resolve(), parent)) != parent:
             raise InputError(f"{printable(parent)}: by a link, it is {printable(first)} again")
@@ -47,11 +49,11 @@ def sample_files(folder: str) -> list[str]:
     if others:
         message = f"{printable(folder)}: skipping {counted(others, 'file')} of other kinds"
         print(f"note: {message}", file=sys.stderr)
-    return sorted(found, key=_as_people_count)
+    return sorted(found, key=_natural_order)
 
 
-def _as_people_count(path: str) -> tuple[list[str | int], str]:
-    """A stream's frame 2 comes before its frame 10."""
+def _natural_order(path: str) -> tuple[list[str | int], str]:
+    """A sort key that compares runs of digits as numbers, so frame 2 comes before frame 10."""
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 

@@ -99,7 +99,7 @@ class ImageReader:
             raise ConfigError("--mean and --std apply to images, and no input is one")
 
     def scaling_used(self, inputs: Sequence[TensorInfo]) -> PixelScaling | None:
-        """What real values the images that were read have been given, if that is known."""
+        """How the images read so far were scaled to real values, if that is known."""
         if not self._said:
             return None
         is_float = all(info.dtype.kind == "f" for info in inputs)
@@ -191,11 +191,13 @@ def _layout(path: str, info: TensorInfo) -> _ImageLayout:
             sizes = dict(zip(axes, info.shape, strict=True))
             if sizes.get("C", 1) in _MODES and not {0, 1} & {sizes["H"], sizes["W"]}:
                 return _ImageLayout(axes, sizes)
-    is_open = any(isinstance(dim, str) for dim in info.shape)
+    advice = "give a .npy file"
+    if any(isinstance(dim, str) for dim in info.shape):
+        advice += ", or fix its shape with --shape"
     raise InputError(
         f"{printable(path)}: the input {quoted(info.name)} is"
         f" {info.dtype}{format_shape(info.shape)}, which is no image of 1, 3 or 4 channels;"
-        f" give a .npy file{', or fix its shape with --shape' * is_open}"
+        f" {advice}"
     )
 
 

@@ -73,7 +73,7 @@ class Labels:
         return {name: names for name, (names, _) in found.items()}
 
     def for_classes(self, classes: int) -> tuple[Mapping[int, str], str | None] | None:
-        """The names, and what had to be assumed."""
+        """The name of each class, and what had to be assumed. None if the file does not fit."""
         filled = [line for line in self.lines if line]
         numbered = _by_number(filled)
         if numbered and min(numbered) <= 1 and classes - 2 <= max(numbered) <= classes:
@@ -145,15 +145,19 @@ def _json_lines(text: str) -> list[str]:
     given = msgspec.json.decode(text, type=list[str] | dict[int, str | list[str]])
     if isinstance(given, list):
         return given
-    return [
-        f"{i} {name if isinstance(name, str) else ''.join(name[-1:])}" for i, name in given.items()
-    ]
+    lines = []
+    for number, entry in given.items():
+        parts = [entry] if isinstance(entry, str) else entry
+        name = parts[-1] if parts else ""
+        lines.append(f"{number} {name}")
+    return lines
 
 
 def _by_number(lines: Sequence[str]) -> dict[int, str]:
-    """Empty unless every line, but maybe for a heading or a brace, has a number of its own."""
+    """The names by number. Empty unless each line but a heading or a brace has its own number."""
     matches = [_NUMBERED.fullmatch(line) for line in lines if line not in ("{", "}")]
-    rows = matches[len(matches) > 2 and not matches[0] :]
+    has_heading = len(matches) > 2 and not matches[0]
+    rows = matches[1:] if has_heading else matches
     numbered = {int(match[2]): _unquoted(match[3]) for match in rows if match}
     return numbered if len(numbered) == len(rows) else {}
 

@@ -23,14 +23,14 @@ from delegate.errors import ConfigError, DelegateError
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 Worker = Callable[[], AbstractContextManager[Callable[[Iterable[_Item]], Iterable[_Result]]]]
-"""Opens a function from items to their results. It holds the model, so a process is sent it only
-when it asks."""
+"""Opens a function from items to their results. It contains the model and is large, so it is sent
+only to a process that reports that it lacks it."""
 
 _CHUNK = 64
 _MOST_CHUNK_BYTES = 2**23
 _MOST_IN_FLIGHT = 64
 _IDLE_SECONDS = 20
-"""A worker is not told when a job ends, so it lets go of the model after so long."""
+"""A worker is not told when a job ends, so it closes the model after this long without work."""
 
 
 @dataclass
@@ -53,7 +53,11 @@ def mapped(
     executor: Executor | None,
     size: Callable[[_Item], int],
 ) -> Iterator[_Result]:
-    """`size` gives an item's bytes. Results that are in are handed over before more is read."""
+    """Yields each item's result, in order. `size` gives an item's bytes.
+
+    Chunks are submitted without the model. A process that lacks it refuses the chunk, which is then
+    submitted again with the model. Finished results are yielded before more items are read.
+    """
     if executor is None:
         with make() as function:
             yield from function(items)

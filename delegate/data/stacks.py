@@ -78,7 +78,7 @@ def is_numpy_file(path: str) -> bool:
 
 
 def stacks_in(path: str) -> dict[str, Stack]:
-    """By name. That of a .npy file is empty."""
+    """The file's arrays by name. The one array of a .npy file has the name ""."""
     members: list[str | None] = [None]
     with _opened(path, None) as file:
         if file.read(len(_ZIP_MARK)) == _ZIP_MARK:

@@ -56,7 +56,7 @@ class Classes:
         )
 
     def label_of(self, index: int) -> str:
-        """A label that stands for this class, even if another class has its number for a name."""
+        """The class's number as text, or its name if that number is the name of some class."""
         return self.names.get(index, str(index)) if self.has_name(str(index)) else str(index)
 
     def _named(self, label: object) -> list[int]:
