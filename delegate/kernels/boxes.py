@@ -36,11 +36,15 @@ def pick(
     corners = np.ascontiguousarray(boxes.T)
     low, high = np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])
     areas = (high - low).prod(0)
-    best, room = scores.max(1, initial=GONE), [most_per_class] * len(scores)
+    best = scores.max(1, initial=GONE)
+    room = [most_per_class] * len(scores)
     labels: list[int] = []
     indices: list[int] = []
     values: list[float] = []
-    while len(indices) < most and best[label := int(best.argmax())] > GONE:
+    while len(indices) < most:
+        label = int(best.argmax())
+        if not best[label] > GONE:
+            break
         row = scores[label]
         index = int(row.argmax())
         labels.append(label)

@@ -49,23 +49,26 @@ class _Band:
     def __init__(
         self, ctx: BindContext, window: Window, x: Array, out: Array, dtype: DType
     ) -> None:
-        self._site, self._window = ctx, window
+        self._ctx, self._window = ctx, window
         batch, height, self._columns, channels = out.shape
         self._top, self._left = (window.margins(axis, x.shape[axis + 1])[0] for axis in (0, 1))
         self._is_split = window.stride[1] > 1
-        self._row = (
-            (window.size[1], self._columns, channels)
-            if self._is_split
-            else (1, self._columns + window.span(1) - 1, channels)
-        )
-        row, image = math.prod(self._row), self._input_rows(height)
+        if self._is_split:
+            self._row = (window.size[1], self._columns, channels)
+        else:
+            self._row = (1, self._columns + window.span(1) - 1, channels)
+        row = math.prod(self._row)
+        image = self._input_rows(height)
         # Bands overlap by nearly a window's height, so a band of few rows would copy too much.
         room = min(batch * image * row, max(_BAND, 2 * window.span(0) * row))
         self._memory = ctx.scratch(room, dtype)
-        self.output_rows = room // (image * row) * height or (
-            (room // row - window.span(0)) // window.stride[0] + 1
-        )
-        """How many a band gives: those of whole images, if one fits."""
+        whole_images = room // (image * row)
+        if whole_images:
+            output_rows = whole_images * height
+        else:
+            output_rows = (room // row - window.span(0)) // window.stride[0] + 1
+        self.output_rows = output_rows
+        """How many rows of output one band gives."""
         self._has_margins = False
 
     def windows(self, x: Array, first: int, count: int) -> Array:
@@ -86,28 +89,30 @@ class _Band:
 
     def _fill(self, copy: Array, x: Array, top: int) -> None:
         rows, source = _inside(x, 1, top, 1, copy.shape[1])
-        margins, moves = [copy[:, : rows.start], copy[:, rows.stop :]], []
+        margins = [copy[:, : rows.start], copy[:, rows.stop :]]
+        moves = []
         for tap, line in enumerate(np.moveaxis(copy, 2, 0)):
             left = tap * self._window.dilation[1] - self._left
             columns, pixels = _inside(source, 2, left, self._window.stride[1], line.shape[2])
             if not self._has_margins:  # no later band is larger, or writes to these
                 margins += [line[:, :, : columns.start], line[:, :, columns.stop :]]
             moves.append((line[:, rows, columns], pixels))
-        fill_margins(self._site, copy, margins, 0)
+        fill_margins(self._ctx, copy, margins, 0)
         self._has_margins = True
         for target, pixels in moves:
             if (target.dtype, target.shape) == (pixels.dtype, pixels.shape):
-                copy_runs(self._site, target, pixels)
+                copy_runs(self._ctx, target, pixels)
             elif pixels.size:
                 repeated = target.reshape(*pixels.shape, -1, copy=False)
-                self._site.call(repeated.__setitem__, ..., pixels[..., np.newaxis])
+                self._ctx.call(repeated.__setitem__, ..., pixels[..., np.newaxis])
 
     def _input_rows(self, output_rows: int) -> int:
         return (output_rows - 1) * self._window.stride[0] + self._window.span(0)
 
 
 def _inside(x: Array, axis: int, start: int, step: int, count: int) -> tuple[slice, Array]:
-    """Of that many places along an axis, those that are within `x`, and its cells there."""
+    """Takes `count` positions along an axis, from `start` by `step`. Returns which of them lie
+    within `x`, and the cells of `x` at those."""
     first = min(max(-(start // step), 0), count)
     cells = range(x.shape[axis])[max(start + first * step, 0) :: step][: count - first]
     taken = x[(slice(None),) * axis + (slice(cells.start, cells.stop, step),)]

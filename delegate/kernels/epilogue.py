@@ -83,11 +83,16 @@ class _Tiles:
     """Passes whose per-channel constants are repeated to suit the chunks of `out`."""
 
     def __init__(self, out: Array, passes: Sequence[Pass], itemsize: int) -> None:
-        is_small, channels = out.size <= _SMALL_OUTPUT, out.shape[-1]
-        self._most = max((_LONG_TILE if is_small else _CHUNK_BYTES // itemsize) // channels, 1)
+        is_small = out.size <= _SMALL_OUTPUT
+        channels = out.shape[-1]
+        chunk_elements = _LONG_TILE if is_small else _CHUNK_BYTES // itemsize
+        self._most = max(chunk_elements // channels, 1)
         rows = evenly(out.size // channels, self._most)
         tile_rows = rows if is_small else min(rows, max(_SHORT_TILE // channels, 1))
-        self._passes = [(f, c if c is None else _tiled(c, tile_rows)) for f, c in passes]
+        self._passes = [
+            (ufunc, None if constant is None else _tiled(constant, tile_rows))
+            for ufunc, constant in passes
+        ]
 
     def chunks(self, sums: Array, out: Array) -> Iterator[tuple[Array, Array]]:
         flat_sums, flat_out, channels = sums.reshape(-1), out.reshape(-1), out.shape[-1]
@@ -110,7 +115,7 @@ class _Tiles:
 
 
 def evenly(count: int, most: int) -> int:
-    """The size of the fewest parts, of at most that size, that are all nearly equal."""
+    """The part size that cuts `count` into the fewest nearly equal parts of at most `most`."""
     return math.ceil(count / math.ceil(count / most))
 
 

@@ -70,7 +70,8 @@ class IntegerLstmCell(Cell):
         projection_clip: float,
         rounding: Rounding,
     ) -> None:
-        gates, exponent = weights.gates, round(math.log2(scales.cell))
+        gates = weights.gates
+        exponent = round(math.log2(scales.cell))
         bias = early_bias(gates)
         self.width = len(bias)
         self._input = rescaled_product(
@@ -83,7 +84,8 @@ class IntegerLstmCell(Cell):
             _IntegerGate(gate, place, 2.0**exponent, scale, rounding)
             for gate, place, scale in zip(gates, columns(gates), scales.gates, strict=True)
         ]
-        self._admitted_shift, self._tanh = 30 + exponent, tanh_table(15 + exponent)
+        self._admitted_shift = 30 + exponent
+        self._tanh = tanh_table(15 + exponent)
         self._cell_bounds = _clip_bounds(cell_clip, scales.cell, _INT16)
         self._to_hidden = rescaler(np.float32(2.0**-30 / scales.hidden.scale), rounding)
         self._output = _output(weights, scales, projection_clip, rounding)

@@ -18,7 +18,10 @@ def unit_length_in_fixed_point(x: Array, axis: int, rounding: Rounding, *, signe
     """Centred values at a scale of 1/128. LiteRT rounds a little differently for each type."""
     x = x.astype(np.int64)
     significand, exponent = inverse_root(np.square(x).sum(axis, keepdims=True))
-    x, exponent = (x, exponent + 7) if signed else (x << 7, exponent)
+    if signed:
+        exponent = exponent + 7
+    else:
+        x = x << 7
     return np.asarray(fixed.Multiplier(significand, exponent).apply(x, rounding)).clip(-128, 127)
 
 

@@ -26,7 +26,7 @@ def _small_products_are_direct() -> bool:
 
 
 class PackedWeights:
-    """`weights` are [outputs, depth]. Small ones are held transposed; large ones are not copied.
+    """`weights` are [outputs, depth]. Small ones are stored transposed; large ones are not copied.
 
     With `narrow`, for layers with many rows, the outputs are cut into panels that stay in cache.
     """
@@ -34,13 +34,15 @@ class PackedWeights:
     def __init__(self, weights: Array, *, narrow: bool = False) -> None:
         self.channels, self.depth = weights.shape
         self.dtype = weights.dtype
-        self._packed, self._rows = weights.T[np.newaxis], 0
-        if 0 < weights.size <= _MOST_COPIED * (1 + narrow):
-            direct = _DIRECT * _small_products_are_direct()
+        self._packed = weights.T[np.newaxis]
+        self._rows = 0
+        most_copied = 2 * _MOST_COPIED if narrow else _MOST_COPIED
+        if 0 < weights.size <= most_copied:
+            direct = _DIRECT if _small_products_are_direct() else 0
             widths = [
                 width
                 for width in _WIDTHS
-                if narrow and not self.channels % width and width * self.depth <= direct // 32
+                if narrow and self.channels % width == 0 and width * self.depth <= direct // 32
             ]
             width = max(widths, default=self.channels)
             if widths or weights.size <= _MOST_COPIED:

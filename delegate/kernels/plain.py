@@ -15,7 +15,8 @@ Function = Callable[..., Any]
 
 
 def as_arrays(results: Any) -> list[Array]:
-    return [np.asarray(r) for r in (results if isinstance(results, list | tuple) else [results])]
+    listed = results if isinstance(results, list | tuple) else [results]
+    return [np.asarray(result) for result in listed]
 
 
 def on_declared(prep: PrepareContext, function: Function) -> Kernel:
@@ -25,10 +26,12 @@ def on_declared(prep: PrepareContext, function: Function) -> Kernel:
         return to_declared(operand.type, buffer) if _is_centred(operand) else buffer
 
     def run(inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
-        arguments = [o and read(o, buffer) for o, buffer in zip(prep.inputs, inputs, strict=True)]
-        for operand, buffer, result in zip(
-            prep.outputs, outputs, _results(function, arguments, outputs), strict=True
-        ):
+        arguments = [
+            read(operand, buffer) if operand else None
+            for operand, buffer in zip(prep.inputs, inputs, strict=True)
+        ]
+        results = _results(function, arguments, outputs)
+        for operand, buffer, result in zip(prep.outputs, outputs, results, strict=True):
             store(operand.type, result, buffer)
 
     if not any(o and _is_centred(o) for o in (*prep.inputs, *prep.outputs)):
@@ -76,7 +79,7 @@ def _results(function: Function, inputs: Sequence[Any], outputs: Sequence[Array]
 
 def _kernel(prep: PrepareContext, run: Callable[[Sequence[Any], Sequence[Array]], None]) -> Kernel:
     def bind(ctx: BindContext) -> None:
-        inputs = [operand and ctx.input(i) for i, operand in enumerate(prep.inputs)]
+        inputs = [ctx.input(i) if operand else None for i, operand in enumerate(prep.inputs)]
         ctx.call(run, inputs, [ctx.output(i) for i in range(len(prep.outputs))])
 
     return bind

@@ -18,13 +18,13 @@ IntegerRule = Callable[..., Array]
 """Takes each input's centred values as int64, and gives the output's, not yet clamped."""
 
 Steps = Callable[..., None]
-"""Takes a site, the output's buffer and the inputs' buffers, and records calls. The output may
+"""Takes a BindContext, the output's buffer and the inputs', and records calls. The output may
 share its memory with an input, so no input is read once the output has been written."""
 
-# Filling a table costs as much as applying the rule to this many times fewer elements, some
-# dozens of runs over.
+# A table is used if it has at most this many entries for each element of the output. Filling it
+# then pays back within some dozens of runs.
 _TABLE_PAYS = 64
-_NEAR_MISS = 64  # with more wrong entries, no nudge of a last place will help
+_NEAR_MISS = 64  # with more wrong entries than this, changing a factor's last bit will not help
 
 
 def arithmetic(prep: PrepareContext, function: Callable[..., Any], bounds: Bounds) -> Kernel:

@@ -30,7 +30,8 @@ def dense(weights: Array) -> Product:
 
     def bind(ctx: BindContext, x: Array, out: Array, emit: RowWriter) -> None:
         has_many = out.size >= _FEWEST_PATCHES * len(weights) and weights.dtype == np.float32
-        (for_many_rows if has_many else for_few_rows)()(ctx, x, out, emit)
+        product = for_many_rows() if has_many else for_few_rows()
+        product(ctx, x, out, emit)
 
     return bind
 
@@ -107,11 +108,8 @@ def volumetric(weights: Array, deep: Window, window: Window) -> Product:
 
 def is_pointwise(window: Window) -> bool:
     """Whether each output pixel reads just the input pixel in its own place."""
-    return window.size == window.stride == (1, 1) and window.padding in (
-        "SAME",
-        "VALID",
-        (0, 0, 0, 0),
-    )
+    is_unpadded = window.padding in ("SAME", "VALID", (0, 0, 0, 0))  # SAME adds nothing at size 1
+    return window.size == window.stride == (1, 1) and is_unpadded
 
 
 def room_for_sums(ctx: BindContext, out: Array, dtype: DType) -> Array:

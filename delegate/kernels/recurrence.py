@@ -171,7 +171,8 @@ class Sweep:
         """A view as [step, batch, depth], with the steps in the order that they are taken."""
         if x.ndim == 2:
             return x[np.newaxis]
-        return (x if self.time_major else x.swapaxes(0, 1))[:: -1 if self.backward else 1]
+        by_step = x if self.time_major else x.swapaxes(0, 1)
+        return by_step[::-1] if self.backward else by_step
 
 
 def _sweep(

@@ -36,7 +36,8 @@ def fold(ctx: BindContext, function: np.ufunc, x: Array, axes: Axes, out: Array)
     is_float_sum = function is np.add and x.dtype == out.dtype == FLOAT
     if is_float_sum and 0 < length == math.prod(x.shape[first:end]) <= _LONGEST_DOT:
         # BLAS is several times as fast as NumPy's reduction, most of all on short rows.
-        ones, inner = np.ones(length, FLOAT), math.prod(x.shape[end:])
+        ones = np.ones(length, FLOAT)
+        inner = math.prod(x.shape[end:])
         if inner == 1:
             ctx.call(np.dot, x.reshape(-1, length), ones, out.reshape(-1))
         else:

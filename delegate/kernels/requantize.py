@@ -19,13 +19,16 @@ from delegate.kernels.fixed_point import Multiplier, saturate
 _ROWS_FOR_FLOAT32 = 32
 _OUTPUTS_FOR_FLOAT32 = 4096
 _CHANNELS_AT_ONCE = 128
-_OUTPUTS_TO_REPAY_A_SEARCH = 6000  # float32 saves on so many about what looking for misses costs
+_OUTPUTS_TO_REPAY_A_SEARCH = 6000  # from here on, float32 saves more than mending its misses costs
+_NO_NUDGE = (4, 12)
 
-# How far to move the factor and the offset, in units of their last place, nearest first.
-_NUDGES = np.array(sorted(np.ndindex(9, 25), key=lambda n: 2 * abs(n[0] - 4) + abs(n[1] - 12))) - (
-    4,
-    12,
-)
+
+def _nudge_distance(nudge: tuple[int, ...]) -> int:
+    return 2 * abs(nudge[0] - _NO_NUDGE[0]) + abs(nudge[1] - _NO_NUDGE[1])
+
+
+_NUDGES = np.array(sorted(np.ndindex(9, 25), key=_nudge_distance)) - _NO_NUDGE
+"""How far to move the factor and the offset, in units of their last place, nearest first."""
 
 
 def round_in_float(multipliers: Array, bias: Array, bounds: Bounds) -> Epilogue:
@@ -54,7 +57,7 @@ def round_wide(multipliers: Array, bias: Array, bounds: Bounds) -> Epilogue:
     """The rule for 64-bit sums: the multiplier is cut to 15 bits, and halves are rounded up."""
     significand, shift = Multiplier.of(multipliers).narrowed()
     factor = np.ldexp(significand, -shift)
-    if shift.max(initial=0) <= 36:  # a result that 16 bits can hold has then lost none of its 53
+    if shift.max(initial=0) <= 36:  # float64's 53 bits are then exact for any 16-bit result
         passes: list[Pass] = [(np.add, bias.astype(np.float64))] if bias.any() else []
         passes += [(np.multiply, factor), (np.add, np.array([0.5])), (np.floor, None)]
         return epilogue.in_float64(passes, bounds)
@@ -100,10 +103,12 @@ class FixedPoint:
     def __init__(
         self, multipliers: Array, bias: Array, bounds: Bounds, reach: Array, rounding: Rounding
     ) -> None:
-        self._rounding, self._twice = rounding, rounding != "single"
-        self._rule = rule = Multiplier.of(multipliers)
+        rule = Multiplier.of(multipliers)
+        shift = np.maximum(-rule.exponent, 0)
+        self._rule, self._shift = rule, shift
+        self._rounding = rounding
+        self._twice = rounding != "single"
         self._bias, self._bounds, self._reach = bias, bounds, reach
-        self._shift = shift = np.maximum(-rule.exponent, 0)
         self._has_few_steps = bounds[1] - bounds[0] <= 255
         # A factor of 0 would turn the infinities that stand for steps out of reach into NaN.
         factor = np.maximum(np.ldexp(rule.significand, rule.exponent - 31), 2.0**-100)
@@ -135,20 +140,23 @@ class FixedPoint:
 
     @cached_property
     def _exact_in_float64(self) -> bool:
-        """It is wherever every term, in units of the factor's last bit, is below 2**53."""
+        """Whether float64 gives the rule's results. It surely does where every term, in units of
+        the factor's last bit, is below 2**53. Other channels are checked step by step."""
         product = (self._reach + abs(self._bias)) * self._rule.significand
         doubtful = np.flatnonzero(product + np.ldexp(1.0, 31 + self._shift) >= 2.0**53)
-        return not doubtful.size or (
-            self._has_few_steps
-            and not any(
-                self._missed(_select(self._passes, group), *self._steps(group)).any()
-                for group in _groups(doubtful)
-            )
-        )
+        if not doubtful.size:
+            return True
+        if not self._has_few_steps:
+            return False
+        for group in _groups(doubtful):
+            below, above = self._steps(group)
+            if self._missed(_select(self._passes, group), below, above).any():
+                return False
+        return True
 
     @cached_property
     def _in_float32(self) -> tuple[list[Pass], _Misses | None]:
-        """Float32 passes, and what they miss. None if that is too much to look for."""
+        """Float32 passes, and the sums that they round wrongly: None if those cannot be mended."""
         passes = [(f, c if c is None else c.astype(np.float32)) for f, c in self._passes]
         if len(passes) > 3:
             passes[3] = (np.multiply, np.ldexp(np.float32(1 + 2.0**-23), -self._shift))
@@ -178,7 +186,8 @@ class FixedPoint:
         below, above = (sums.astype(np.float32) for sums in self._steps(channels))
         level = np.ldexp(1.0, self._shift * (len(passes) > 3))  # one output step, after two passes
         middle = (sum(self._bounds) / 2 * level - true_offsets) / true_factors
-        centre, fewest = (factors.copy(), offsets.copy()), np.full(len(channels), np.inf)
+        centre = (factors.copy(), offsets.copy())
+        fewest = np.full(len(channels), np.inf)
         for count in 2 ** np.arange(8):
             start, first_offset = (values[channels] for values in centre)
             nudges = _NUDGES[count - 1 : 2 * count - 1, :, np.newaxis]
@@ -197,32 +206,26 @@ class FixedPoint:
             best = missed.argmin(0)[better], np.flatnonzero(better)
             factors[channels[better]], offsets[channels[better]] = factor[best], offset[best]
             fewest[better] = missed[best]
-            channels, below, above, fewest = (
-                a[fewest > 0] for a in (channels, below, above, fewest)
-            )
+            still_missing = fewest > 0
+            channels, fewest = channels[still_missing], fewest[still_missing]
+            below, above = below[still_missing], above[still_missing]
             if not channels.size:
                 break
         return channels
 
     def _steps(self, channels: Array) -> tuple[Array, Array]:
         """For each channel and output level, the sums just below and at the step to that level."""
-        shift, exponent, significand, bias, reach = (
-            values[channels, np.newaxis]
-            for values in (
-                self._shift,
-                self._rule.exponent,
-                self._rule.significand,
-                self._bias,
-                self._reach,
-            )
-        )
+        shift = self._shift[channels, np.newaxis]
+        exponent = self._rule.exponent[channels, np.newaxis]
+        significand = self._rule.significand[channels, np.newaxis]
+        bias = self._bias[channels, np.newaxis]
+        reach = self._reach[channels, np.newaxis]
         levels = self._levels.astype(np.int64)
-        least_t = (
-            (levels << shift) - ((1 << shift) >> 1) + ((levels <= 0) & (shift > 0) & self._twice)
-        )
-        least_product = (least_t.clip(-(2**32) + 1, 2**32 - 1) << 31) - 2**30 * (
-            (shift == 0) | self._twice
-        )
+        # The rule is undone from its end: first the shift, and then the product.
+        tie_goes_down = (levels <= 0) & (shift > 0) & self._twice
+        least_t = (levels << shift) - ((1 << shift) >> 1) + tie_goes_down
+        product_is_rounded = (shift == 0) | self._twice
+        least_product = (least_t.clip(-(2**32) + 1, 2**32 - 1) << 31) - 2**30 * product_is_rounded
         divisor = significand << np.maximum(exponent, 0)
         least = -(-least_product // np.maximum(divisor, 1)) - bias
         least = np.where(divisor == 0, np.where(levels > 0, np.inf, -np.inf), least)

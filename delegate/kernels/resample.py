@@ -34,7 +34,8 @@ class Stretch:
 
     def places(self, coordinates: Coordinates) -> Array:
         """Where each output lies in the input."""
-        steps, last = np.arange(self.new, dtype=np.float32), self.old - 1
+        steps = np.arange(self.new, dtype=np.float32)
+        last = self.old - 1
         if coordinates == "asymmetric":
             return steps / self.scale
         if coordinates == "align_corners":
@@ -68,7 +69,8 @@ def weights_at(distances: Array, mode: Mode, a: float) -> Array:
     d = np.abs(distances)
     if mode == "linear":
         return np.asarray(np.maximum(1 - d, 0))
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a
+    near = ((a + 2) * d - (a + 3)) * d * d + 1
+    far = ((d - 5) * d + 8) * d * a - 4 * a
     return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 

@@ -17,7 +17,8 @@ def in_float(beta: float, axis: int, *, logarithm: bool = False) -> Kernel:
         shape = list(x.shape)
         shape[axis] = 1
         per_row = ctx.scratch(shape, out.dtype)
-        ctx.call((np.minimum if beta < 0 else np.maximum).reduce, x, axis, None, per_row, True)
+        extreme = np.minimum if beta < 0 else np.maximum
+        ctx.call(extreme.reduce, x, axis, None, per_row, True)
         ctx.call(np.subtract, x, per_row, out)
         if beta != 1:
             ctx.call(np.multiply, out, beta, out)

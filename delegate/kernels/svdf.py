@@ -31,7 +31,8 @@ class Filters:
     shift_after: bool
 
     def in_float(self, activation: CellActivation, rule: Rule) -> Kernel:
-        bias, activate = real_values(self.bias) if self.bias else 0, FUNCTIONS[activation]
+        bias = real_values(self.bias) if self.bias else 0
+        activate = FUNCTIONS[activation]
         extract = product([self.features], rule)
         return self._kernel(extract, real_values(self.time), lambda sums: activate(sums + bias))
 
@@ -47,7 +48,8 @@ class Filters:
         extract = rescaled_product([self.features], x.quantization.scale, [scale], rounding)
         unit = scale * self.time.quantization.scale
         rule = Multiplier.of(np.float32(scale) * self.time.quantization.scale / step)
-        bias, activate = self.bias.value if self.bias else 0, FUNCTIONS[activation]
+        bias = self.bias.value if self.bias else 0
+        activate = FUNCTIONS[activation]
         state_range = centred_range(state.type)
         bounds = working_bounds(ACTIVATIONS.get(activation, UNBOUNDED), out)
 

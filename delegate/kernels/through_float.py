@@ -14,8 +14,8 @@ from delegate.kernels.working import FLOAT, centred_range, to_working
 
 
 @dataclass(frozen=True)
-class _RealSite:
-    """A site on which some inputs are replaced."""
+class _RealContext:
+    """A BindContext in which the quantized inputs are replaced by their real values."""
 
     ctx: BindContext
     real: Mapping[int, Array]
@@ -42,8 +42,9 @@ def changes_scale(prep: PrepareContext) -> bool:
 
 
 def in_input_steps(prep: PrepareContext) -> PrepareContext:
-    """The operation with a step of input 0 as its unit, in which sums are exact and ties true."""
-    (x, *rest), out = prep.inputs, prep.out
+    """The operation with its scales divided by input 0's, so that sums and ties are exact."""
+    x, *rest = prep.inputs
+    out = prep.out
     if x is None or not x.is_quantized:
         return prep
 
@@ -62,14 +63,14 @@ def in_float(prep: PrepareContext) -> PrepareContext:
 
 
 def rounded(prep: PrepareContext, kernel: Kernel) -> Kernel:
-    """`kernel` was prepared for `in_float(setup)`."""
+    """Dequantizes, runs a `kernel` that was prepared for `in_float(prep)`, and rounds."""
     scales = {i: _scale(x) for i, x in enumerate(prep.inputs) if x and x.is_quantized}
 
     def bind(ctx: BindContext) -> None:
         real = {i: ctx.scratch(ctx.input(i).shape) for i in scales}
         for i, scale in scales.items():
             ctx.call(np.multiply, ctx.input(i), scale, real[i])
-        kernel(_RealSite(ctx, real))
+        kernel(_RealContext(ctx, real))
         for position, out in enumerate(prep.outputs):
             to_steps(ctx, ctx.output(position), out, position)
 

@@ -63,15 +63,14 @@ class Window:
         """`x` with its margins, as `dtype`. It is copied only if need be."""
         batch, height, width, channels = x.shape
         (top, bottom), (left, right) = self.margins(0, height), self.margins(1, width)
-        as_it_is = x.dtype == dtype
-        if as_it_is and (
-            self.padding == "VALID" or (self.padding == "SAME" and self.size == (1, 1))
-        ):
+        has_the_type = x.dtype == dtype
+        never_pads = self.padding == "VALID" or (self.padding == "SAME" and self.size == (1, 1))
+        if has_the_type and never_pads:
             return x
-        # Taken even if this shape has no margins, since a smaller one may have.
+        # The scratch is taken even if this shape has no margins, since a smaller one may have some.
         shape = (batch, top + height + bottom, left + width + right, channels)
         padded = ctx.scratch(shape, dtype)
-        if as_it_is and shape == x.shape:
+        if has_the_type and shape == x.shape:
             return x
         rows, columns = slice(top, top + height), slice(left, left + width)
         sides = [padded[:, rows, :left], padded[:, rows, columns.stop :]]
@@ -83,8 +82,12 @@ class Window:
         """All the windows, as [batch, out row, out column, window row, window column, channel]."""
         image, row, column, channel = padded.strides
         strides = (
-            *(image, row * self.stride[0], column * self.stride[1]),
-            *(row * self.dilation[0], column * self.dilation[1], channel),
+            image,
+            row * self.stride[0],
+            column * self.stride[1],
+            row * self.dilation[0],
+            column * self.dilation[1],
+            channel,
         )
         return as_strided(padded, (*out.shape[:3], *self.size, padded.shape[3]), strides)
 

@@ -1,8 +1,8 @@
-"""Working types: how tensors are held between kernels.
+"""Working types: how tensors are stored between kernels.
 
-An 8-bit or 16-bit tensor with one scale is held *centred*: as float32 values of q - zero point.
-Those are exact, BLAS takes them as they are, and their padding is 0. Float16 is held as float32.
-Everything else is held in its declared type.
+An 8-bit or 16-bit tensor with one scale is *centred*: stored as float32 values of q - zero point.
+Those are exact, BLAS takes them as they are, and their padding is 0. Float16 is stored as float32.
+Everything else keeps its declared type.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ ALIGNMENT = 64
 
 
 def centre(tensor: TensorType) -> int | None:
-    """The zero point, if the tensor is held centred."""
+    """The zero point if the tensor's working values are centred, and otherwise None."""
     quantization = tensor.quantization
     if quantization is None or quantization.axis is not None or tensor.dtype.itemsize > 2:
         return None

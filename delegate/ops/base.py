@@ -57,14 +57,16 @@ class Op:
     traces: ClassVar[bool] = False
     """Whether `compute` also works on arrays of symbolic dims."""
     storage: ClassVar[Literal["own", "in_place", "view"]] = "own"
-    """Whether the output may overwrite an input of its type and shape, or is input 0 reshaped."""
+    """Where the output lies: in its "own" memory, "in_place" of an input of its type and shape, or
+    as a "view" that is input 0 reshaped."""
     rounds_itself: ClassVar[bool] = False
-    """Whether `prepare` honours `round_even`. If not, its float kernel serves for that."""
+    """Whether `prepare` honours `round_even`. If not, the op then runs in float and is rounded."""
     keeps_scale: ClassVar[bool] = False
-    """Whether `prepare` needs its quantized operands to be quantized alike. Where they are not,
-    its float kernel serves."""
+    """Whether `prepare` needs its quantized operands to have one scale and zero point. Where they
+    differ, the op runs in float and is rounded."""
     has_multiplier: ClassVar[bool] = False
-    """Whether a device's own rounding, if it has one, comes before `round_even`."""
+    """Whether it rescales by a fixed-point multiplier. A device's own rounding of that, if it has
+    one, then overrides `round_even`."""
     moves_data: ClassVar[bool] = False
     """Whether it only picks elements of input 0, or zeros. Such an op keeps the input's
     quantization, and gives the same before rounding as after."""
@@ -112,7 +114,7 @@ class Op:
         return plain.on_declared(prep, self.compute)
 
     def kernel_for(self, prep: PrepareContext) -> Kernel:
-        """`prepare`, by way of real values if `round_even` or a change of scale needs that."""
+        """The kernel from `prepare`, wrapped to run in float if `round_even` or the scales ask."""
         rescales = self.keeps_scale and through_float.changes_scale(prep)
         if not rescales and (self.rounds_itself or not self.rounds_even(prep)):
             return self.prepare(prep, *prep.inputs)
@@ -151,7 +153,7 @@ class Op:
         return None
 
     def output_types(self, *inputs: Any, **named: Any) -> list[TensorType]:
-        """The outputs' types, but for their shapes, where whoever emits the op gives none."""
+        """The outputs' default element types and quantization. Their shapes are ignored."""
         return [inputs[0].type]
 
     def work(self, prep: PrepareContext) -> int:
@@ -168,7 +170,7 @@ class Op:
         for operand in inputs:
             if operand and (operand.data is None or operand.data.size > MOST_TRACED):
                 return None
-            values.append(operand and operand.value.astype(object))
+            values.append(operand.value.astype(object) if operand else None)
         return plain.as_arrays(self.compute(*values))
 
     @property
@@ -176,12 +178,12 @@ class Op:
         return self.name
 
     def attributes(self) -> dict[str, Any]:
-        """`round_even` is left out unless it is set, so a device need not know it otherwise."""
+        """The attributes by name. `round_even` is left out unless it is set."""
         return {name: value for name, value in vars(self).items() if name != "round_even" or value}
 
     def refusal(self, inputs: Inputs, outputs: Sequence[Operand]) -> str | None:
         """Why there is no kernel for these operands, or None if there is one."""
-        given = tuple(operand and operand.type.kind for operand in inputs)
+        given = tuple(operand.type.kind if operand else None for operand in inputs)
         wanted = tuple(operand.type.kind for operand in outputs)
         if self.round_even and not self.rounds_itself:
             if self.storage == "view":

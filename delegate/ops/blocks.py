@@ -32,7 +32,8 @@ class _Depth(Copying):
 
     def _matched(self, space: Array, depth: Array) -> tuple[Array, Array]:
         """Views of the two tensors in which equal indices hold the same element."""
-        (n, h, w, c), size = depth.shape, self.block_size
+        n, h, w, c = depth.shape
+        size = self.block_size
         return (
             space.reshape(n, h, size, w, c // size),
             depth.reshape(n, h, w, size, c // size).swapaxes(2, 3),
@@ -141,7 +142,8 @@ def _pieces(offset: int, length: int, size: int) -> Iterator[tuple[slice, slice,
     Each piece is its place in the run, its blocks, and its place within those.
     """
     done = 0
-    while left := length - done:
+    while done < length:
+        left = length - done
         first, within = divmod(offset + done, size)
         width = min(size - within, left)
         count = left // size if width == size else 1

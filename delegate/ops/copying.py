@@ -45,7 +45,9 @@ class Copying(Op):
         varying = [i for i in self.selectors if inputs[i].data is None]
 
         def bind(ctx: BindContext) -> None:
-            arrays = [operand and ctx.input(i) for i, operand in enumerate(inputs)]
+            arrays: list[Any] = [
+                ctx.input(i) if operand else None for i, operand in enumerate(inputs)
+            ]
             outputs = [ctx.output(i) for i in range(len(prep.outputs))]
             if varying:
                 ctx.call(_Steered(self, outputs, arrays, [arrays[i] for i in varying]))
@@ -58,8 +60,9 @@ class Copying(Op):
 
     def _evaluated(self, inputs: Sequence[Operand], dtype: DType) -> list[Array]:
         inferred = self.infer(ShapeEnv(), *inputs)
+        shapes = inferred if isinstance(inferred, list) else [inferred]
         outputs = []
-        for shape in inferred if isinstance(inferred, list) else [inferred]:
+        for shape in shapes:
             check_shape(shape, dtype)
             outputs.append(np.empty(dims.static(shape), dtype))
         for target, source in self.copies(outputs, *(operand.value for operand in inputs)):
@@ -126,7 +129,7 @@ def need_counts(values: Iterable[Dim], what: str) -> None:
             raise OpError(f"{what} must not be negative, but found {value}")
 
 
-def spelled_shape(env: ShapeEnv, shape: Operand) -> Shape:
+def listed_shape(env: ShapeEnv, shape: Operand) -> Shape:
     """The shape that an operand lists."""
     need_short(shape, "the shape")
     if (sizes := known_dims(shape)) is None:

@@ -47,9 +47,8 @@ class Range(Op, name="RANGE"):
         return (_steps(*known),)
 
     def compute(self, start: Array, limit: Array, step: Array) -> Array:
-        values = np.full(
-            dims.static([_steps(start.item(), limit.item(), step.item())]), step.item(), start.dtype
-        )
+        count = _steps(start.item(), limit.item(), step.item())
+        values = np.full(dims.static([count]), step.item(), start.dtype)
         values[:1] = start.item()
         return np.add.accumulate(values, out=values)  # LiteRT rounds after each step too
 

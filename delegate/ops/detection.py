@@ -184,7 +184,8 @@ class BatchedSuppression(Op, name="BATCHED_SUPPRESSION"):
         return env.unknown(), 3
 
     def compute(self, boxes: Array, scores: Array, most: Array, iou: Array, least: Array) -> Array:
-        if not 0 <= (iou_limit := iou.item()) <= 1:
+        iou_limit = iou.item()
+        if not 0 <= iou_limit <= 1:
             raise OpError(f"the IoU threshold is {iou_limit:g}, but must be from 0 to 1")
         if self.centred:
             centres, halves = boxes[..., :2], boxes[..., 2:] / 2
@@ -193,9 +194,13 @@ class BatchedSuppression(Op, name="BATCHED_SUPPRESSION"):
         def suppress(row: Array, overlaps: Array) -> None:
             row[overlaps > iou_limit] = GONE
 
-        live, size = np.where(scores > least.item(), scores, GONE), most.item()
+        live = np.where(scores > least.item(), scores, GONE)
+        size = most.item()
         rows = [np.zeros((0, 3), np.int64)]
-        for image in np.flatnonzero((live > GONE).any((1, 2))) if live.size else ():
+        if not live.size:
+            return rows[0]
+        has_candidates = (live > GONE).any((1, 2))
+        for image in np.flatnonzero(has_candidates):
             labels, indices, _ = kernels.pick(
                 boxes[image], live[image], suppress, size * live.shape[1], size
             )
@@ -221,7 +226,8 @@ def _select(boxes: Array, scores: Array, most: Array, *thresholds: Array) -> lis
 
     LiteRT picks a box with no area again and again, as it does not overlap itself. We do not.
     """
-    iou_limit, score_limit, sigma, *_ = *(value.item() for value in thresholds), 0
+    iou_limit, score_limit, *optional = (value.item() for value in thresholds)
+    sigma = optional[0] if optional else 0
     if sigma < 0:
         raise OpError(f"sigma is {sigma}, but cannot be negative")
 
@@ -230,7 +236,8 @@ def _select(boxes: Array, scores: Array, most: Array, *thresholds: Array) -> lis
             row *= np.exp(np.float32(-0.5 / sigma) * overlaps * overlaps)
         row[(overlaps >= iou_limit) | ~(row > score_limit)] = GONE
 
-    live, size = np.where(scores > score_limit, scores, GONE), most.item()
+    live = np.where(scores > score_limit, scores, GONE)
+    size = most.item()
     _, indices, values = kernels.pick(boxes, live[np.newaxis], suppress, size, size)
     padding = (0, size - len(indices))
     return [np.pad(indices.astype(np.int32), padding), np.pad(values, padding), len(indices)]

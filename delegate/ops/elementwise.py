@@ -30,8 +30,9 @@ class Elementwise(Op):
     storage: ClassVar[Literal["own", "in_place", "view"]] = "in_place"
 
     def keeps_rows(self, *inputs: Any) -> bool:
-        given = list(filter(None, inputs))
-        return all(x.rank == max(y.rank for y in given) for x in given if x.data is None)
+        given = [x for x in inputs if x]
+        out_rank = max(x.rank for x in given)
+        return all(x.rank == out_rank for x in given if x.data is None)
 
     def infer(self, env: ShapeEnv, *inputs: Any, **named: Any) -> Shape:
         return broadcast_shapes(*(operand.shape for operand in inputs))
@@ -81,8 +82,12 @@ class Pointwise(Elementwise):
         return np.asarray(np.frompyfunc(symbolic, len(inputs), 1)(*inputs), object)
 
     def trace(self, *inputs: Operand | None) -> list[Array] | None:
-        values = super().trace(*inputs) if self.bounds == UNBOUNDED else None
-        return None if values is None or None in values[0].ravel().tolist() else values
+        if self.bounds != UNBOUNDED:
+            return None
+        values = super().trace(*inputs)
+        if values is None or None in values[0].ravel().tolist():
+            return None
+        return values
 
 
 class Arithmetic(Pointwise):
@@ -139,12 +144,16 @@ class Mul(Arithmetic, name="MUL"):
 
 
 def _floored(a: Dim, b: Dim) -> Dim | None:
-    if isinstance(b, int):
-        return None if b == 0 else a // b if b > 0 else -a // -b
-    return a // b if dims.never_negative(b) else None
+    """a // b on dims, or None if b is 0 or its sign is not known."""
+    if not isinstance(b, int):
+        return a // b if dims.never_negative(b) else None
+    if b == 0:
+        return None
+    return a // b if b > 0 else -a // -b
 
 
 def _truncated(a: Dim, b: Dim) -> Dim | None:
+    """a / b on dims, rounded towards zero, or None if a sign is not known."""
     for sign in (1, -1):
         if dims.never_negative(a * sign):
             flip = -1 if isinstance(b, int) and b < 0 else 1

@@ -17,7 +17,7 @@ from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.linear import is_signed_in_disguise
 from delegate.kernels.working import to_declared
 from delegate.ops.base import MOST_TRACED, Movement, Op
-from delegate.ops.copying import need_one, spelled_shape
+from delegate.ops.copying import listed_shape, need_one
 from delegate.ops.signatures import Signatures
 
 
@@ -169,7 +169,7 @@ class ScatterNd(Op, name="SCATTER_ND"):
     shape_inputs = (2,)
 
     def infer(self, env: ShapeEnv, updates: Operand, indices: Operand, shape: Operand) -> Shape:
-        target = spelled_shape(env, shape)
+        target = listed_shape(env, shape)
         need_rank(indices, "the indices", 1, updates.rank + 1)
         outer = indices.shape[:-1]
         if (depth := len(target) + len(outer) - updates.rank) < 0:
@@ -199,10 +199,11 @@ class SparseToDense(Movement, name="SPARSE_TO_DENSE"):
     def infer(
         self, env: ShapeEnv, values: Operand, indices: Operand, shape: Operand, default: Operand
     ) -> Shape:
-        target = spelled_shape(env, shape)
+        target = listed_shape(env, shape)
         need_rank(indices, "the indices", 0, 2)
         need_one(env, default, "the default")
-        count, depth = (*indices.shape, 1, 1)[:2]
+        count = indices.shape[0] if indices.rank > 0 else 1
+        depth = indices.shape[1] if indices.rank > 1 else 1
         env.same(depth, len(target), "the number of coordinates and the rank")
         if values.rank:
             env.same(dims.product(values.shape), count, "the numbers of values and indices")
@@ -274,7 +275,8 @@ def row_numbers(indices: Array, shape: tuple[int, ...], from_end: bool = False) 
     """Where the coordinates along the last axis of `indices` lead, in `_as_rows`."""
     numbers = np.zeros(indices.shape[:-1], np.intp)
     for axis, dim in enumerate(shape[: indices.shape[-1]]):
-        need_within(column := indices[..., axis], dim, from_end)
+        column = indices[..., axis]
+        need_within(column, dim, from_end)
         numbers *= dim
         numbers += column.astype(np.intp) % dim if from_end else column
     return numbers

@@ -244,7 +244,7 @@ class FullyConnected(Weighted, name="FULLY_CONNECTED"):
 
     keep_dims: bool = False
     asymmetric_inputs: bool = False
-    """Whether hybrid weights meet rows that are quantized with a zero point."""
+    """With quantized weights and a float input: whether its rows get a zero point."""
     shuffled: bool = False
     """Whether uint8 weights are stored in blocks of 4 by 16, with their top bits flipped."""
 
@@ -276,7 +276,8 @@ class FullyConnected(Weighted, name="FULLY_CONNECTED"):
             )
         if self.keep_dims or rows or depth in (0, x.shape[-1]):
             env.same(x.shape[-1], depth, "the depths of the input and the weights")
-            return (*(x.shape[:-1] if self.keep_dims else [dims.product(x.shape[:-1])]), channels)
+            rows_shape = x.shape[:-1] if self.keep_dims else (dims.product(x.shape[:-1]),)
+            return (*rows_shape, channels)
         size = dims.product(x.shape)
         if isinstance(size, int) and isinstance(depth, int) and size % depth:
             raise OpError(f"the input {x.type} is no whole number of rows of {depth}")

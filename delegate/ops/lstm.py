@@ -148,7 +148,8 @@ class _ForwardLstm(_LstmBase):
                 f"the cell state's scale must be a power of two from 2^{CELL_EXPONENTS[0]} to"
                 f" 2^{CELL_EXPONENTS[-1]}, but is {scale:.6g}"
             )
-        if len(self.gate_scales) != (normalized := sum(map(bool, inputs[20:]))):
+        normalized = sum(norm is not None for norm in inputs[20:])
+        if len(self.gate_scales) != normalized:
             return f"there are {len(self.gate_scales)} scales for {normalized} normalized gates"
         if not all(0 < scale < math.inf for scale in (self.hidden_scale, *self.gate_scales)):
             return "an intermediate scale is not a positive number"

@@ -40,7 +40,7 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
     transpose_a: bool = False
     transpose_b: bool = False
     asymmetric_inputs: bool = False
-    """Whether hybrid weights meet rows that are quantized with a zero point."""
+    """With quantized weights and a float input: whether its rows get a zero point."""
 
     @property
     def row_axes(self) -> tuple[int, ...]:
@@ -48,8 +48,9 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
 
     def refusal(self, inputs: Inputs, outputs: Sequence[Operand]) -> str | None:
         """LiteRT has no rule for uint8, so only a product that rounds to even takes it."""
-        kinds = tuple(x and x.type.kind for x in inputs), tuple(x.type.kind for x in outputs)
-        if self.round_even and _UNSIGNED.accept(*kinds):
+        given = tuple(x.type.kind if x else None for x in inputs)
+        wanted = tuple(x.type.kind for x in outputs)
+        if self.round_even and _UNSIGNED.accept(given, wanted):
             return self.limitation(PrepareContext(inputs, outputs))
         return super().refusal(inputs, outputs)
 
@@ -147,9 +148,8 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
             else:
                 scales, zero_points = dynamic.unpack_parameters(rows, a, self.row_axes)
             a, scales = (x.mT if self.transpose_a else x for x in (a - zero_points, scales))
-            return np.asarray(
-                a @ (centred(weights) if constant is None else constant) * scales * weight_scales
-            )
+            right = centred(weights) if constant is None else constant
+            return np.asarray(a @ right * scales * weight_scales)
 
         return plain.on_working(prep, multiply)
 

@@ -110,7 +110,8 @@ def own_ops(source_op: str, emitted: Iterable[str]) -> tuple[str, ...]:
     ADD is among its operations.
     """
     ops = dict.fromkeys(emitted)
-    if len(main := [op for op in ops if op not in _PLUMBING]) == 1:
+    main = [op for op in ops if op not in _PLUMBING]
+    if len(main) == 1:
         return tuple(main)
     meant = {*_LAYERS, *ops_named(source_op), *_HOMONYMS.get(source_op, "").split()}
     return tuple(op for op in ops if op in meant or len(ops) == 1)

@@ -29,8 +29,10 @@ class AlongAxis(OnAxis):
         return [TensorType(x.dtype, x.shape, fixed) if fixed else x.type]
 
     def limitation(self, prep: PrepareContext) -> str | None:
-        x, given = prep.inputs[0], prep.out.type.quantization
-        if not (x and given and (fixed := self.output_quantization(x))):
+        x = prep.inputs[0]
+        given = prep.out.type.quantization
+        fixed = self.output_quantization(x) if x and given else None
+        if not given or not fixed:
             return None
         is_close = math.isclose(given.scale, fixed.scale, rel_tol=1e-3)
         if is_close and given.zero_point == fixed.zero_point:

@@ -51,11 +51,8 @@ class Packed(Op):
         """The shape of the data, but for its last axis."""
         need_rank(data, "the packed data", 1, MAX_RANK)
         least = -(-self.depth * SMALL_TYPES.get(self.element, 8) // 8)
-        if (
-            min(self.depth, self.block_size) < 1
-            or not isinstance(size := data.shape[-1], int)
-            or size < least
-        ):
+        size = data.shape[-1]
+        if min(self.depth, self.block_size) < 1 or not isinstance(size, int) or size < least:
             raise OpError(f"{data.type} does not hold rows of {self.depth} {self.element} values")
         for each in filter(None, (scales, points)):
             env.same_shape(
@@ -139,7 +136,8 @@ class BlockFullyConnected(Packed, name="BLOCK_FULLY_CONNECTED"):
         bias: Array | None = None,
     ) -> Array:
         rows = x.reshape(-1, self.depth)
-        y, count = np.empty((len(rows), len(data)), np.float32), max(_AT_ONCE // self.depth, 16)
+        y = np.empty((len(rows), len(data)), np.float32)
+        count = max(_AT_ONCE // self.depth, 16)
         for start in range(0, len(data), count):
             part = slice(start, start + count)
             weights = self.real(data[part], scales[part], None if points is None else points[part])

@@ -85,7 +85,8 @@ class MirrorPad(Copying, name="MIRROR_PAD"):
 
     def copies(self, outputs: Sequence[Array], x: Array, paddings: Array) -> Copies:
         (out,) = outputs
-        inside, skipped = _inside(x, paddings), int(self.mode == "REFLECT")
+        inside = _inside(x, paddings)
+        skipped = 1 if self.mode == "REFLECT" else 0
         yield part(out, inside), x
         for axis in reversed(range(x.ndim)):  # later axes are whole by then, which fills corners
             line, kept = part(out, inside[:axis]).swapaxes(0, axis), inside[axis]

@@ -14,10 +14,10 @@ from delegate.ops.copying import (
     Copies,
     Copying,
     listed,
+    listed_shape,
     need_counts,
     need_short,
     part,
-    spelled_shape,
 )
 from delegate.ops.signatures import Signatures
 
@@ -107,7 +107,7 @@ class BroadcastTo(Copying, name="BROADCAST_TO"):
     shape_inputs = (1,)
 
     def infer(self, env: ShapeEnv, x: Operand, shape: Operand) -> Shape:
-        target = spelled_shape(env, shape)
+        target = listed_shape(env, shape)
         problem = OpError(f"{x.type} does not broadcast to {format_shape(target)}")
         if x.rank > len(target):
             raise problem

@@ -86,7 +86,7 @@ class Recurrent(Op):
         raise NotImplementedError
 
     def sizes(self, env: ShapeEnv, inputs: Inputs, way: Direction, depths: Shape) -> Shape:
-        """Checks the weights, and gives the size of a row of each state. The first is output."""
+        """Checks the weights. Gives each state's row size, of which the first is the output's."""
         raise NotImplementedError
 
     def cell(self, prep: PrepareContext, way: Direction) -> Cell:
@@ -98,7 +98,7 @@ class Recurrent(Op):
 
     @property
     def output_count(self) -> int:
-        """Not counting the new state."""
+        """How many outputs it has, not counting the new state."""
         return 1
 
     @property
@@ -108,7 +108,10 @@ class Recurrent(Op):
     def infer(self, env: ShapeEnv, *inputs: Operand | None) -> list[Shape]:
         x = required(inputs, 0, "its input")
         need_rank(x, "the input", self.input_rank)
-        outer, widths, states = x.shape[:-1], [], []
+        outer = x.shape[:-1]
+        batch = outer[1] if self.is_time_major else outer[0]
+        widths = []
+        states = []
         for way in self.directions(inputs):
             sequences = [required(inputs, i, "the auxiliary input") for i in way.sequences]
             for sequence in sequences:
@@ -117,7 +120,7 @@ class Recurrent(Op):
             widths.append(sizes[0])
             for position, size in zip(way.state, sizes, strict=True):
                 state = required(inputs, position, "its state")
-                need_state(env, state, outer[self.is_time_major] * size)
+                need_state(env, state, batch * size)
                 states.append(state.shape)
         if len(widths) > self.output_count:
             widths = [widths[0] + widths[1]]
@@ -162,7 +165,8 @@ class Recurrent(Op):
 
 
 def state_problem(old: Inputs, new: Sequence[Operand]) -> str | None:
-    before, after = ([o and o.type.quantization for o in side] for side in (old, new))
+    before = [state.type.quantization if state else None for state in old]
+    after = [state.type.quantization for state in new]
     return None if before == after else "each state needs an output that is quantized as it is"
 
 

@@ -116,15 +116,18 @@ class ReduceExtreme(Reduction):
         return changed_quantization(self, prep)
 
     def _kernel(self, axes: reduce.Axes, x: Operand, prep: PrepareContext) -> Kernel:
-        function, is_min, limits = self.function, self.function is np.fmin, _limits(prep.out)
+        function = self.function
+        is_min = function is np.fmin
+        lowest, highest = _limits(prep.out)
         if self.ieee and x.dtype.kind == "f":
-            function, limits = np.minimum if is_min else np.maximum, (-np.inf, np.inf)
+            function = np.minimum if is_min else np.maximum
+            lowest, highest = -np.inf, np.inf
 
         def bind(ctx: BindContext) -> None:
             if ctx.input().size:
                 reduce.fold(ctx, function, ctx.input(), axes, ctx.output())
             else:
-                ctx.call(ctx.output().fill, limits[is_min])
+                ctx.call(ctx.output().fill, highest if is_min else lowest)
 
         return bind
 
@@ -163,7 +166,8 @@ class Cumulative(Op):
         return x.shape
 
     def compute(self, x: Array, axis: Array) -> Array:
-        along, step = resolve_axis(axis.item(), x.ndim), -1 if self.reverse else 1
+        along = resolve_axis(axis.item(), x.ndim)
+        step = -1 if self.reverse else 1
         out = np.full_like(x, self.function.identity)
         terms, sums = (array.swapaxes(0, along)[::step] for array in (x, out))
         if self.exclusive:

@@ -61,7 +61,8 @@ class Resample(Op, name="RESAMPLE"):
         axes = [resolve_axis(axis, x.rank) for axis in self.axes]
         if len(set(axes)) < len(axes):
             raise OpError(f"the axes {format_shape(axes)} name one axis twice")
-        if (given := scales or sizes) is None or (scales and sizes):
+        given = scales or sizes
+        if given is None or (scales and sizes):
             raise OpError("it needs either scales or sizes")
         env.same_shape(given.shape, (len(axes),), "the shapes of the scales or sizes and the axes")
         if region:
@@ -90,7 +91,8 @@ class Resample(Op, name="RESAMPLE"):
         scales = [np.float32(b) / np.float32(a or 1) for a, b in zip(old, sizes, strict=True)]
         if self.aspect == "stretch":
             return list(map(Stretch, old, sizes, map(float, scales)))
-        scale = (min if self.aspect == "not_larger" else max)(scales, default=np.float32(1))
+        choose = min if self.aspect == "not_larger" else max
+        scale = choose(scales, default=np.float32(1))
         return [Stretch(n, math.floor(float(scale * n) + 0.5), float(scale)) for n in old]
 
     def compute(
@@ -194,9 +196,11 @@ class GridSample(Op, name="GRID_SAMPLE"):
         if self.padding == "zeros":
             weights *= (positions >= 0) & (positions < dim)
         elif self.padding == "reflection":
-            period = max(2 * (dim - self.align_corners), 1)
+            # The mirror stands on the last pixel if corners are aligned, and else just past it.
+            period = max(2 * (dim - 1 if self.align_corners else dim), 1)
             positions %= period
-            positions = np.minimum(positions, period - positions - (not self.align_corners))
+            last = period if self.align_corners else period - 1
+            positions = np.minimum(positions, last - positions)
         return list(zip(positions.clip(0, dim - 1), weights, strict=True))
 
 
@@ -224,7 +228,7 @@ class RoiAlign(Op, name="ROI_ALIGN"):
         if not (np.isfinite(regions).all() and ((images >= 0) & (images < len(x))).all()):
             raise OpError("a region is not finite, or is of an image that is not in the batch")
         out = np.zeros((len(regions), x.shape[1], *self.size), x.dtype)
-        corners = regions * self.scale - 0.5 * self.half_pixel
+        corners = regions * self.scale - (0.5 if self.half_pixel else 0.0)
         for result, (left, top, right, bottom), image in zip(out, corners, images, strict=True):
             sides = [bottom - top, right - left]
             if not self.half_pixel:

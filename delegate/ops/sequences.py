@@ -83,7 +83,8 @@ class Sequential(Op):
             raise OpError(f"the clip must be positive, but is {self.clip}")
         need_rank(x, "the input", 3)
         need_rank(recurrent, "the recurrent weights", 2)
-        (steps, batch, depth), size = x.shape, recurrent.shape[1]
+        steps, batch, depth = x.shape
+        size = recurrent.shape[1]
         need_shape(env, weights, "the weights", self.gates * size, depth)
         need_shape(env, recurrent, "the recurrent weights", self.gates * size, size)
         need_shape(env, bias, "the bias", self.gates * size)
@@ -116,7 +117,8 @@ class Sequential(Op):
         state, fixed = list(rest[: self.states]), rest[self.states :]
         fed = np.tensordot(x, weights, (2, 1)) + bias
         out = np.empty((len(x), *state[0].shape), x.dtype)
-        for t in range(len(x))[:: -1 if self.backward else 1]:
+        times = reversed(range(len(x))) if self.backward else range(len(x))
+        for t in times:
             new = self.step(functions, fed[t], recurrent.T, recurrent_bias, *state, *fixed)
             if lengths is None:
                 out[t], state = new[0], new
@@ -180,7 +182,8 @@ class GeneralLstm(Sequential, name="GENERAL_LSTM"):
     def step(
         self, functions: list[Function], fed: Array, matrix: Array, bias: Array, *state: Array
     ) -> list[Array]:
-        (gate, squash_in, squash_out), (h, cell, peepholes) = functions, state
+        gate, squash_in, squash_out = functions
+        h, cell, peepholes = state
         i, o, f, c = (fed + h @ matrix + bias).reshape(len(h), 4, -1).swapaxes(0, 1)
         i = gate(self.clipped(i + peepholes[0] * cell))
         f = 1 - i if self.coupled else gate(self.clipped(f + peepholes[2] * cell))

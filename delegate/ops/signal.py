@@ -74,7 +74,8 @@ class Dft(Op, name="DFT"):
         need_rank(x, "the input", 2, MAX_RANK)
         need_one(env, axis, "the axis")
         if self.onesided:
-            env.same(x.shape[-1], 1 + self.inverse, "the input's parts and those needed")
+            needed = 2 if self.inverse else 1
+            env.same(x.shape[-1], needed, "the input's parts and those needed")
         elif isinstance(x.shape[-1], int) and x.shape[-1] not in (1, 2):
             raise OpError(f"the last axis of {x.type} is not the parts of a number")
         if length:
@@ -93,7 +94,8 @@ class Dft(Op, name="DFT"):
         return (*x.shape[:at], bins, *x.shape[at + 1 : -1], parts)
 
     def work(self, prep: PrepareContext) -> int:
-        shape, axes = prep.out.expected_shape, prep.inputs[1] and known_ints(prep.inputs[1])
+        shape = prep.out.expected_shape
+        axes = known_ints(prep.inputs[1]) if prep.inputs[1] else None
         points = shape[axes[0]] if axes else max(shape)
         return prep.out.expected_size * points.bit_length()
 
@@ -102,8 +104,12 @@ class Dft(Op, name="DFT"):
         where = (None if length is None else length.item(), axis.item() % x.ndim)
         if self.onesided and self.inverse:
             return np.fft.irfft(values, *where)[..., np.newaxis]
-        transform = np.fft.rfft if self.onesided else np.fft.ifft if self.inverse else np.fft.fft
-        spectrum = transform(values, *where)
+        if self.onesided:
+            spectrum = np.fft.rfft(values, *where)
+        elif self.inverse:
+            spectrum = np.fft.ifft(values, *where)
+        else:
+            spectrum = np.fft.fft(values, *where)
         return np.stack([spectrum.real, spectrum.imag], -1)
 
 
@@ -128,13 +134,15 @@ class MelWeights(Op, name="MEL_WEIGHTS"):
     ) -> Shape:
         for operand in (bands, length, rate, low, high):
             need_one(env, operand, "each input")
-        (columns,), (points,) = (known_dims(o) or [env.unknown()] for o in (bands, length))
+        (columns,) = known_dims(bands) or [env.unknown()]
+        (points,) = known_dims(length) or [env.unknown()]
         if min(dims.static([columns, points])) < 0:
             raise OpError(f"there are no {columns} bands for a length of {points}")
         return points // 2 + 1, columns
 
     def compute(self, bands: Array, length: Array, rate: Array, low: Array, high: Array) -> Array:
-        count, bins = bands.item() + 2, np.arange(length.item() // 2 + 1)[:, np.newaxis]
+        count = bands.item() + 2
+        bins = np.arange(length.item() // 2 + 1)[:, np.newaxis]
         first, last = np.log1p([low.item() / 700, high.item() / 700])
         mels = np.linspace(first, last, count, endpoint=False)
         corners = (length.item() + 1) * 700 * np.expm1(mels) // rate.item()

@@ -78,9 +78,13 @@ def _slot(word: str, chosen: dict[str, str]) -> _Slot:
 
 
 def _fits(slots: list[_Slot], kinds: Sequence[str | None]) -> bool:
+    """Whether the slots take operands of these kinds. None stands for an omitted one."""
     spare = max(len(kinds) - len(slots), 0)
-    slots = [s for slot in slots for s in [slot] * (1 + spare * (slot.mark == "*"))]
-    return len(kinds) <= len(slots) and all(
+    expanded = []
+    for slot in slots:
+        repeats = 1 + spare if slot.mark == "*" else 1
+        expanded += [slot] * repeats
+    return len(kinds) <= len(expanded) and all(
         slot.mark == "?" if kind is None else kind in slot.kinds
-        for slot, kind in itertools.zip_longest(slots, kinds)
+        for slot, kind in itertools.zip_longest(expanded, kinds)
     )

@@ -87,7 +87,8 @@ class StridedSlice(Copying, name="STRIDED_SLICE"):
             else:
                 start = None if self.begin_mask >> i & 1 else starts[i]
                 first = slice(start, None, steps[i]).indices(dim)[0]
-                stop = None if self.end_mask >> i & 1 else stops[i] + first * self.offset
+                origin = first if self.offset else 0
+                stop = None if self.end_mask >> i & 1 else stops[i] + origin
                 index.append(slice(start, stop, steps[i]))
         yield outputs[0], x[*index, ...]
 
@@ -124,18 +125,11 @@ class StridedSlice(Copying, name="STRIDED_SLICE"):
         if not isinstance(step, int):
             return None
         low, high = (0, dim) if step > 0 else (-1, dim - 1)
-        first = (
-            (low if step > 0 else high)
-            if self.begin_mask >> i & 1
-            else _clamped(start, dim, low, high)
-        )
+        whole_first, whole_last = (low, high) if step > 0 else (high, low)
+        first = whole_first if self.begin_mask >> i & 1 else _clamped(start, dim, low, high)
         if self.offset and stop is not None:
             stop = None if first is None else first + stop
-        last = (
-            (high if step > 0 else low)
-            if self.end_mask >> i & 1
-            else _clamped(stop, dim, low, high)
-        )
+        last = whole_last if self.end_mask >> i & 1 else _clamped(stop, dim, low, high)
         if first is None or last is None:
             return None
         span = dims.maximum(last - first if step > 0 else first - last, 0)

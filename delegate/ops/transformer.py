@@ -78,7 +78,10 @@ class Attention(Op, name="ATTENTION"):
     ) -> Shape:
         for x, what in ((queries, "the queries"), (keys, "the keys"), (values, "the values")):
             need_rank(x, what, 2, MAX_RANK)
-        length, depth = keys.shape[-2:][:: -1 if self.transposed_keys else 1]
+        if self.transposed_keys:
+            depth, length = keys.shape[-2:]
+        else:
+            length, depth = keys.shape[-2:]
         env.same(queries.shape[-1], depth, "the depths of the queries and the keys")
         length = env.same(length, values.shape[-2], "the numbers of keys and values")
         scores = (*broadcast_shapes(queries.shape[:-2], keys.shape[:-2]), queries.shape[-2], length)

@@ -32,7 +32,7 @@ class Unary(Pointwise):
 
 
 class Precise(Unary):
-    """One whose kernel is as precise in float64 as that type is."""
+    """A function whose kernel also takes float64, and keeps that type's precision."""
 
     signatures = _ANY_FLOAT + _QUANTIZED
 

@@ -37,7 +37,7 @@ class Arena:
 
 
 class Binding:
-    """The calls of one run. It can be run only if `needs`, the bytes per block, `fit` the arena.
+    """The calls of one run. `needs` has the bytes of each block. It runs only if they all `fit`.
 
     What does not fit gets memory outside the arena that is never touched, so that one pass over the
     kernels finds every size that the next memory plan must provide for.
@@ -69,10 +69,9 @@ class Binding:
                 with blaming(position):
                     kernel(ctx)
             for place, index in enumerate(operation.outputs):
-                if operands[index].dtype == np.float16 or (
-                    numerics.half
-                    and is_rounded_result(operation.definition, place, operands[index])
-                ):
+                result = operands[index]
+                is_halved = numerics.half and is_rounded_result(operation.definition, place, result)
+                if is_halved or result.dtype == np.float16:
                     ctx.call(round_in_place, self._buffers[index])
             self._steps.append(ctx.steps)
 

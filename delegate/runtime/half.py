@@ -30,5 +30,5 @@ def rounded_sources(model: AcceleratorModel) -> set[int]:
 
 
 def is_rounded_result(op: Op, position: int, result: Operand) -> bool:
-    """A view is not: it computes nothing, and its memory is its input's."""
+    """Whether a half-precision device rounds this output. A view's is its input's memory."""
     return result.dtype == np.float32 and op.storage != "view" and position not in op.scale_outputs

@@ -71,7 +71,8 @@ def _neighbours(blocks: list[int], lifetimes: Sequence[Lifetime]) -> list[list[i
     budget = _PAIRS_PER_BLOCK * len(blocks)
     for block in blocks:
         live = [other for other in live if lifetimes[other][1] >= lifetimes[block][0]]
-        if (budget := budget - len(live)) < 0:
+        budget -= len(live)
+        if budget < 0:
             return None
         neighbours[block] += live
         for other in live:
@@ -90,12 +91,17 @@ def _place(
     offsets = [0] * len(rooms)
     placed = [False] * len(rooms)
     for block in order:
-        room, top, gaps = rooms[block], 0, []
+        room = rooms[block]
+        top = 0
+        gaps = []
         for start, size in sorted((offsets[n], rooms[n]) for n in neighbours[block] if placed[n]):
             if start - top >= room:
                 gaps.append((start - top, top))
             top = max(top, start + size)
-        offsets[block] = min(gaps)[1] if gaps else top and max(top, ceiling - room)
+        if gaps:
+            _, offsets[block] = min(gaps)
+        elif top:  # otherwise it stays at 0
+            offsets[block] = max(top, ceiling - room)
         placed[block] = True
     return offsets
 

@@ -58,9 +58,9 @@ class Program:
         self._operands = list(model.operands)
         self._checked: object = None
         self._one_batch = threading.Lock()
-        """Two threads of short NumPy calls spend their time handing over the interpreter lock."""
+        """Runs one batch at a time: two threads of short NumPy calls would fight over the GIL."""
         self._stack: tuple[object, tuple[Program, int] | None] = None, None
-        """The latest shapes of `run_many`, and the program for so many of them at once."""
+        """The latest shapes of `run_many`, and for them a stacked program and its batch size."""
         rounded = rounded_sources(model) if half else set()
         self._rounded_inputs = rounded.intersection(model.inputs)
         with np.errstate(all="ignore"):
@@ -106,7 +106,7 @@ class Program:
                 values[index] = to_half(values[index])
             kept = 0
             for part in self._parts:
-                wanted = capture and {part.local[i] for i in capture if i in part.local}
+                wanted = {part.local[i] for i in capture if i in part.local} if capture else ()
                 try:
                     results, seen = part.stage.run(
                         [values[i] for i in part.inputs], wanted, abandoned
@@ -122,9 +122,10 @@ class Program:
                         {i: seen[part.local[i]] for i in capture if part.local.get(i) in seen}
                     )
         constants = self._constant_outputs
-        return [
+        outputs = [
             constants[i].copy() if i in constants else values[i] for i in self._model.outputs
-        ], captured
+        ]
+        return outputs, captured
 
     def run_many(
         self, runs: Sequence[Sequence[Array]], abandoned: Abandoned = None
@@ -138,7 +139,8 @@ class Program:
     def _run_many(self, runs: Sequence[Sequence[Array]], abandoned: Abandoned) -> list[list[Array]]:
         results: list[list[Array]] = []
         shapes = {tuple([x.shape for x in inputs]) for inputs in runs}
-        if len(runs) >= _FEWEST_STACKED and len(shapes) == 1 and (stack := self._stacked(*shapes)):
+        can_stack = len(runs) >= _FEWEST_STACKED and len(shapes) == 1
+        if can_stack and (stack := self._stacked(*shapes)):
             program, count = stack
             for start in range(0, len(runs) - count + 1, count):
                 columns = zip(*runs[start : start + count], strict=True)
@@ -152,11 +154,10 @@ class Program:
             stack = None
             with suppress(OpError, DeviceError):  # the budget may have room for one sample alone
                 if found := stacked(self._model, shapes):
+                    model, count = found
                     rounding, half = self._numerics.rounding, self._numerics.half
-                    stack = (
-                        Program(found[0], rounding=rounding, half=half, budget=self._budget),
-                        found[1],
-                    )
+                    program = Program(model, rounding=rounding, half=half, budget=self._budget)
+                    stack = program, count
             self._stack = shapes, stack
         return stack
 
@@ -169,7 +170,8 @@ class Program:
 
     def _fold(self, abandoned: Abandoned) -> list[int]:
         """Computes what depends on constants alone. Returns the other operations' positions."""
-        remaining, kept = [], 0
+        remaining = []
+        kept = 0
         for position, operation in enumerate(self._model.operations):
             if abandoned and abandoned():
                 raise given_up()
@@ -184,14 +186,19 @@ class Program:
                     operation.definition, inputs, outputs, self._numerics, self._budget
                 )
                 size = sum(data.nbytes for data in results)
-                self._budget.check_arena(kept := kept + size)
+                kept += size
+                self._budget.check_arena(kept)
                 self._budget.charge(self, size)
             for index, operand, data in zip(operation.outputs, outputs, results, strict=True):
                 self._operands[index] = Operand.constant(data, operand.type.quantization)
         return remaining
 
     def _groups(self, positions: list[int]) -> Iterator[tuple[list[int], bool]]:
-        """Splits the operations around each *late* one, which needs values that a stage lacks."""
+        """Cuts the operations into stages, and says of each whether it is late.
+
+        An operation is *late* if its shapes or its kernel depend on values that only a run gives.
+        It is a stage of its own.
+        """
         group: list[int] = []
         traced: dict[int, Operand] = {}  # values that follow from the shapes within this stage
         env = ShapeEnv()
@@ -200,8 +207,8 @@ class Program:
             op = operation.definition
             declared, outputs = operation.operands(self._operands)
             inputs = [
-                o if i is None else traced.get(i, o)
-                for i, o in zip(operation.inputs, declared, strict=True)
+                operand if index is None else traced.get(index, operand)
+                for index, operand in zip(operation.inputs, declared, strict=True)
             ]
             env.enter(position, outputs)
             unknowns = len(env.origins)
@@ -216,13 +223,9 @@ class Program:
                 group, traced = [], {}
             else:
                 group.append(position)
-                traced.update(
-                    {
-                        i: r
-                        for i, r in zip(operation.outputs, results, strict=True)
-                        if r.data is not None
-                    }
-                )
+                for index, result in zip(operation.outputs, results, strict=True):
+                    if result.data is not None:
+                        traced[index] = result
         if group:
             yield group, False
 

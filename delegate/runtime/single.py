@@ -26,9 +26,8 @@ def evaluate(
 ) -> list[Array]:
     """The outputs of `op` on inputs that are all constants."""
     with np.errstate(all="ignore"):
-        return _Specialized(op, inputs, declared, range(len(inputs)), numerics, budget).run(
-            [o and o.value for o in inputs]
-        )
+        specialized = _Specialized(op, inputs, declared, range(len(inputs)), numerics, budget)
+        return specialized.run([operand.value if operand else None for operand in inputs])
 
 
 class LateStage:
@@ -59,35 +58,35 @@ class LateStage:
         for index, values in zip(model.inputs, inputs, strict=True):
             operands[index] = Operand.constant(values, operands[index].type.quantization)
         given, declared = operation.operands(operands)
-        arrays = [operand and operand.value for operand in given]
+        arrays = [operand.value if operand else None for operand in given]
         key = ([x.shape for x in inputs], [np.asarray(arrays[i]).tobytes() for i in self._fixed])
         with blaming(0):
             latest = self._latest
             if latest is None or latest[0] != key:
-                # The caller may change its arrays later, so those that a kernel keeps are copied.
-                for i in self._fixed:
-                    given[i] = (o := given[i]) and Operand.constant(
-                        o.value.copy(), o.type.quantization
-                    )
-                constants = [
-                    i for i, index in enumerate(operation.inputs) if index not in model.inputs
-                ]
-                op = _Specialized(
-                    operation.definition,
-                    given,
-                    declared,
-                    constants + self._fixed,
-                    self._numerics,
-                    self._budget,
-                )
-                self._latest = latest = (key, op)
+                latest = (key, self._specialize(given, declared))
+                self._latest = latest
             results = dict(zip(operation.outputs, latest[1].run(arrays), strict=True))
             sizes: dict[Symbolic, int] = {}
             for index, values in (*zip(model.inputs, inputs, strict=True), *results.items()):
                 check_dims(model.operands[index], values.shape, sizes)
-        return [results[i] for i in model.outputs], {
-            i: results[i].copy() for i in results if i in capture
-        }
+        outputs = [results[i] for i in model.outputs]
+        captured = {i: results[i].copy() for i in results if i in capture}
+        return outputs, captured
+
+    def _specialize(self, given: Inputs, declared: Sequence[Operand]) -> "_Specialized":
+        inputs = list(given)
+        # The caller may change its arrays later, so those that a kernel keeps are copied.
+        for position in self._fixed:
+            if operand := inputs[position]:
+                inputs[position] = Operand.constant(operand.value.copy(), operand.type.quantization)
+        constants = [
+            position
+            for position, index in enumerate(self._operation.inputs)
+            if index not in self._model.inputs
+        ]
+        op = self._operation.definition
+        fixed = constants + self._fixed
+        return _Specialized(op, inputs, declared, fixed, self._numerics, self._budget)
 
 
 class _Specialized:
@@ -103,7 +102,10 @@ class _Specialized:
         budget: Budget,
     ) -> None:
         self._op, self._declared, self._half, self._budget = op, declared, numerics.half, budget
-        inputs = [o and (o if i in fixed else Operand(o.type)) for i, o in enumerate(inputs)]
+        inputs = [
+            Operand(operand.type) if operand and i not in fixed else operand  # drops its values
+            for i, operand in enumerate(inputs)
+        ]
         env = ShapeEnv()
         env.enter(0, declared)
         outputs = [Operand(result.type) for result in op.results(env, inputs, declared)]
@@ -111,7 +113,8 @@ class _Specialized:
         self._stage = None
         if all(is_static(operand.shape) for operand in outputs):
             written = tuple(range(len(inputs), len(inputs) + len(outputs)))
-            operation = Operation(op, tuple(o and i for i, o in enumerate(inputs)), written)
+            reads = tuple(i if operand else None for i, operand in enumerate(inputs))
+            operation = Operation(op, reads, written)
             unused = Operand.constant(np.zeros(0))
             operands = (*(operand or unused for operand in inputs), *outputs)
             self._stage = Stage(

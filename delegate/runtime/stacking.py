@@ -29,13 +29,12 @@ def stacked(
     """The model for several samples of these shapes along its first axis, and how many."""
     operands = model.at_shapes(shapes)
     varying = {i for i, x in enumerate(model.operands) if x.data is None}
-    if not all(_is_one_integer_row(operands[i]) for i in varying) or not varying >= {
-        *model.outputs
-    }:
+    if not varying.issuperset(model.outputs):
         return None
-    count = min(
-        _MOST_ELEMENTS // max([1, *(operands[i].expected_size for i in varying)]), _MOST_ROWS
-    )
+    if not all(_is_one_integer_row(operands[i]) for i in varying):
+        return None
+    largest = max([1, *(operands[i].expected_size for i in varying)])
+    count = min(_MOST_ELEMENTS // largest, _MOST_ROWS)
     if count < 2 or footprint(model).constant_bytes > _MOST_CONSTANT_BYTES:
         return None
     count = 2 ** int(math.log2(count))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from delegate.errors import OpError, blaming
-from delegate.ir.dims import Symbolic, is_static
+from delegate.ir.dims import Dim, Symbolic, is_static
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.numerics import Numerics
 from delegate.ir.tensors import Array, Operand, format_shape
@@ -57,8 +57,8 @@ class Stage:
         self._lifetimes = self._storage.lifetimes + scratch
         self._no_room = MemoryPlan([0] * len(self._lifetimes), [0] * len(self._lifetimes), 0)
         self._layout = self._no_room
-        # Bindings keep this. A method would tie them to the stage in a cycle, and then a released
-        # model's arena would wait for the garbage collector.
+        # Bindings keep this function. A bound method would make a reference cycle with the stage,
+        # and a released model's arena would then wait for the garbage collector.
         self._constant = cache(partial(_working_constant, model))
         self._idle: list[_Workspace] = []
         self._lock = threading.Lock()
@@ -120,7 +120,8 @@ class Stage:
                 workspace.bindings.clear()
                 workspace.arena = Arena(self._no_room, self._budget)
                 workspace.arena = Arena(layout, self._budget)
-                self.memory_plans += layout is not self._layout
+                if layout is not self._layout:
+                    self.memory_plans += 1
                 self._layout = layout
 
     def _at(self, shapes: Shapes) -> list[Operand]:
@@ -148,8 +149,10 @@ def _working_constant(model: AcceleratorModel, index: int) -> Array:
 
 def check_dims(declared: Operand, shape: tuple[int, ...], sizes: dict[Symbolic, int]) -> None:
     """Requires `shape` to fit the declared one, giving each symbol one value throughout."""
-    if len(shape) != declared.rank or any(
-        length != (sizes.setdefault(dim, length) if isinstance(dim, Symbolic) else dim)
-        for dim, length in zip(declared.shape, shape, strict=True)
-    ):
+
+    def expected(dim: Dim, found: int) -> int:
+        return sizes.setdefault(dim, found) if isinstance(dim, Symbolic) else dim
+
+    pairs = zip(declared.shape, shape, strict=True)
+    if len(shape) != declared.rank or any(found != expected(dim, found) for dim, found in pairs):
         raise OpError(f"a tensor declared as {declared.type} has the shape {format_shape(shape)}")
