@@ -115,7 +115,7 @@ def parse_fault(given: Mapping[str, Any]) -> Fault:
     for key, known in {**_NAMES, "op": all_op_names()}.items():
         if key in keys:
             with naming(key):
-                keys[key] = spelled(keys[key], known)
+                keys[key] = canonical_name(keys[key], known)
     _check_keys(keys)
     try:
         return msgspec.convert({"on": _ONLY_ON.get(keys["kind"]), **keys}, Fault)
@@ -145,7 +145,7 @@ def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
         return tuple(faults)
 
 
-def spelled(word: object, known: Collection[str]) -> str:
+def canonical_name(word: object, known: Collection[str]) -> str:
     """The known name that `word` is, in any letter case."""
     if not isinstance(word, str):
         raise ConfigError(f"expected a name, but got {type(word).__name__}")
@@ -159,7 +159,7 @@ def _spelled_keys(given: Mapping[str, Any], known: Collection[str]) -> dict[str,
     keys = {}
     for written, value in given.items():
         with naming("unknown key"):
-            key = spelled(written, known)
+            key = canonical_name(written, known)
         if key in keys:
             raise ConfigError(f"{key} is given twice, in two spellings")
         if value is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from accelerator_server.faults.data import Fault
-from accelerator_server.faults.script import Armed, DropConnection, RecordedCall, Script, hold
+from accelerator_server.faults.script import Armed, DropConnection, RecordedCall, Script, wait_out
 from delegate.device.protocol import Device, DeviceInfo, Execution, Handle, Reason, Verdict
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir.model import AcceleratorModel
@@ -97,7 +97,7 @@ class FaultyDevice:
         options: Mapping[str, Any],
         inputs: Sequence[Array] = (),
     ) -> tuple[RecordedCall, list[Armed]]:
-        """Lets faults hold or end a call. Returns those that are to spoil its answer."""
+        """Lets faults delay or end a call. Returns those that are to spoil its answer."""
         script = self._script
         model: AcceleratorModel | None
         if isinstance(subject, _Recorded):
@@ -116,8 +116,11 @@ class FaultyDevice:
             raise DropConnection("the device has crashed")
         for armed in _of_kind(due, "delay", "hang"):
             armed.fire(call)
-            hold(armed, death, options.get("abandoned"))
-        for armed in _of_kind(due, "fail", "drop", "crash", *["refuse"] * (name == "prepare")):
+            wait_out(armed, death, options.get("abandoned"))
+        ending = ["fail", "drop", "crash"]
+        if name == "prepare":
+            ending.append("refuse")
+        for armed in _of_kind(due, *ending):
             armed.fire(call)
             if armed.fault.kind == "crash":
                 script.die()

@@ -1,4 +1,4 @@
-"""Decides which faults strike a call, and holds the call for as long as they say."""
+"""Decides which faults strike a call, and delays the call for as long as they say."""
 
 import os
 import random
@@ -110,7 +110,7 @@ class Script:
             self.armed.append(Armed(fault, random.Random(seed)))
 
     def lift(self) -> None:
-        """Ends the faults so far. Calls that they hold go on."""
+        """Ends the faults so far. Calls that they delay go on."""
         with self._lock:
             for armed in self.armed:
                 armed.lifted = True
@@ -132,7 +132,7 @@ class Script:
             return [armed for armed in self.armed if armed.is_due(call)]
 
 
-def hold(armed: Armed, death: threading.Event, abandoned: Callable[[], bool] | None) -> None:
+def wait_out(armed: Armed, death: threading.Event, abandoned: Callable[[], bool] | None) -> None:
     """Waits out a delay or a hang. Raises if there is no point in going on with the call."""
     hangs = armed.fault.kind == "hang"
     longest = float("inf") if abandoned else UNWATCHED_HANG_SECONDS

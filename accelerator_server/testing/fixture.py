@@ -5,7 +5,7 @@
 - `restart()`: kills the server if it is up, and starts it empty at the same address. Faults, their
   counts and the records carry on. The next run in this process is on the device; another process
   calls `npu.wait_for_device()`.
-- `heal()`: ends the faults scripted so far. Calls that they hold go on.
+- `heal()`: ends the faults scripted so far. Calls that they delay go on.
 - `load(path)`: scripts the faults in a file.
 - `calls(name=None)`: the calls that reached the device, in order. They survive a crash.
 - `redirect()`: points the application's own `Delegate(...)` here.
@@ -29,6 +29,7 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,7 @@ from typing import Any, Self
 
 from accelerator_server.devices import open_device
 from accelerator_server.faults import Fault, FaultyDevice, load_faults, parse_fault, suspended
-from accelerator_server.faults.data import CALLS, spelled
+from accelerator_server.faults.data import CALLS, canonical_name
 from accelerator_server.faults.script import RecordedCall, Script
 from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc.server import serve
@@ -146,7 +147,7 @@ class Accelerator:
             self._script.add(fault)
 
     def heal(self) -> None:
-        """Ends the faults scripted so far. Calls that they hold go on."""
+        """Ends the faults scripted so far. Calls that they delay go on."""
         self._script.lift()
 
     def restart(self) -> None:
@@ -165,7 +166,7 @@ class Accelerator:
     def calls(self, name: str | None = None) -> list[RecordedCall]:
         """The calls of that name, or all, that have reached the device, in order of arrival."""
         with naming("calls"):
-            wanted = CALLS if name is None else [spelled(name, CALLS)]
+            wanted = CALLS if name is None else [canonical_name(name, CALLS)]
         return [call for call in self._calls.copy() if call.name in wanted]
 
     def redirect(self) -> AbstractContextManager[object]:
@@ -192,26 +193,12 @@ class Accelerator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _unfired(self, *, but: str | None = None) -> str | None:
-        """A report of the faults that have not fired, but for those on one call."""
-        idle = [a for a in self._script.armed if not a.fired and a.fault.on != but]
-        lines = [f"  {armed.fault}: {self._why_idle(armed.fault, armed.seen)}" for armed in idle]
-        heading = f"{counted(len(idle), 'scripted fault')} never fired:"
-        return "\n".join([heading, *lines]) if idle else None
-
-    def _why_idle(self, fault: Fault, seen: int) -> str:
-        calls = self.calls(fault.on)
-        why = f"it saw {counted(seen, 'matching call')}, of {len(calls):,} to {fault.on} in all"
-        if fault.op and calls and not seen:
-            why += f"; their ops were {', '.join(sorted({op for c in calls for op in c.ops}))}"
-        return why
-
     def _add(self, kind: str, keys: dict[str, Any], **named: Any) -> None:
         with naming(kind):
             self._script.add(parse_fault(dict(kind=kind, **named, **keys)))
 
     def _die(self) -> None:
-        """All that a server holds belongs to its streams, so cutting them leaves it as new."""
+        """A server has no state but its streams', so cutting them leaves it as new."""
         with self._lock, self._script.dying():
             for endpoint in self._endpoints:
                 if endpoint.relay:
@@ -251,7 +238,7 @@ class Accelerator:
         if any(device == endpoint.address for endpoint in self._endpoints):
             return device, name
         with suppress(ConfigError):
-            return self._host(spelled(name, built_in_names())).address, name
+            return self._host(canonical_name(name, built_in_names())).address, name
         return self.address, None
 
     def _check_open(self) -> None:
@@ -269,3 +256,24 @@ def _await_threads(older: set[threading.Thread]) -> None:
         serves = thread.name.startswith("accelerator-") or thread.name.endswith("(_serve)")
         if serves and thread.is_alive():  # the second is how gRPC's own is named
             thread.join(max(0, end - time.monotonic()))
+
+
+def unfired_faults(accelerator: Accelerator, *, except_on: str | None = None) -> str | None:
+    """A report of the scripted faults that have not fired, if there are any."""
+    script = accelerator._script  # noqa: SLF001 (this module's own class)
+    idle = [each for each in script.armed if not each.fired and each.fault.on != except_on]
+    if not idle:
+        return None
+    lines = [f"{counted(len(idle), 'scripted fault')} never fired:"]
+    for armed in idle:
+        calls = accelerator.calls(armed.fault.on)
+        lines.append(f"  {armed.fault}: {_why_idle(armed.fault, armed.seen, calls)}")
+    return "\n".join(lines)
+
+
+def _why_idle(fault: Fault, seen: int, calls: Sequence[RecordedCall]) -> str:
+    why = f"it saw {counted(seen, 'matching call')}, of {len(calls):,} to {fault.on} in all"
+    if fault.op and calls and not seen:
+        ops = {op for call in calls for op in call.ops}
+        why += f"; their ops were {', '.join(sorted(ops))}"
+    return why

@@ -28,14 +28,14 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def accelerator(request: pytest.FixtureRequest) -> Iterator[Accelerator]:
     """A real accelerator server for this test alone, with scripted faults and recorded calls."""
-    from accelerator_server.testing.fixture import Accelerator
+    from accelerator_server.testing.fixture import Accelerator, unfired_faults
 
     stash = request.node.stash
     with Accelerator(_chosen_device(request)) as running:
         stash[_RUNNING], stash[_PASSED] = running, False
         yield running
         del stash[_RUNNING]  # items last as long as the run, and the records can be large
-    if stash[_PASSED] and (report := running._unfired()):
+    if stash[_PASSED] and (report := unfired_faults(running)):
         pytest.fail(report, pytrace=False)
 
 
@@ -44,8 +44,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     """Fails a test whose faults did not fire. In teardown, that would only count as an error."""
     yield
     if running := item.stash.get(_RUNNING, None):
+        from accelerator_server.testing.fixture import unfired_faults
+
         # Other fixtures may yet release their models, so those faults have until teardown.
-        if report := running._unfired(but="release"):
+        if report := unfired_faults(running, except_on="release"):
             pytest.fail(report, pytrace=False)
         item.stash[_PASSED] = True
 

@@ -137,11 +137,9 @@ class Fitted:
     def write_html(self, path: PathName) -> None:
         """The report as a page, with a row for each change."""
         rows = [(str(node), note.text) for note in self.changes for node in note.nodes]
-        sheet, each = (
-            self._sheet(),
-            Section("Each node", [("Node", "Change"), *dict.fromkeys(rows)]),
-        )
-        write_sheet(replace(sheet, sections=[*sheet.sections, each]), path, self._sources)
+        sheet = self._sheet()
+        by_node = Section("Each node", [("Node", "Change"), *dict.fromkeys(rows)])
+        write_sheet(replace(sheet, sections=[*sheet.sections, by_node]), path, self._sources)
 
     def __str__(self) -> str:
         return str(self._sheet())

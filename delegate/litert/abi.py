@@ -124,8 +124,8 @@ def looks_like_context(context: TfLiteContext) -> bool:
     """Whether the fields that we call point into one library, and those that hold data do not."""
     fields = [getattr(context, name) for name, *_ in TfLiteContext._fields_]
     called = [value for value in fields if hasattr(value, "argtypes")]
-    homes = {_library(ctypes.cast(function, c_void_p).value) for function in called}
-    return len(homes) == 1 and None not in homes and _library(context.impl) is None
+    libraries = {_library(ctypes.cast(function, c_void_p).value) for function in called}
+    return len(libraries) == 1 and None not in libraries and _library(context.impl) is None
 
 
 def _library(address: int | None) -> int | None:

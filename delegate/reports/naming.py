@@ -1,7 +1,7 @@
-"""Names a model or a data source on a page, which may be shared with other people."""
+"""Names things in a report, which may be shared with other people."""
 
 import os
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from pathlib import Path
 
 from delegate.session.parsed import ParsedModel
@@ -20,6 +20,12 @@ def source_name(source: object) -> str:
     if isinstance(source, Sized):
         return f"{counted(len(source), 'sample')} in memory ({kind})"
     return f"samples from an iterable ({kind})"
+
+
+def first_few(words: Sequence[str], most: int) -> str:
+    """With commas between them, and dots for those past `most`."""
+    shown = [*words[:most], "..."] if len(words) > most else words
+    return ", ".join(shown)
 
 
 def _model_name(parsed: ParsedModel) -> str:

@@ -1,1 +1,1 @@
-"""Delegate and Session: the objects that applications hold."""
+"""Delegate and Session: the objects that applications use."""

@@ -43,8 +43,7 @@ def run_in_batches(
                     results += run([sample])
         except Exception as error:
             return results, error
-        fitting = len(batch) * seconds / max(time.monotonic() - start, 1e-6)
-        most = 2 ** int(math.log2(max(min(fitting, 4 * len(batch), _MOST_SAMPLES), 1)))
+        most = _next_size(len(batch), time.monotonic() - start, seconds)
         return results, None
 
     def results(keep: int) -> Iterator[_Result]:
@@ -58,16 +57,23 @@ def run_in_batches(
         sample_bytes = sum(x.nbytes for x in group[-1].values())
         return len(group) >= most or len(group) * sample_bytes > _MOST_BYTES
 
-    pool = ThreadPoolExecutor(1 + overlaps, "delegate-batch")
+    pool = ThreadPoolExecutor(2 if overlaps else 1, "delegate-batch")
     try:
         for group in gather(map(_copied, samples), is_full):
             for _, batch in groupby(group.samples, _shapes):
                 waiting.append(pool.submit(attempt, list(batch)))
-                yield from results(keep=int(overlaps))
+                yield from results(keep=1 if overlaps else 0)
             if not group.more_is_ready:
                 yield from results(keep=0)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _next_size(size: int, took: float, seconds: float) -> int:
+    """The power of two that should take `seconds`, given what a batch of `size` took."""
+    in_time = size * seconds / max(took, 1e-6)
+    allowed = min(in_time, 4 * size, _MOST_SAMPLES)
+    return 1 << int(math.log2(max(allowed, 1)))
 
 
 def _copied(sample: Values) -> Values:

@@ -1,6 +1,6 @@
 """Outputs that become inputs of the next run, as a decoder's cache does."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,23 +21,17 @@ class Carry:
     ) -> None:
         if not isinstance(names, Mapping):
             raise ConfigError("carry maps the names of outputs to the names of inputs")
-        for side, given, known in (
-            ("output", names, entry.outputs),
-            ("input", names.values(), entry.inputs),
-        ):
-            for name in (name for name in given if name not in known):
-                raise ConfigError(
-                    f"carry: there is no {side} {quoted(name)}{suggestion(str(name), known)}"
-                )
+        _check_names("output", names, entry.outputs)
+        _check_names("input", names.values(), entry.inputs)
         if len(set(names.values())) < len(names):
             raise ConfigError("carry: two outputs go to one input")
         for output, target in names.items():
-            a, b = tensors[entry.outputs[output]].type, tensors[entry.inputs[target]].type
-            gaps = (x - y for x, y in zip(a.shape, b.shape, strict=False) if isinstance(y, int))
-            if (a.dtype, len(a.shape)) != (b.dtype, len(b.shape)) or any(
-                isinstance(gap, int) and gap for gap in gaps
-            ):
-                raise ConfigError(f"carry: {quoted(output)} is {a}, but {quoted(target)} is {b}")
+            given = tensors[entry.outputs[output]].type
+            taken = tensors[entry.inputs[target]].type
+            if not _may_fit(given, taken):
+                raise ConfigError(
+                    f"carry: {quoted(output)} is {given}, but {quoted(target)} is {taken}"
+                )
         self._entry, self._tensors = entry, tensors
         self.pairs = [(entry.outputs[a], entry.inputs[b]) for a, b in names.items()]
         """Of tensors."""
@@ -65,7 +59,7 @@ class Carry:
             if index not in arrays:
                 kept = variables.get(("carried", index))
                 arrays[index] = _start(self._tensors[index].type, sizes) if kept is None else kept
-        # The shapes must fit together. Stand-ins keep held tensors where they are.
+        # The shapes must fit together. Checking stand-ins leaves the server's tensors unfetched.
         shaped = {
             n: np.broadcast_to(np.zeros((), arrays[i].dtype), arrays[i].shape)
             for n, i in self._entry.inputs.items()
@@ -78,10 +72,29 @@ class Carry:
         return {("carried", i): x.copy() if isinstance(x, np.ndarray) else x for i, x in results}
 
 
+def _check_names(side: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ConfigError(
+                f"carry: there is no {side} {quoted(name)}{suggestion(str(name), known)}"
+            )
+
+
+def _may_fit(given: TensorType, taken: TensorType) -> bool:
+    """False only if they are sure to differ. A symbolic dim may turn out to be any size."""
+    if given.dtype != taken.dtype or len(given.shape) != len(taken.shape):
+        return False
+    for a, b in zip(given.shape, taken.shape, strict=True):
+        if isinstance(a, int) and isinstance(b, int) and a != b:
+            return False
+    return True
+
+
 def _start(kind: TensorType, sizes: Mapping[Dim, int]) -> Array:
     """Zeros. A dim that no other input has is the past's length, which is 0, or a batch of 1."""
-    shape = [
-        d if isinstance(d, int) else sizes.get(d, int(axis == 0 and not is_static(kind.shape[1:])))
-        for axis, d in enumerate(kind.shape)
-    ]
-    return np.full(shape, kind.quantization.zero_points[0] if kind.quantization else 0, kind.dtype)
+    shape = []
+    for axis, dim in enumerate(kind.shape):
+        is_batch = axis == 0 and not is_static(kind.shape[1:])
+        shape.append(dim if isinstance(dim, int) else sizes.get(dim, 1 if is_batch else 0))
+    zero = kind.quantization.zero_points[0] if kind.quantization else 0
+    return np.full(shape, zero, kind.dtype)

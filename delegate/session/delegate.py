@@ -144,7 +144,7 @@ def link_of(device: Delegate) -> Link:
         raise ConfigError(
             f"device must be a Delegate, such as Delegate({example!r}), not {type(device).__name__}"
         )
-    return device._link
+    return device._link  # noqa: SLF001 (this module's own class)
 
 
 def target_of(device: Delegate | None) -> Target | None:

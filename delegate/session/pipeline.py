@@ -44,13 +44,23 @@ class _Leg:
     """The tensors that nothing reads after this step."""
 
 
+@dataclass(frozen=True)
+class _Carrying:
+    """Where the carried tensors are between runs."""
+
+    kept_outputs: dict[object, Sequence[int]]
+    """By partition, the positions of the outputs that stay on the server."""
+    local_inputs: set[int]
+    """The other carried inputs, whose values this process needs."""
+
+
 class Pipeline:
     def __init__(self, schedule: Schedule, partitions: Sequence[Partition]) -> None:
         """`partitions` has one for each of the schedule's."""
         self._steps = list(_steps(schedule, partitions))
         inference = schedule.inference
         self._schedule, self._partitions = schedule, partitions
-        self._holding: tuple[dict[object, Sequence[int]], set[int]] | None = None
+        self._carrying: _Carrying | None = None
         last_readers = {index: step for step in self._steps for index in step.inputs}
         outputs = set(inference.graph.outputs)
         wanted = {index: inference.constant(index).data for index in {*outputs, *last_readers}}
@@ -63,9 +73,10 @@ class Pipeline:
         """Each run's outputs, and maybe more. They may be read-only, or be the inputs."""
         runs = [inputs | self._constants for inputs in batch]
         if carry := contexts[0].progress.carry:
-            self._holding = self._holding or self._holdable(carry)
-            contexts[0].progress.holds, others = self._holding
-            runs[0].update({index: np.asarray(runs[0][index]) for index in others})
+            self._carrying = self._carrying or self._plan_carrying(carry)
+            contexts[0].progress.kept_outputs = self._carrying.kept_outputs
+            for index in self._carrying.local_inputs:
+                runs[0][index] = np.asarray(runs[0][index])
         for step in self._steps:
             results = step.run(contexts, [[values[i] for i in step.inputs] for values in runs])
             for values, outputs in zip(runs, results, strict=True):
@@ -74,28 +85,30 @@ class Pipeline:
                     del values[index]
         return runs
 
-    def _holdable(self, carry: Mapping[int, int]) -> tuple[dict[object, Sequence[int]], set[int]]:
-        """The carried outputs that go straight back into their own partition and nowhere else, and
-        the inputs that the rest become."""
-        holds: dict[object, Sequence[int]] = {}
-        others, inference = set(carry.values()), self._schedule.inference
+    def _plan_carrying(self, carry: Mapping[int, int]) -> _Carrying:
+        """An output stays on the server if its own partition, in the next run, is its only use."""
+        inference = self._schedule.inference
         reads = Counter(index for step in self._steps for index in step.inputs)
+        kept_outputs: dict[object, Sequence[int]] = {}
+        local_inputs = set(carry.values())
         for lowered, partition in zip(self._schedule.partitions, self._partitions, strict=True):
             converted = {(c.edge, c.position) for c in conversions(lowered, inference)}
-            inputs = {
-                i
-                for n, i in enumerate(lowered.inputs)
-                if reads[i] == 1 and ("input", n) not in converted
+            own_inputs = {
+                index
+                for position, index in enumerate(lowered.inputs)
+                if reads[index] == 1 and ("input", position) not in converted
             }
-            holds[partition] = [
-                n
-                for n, index in enumerate(lowered.outputs)
-                if carry.get(index) in inputs - {*inference.graph.outputs}
+            own_inputs -= set(inference.graph.outputs)
+            kept = [
+                position
+                for position, index in enumerate(lowered.outputs)
+                if carry.get(index) in own_inputs
                 and not reads[index]
-                and ("output", n) not in converted
+                and ("output", position) not in converted
             ]
-            others -= {carry[lowered.outputs[n]] for n in holds[partition]}
-        return holds, others
+            kept_outputs[partition] = kept
+            local_inputs -= {carry[lowered.outputs[position]] for position in kept}
+        return _Carrying(kept_outputs, local_inputs)
 
 
 def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Leg]:

@@ -11,8 +11,8 @@ class Progress:
         """What has fallen back, and stays in this process for the rest of the run."""
         self.deadline = None if timeout is None else Deadline("the run", timeout)
         self.carry: Mapping[int, int] = {}
-        """For each of the graph's outputs that a server may hold, the input that it becomes."""
-        self.holds: dict[object, Sequence[int]] = {}
+        """For each of the graph's outputs that a server may keep, the input that it becomes."""
+        self.kept_outputs: dict[object, Sequence[int]] = {}
         """By partition, the positions of those outputs."""
         self.is_look_ahead = False
         """The run is made only to see whether its loops end, and must leave the device alone."""

@@ -151,7 +151,7 @@ class Partition:
                     message = "the run has timed out, so the device was not called"
                     raise StillLostError(ResultCode.MISSED_DEADLINE_TRANSIENT, message)
                 prepared = self._prepared()
-                hold = progress.holds.get(self)
+                hold = progress.kept_outputs.get(self)
                 execution = (
                     self._holding(prepared, inputs, progress, hold)
                     if hold

@@ -69,7 +69,7 @@ class ModelBuilder:
     ) -> Tensor:
         """Adds an input of the model."""
         tensor = self.tensor(shape, dtype, name=name, scale=scale, zero_point=zero_point, axis=axis)
-        self._graph.inputs.append(tensor._index)
+        self._graph.inputs.append(self._index_of(tensor))
         return tensor
 
     def constant(
@@ -214,7 +214,7 @@ class ModelBuilder:
 
     def subgraph(self) -> "ModelBuilder":
         """A builder for another graph of the same model. Graphs are numbered as they are begun."""
-        other = copy.copy(self)
+        other: ModelBuilder = copy.copy(self)
         other._begin_graph()
         return other
 
@@ -249,10 +249,13 @@ class ModelBuilder:
 
     def _indices(self, inputs: Sequence[Tensor | npt.ArrayLike | None]) -> list[int | None]:
         tensors = [x if isinstance(x, Tensor | None) else self.constant(x) for x in inputs]
-        for tensor in tensors:
-            if tensor and tensor._owner is not self._graph:
-                raise ConfigError(f"the tensor {quoted(tensor.name)} belongs to another graph")
-        return [tensor and tensor._index for tensor in tensors]
+        return [None if tensor is None else self._index_of(tensor) for tensor in tensors]
+
+    def _index_of(self, tensor: Tensor) -> int:
+        owner, index = tensor._owner, tensor._index  # noqa: SLF001 (this module's own class)
+        if owner is not self._graph:
+            raise ConfigError(f"the tensor {quoted(tensor.name)} belongs to another graph")
+        return index
 
     def _options(
         self, op: str, inputs: list[int | None], count: int, given: dict[str, Any]

@@ -17,6 +17,7 @@ from PIL import Image
 
 from accelerator_server import Accelerator, SimulatedDevice
 from accelerator_server.faults.data import load_faults
+from accelerator_server.testing.fixture import unfired_faults
 from delegate import Delegate, Session, reports
 from delegate.testing import ModelBuilder
 from tests.integration.surface import flags_by_command
@@ -247,4 +248,4 @@ def test_the_report_of_an_unfired_fault(block):
     with Accelerator() as accelerator, Delegate(accelerator.address) as npu:
         accelerator.fail("execute", call=2)
         Session(classifier(), npu).run(X)
-        assert block.text.strip() in accelerator._unfired()
+        assert block.text.strip() in unfired_faults(accelerator)

@@ -1,4 +1,4 @@
-"""Holds a plan to budgets of cycles and memory. A budget fails if its figure has a hole."""
+"""Checks a plan against budgets of cycles and memory. A figure that is incomplete fails."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass

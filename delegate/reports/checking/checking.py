@@ -1,4 +1,4 @@
-"""Holds a model's plan to a committed one and to budgets."""
+"""Checks a model's plan against a committed one and against budgets."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -97,7 +97,7 @@ def check(
 ) -> Check:
     """Whether the plan is no worse than the one in the file `expect`, and within the budgets.
 
-    `update` accepts the changes and writes the file; the budgets still hold. `max_memory` is in
+    `update` accepts the changes and writes the file; the budgets still apply. `max_memory` is in
     bytes, for the working memory of the largest partition. Without `expect`, a node that has no
     kernel fails. Raises ConfigError for a bad file, or a budget that cannot be checked.
     """
@@ -117,40 +117,48 @@ def check(
     plan = planning.report(schedules)
     pairs = match(earlier.nodes, planfile.stored(plan).nodes) if earlier else {}
 
-    budgets = [] if max_memory is None else [memory_budget(planning, plan, max_memory)]
+    budgets = []
+    if max_memory is not None:
+        budgets.append(memory_budget(planning, plan, max_memory))
     if max_cycles is not None:
         cost = estimate_planned(planning, target, schedules)
         accepted = {i for i, j in pairs.items() if earlier and earlier.nodes[j].placement == "cpu"}
         budgets.append(cycle_budget(planning, plan, cost, max_cycles, accepted))
-    met, missed = (
-        [Finding(code=b.code, message=b.message) for b in budgets if b.is_met == wanted]
-        for wanted in (True, False)
-    )
+    failures = [Finding(code=b.code, message=b.message) for b in budgets if not b.is_met]
+    notes = [Finding(code=b.code, message=b.message) for b in budgets if b.is_met]
+
     changes = list(_changes(earlier, plan, pairs)) if earlier else []
     worse = [finding for finding in changes if finding.code in _WORSE]
-    failures = missed + ([] if update else worse)
-    barred = OFF_DEVICE if require_full else ("unsupported",) * (expect is None)
-    named = {finding.node for finding in failures}
-    failures += [
-        Finding(
-            code="require_full" if require_full else "unsupported",
-            message=f"{_named(node)} is {_PLACES[node.placement]}: {_why(node)}",
-            node=node.id,
-        )
-        for node in plan.nodes
-        if node.placement in barred and node.id not in named
-    ]
+    if update:
+        notes += worse
+    else:
+        failures += worse
+    notes += [finding for finding in changes if finding.code not in _WORSE + _BETTER]
+
+    reported = {finding.node for finding in failures}
+    unreported = [node for node in plan.nodes if node.id not in reported]
+    if require_full:
+        failures += [_misplaced("require_full", n) for n in unreported if n.placement in OFF_DEVICE]
+    elif expect is None:
+        failures += [
+            _misplaced("unsupported", n) for n in unreported if n.placement == "unsupported"
+        ]
+
     if update and expect is not None:
         planfile.write(expect, planfile.stored(plan))
-    others = [finding for finding in changes if finding.code not in _WORSE + _BETTER]
     return Check(
         device=plan.device,
         summary=plan.summary(),
         failures=tuple(failures),
         improvements=tuple(finding for finding in changes if finding.code in _BETTER),
-        notes=(*met, *worse * update, *others),
+        notes=tuple(notes),
         updated=update,
     )
+
+
+def _misplaced(code: str, node: PlannedNode) -> Finding:
+    message = f"{_named(node)} is {_PLACES[node.placement]}: {_why(node)}"
+    return Finding(code=code, message=message, node=node.id)
 
 
 def _earlier(path: str | os.PathLike[str], update: bool) -> StoredPlan | None:

@@ -324,7 +324,11 @@ def _node_rows(nodes: Sequence[ComparedNode]) -> Iterator[Sequence[str]]:
     for node in nodes:
         name = short_name(node.name, node.module, node.source)
         own = str(_own(node) or ""), str(node.tolerance or "")
-        verdict = "diverges" if node.diverges else "inexact" * node.inexact
+        verdict = ""
+        if node.diverges:
+            verdict = "diverges"
+        elif node.inexact:
+            verdict = "inexact"
         yield str(node.id), node.op, name, *own, *_figures(node.error), verdict
 
 
@@ -336,5 +340,5 @@ def _sweep_rows(sweep: Sequence[SweptArithmetic]) -> Iterator[Sequence[str]]:
         error, _, sqnr, _ = _figures(worst)
         ids = ("" if i is None else f"node {i}" for i in (row.first_change, row.first_divergence))
         top1 = "" if row.top1_agreement is None else f"{row.top1_agreement:.1%}"
-        name = row.arithmetic + " rounding" * (row.arithmetic != "float16")
+        name = "float16" if row.arithmetic == "float16" else f"{row.arithmetic} rounding"
         yield name, f"{row.changed_nodes:,}", *ids, error, sqnr, top1

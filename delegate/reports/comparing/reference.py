@@ -1,4 +1,4 @@
-"""What a comparison holds a device to: the CPU path node by node, or another runtime over it."""
+"""What a device is compared with: the CPU path node by node, or another runtime."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable

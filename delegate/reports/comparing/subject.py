@@ -162,7 +162,9 @@ class Subject:
         by_shape, schedule = self._prepared[index], self.schedules[index]
         graph = schedule.inference.graph
         shapes = {i: inputs[i].shape for i in graph.inputs} if self._planning.per_shape else {}
-        if (prepared := by_shape.pop(key := tuple(shapes.values()), None)) is None:
+        key = tuple(shapes.values())
+        prepared = by_shape.pop(key, None)
+        if prepared is None:
             if any(schedule.inference.tensors[i].shape != shape for i, shape in shapes.items()):
                 schedule = place(at_shapes(graph, shapes), self._target)
                 self._planning.check_placement([schedule])

@@ -33,7 +33,7 @@ from delegate.reports.estimating.figures import (
     HostNode,
 )
 from delegate.reports.estimating.host import host_cycles, host_sram
-from delegate.reports.naming import source_name
+from delegate.reports.naming import first_few, source_name
 from delegate.runtime.storage import footprint
 from delegate.session.delegate import Delegate, link_of
 from delegate.session.loading import ModelLike, parse
@@ -43,6 +43,7 @@ from delegate.text import counted, printable, quoted
 _OFF_DEVICE = {"cpu": "on the CPU", "host": "on the host", "unsupported": "with no kernel"}
 _FUSED_AWAY = ("DequantizeLinear", "QuantizeLinear")
 """Fused with the op between them, these only state its scales, and the cost is that op's."""
+_MOST_NAMED = 5
 _CURVE_POINTS = 6
 _SMALLEST_CACHE = 1 / 16
 """Where any size serves, the curve starts at this share of the SRAM at which it is fastest."""
@@ -205,13 +206,13 @@ class _Estimation:
         for index in sorted(self._runs):
             schedule = self._schedules[index]
             lowered = iter(schedule.partitions)
-            for node_id, held in host_sram(schedule):
-                held *= timing.shares_sram
+            for node_id, host_bytes in host_sram(schedule):
+                shared = host_bytes if timing.shares_sram else 0
                 if node_id is not None:
-                    yield [node_id], held, held
+                    yield [node_id], shared, shared
                     continue
                 for origin, cost in zip(next(lowered).op_map, left, strict=False):
-                    yield origin.nodes, held + cost.min_sram_bytes, held + cost.sram_bytes
+                    yield origin.nodes, shared + cost.min_sram_bytes, shared + cost.sram_bytes
 
     def _with_host(self, on_device: Estimate, timing: Timing) -> Estimate:
         times = host_cycles(self._schedules, self._runs, timing) if timing.host else {}
@@ -220,7 +221,7 @@ class _Estimation:
             for node in self._off_device
             if node.id in times
         )
-        crossing = math.ceil(timing.crossing_cycles) * bool(timing.host)
+        crossing = math.ceil(timing.crossing_cycles) if timing.host else 0
         by_graph: Counter[int] = Counter()
         for part in on_device.partitions:
             by_graph[part.subgraph] += part.estimated_cycles + crossing * part.runs
@@ -283,8 +284,8 @@ def some_nodes(nodes: Sequence[Node | PlannedNode | EstimatedNode]) -> str:
     """Such as "2 GRU, 1 Tanh (nodes 3, 7, 8)"."""
     ops = [f"{n:,} {printable(op)}" for op, n in Counter(x.op for x in nodes).most_common()]
     ids = [str(node.id) for node in nodes]
-    kinds, numbers = (", ".join(words[:5] + ["..."] * (len(words) > 5)) for words in (ops, ids))
-    return f"{kinds} (node{'s' * (len(nodes) > 1)} {numbers})"
+    noun = "nodes" if len(nodes) > 1 else "node"
+    return f"{first_few(ops, _MOST_NAMED)} ({noun} {first_few(ids, _MOST_NAMED)})"
 
 
 def _lacking_macs(

@@ -17,6 +17,7 @@ from delegate.planner.plan import FORMAT_VERSION, Plan, PlannedNode, PlannedOper
 from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.estimating.figures import Estimate
 from delegate.reports.explaining.causes import without_context
+from delegate.reports.naming import first_few
 from delegate.reports.wiring import Wiring
 from delegate.text import counted, printable, quoted, suggestion, table
 
@@ -261,7 +262,8 @@ class Explanation:
                 else "Why nodes are not on the device:"
             )
         for group in self.reason_groups[:_MOST_GROUPS]:
-            yield f"  {_short(group.message)}{' (and the like)' * group.varies}"
+            suffix = " (and the like)" if group.varies else ""
+            yield f"  {_short(group.message)}{suffix}"
             nodes = named_nodes(self.plan, group.nodes)
             yield f"      {share(group.work, self.work)} of the work: {nodes}"
         if rest := self.reason_groups[_MOST_GROUPS:]:
@@ -416,7 +418,8 @@ def lowered_by(lowering: Sequence[str] | None) -> str:
 def _emitted(operation: PlannedOperation, node_id: int) -> str:
     others = [str(other) for other in operation.nodes if other != node_id]
     inserted = f", inserted for {operation.inserted}" if operation.inserted else ""
-    shared = f", shared with node{'s' * (len(others) > 1)} {_some(others)}" if others else ""
+    noun = "nodes" if len(others) > 1 else "node"
+    shared = f", shared with {noun} {_some(others)}" if others else ""
     return f"{operation.op}{inserted}{shared}"
 
 
@@ -428,7 +431,7 @@ def share(part: int, whole: int) -> str:
 
 
 def _some(words: Sequence[str]) -> str:
-    return ", ".join(words[:_MOST_NAMED]) + ", ..." * (len(words) > _MOST_NAMED)
+    return first_few(words, _MOST_NAMED)
 
 
 def _short(text: str, most: int = _LONGEST_MESSAGE) -> str:

@@ -61,7 +61,6 @@ def drawing(
 
 def _title(graph: WiredGraph, callers: Sequence[tuple[PlannedNode, str]]) -> str:
     keys = ", ".join(filter(None, graph.signatures))
-    roles = [f"signature {keys}"] * bool(keys) + [
-        f"{role} of #{n.id} {n.op}" for n, role in callers[:2]
-    ]
+    roles = [f"signature {keys}"] if keys else []
+    roles += [f"{role} of #{node.id} {node.op}" for node, role in callers[:2]]
     return printable(f"Subgraph {graph.index}: {', '.join(roles)}".removesuffix(": "))

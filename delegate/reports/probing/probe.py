@@ -69,9 +69,12 @@ def probe(device: Delegate | None, *, progress: bool = False) -> Probed:
     dtypes: set[str] = set()
     for name in tracked(OPS, "Probing", len(OPS), progress):
         samples = list(in_each_type(name))
+        if not samples:
+            unasked.append(name)
+            continue
         answers = asker.accepts(samples)
-        if not (taken := [s for s, accepted in zip(samples, answers, strict=True) if accepted]):
-            unasked += [name] * (not samples)
+        taken = [sample for sample, accepted in zip(samples, answers, strict=True) if accepted]
+        if not taken:
             continue
         ops.append(name)
         kinds = {kind for s in taken for kind in (*s.kinds, *s.results) if kind}

@@ -123,7 +123,7 @@ def _of_attributes(base: Question) -> Iterator[Variation]:
         name, now = field.name, getattr(base.op, field.name)
         values: Any = [word for word in _words(hints[name]) if word != now]
         if isinstance(now, bool):
-            values = [not now] * (name != "round_even")
+            values = [] if name == "round_even" else [not now]
         elif name in ("stride", "dilation", "size"):
             values = [(n,) * len(now) for n in _STEPS]
         elif name == "axis":

@@ -28,7 +28,7 @@ class Failure:
     """The positions of the steps that it points to."""
 
     def __str__(self) -> str:
-        return self.kind + f" in {self.op}" * bool(self.op)
+        return f"{self.kind} in {self.op}" if self.op else self.kind
 
 
 class Judge:
