@@ -1,6 +1,6 @@
 """`load`, and the one place where any form of a model is accepted."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
@@ -15,11 +15,11 @@ from delegate.text import counted, printable, quoted
 FORMAT_VERSION = 1
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class LoadedModel:
     """What `load` returns. Any number of functions, sessions and threads may share it."""
 
-    def __init__(self, parsed: ParsedModel) -> None:
-        self._parsed = parsed
+    _parsed: ParsedModel
 
     @property
     def signature(self) -> str | None:
@@ -58,6 +58,9 @@ class LoadedModel:
         lines += [f"  input {_tensor_text(info)}" for info in self.inputs]
         lines += [f"  output {_tensor_text(info)}" for info in self.outputs]
         return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel {self._parsed.model.name}>"
 
     @cached_property
     def _interface(self) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:

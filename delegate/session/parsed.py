@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.formats import load_model
@@ -18,6 +18,18 @@ from delegate.planner.planning import Planning
 from delegate.planner.target import Target
 
 
+class FileStamp(NamedTuple):
+    """Tells whether a file has changed."""
+
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileStamp":
+        status = path.stat()
+        return cls(status.st_size, status.st_mtime_ns)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class ParsedModel:
     """What every function works on, whichever form of a model its caller gave."""
@@ -25,6 +37,8 @@ class ParsedModel:
     model: Model
     path: Path | None = None
     """The absolute path of its file or folder, if it was read from one."""
+    stamp: FileStamp | None = None
+    """Of its file, when that was read. None for a folder."""
     content: bytes | None = None
     """The bytes of its file, if it was read from memory."""
     module_class: str | None = None
@@ -59,9 +73,11 @@ class ParsedModel:
         """The bytes of its file. They are empty for a folder, and for a model that has no file."""
         if in_memory := self.model.tflite or self.content:
             return in_memory
-        if self.path is None or self.path.is_dir():
+        if self.path is None or self.stamp is None:
             return b""
         try:
+            if FileStamp.of(self.path) != self.stamp:
+                raise ModelError(f"{self.model.name} has changed since it was loaded")
             return self.path.read_bytes()
         except OSError as error:
             raise ModelError(f"{self.model.name}: cannot read it again: {error.strerror}") from None
@@ -69,10 +85,10 @@ class ParsedModel:
     @cached_property
     def file_size(self) -> int:
         """In bytes. For a folder, that of all its files."""
-        if self.path and self.path.is_dir():
+        if self.stamp:
+            return self.stamp.size
+        if self.path:
             return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
-        if self.path and self.path.is_file():
-            return self.path.stat().st_size
         return len(self.model.tflite or self.content or b"")
 
     def __reduce__(self) -> tuple[Callable[..., "ParsedModel"], tuple[Any, ...]]:
@@ -86,8 +102,8 @@ class ParsedModel:
             return in_memory
         if self.path is None:
             raise ConfigError(f"{self.model.name} has no file to send to another process")
+        content = self.file_content()
         with suppress(ModelError):
-            content = self.file_content()
             if not load_model(content, self.custom_ops).lacking:
                 return content
         return self.path
@@ -100,7 +116,9 @@ def parse_file(source: Any, custom_ops: CustomOps | None) -> ParsedModel:
     model = load_model(source, custom_ops)
     custom_ops = dict(custom_ops) if custom_ops else None
     if isinstance(source, str | os.PathLike):
-        return ParsedModel(model, path=Path(source).absolute(), custom_ops=custom_ops)
+        path = Path(source).absolute()
+        stamp = FileStamp.of(path) if path.is_file() else None
+        return ParsedModel(model, path=path, stamp=stamp, custom_ops=custom_ops)
     return ParsedModel(model, content=source, custom_ops=custom_ops)
 
 

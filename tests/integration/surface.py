@@ -91,7 +91,7 @@ def _is_result(cls):
     is_record = dataclasses.is_dataclass(cls) and not cls.__module__.startswith(
         ("delegate.ir", "delegate.device")
     )
-    return is_record or cls.__name__ in ("Server", "Device", "LoadedModel")
+    return is_record or cls.__name__ in ("Server", "Device")
 
 
 def _signature(function):

@@ -9,7 +9,16 @@ import pytest
 
 import delegate
 from accelerator_server import SimulatedDevice
-from delegate import ConfigError, Delegate, DelegateError, InputError, Session, load, reports
+from delegate import (
+    ConfigError,
+    Delegate,
+    DelegateError,
+    InputError,
+    ModelError,
+    Session,
+    load,
+    reports,
+)
 from delegate.litert import LiteRtDelegate
 from delegate.session import parsed
 from delegate.testing import ModelBuilder, assert_delegated
@@ -108,6 +117,15 @@ def test_a_loaded_model_outlives_its_file_and_is_never_written_over(chip, tmp_pa
     path.unlink()
     assert delegate.fit(model, chip, SAMPLES).before.file_bytes == len(two_entry_points())
     assert reports.compare(model, None, against="litert").passed
+
+
+def test_a_file_that_has_changed_is_not_taken_for_the_loaded_one(tmp_path):
+    path = tmp_path / "m.onnx"
+    path.write_bytes(model_bytes("g (float[4] x) => (float[4] y) { y = Relu(x) }"))
+    model = load(path)
+    path.write_bytes(model_bytes("g (float[4] x) => (float[4] y) { y = Sigmoid(x) }"))
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        reports.compare(model, None, against="onnxruntime")
 
 
 def test_custom_ops_reach_every_function(address, chip, tmp_path):
