@@ -7,6 +7,7 @@ import numpy as np
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from tests.ops.draw import CASES, Draw
+from tests.support.placements import left_on_the_cpu
 
 
 def add_seeds(parser):
@@ -22,15 +23,6 @@ def random_models(arguments, wanted=lambda case: True):
             outputs = case.build(draw := Draw(case.op, case.kind, rng))
             model = draw.builder.build(*(outputs if isinstance(outputs, list) else [outputs]))
             yield f"{case} seed {seed} {[x.shape for x in draw.inputs.values()]}", model
-
-
-def left_on_the_cpu(plan):
-    """The main graph's ops that the device does not get, under the schema's names for them."""
-    return Counter(
-        node.op.removeprefix("CUSTOM:")
-        for node in plan.nodes
-        if node.subgraph == 0 and node.placement not in ("device", "folded")
-    )
 
 
 def compare_single_ops(npu, title, labelled, judge):

@@ -8,36 +8,10 @@ import sys
 from contextlib import ExitStack
 
 from accelerator_server.profiles.profile import built_in_names
-from delegate import Delegate, DelegateError, Session
-from delegate.session.samples import random_inputs
-from delegate.session.session import engine_of
+from delegate import Delegate, DelegateError
 from delegate.text import table
-from tests.support.data import tflite_path
-from tests.support.litert import assert_all_close
-from tests.support.models import RUNNABLE, tolerance
-
-
-def is_exact(plan):
-    """Whether the plan promises the CPU path's results."""
-    arithmetic = (plan.float_precision, plan.rounding) == ("float32", "reference")
-    return not plan.partitions or (arithmetic and all(node.exact for node in plan.nodes))
-
-
-def on_the_cpu(name):
-    with Session(tflite_path(name)) as session:
-        inputs = random_inputs(engine_of(session).planning, 0)
-        return inputs, list(session.run(inputs).values())
-
-
-def check(name, npu, inputs, wanted):
-    """Gives the plan, and raises AssertionError if the results break its promise."""
-    with Session(tflite_path(name), npu) as session:
-        got = session.run(inputs)
-        assert not session.fallbacks
-        assert [x.dtype for x in got.values()] == [x.dtype for x in wanted]
-        if is_exact(session.plan):
-            assert_all_close(got, wanted, tolerance(name))
-        return session.plan
+from tests.support.models import RUNNABLE
+from tests.support.placements import check, is_exact, on_the_cpu
 
 
 def main(names):

@@ -24,9 +24,8 @@ from accelerator_server.cost.dataflow import Dataflow
 from accelerator_server.cost.estimator import Estimator
 from accelerator_server.cost.memory import SramPlanner
 from accelerator_server.profiles.profile import built_in_names, load_profile
-from benchmarks.agreement import left_on_the_cpu, random_models
+from benchmarks.agreement import random_models
 from benchmarks.generated import FAMILIES, random_layer, random_network
-from benchmarks.vela import compile_all, vela_figures
 from delegate import Delegate, fit
 from delegate.reports import estimate
 from delegate.session.delegate import target_of
@@ -34,6 +33,8 @@ from delegate.session.loading import parse
 from delegate.text import table
 from tests.support.data import tflite_path
 from tests.support.fitting import MODELS, model_file, samples_for
+from tests.support.placements import left_on_the_cpu
+from tests.support.vela import compile_all, vela_figures
 
 CHIPS = [name for name in built_in_names() if name.count("-") == 2]
 KINDS = {"CONV_2D": "Conv2D", "DEPTHWISE_CONV_2D": "DepthwiseConv2D", "ADD": "Add", "MUL": "Mul"}

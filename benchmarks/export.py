@@ -16,7 +16,6 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.timing import interleaved, spread
-from benchmarks.vela import compile_all, vela_figures
 from delegate import Delegate, Session
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.text import table
@@ -24,6 +23,7 @@ from tests.support.data import model_file, tflite_path
 from tests.support.exported import exported
 from tests.support.litert import XNNPACK, LiteRt
 from tests.support.onnx_models import runtime
+from tests.support.vela import compile_all, vela_figures
 
 TOLERANCES = {
     "mnist_cntk": 2e-4,

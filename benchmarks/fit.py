@@ -18,13 +18,13 @@ import onnx
 from onnxruntime import quantization
 
 from accelerator_server import SimulatedDevice
-from benchmarks.vela import compile_all
 from delegate import Delegate, Session, fit
 from delegate.data.feeds import adapted, real_values
 from delegate.text import table
 from tests.support.data import model_file
 from tests.support.fitting import MODELS, decibels, in_litert, samples_for
 from tests.support.onnx_models import runtime
+from tests.support.vela import compile_all
 
 PEER = """
 import sys, numpy as np

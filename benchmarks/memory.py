@@ -13,34 +13,16 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from accelerator_server import SimulatedDevice
 from benchmarks.processes import resident_mib, server
 from delegate import Delegate, Session, UnsupportedError
-from delegate.runtime.storage import footprint
 from delegate.text import table
 from tests.support.data import manifest, random_inputs, tflite_path
+from tests.support.footprints import footprints
 
 VARYING = "mlperf_resnet_int8"
 LARGEST_BATCH = 16  # twice as many shapes as a static-only device keeps prepared
 RUNS = 1000
 READINGS = (100, 250, 500, 750, RUNS)
-
-
-class _Measuring(SimulatedDevice):
-    def __init__(self):
-        super().__init__()
-        self.footprints = []
-
-    def prepare(self, model, **options):
-        self.footprints.append(footprint(model))
-        return super().prepare(model, **options)
-
-
-def footprints(path):
-    """What each of the model's partitions needs on the reference device."""
-    device = _Measuring()
-    with Delegate(device) as delegate, Session(path, delegate):
-        return device.footprints
 
 
 def arenas(names):

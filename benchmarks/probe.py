@@ -5,26 +5,13 @@ Usage: python -m benchmarks.probe [DEVICE]...
 
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 from accelerator_server import SimulatedDevice
 from accelerator_server.devices import open_device
-from delegate import Delegate, probe, reports
+from delegate import Delegate, probe
 from tests.support.data import FILES, data_file
-
-
-def differences(real, imitation, paths):
-    """The number of nodes that compute, and those of them that the two place differently."""
-    count, wrong = 0, Counter()
-    for path in paths:
-        for a, b in zip(
-            *(reports.explain(path, npu).plan.nodes for npu in (real, imitation)), strict=True
-        ):
-            count += a.placement != "folded"
-            if a.placement != b.placement:
-                wrong[a.op, (*a.reasons, *b.reasons)[0].message[:100]] += 1
-    return count, wrong
+from tests.support.placements import differences
 
 
 def main():

@@ -48,3 +48,13 @@ def test_no_two_classes_share_a_name():
     texts = (path.read_text() for path in sources if "generated" not in path.parts)
     names = Counter(name for text in texts for name in re.findall(r"(?m)^class _?(\w+)", text))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_tests_import_no_benchmark():
+    """Benchmarks build on the tests' models and oracles, so what both need is in tests/support."""
+    importers = [
+        str(path.relative_to(ROOT))
+        for path in (ROOT / "tests").rglob("*.py")
+        if re.search(r"(?m)^\s*(from|import) benchmarks\b", path.read_text())
+    ]
+    assert importers == []

@@ -16,10 +16,10 @@ from PIL import Image
 from torch import nn
 
 from accelerator_server import SimulatedDevice
-from benchmarks.vela import compile_all
 from delegate import Delegate, Session, fit, reports
 from delegate.data.feeds import adapted
 from tests.support.data import ROOT, data_file
+from tests.support.vela import compile_all
 
 
 class Detector(nn.Module):

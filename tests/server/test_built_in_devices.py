@@ -8,14 +8,13 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from accelerator_server.profiles.profile import load_profile
-from benchmarks import devices
-from benchmarks.agreement import left_on_the_cpu
-from benchmarks.vela import vela_figures
-from benchmarks.vela_limits import bias, constant, single
 from delegate import Delegate, ModelError, Session, UnsupportedError
 from delegate.testing import ModelBuilder
 from tests.support.data import ROOT, tflite_path
 from tests.support.models import distinct_devices
+from tests.support.placements import check, is_exact, left_on_the_cpu, on_the_cpu
+from tests.support.single_ops import bias, constant, single
+from tests.support.vela import vela_figures
 
 
 def on(device):
@@ -109,11 +108,11 @@ def test_the_ethos_u55_leaves_the_ops_on_the_cpu_that_vela_does():
 )
 def test_a_public_model_on_every_device(name, whole, split):
     """`python -m benchmarks.devices` does this for all of them."""
-    inputs, wanted = devices.on_the_cpu(name)
+    inputs, wanted = on_the_cpu(name)
     for device in distinct_devices():
-        plan = devices.check(name, on(device), inputs, wanted)
+        plan = check(name, on(device), inputs, wanted)
         expected = {"device", "cpu"} if device in split.split() else {"cpu"}
         if re.sub("ethos-u.5", "ethos-u55", device) in whole.split():
             expected = {"device"}
         assert {node.placement for node in plan.nodes} == expected, device
-        assert devices.is_exact(plan) or device == "gpu-fp16", device
+        assert is_exact(plan) or device == "gpu-fp16", device

@@ -4,10 +4,10 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from accelerator_server.devices import open_device
-from benchmarks.probe import differences
 from delegate import Delegate, probe
 from delegate.testing import ModelBuilder
 from tests.support.data import FILES, data_file
+from tests.support.placements import differences
 
 CHIP = """
 extends = "reference"

@@ -9,7 +9,6 @@ import tests.ops.cases  # noqa: F401 (fills CASES)
 from accelerator_server import SimulatedDevice
 from accelerator_server.profiles import quantities
 from accelerator_server.profiles.profile import load_profile
-from benchmarks.vela_limits import bias, constant, single, varying
 from delegate import ConfigError, Delegate, Device
 from delegate.ir import dims
 from delegate.ops import OPS
@@ -17,6 +16,7 @@ from delegate.testing import ModelBuilder
 from tests.ops.draw import CASES, Draw
 from tests.server.samples import tensor, unary
 from tests.support.rewrites import with_unknown_dims
+from tests.support.single_ops import bias, constant, single, varying
 
 
 @pytest.fixture

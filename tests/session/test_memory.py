@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from accelerator_server import SimulatedDevice, serve
-from benchmarks.memory import footprints
 from delegate import Delegate, Device, DeviceError, Session
 from delegate.testing import ModelBuilder
 from tests.support.data import random_array, tflite_path
+from tests.support.footprints import footprints
 from tests.support.litert import XNNPACK, LiteRt, assert_all_close
 
 MODELS = [
