@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Accelerator", "Server", "SimulatedDevice", "serve"]
 
-_HOMES = {
+_MODULES = {
     "Accelerator": "testing.fixture",
     "Server": "rpc.server",
     "SimulatedDevice": "simulator.device",
@@ -22,9 +22,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

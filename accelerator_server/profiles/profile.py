@@ -33,8 +33,8 @@ from typing import Annotated, Any, TypeVar, get_args
 import msgspec
 
 from accelerator_server.cost.figures import CostFigures
+from accelerator_server.profiles.names import canonical_name, canonical_ops
 from accelerator_server.profiles.rule_tables import parse_rule
-from accelerator_server.spelling import spelled, spelled_ops
 from accelerator_server.tomlfile import naming, read_toml
 from delegate import extensions
 from delegate.device.protocol import LOWERINGS, FloatPrecision, Rounding, Signedness
@@ -101,7 +101,8 @@ def built_in_names() -> list[str]:
 
 def _named() -> dict[str, Path]:
     extensions.load()
-    for name in _BUILT_IN.keys() & {*extensions.PROFILES, *extensions.DEVICES}:
+    if clashes := _BUILT_IN.keys() & {*extensions.PROFILES, *extensions.DEVICES}:
+        name = min(clashes)
         raise ConfigError(f"an extension adds a device called {name}, which is a built-in one")
     return _BUILT_IN | extensions.PROFILES
 
@@ -127,7 +128,7 @@ def _load(path: Path, depth: int) -> Profile:
     with naming(path):
         if not (given := read_toml(path)):
             raise ConfigError('it has no keys; begin with extends = "reference"')
-        keys = {"name": printable(path.stem), "description": "", **_spelled(given)}
+        keys = {"name": printable(path.stem), "description": "", **_with_canonical_names(given)}
         if path.parent == _FOLDER and (fitted := _FOLDER / "costs" / path.name).is_file():
             keys["cost"] = keys.get("cost", {}) | read_toml(fitted)
         cost = keys.pop("cost", {})
@@ -145,7 +146,8 @@ def _load(path: Path, depth: int) -> Profile:
         limited = own.without.union(
             *(rule.ops for name, rule in rules.items() if rule is not base.rules.get(name))
         )
-        # Or a limit on BATCH_MATMUL would not hold for the products inside an ATTENTION.
+        # An op goes if one of its parts is limited. Otherwise the products inside an ATTENTION
+        # would escape a limit on BATCH_MATMUL.
         bypasses = {name for name, op in OPS.items() if limited.intersection(op.parts)} - asked
         return msgspec.structs.replace(
             merged,
@@ -162,7 +164,7 @@ def _merged_rules(inherited: dict[str, Any], tables: dict[str, Any]) -> dict[str
     rules = dict(inherited)
     for name, table in _lower_cased("rules", tables).items():
         if table is False:
-            del rules[spelled("rules", "inherited rule", name, inherited)]
+            del rules[canonical_name("rules", "inherited rule", name, inherited)]
         else:
             rules[name] = parse_rule(name, table)
     return rules
@@ -175,7 +177,7 @@ def _merged_cost(inherited: CostFigures | None, table: Any) -> CostFigures | Non
         return inherited
     figures = msgspec.structs.asdict(inherited) if inherited else {}
     for key, value in _lower_cased("cost", table).items():
-        figures[spelled("cost", "key", key, CostFigures.__struct_fields__)] = value
+        figures[canonical_name("cost", "key", key, CostFigures.__struct_fields__)] = value
     return _convert(figures, CostFigures, "cost: ")
 
 
@@ -198,24 +200,27 @@ def _lower_cased(where: str, table: dict[str, Any]) -> dict[str, Any]:
     return lowered
 
 
-def _spelled(given: dict[str, Any]) -> dict[str, Any]:
-    """The keys and the names in them as we spell them. `_convert` reports wrong types."""
+def _with_canonical_names(given: dict[str, Any]) -> dict[str, Any]:
+    """With keys and names in their own letter case. `_convert` reports wrong types."""
     version = _lower_cased("keys", given).get("format_version", FORMAT_VERSION)
     if isinstance(version, int) and version != FORMAT_VERSION:
         raise ConfigError(f"format_version is {version}, and this release reads {FORMAT_VERSION}")
     for key in given:
         if key.lower() in CostFigures.__struct_fields__:
             raise ConfigError(f"the key {quoted(key)} belongs in the [cost] table")
-    keys = {spelled("", "key", key, Profile.__struct_fields__): given[key] for key in given}
+    keys = {canonical_name("", "key", key, Profile.__struct_fields__): given[key] for key in given}
     for key in ("only", "also", "without"):
         if isinstance(keys.get(key), list):
-            keys[key] = spelled_ops(key, keys[key])
+            keys[key] = canonical_ops(key, keys[key])
     for key, (noun, known) in _NAMES.items():
-        if isinstance(names := keys.get(key), list):
-            keys[key] = [spelled(key, noun, n, known) if isinstance(n, str) else n for n in names]
+        if isinstance(keys.get(key), list):
+            keys[key] = [
+                canonical_name(key, noun, name, known) if isinstance(name, str) else name
+                for name in keys[key]
+            ]
     for key, choices in _CHOICES.items():
         if isinstance(keys.get(key), str):
-            keys[key] = spelled(key, "value", keys[key], get_args(choices))
+            keys[key] = canonical_name(key, "value", keys[key], get_args(choices))
     return keys
 
 

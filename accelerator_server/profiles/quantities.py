@@ -114,7 +114,7 @@ class Use:
 
     @property
     def data_inputs(self) -> list[Operand]:
-        """A constant shape or axis is an attribute in all but name, and never reaches the chip."""
+        """The inputs, without constant parameters such as axes, which a compiler folds away."""
         parameters = self.parameters
         return [
             o for i, o in enumerate(self.inputs) if o and (o.data is None or i not in parameters)
@@ -162,11 +162,12 @@ def find(path: Sequence[str], ops: frozenset[str]) -> Quantity:
     if subject not in _PAIRS:
         _choose("test", rest[0], TESTS)
     part = _PARTS[_choose("test or part", rest[0], [*_PARTS, *TESTS])]
-    return dataclasses.replace(
-        whole,
-        words=f"{whole.words} {rest[0]}",
-        measure=lambda use: [part(pair)] if (pair := list(whole.measure(use))) else [],
-    )
+
+    def measure_part(use: Use) -> list[Any]:
+        pair = list(whole.measure(use))
+        return [part(pair)] if pair else []
+
+    return dataclasses.replace(whole, words=f"{whole.words} {rest[0]}", measure=measure_part)
 
 
 def _choose(noun: str, word: str, known: Iterable[str]) -> str:
@@ -199,8 +200,13 @@ def _activations(use: Use) -> list[Operand]:
 
 
 def _stored_weights(use: Use) -> list[Operand]:
-    given = zip(use.weights, use.at(use.weights), strict=True)
-    return [(o.data is None and use.dequantized_from(i)) or o for i, o in given if o]
+    stored = []
+    for position, weights in zip(use.weights, use.at(use.weights), strict=True):
+        if weights is None:
+            continue
+        quantized = use.dequantized_from(position) if weights.data is None else None
+        stored.append(quantized or weights)
+    return stored
 
 
 _Selector = Callable[[Use], Sequence[Operand | None]]
@@ -338,12 +344,21 @@ def _padded(use: Use) -> list[bool | None]:
     return [any(any(window.margins(axis, dim or 1)) for axis, dim in enumerate(sizes))]
 
 
-def _channel_ratio(use: Use, names: tuple[str, ...], power: int) -> list[int | None]:
-    """The input's depth over the filter's, or with a power of -1 the reverse."""
-    if use.op.name not in names:
+def _depth_ratio(dividend: Operand, divisor: Operand) -> int | None:
+    above, below = _static([dividend.shape[3], divisor.shape[3]])
+    return above // below if above and below else None
+
+
+def _groups(use: Use) -> list[int | None]:
+    if use.op.name not in ("CONV_2D", "TRANSPOSE_CONV"):
         return []
-    a, b = _static([use.given(0).shape[3], use.given(1).shape[3]])[::power]
-    return [a // b if a and b else None]
+    return [_depth_ratio(use.given(0), use.given(1))]
+
+
+def _depth_multiplier(use: Use) -> list[int | None]:
+    if use.op.name != "DEPTHWISE_CONV_2D":
+        return []
+    return [_depth_ratio(use.given(1), use.given(0))]
 
 
 def _weight_sum(use: Use) -> list[int | float]:
@@ -358,7 +373,7 @@ def _weight_sum(use: Use) -> list[int | float]:
 
 def _along(use: Use) -> list[int | None]:
     """The axes that the op reduces, joins, splits, pads, normalizes or steps over, from 0."""
-    op, rank = use.op, use.outputs[0].rank if use.op.name == "PACK" else use.given(0).rank
+    op = use.op
     listed: list[int] | None
     if op.axis_input is not None:
         listed = known_ints(use.given(op.axis_input))
@@ -372,11 +387,19 @@ def _along(use: Use) -> list[int | None]:
             listed = None
     else:
         listed = [vars(op)["axis"]] if "axis" in vars(op) else []
-    return [None] if listed is None else [*sorted({axis % max(rank, 1) for axis in listed})]
+    if listed is None:
+        return [None]
+    rank = max(_rank_of_axes(use), 1)
+    return [*sorted({axis % rank for axis in listed})]
+
+
+def _rank_of_axes(use: Use) -> int:
+    """PACK's axis is one of its output's. Any other op's is one of its input's."""
+    return use.outputs[0].rank if use.op.name == "PACK" else use.given(0).rank
 
 
 def _along_from_end(use: Use) -> list[int | None]:
-    rank = use.outputs[0].rank if use.op.name == "PACK" else use.given(0).rank
+    rank = _rank_of_axes(use)
     return [None if axis is None else axis - rank for axis in _along(use)]
 
 
@@ -408,12 +431,15 @@ def _output_padding(use: Use) -> list[int | None]:
     if use.op.name != "TRANSPOSE_CONV" or (window := _window(use)) is None:
         return []
     olds, news = _static(use.given(0).shape[1:3]), _static(use.outputs[0].shape[1:3])
-    return [
-        None
-        if old is None or new is None
-        else new + sum(window.margins(i, new)) - (old - 1) * window.stride[i] - window.span(i)
-        for i, (old, new) in enumerate(zip(olds, news, strict=True))
-    ]
+    paddings: list[int | None] = []
+    for axis, (old, new) in enumerate(zip(olds, news, strict=True)):
+        if old is None or new is None:
+            paddings.append(None)
+            continue
+        padded_size = new + sum(window.margins(axis, new))
+        end_of_last_window = (old - 1) * window.stride[axis] + window.span(axis)
+        paddings.append(padded_size - end_of_last_window)
+    return paddings
 
 
 def _overlap(use: Use) -> list[int]:
@@ -455,8 +481,8 @@ def _broadcasts(use: Use) -> list[bool]:
 _FIGURES: dict[str, Callable[[Use], Iterable[Any]]] = {
     "kernel": lambda use: window.size if (window := _window(use)) else (),
     "dilated_kernel": lambda use: map(window.span, (0, 1)) if (window := _window(use)) else (),
-    "groups": lambda use: _channel_ratio(use, ("CONV_2D", "TRANSPOSE_CONV"), 1),
-    "depth_multiplier": lambda use: _channel_ratio(use, ("DEPTHWISE_CONV_2D",), -1),
+    "groups": _groups,
+    "depth_multiplier": _depth_multiplier,
     "weight_sum": _weight_sum,
     "reduced_extent": _reduced_dims,
     "reduced_elements": lambda use: [_product(e)] if (e := _reduced_dims(use)) else [],

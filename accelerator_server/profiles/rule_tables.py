@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from accelerator_server.profiles import quantities
+from accelerator_server.profiles.names import canonical_name, canonical_ops
 from accelerator_server.profiles.quantities import TESTS, Domain, Quantity
 from accelerator_server.profiles.rules import Condition, Limit, Rule
-from accelerator_server.spelling import spelled, spelled_ops
 from delegate.device.protocol import LOWERINGS
 from delegate.errors import ConfigError
 from delegate.ops import OPS
@@ -20,7 +20,7 @@ def parse_rule(name: str, table: Any) -> Rule:
     where = f"rules.{printable(name)}"
     if not isinstance(table, dict):
         raise ConfigError(f"{where}: expected a table, or false to drop an inherited rule")
-    keys = {spelled(where, "key", key, _KEYS): value for key, value in table.items()}
+    keys = {canonical_name(where, "key", key, _KEYS): value for key, value in table.items()}
     if "require" not in keys:
         raise ConfigError(f"{where}: a rule needs the key require")
     if not isinstance(hint := keys.get("hint", ""), str):
@@ -43,7 +43,7 @@ def _several(value: Any) -> list[Any]:
 
 
 def _ops(where: str, given: Any) -> frozenset[str]:
-    names = spelled_ops(where, _several(given))
+    names = canonical_ops(where, _several(given))
     return frozenset(_value(where, name, tuple(OPS), "op") for name in names)
 
 
@@ -118,7 +118,7 @@ def _value(where: str, value: Any, domain: Domain, noun: str) -> Any:
     if isinstance(domain, tuple):
         if not isinstance(value, str):
             raise ConfigError(f"{where}: expected a name, such as {quoted(domain[0])}")
-        return spelled(where, noun, value, domain)
+        return canonical_name(where, noun, value, domain)
     if type(value) not in (int, float) or not abs(value) < 2**64:
         raise ConfigError(f"{where}: expected a number, but got {quoted(value)}")
     return value

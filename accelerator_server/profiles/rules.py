@@ -102,7 +102,8 @@ class Limit:
         """As a condition: false if the op has no such quantity, and None if it is not known."""
         if not (values := list(self.quantity.measure(use))):
             return False
-        if None in values or None in (wanted := self._wanted(use)):
+        wanted = self._wanted(use)
+        if None in values or None in wanted:
             return None
         return all(self._passes(value, wanted) for value in values)
 
@@ -148,7 +149,7 @@ Condition = tuple[Limit, ...]
 
 @dataclass(frozen=True)
 class Rule:
-    """It binds its ops where some `when` holds, or there is none, and no `unless` does."""
+    """Limits on some ops. They apply if any `when` holds, or there is none, and no `unless`."""
 
     ops: frozenset[str]
     when: tuple[Condition, ...]
@@ -189,11 +190,16 @@ class Rule:
         return f"{ops}: {'; '.join(map(str, self.require))}{self._conditions(self.when)}"
 
     def _conditions(self, when: Sequence[Condition]) -> str:
-        return "".join(
-            f", {lead} " + ", or ".join(" and ".join(map(str, each)) for each in conditions)
-            for lead, conditions in (("given", when), ("except with", self.unless))
-            if conditions
-        )
+        text = ""
+        if when:
+            text += f", given {_any_of(when)}"
+        if self.unless:
+            text += f", except with {_any_of(self.unless)}"
+        return text
+
+
+def _any_of(conditions: Sequence[Condition]) -> str:
+    return ", or ".join(" and ".join(map(str, limits)) for limits in conditions)
 
 
 def _state(words: str, value: bool) -> str:

@@ -33,7 +33,7 @@ class _ClientModel:
     handle: Handle
     constants: list[bytes]
     priority: str
-    held: dict[int, Array] = field(default_factory=dict)
+    kept_outputs: dict[int, Array] = field(default_factory=dict)
     """The outputs that wait here for a later run, by number."""
 
     def release(self) -> None:
@@ -41,17 +41,18 @@ class _ClientModel:
 
 
 class ClientState:
-    """Handles are numbered per tenant, so no client can name another's models."""
+    """Handles are numbered for each stream, so no client can name another's models."""
 
     def __init__(self, devices: Mapping[str, Device], capacity: Capacity) -> None:
         self._devices, self._capacity, self._limits = devices, capacity, capacity.limits
         self._constants = ConstantStore(capacity)
         self._models = Quota(capacity.limits, "models", "prepared models for one client")
         self._prepared: dict[int, _ClientModel] = {}
-        self._numbers, self._holding = itertools.count(1), threading.Lock()
+        self._numbers = itertools.count(1)
+        self._outputs_lock = threading.Lock()
 
     def priority(self, request: pb.Request) -> str | None:
-        """None for a request that needs no worker, and goes ahead even if nobody waits for it."""
+        """None for an upload or a release, which is never queued or abandoned."""
         match request.WhichOneof("call"):
             case "execute":
                 prepared = self._prepared.get(request.execute.handle)
@@ -63,7 +64,7 @@ class ClientState:
         return None
 
     def answer(self, job: Job) -> pb.Reply | DeviceError:
-        """Never raises."""
+        """The reply to the request. A failure is returned, and never raised."""
         request = job.request
         reply = pb.Reply(id=request.id)
         try:
@@ -112,7 +113,7 @@ class ClientState:
         self._limits.check("tensor_bytes", max(named.values(), default=0), "bytes in one tensor")
         self._limits.check("constant_bytes", sum(named.values()), "bytes of constants")
         constants = self._constants.take(list(named))
-        held = list(constants)
+        borrowed = list(constants)
         try:
             if len(constants) < len(named):
                 reply.missing.sha256.extend(key for key in named if key not in constants)
@@ -127,10 +128,11 @@ class ClientState:
             else:
                 handle = self._prepare(device, model, options)
                 reply.prepared.handle = number = next(self._numbers)
-                self._prepared[number] = _ClientModel(device, handle, held, call.options.priority)
-                held = []
+                priority = call.options.priority
+                self._prepared[number] = _ClientModel(device, handle, borrowed, priority)
+                borrowed = []  # the model gives them back when it is released
         finally:
-            self._constants.give_back(held)
+            self._constants.give_back(borrowed)
 
     def _prepare(self, device: Device, model: AcceleratorModel, options: dict[str, Any]) -> Handle:
         with ExitStack() as undo:
@@ -144,15 +146,9 @@ class ClientState:
     def _execute(self, call: pb.Execute, job: Job, reply: pb.Reply) -> None:
         if (prepared := self._prepared.get(call.handle)) is None:
             raise _no_such_model(call.handle)
-        limits, inputs = self._limits, []
+        limits = self._limits
         limits.check("operands", len(call.inputs), "inputs")
-        for tensor in call.inputs:
-            if tensor.held and tensor.held not in prepared.held:
-                raise DeviceError(ResultCode.BAD_STATE, f"no tensor is held as {tensor.held}")
-            inputs.append(
-                array := prepared.held[tensor.held] if tensor.held else decode_tensor(tensor)
-            )
-            limits.check("tensor_bytes", array.nbytes, "bytes in one tensor")
+        inputs = [self._input(prepared, tensor) for tensor in call.inputs]
         options: dict[str, Any] = {}
         if call.capture:
             limits.check("operands", len(call.capture), "operands to capture")
@@ -164,36 +160,51 @@ class ClientState:
             raise DeviceError(ResultCode.BAD_DATA, "the device takes one run at a time here")
         else:
             runs = in_runs(inputs, call.runs)
-            each = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
-            execution = Execution([y for run in each for y in run.outputs])
-        held = self._hold(prepared, job, execution.outputs) if call.hold or prepared.held else {}
-        results = [x for i, x in enumerate(execution.outputs) if i not in held]
-        results += execution.captured.values()
-        size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in results])
+            executions = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
+            execution = Execution([y for run in executions for y in run.outputs])
+        kept = {}
+        if call.hold or prepared.kept_outputs:
+            kept = self._keep_outputs(prepared, job, execution.outputs)
+        sent = [array for position, array in enumerate(execution.outputs) if position not in kept]
+        sent += execution.captured.values()
+        size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in sent])
         limits.check("message_bytes", size, "bytes of results")
         reply.executed.SetInParent()
-        answers.encode_execution(execution, reply.executed, held)
+        answers.encode_execution(execution, reply.executed, kept)
 
-    def _hold(self, prepared: _ClientModel, job: Job, outputs: Sequence[Array]) -> dict[int, int]:
-        """Those that there is room for, which count as constants. Gives their numbers by
-        position."""
+    def _input(self, prepared: _ClientModel, tensor: pb.Tensor) -> Array:
+        """The tensor's own data, or the output of an earlier run that it names."""
+        array = prepared.kept_outputs.get(tensor.held) if tensor.held else decode_tensor(tensor)
+        if array is None:
+            raise DeviceError(ResultCode.BAD_STATE, f"no tensor is held as {tensor.held}")
+        self._limits.check("tensor_bytes", array.nbytes, "bytes in one tensor")
+        return array
+
+    def _keep_outputs(
+        self, prepared: _ClientModel, job: Job, outputs: Sequence[Array]
+    ) -> dict[int, int]:
+        """Keeps the outputs that the request asks to, and returns their numbers by position.
+
+        They count against the limit on constants. One that does not fit is sent as usual.
+        """
         call = job.request.execute
-        numbers = {}
-        with self._holding:
+        numbers: dict[int, int] = {}
+        with self._outputs_lock:
             if job.abandoned():  # later runs may have overtaken it, and need what they left here
                 raise job.why_abandoned()
-            self._let_go(prepared, {tensor.held for tensor in call.inputs})
+            self._drop_outputs(prepared, except_for={tensor.held for tensor in call.inputs})
+            if self._prepared.get(call.handle) is not prepared:  # released during the run
+                return numbers
             for position in set(call.hold).intersection(range(len(outputs))):
                 with suppress(DeviceError):
-                    if self._prepared.get(call.handle) is prepared:
-                        self._constants.reserve(outputs[position].nbytes)
-                        numbers[position] = number = next(self._numbers)
-                        prepared.held[number] = outputs[position].copy()
+                    self._constants.reserve(outputs[position].nbytes)
+                    numbers[position] = next(self._numbers)
+                    prepared.kept_outputs[numbers[position]] = outputs[position].copy()
         return numbers
 
-    def _let_go(self, prepared: _ClientModel, kept: Collection[int] = ()) -> None:
-        for number in prepared.held.keys() - set(kept):
-            self._constants.refund(prepared.held.pop(number).nbytes)
+    def _drop_outputs(self, prepared: _ClientModel, except_for: Collection[int] = ()) -> None:
+        for number in prepared.kept_outputs.keys() - set(except_for):
+            self._constants.refund(prepared.kept_outputs.pop(number).nbytes)
 
     def _release(self, number: int) -> None:
         prepared = self._forget(number)
@@ -203,8 +214,8 @@ class ClientState:
     def _forget(self, number: int) -> _ClientModel:
         if (prepared := self._prepared.pop(number, None)) is None:
             raise _no_such_model(number)
-        with self._holding:
-            self._let_go(prepared)
+        with self._outputs_lock:
+            self._drop_outputs(prepared)
         self._models.give_back()
         self._capacity.models.give_back()
         return prepared

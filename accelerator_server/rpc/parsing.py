@@ -4,6 +4,7 @@ Two bytes can stand for an empty operand that takes dozens once parsed, and pars
 interpreter lock against every other client.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ _PARENTS = {path[:depth] for path in _BULK for depth in range(len(path))}
 
 @dataclass(frozen=True)
 class Unparsed:
+    """A request that is refused for its size, leaving aside its tensors' data."""
+
     id: int
     structure_bytes: int
 
@@ -31,10 +34,10 @@ class Unparsed:
 def parse_request(limits: Limits, data: bytes) -> pb.Request | Unparsed:
     if len(data) > limits.structure_bytes:
         request_id, structure = 0, len(data)
-        for _, (path, value) in zip(range(_MOST_FIELDS), _fields(memoryview(data)), strict=False):
-            if isinstance(value, int):
-                request_id = value if path == (pb.Request.ID_FIELD_NUMBER,) else request_id
-            elif path in _BULK:
+        for path, value in itertools.islice(_fields(memoryview(data)), _MOST_FIELDS):
+            if isinstance(value, int) and path == (pb.Request.ID_FIELD_NUMBER,):
+                request_id = value
+            elif isinstance(value, memoryview) and path in _BULK:
                 structure -= len(value)
         if structure > limits.structure_bytes:
             return Unparsed(request_id % 2**64, structure)
@@ -52,7 +55,10 @@ def _fields(
             number, view = _varint(view)
             yield path, number
             continue
-        size, view = _varint(view) if kind == _DELIMITED else (_FIXED_WIDTHS.get(kind, -1), view)
+        if kind == _DELIMITED:
+            size, view = _varint(view)
+        else:
+            size = _FIXED_WIDTHS.get(kind, -1)
         if not 0 <= size <= len(view):
             raise DecodeError("a field is malformed")
         body, view = view[:size], view[size:]

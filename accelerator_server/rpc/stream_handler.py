@@ -63,21 +63,28 @@ class StreamHandler:
         self.ended = threading.Event()
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
-        self._threads, self._idle = 1, 0
+        self._threads = 1  # the reader
+        self._idle_threads = 0
         self._jobs: set[Job] = set()
         self._todo: SimpleQueue[Job | None] = SimpleQueue()
         self._backlog: SimpleQueue[bytes | None] = SimpleQueue()
-        self._unsent = self._backlog_bytes = 0
-        """The count includes the reply that is being sent, and the bytes do not."""
+        self._unsent = 0
+        """The number of replies in the backlog, plus the one that is being sent."""
+        self._backlog_bytes = 0
         self._is_garbled = False
-        self._active = time.monotonic()
+        self._last_active = time.monotonic()
 
     def start(self, requests: Iterator[bytes]) -> None:
         """Raises RuntimeError if there are no more threads."""
         self._start_thread(lambda: self._read(requests))
-        # gRPC keeps its callbacks in a cycle, which must not hold a stream's replies.
-        ended = weakref.WeakMethod(self._on_ended)
-        if not self._context.add_callback(lambda: (method := ended()) and method()):
+        # gRPC's callbacks are in a reference cycle, which would keep the replies in memory.
+        weak_on_ended = weakref.WeakMethod(self._on_ended)
+
+        def on_ended() -> None:
+            if method := weak_on_ended():
+                method()
+
+        if not self._context.add_callback(on_ended):  # it has ended already
             self._on_ended()
 
     def replies(self) -> Iterator[bytes]:
@@ -89,7 +96,7 @@ class StreamHandler:
             del reply
             with self._lock:
                 self._unsent -= 1
-                self._active = time.monotonic()
+                self._last_active = time.monotonic()
                 self._room.notify()
         if self._is_garbled:
             self._context.abort(grpc.StatusCode.INTERNAL, "a request cannot be parsed")
@@ -103,7 +110,7 @@ class StreamHandler:
     def end_if_idle(self, since: float) -> None:
         with self._lock:
             stuck = self._unsent > 0
-            if self._active > since or (self._jobs and not stuck):
+            if self._last_active > since or (self._jobs and not stuck):
                 return
             self.ending = self.ending or ("unread" if stuck else "idle")
             self._finish_if_done()
@@ -147,8 +154,9 @@ class StreamHandler:
         while job := self._todo.get():
             answer = self._answer(job)
             with self._lock:
-                is_spare = self._idle >= _MOST_SPARE_THREADS
-                self._idle += not is_spare
+                is_spare = self._idle_threads >= _MOST_SPARE_THREADS
+                if not is_spare:
+                    self._idle_threads += 1
             self._complete(job, answer)
             del job, answer
             if is_spare:
@@ -171,7 +179,7 @@ class StreamHandler:
             crowded = len(self._jobs) >= self._limits.requests
             self._jobs.add(job)
             if not self._unsent:
-                self._active = job.arrival
+                self._last_active = job.arrival
             # An upload is stored before the next is read, since chunks have an order.
             if not (crowded or call in ("upload", None)) and self._reserve_thread():
                 self._todo.put(job)
@@ -187,8 +195,8 @@ class StreamHandler:
 
     def _reserve_thread(self) -> bool:
         """False if the process can start no more."""
-        if self._idle:
-            self._idle -= 1
+        if self._idle_threads:
+            self._idle_threads -= 1
             return True
         try:
             self._start_thread(self._work)
@@ -224,7 +232,7 @@ class StreamHandler:
         with self._lock:
             self._jobs.remove(job)
             if not self._unsent:
-                self._active = time.monotonic()
+                self._last_active = time.monotonic()
             self._unsent += 1
             self._backlog_bytes += len(reply)
             self._backlog.put(reply)

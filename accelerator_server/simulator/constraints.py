@@ -1,4 +1,4 @@
-"""Holds operations and models to a profile's limits, and puts those limits in words."""
+"""Checks operations and models against a profile's limits, and puts those limits in words."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -34,10 +34,12 @@ def reasons_against(
         reasons.append(Reason("op", message, quantity="op", found=operation.op))
     reasons += _general_limits(profile, use)
     rules = profile.rules.values()
-    if has_op:
-        reasons += (r for rule in rules if not rule.lowering for r in rule.reasons(use, name))
-    if reasons:
-        reasons += (r for rule in rules if rule.lowering for r in rule.reasons(use, name))
+    for rule in rules:
+        if has_op and not rule.lowering:
+            reasons += rule.reasons(use, name)
+    for rule in rules:
+        if reasons and rule.lowering:  # only an operation that is refused would be lowered
+            reasons += rule.reasons(use, name)
     yield from dict.fromkeys(reasons)  # a general rule may overlap one for a single op
 
 
@@ -109,7 +111,7 @@ def _unequal_ranks(name: str, inputs: Sequence[Operand]) -> Iterator[Reason]:
 
 
 def memory_excess(profile: Profile, model: AcceleratorModel) -> str | None:
-    """The figures, if the model does not fit at its planned shapes."""
+    """Which memory limits the model exceeds at its planned shapes, in words. None if it fits."""
     if profile.max_working_bytes is None and profile.max_constant_bytes is None:
         return None
     needs = footprint(model)
@@ -133,7 +135,9 @@ def in_words(profile: Profile) -> tuple[str, ...]:
         ops = f"all but {', '.join(lacking)}" if lacking else f"all ({', '.join(sorted(OPS))})"
     else:
         ops = ", ".join(sorted(profile.only)) or "none"
-    least = f"at least {profile.min_rank}, " if profile.min_rank else ""
+    ranks = [f"at least {profile.min_rank}"] if profile.min_rank else []
+    if profile.max_rank is not None or not ranks:
+        ranks.append(at_most(profile.max_rank))
     broadcasting = "between equal ranks" if profile.equal_ranks else "yes"
     cut = "; the first node that is refused, and all after it, stay on the CPU"
     lowerings = "all" if profile.lowerings is None else ", ".join(sorted(profile.lowerings))
@@ -141,7 +145,7 @@ def in_words(profile: Profile) -> tuple[str, ...]:
         f"ops: {ops}",
         f"types: {_types(profile)}",
         f"8-bit signedness: {profile.signedness_trait}",
-        f"rank: {least}{at_most(profile.max_rank)}".replace(", no limit", ""),
+        f"rank: {', '.join(ranks)}",
         f"shapes: {'dynamic' if profile.dynamic_shapes else 'static only'}",
         f"broadcasting: {broadcasting if profile.broadcast else 'no'}",
         f"working memory: {at_most(profile.max_working_bytes, ' bytes')}",

@@ -107,7 +107,7 @@ class SimulatedDevice:
         return list(map(Execution, results))
 
     def _program(self, handle: int, runs: Sequence[Sequence[Array]]) -> Program:
-        """Once these runs are known to fit the device's memory."""
+        """The handle's program. Raises DeviceError if a run does not fit the device's memory."""
         if (prepared := self._prepared.get(handle)) is None:
             raise DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {handle}")
         if prepared.check_memory:
@@ -153,15 +153,16 @@ def _check_memory(profile: Profile, model: AcceleratorModel) -> None:
 def _check_memory_at(profile: Profile, model: AcceleratorModel, shapes: Shapes) -> None:
     """Checks a run that may be larger than the planned shapes, which are known to fit."""
     inputs = [model.operands[index] for index in model.inputs]
-    if all(
-        a <= b
-        for o, shape in zip(inputs, shapes, strict=True)
-        for a, b in zip(shape, o.expected_shape, strict=True)
-    ):
+    is_within_plan = all(
+        size <= planned
+        for operand, shape in zip(inputs, shapes, strict=True)
+        for size, planned in zip(shape, operand.expected_shape, strict=True)
+    )
+    if is_within_plan:
         return
     sized = model.at_shapes(shapes)
     operands = (
-        replace(o, planned_shape=s.expected_shape)
-        for o, s in zip(model.operands, sized, strict=True)
+        replace(operand, planned_shape=actual.expected_shape)
+        for operand, actual in zip(model.operands, sized, strict=True)
     )
     _check_memory(profile, replace(model, operands=tuple(operands)))

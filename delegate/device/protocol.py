@@ -32,7 +32,7 @@ LOWERINGS = [
 """What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit. An extension's
 come after "decompose"."""
 BAR = "no_"
-"""A device that refuses an operation rules out a lowering of it by this and its name, as a code."""
+"""A reason with a code such as "no_softmax" rules out that lowering of the refused operation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +162,7 @@ def _python_value(value: Any) -> Any:
 
 
 def is_bar(reason: Reason) -> bool:
+    """Whether the reason rules out a lowering, and is not itself a refusal."""
     return reason.code.startswith(BAR) and reason.code.removeprefix(BAR) in LOWERINGS
 
 
@@ -240,8 +241,13 @@ def runs_many(device: object) -> bool:
     """Whether a device has the optional `execute_many`, which takes a handle, a list of runs'
     inputs and the options of `execute`, and gives an Execution for each run.
 
-    Its class must define that no further up than `execute`. Otherwise a wrapper, a mock or a
-    subclass that changes `execute` would be passed by.
+    A subclass, wrapper or mock may override `execute` alone. Calling the `execute_many` that it
+    inherits would bypass the override, so that one does not count.
     """
-    owners = (vars(each) for each in (device, *type(device).__mro__) if hasattr(each, "__dict__"))
-    return "execute_many" in next((o for o in owners if {"execute", "execute_many"} & {*o}), ())
+    for owner in (device, *type(device).__mro__):
+        defined = getattr(owner, "__dict__", {})
+        if "execute_many" in defined:
+            return True
+        if "execute" in defined:
+            return False
+    return False

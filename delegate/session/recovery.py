@@ -70,7 +70,7 @@ from delegate.device.client.failures import (
     StillLostError,
 )
 from delegate.device.client.health import pause
-from delegate.device.client.held import Held, LoggedRun
+from delegate.device.client.server_tensors import LoggedRun, ServerTensor
 from delegate.device.protocol import Execution
 from delegate.errors import DelegateError, DeviceError, ResultCode
 from delegate.graph.graph import Graph
@@ -196,14 +196,14 @@ class Partition:
     ) -> Execution:
         """Asks the server to hold those outputs, and logs the run so that they can be had again."""
         given: Sequence[object] = inputs
-        held = [x for x in given if isinstance(x, Held)]
+        held = [x for x in given if isinstance(x, ServerTensor)]
         logged = LoggedRun(inputs, lambda arrays: self._in_process(arrays, ()).outputs)
         fetches = logged.should_fetch(sum(math.prod(x.shape) * x.dtype.itemsize for x in held))
         execution = self._link.execute(
             prepared, inputs, (), progress.deadline, hold=() if fetches else hold
         )
         for position, y in enumerate(list[object](execution.outputs)):
-            if isinstance(y, Held):
+            if isinstance(y, ServerTensor):
                 y.made_by, y.position = logged, position
         return execution
 

@@ -73,7 +73,10 @@ class Connection:
         _OPENED_BY[self] = os.getpid()
 
     def use(self, name: str | None) -> DeviceInfo:
-        """The device of that name, in any letter case, or the only one. It must stay as it is."""
+        """Picks the device of that name, in any letter case, or else the only one.
+
+        After each reconnection, the server must still host it with the same traits.
+        """
         names = [device.name for device in self.devices]
         found = [d for d in self.devices if name is None or d.name.lower() == name.lower()]
         if len(found) != 1:
@@ -83,7 +86,7 @@ class Connection:
             hint = suggestion(name, names)
             raise ConfigError(f"there is no device {quoted(name)}: {hosted}{hint}")
         self._in_use += found
-        # Now, so that the first stream too belongs to the server that was listed.
+        # Opened now, so that it reaches the same server that listed the devices.
         self._stream = self._stream or self._new_stream()
         return found[0]
 
@@ -99,7 +102,7 @@ class Connection:
                 self._check_devices(deadline)
                 self._stream = self._new_stream()
             return self._stream
-        except ValueError:  # gRPC's word for a channel that another thread has closed
+        except ValueError:  # gRPC raises this if another thread has closed the channel
             self._check_open()
             raise
         finally:
@@ -178,7 +181,7 @@ class Connection:
 
 
 def check_unchanged(info: DeviceInfo, hosted: Sequence[DeviceInfo], where: str) -> None:
-    """Plans hold for the device that they were made with, and for no other."""
+    """Raises unless `hosted` has this device, since plans are valid for no other."""
     if info in hosted:
         return
     if same := next((other for other in hosted if other.name == info.name), None):

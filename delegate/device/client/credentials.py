@@ -16,6 +16,7 @@ REFUSED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 _VARIABLE = "DELEGATE_TOKEN"
 _MOST_TOKEN_CHARACTERS = 4096
+_TOKEN = re.compile(f"[!-~]{{0,{_MOST_TOKEN_CHARACTERS}}}")
 
 
 class RefusedError(FatalError):
@@ -61,9 +62,7 @@ class Credentials:
 
 
 def _checked(token: object) -> str:
-    if isinstance(token, str) and re.fullmatch(
-        f"[!-~]{{0,{_MOST_TOKEN_CHARACTERS}}}", token.strip()
-    ):
+    if isinstance(token, str) and _TOKEN.fullmatch(token.strip()):
         return token.strip()
     raise ConfigError(
         f"the token (or {_VARIABLE}) must be a string of at most {_MOST_TOKEN_CHARACTERS:,}"

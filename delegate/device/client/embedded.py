@@ -114,9 +114,10 @@ class EmbeddedServer:
         if self._process:
             self._process.kill()  # it holds nothing that is worth a graceful stop
             self._process.wait()
-        for file in (self._process and self._process.stdout, self._log):
-            if file:
-                file.close()
+            if self._process.stdout:
+                self._process.stdout.close()
+        if self._log:
+            self._log.close()
 
     def _launch(self) -> None:
         command = [sys.executable, "-P", "-m", "accelerator_server", *self._arguments]
@@ -168,7 +169,8 @@ def _is_ready(process: subprocess.Popen[bytes]) -> bool:
 
 
 def _failure(process: subprocess.Popen[bytes], log: str) -> Exception:
-    last_line = (log.strip().splitlines() or ["it printed nothing"])[-1].removeprefix("error: ")
+    lines = log.strip().splitlines() or ["it printed nothing"]
+    last_line = lines[-1].removeprefix("error: ")
     return ConfigError(last_line) if process.returncode == _BAD_USAGE else _not_started(last_line)
 
 

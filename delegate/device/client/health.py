@@ -9,7 +9,7 @@ from delegate.errors import DeviceError, ResultCode
 
 _FIRST_PAUSE_SECONDS = 0.05
 _MOST_PAUSE_SECONDS = 4
-_GLANCE_SECONDS = 1
+_QUICK_PROBE_SECONDS = 1
 
 
 def pause(failures: int) -> float:
@@ -18,40 +18,44 @@ def pause(failures: int) -> float:
 
 
 class Health:
-    """`probe` raises DeviceError while the device is away.
+    """Probes a lost device on a thread. `probe` raises DeviceError while the device is away.
 
-    A caller waits a moment for the first probe, so that a dropped stream costs one run and no more.
-    An `insistent` one has no CPU to turn to, so it has a probe made at once and waits for that. But
-    once a probe has kept someone waiting in vain, nobody waits until one has ended quickly.
+    A caller waits briefly for the first probe, so that a dropped stream costs at most one run. If
+    `insistent` is set, callers have no CPU to fall back to, so each starts a probe at once and
+    waits for it. After a slow probe, no caller waits until a later probe has ended quickly.
     """
 
     def __init__(self, probe: Callable[[], None], *, insistent: bool) -> None:
         self._probe, self._insistent = probe, insistent
         self.lost: Exception | None = None
-        """Why the device is not to be called."""
+        """Why the device is not to be called. None while it is well."""
         self.outages = 0
-        """How many times it has come back, after a probe had confirmed that it was away, or by
-        the word of a caller."""
+        """How many times it has come back. A loss that the first probe ends quickly is not one."""
         self._changed = threading.Condition()
-        self._started = self._ended = 0
-        self._awaited = 0
-        """The probe that every caller waits for, since the device is said to be back."""
-        self._hurry = self._slow = self._closed = False
+        self._probes_started = 0
+        self._probes_ended = 0
+        self._awaited_probe = 0
+        """The number of the probe that every caller waits for, after `expect`."""
+        self._skip_pause = False
+        self._is_slow = False
+        self._closed = False
 
     def report(self, error: DeviceError) -> None:
+        """Marks the device as lost, and starts probing it."""
         with self._changed:
             if self.lost or self._closed:
                 return
-            self.lost = DeviceError(error.code, error.message)  # without its frames' tensors
-            self._started = self._ended = self._awaited = 0
-            self._hurry = self._slow = False
+            self.lost = DeviceError(error.code, error.message)  # a traceback would keep tensors
+            self._probes_started = self._probes_ended = self._awaited_probe = 0
+            self._skip_pause = self._is_slow = False
             threading.Thread(target=self._watch, name="delegate-reconnect", daemon=True).start()
 
     def expect(self) -> None:
-        """The device is said to be back, so all pauses end and the next call waits for a probe."""
+        """For a caller who knows that the device is back: the next call waits for a new probe."""
         with self._changed:
             self.outages += 1
-            self._awaited, self._hurry = self._started + 1, True
+            self._awaited_probe = self._probes_started + 1
+            self._skip_pause = True
             self._changed.notify_all()
 
     def wait(self, timeout: float) -> Exception | None:
@@ -64,21 +68,29 @@ class Health:
 
     def is_back(self, timeout: float) -> bool:
         with self._changed:
-            if self.lost and self._ended < self._awaited:
-                self._changed.wait_for(
-                    lambda: not self.lost or self._ended >= self._awaited or self._closed, timeout
-                )
-                self._awaited = 0
-            elif self.lost and not self._slow and (self._insistent or not self._ended):
-                wanted = self._started + 1 if self._insistent else 1
-                self._hurry = self._insistent
-                self._changed.notify_all()
-                in_time = self._changed.wait_for(
-                    lambda: not self.lost or self._ended >= wanted or self._slow or self._closed,
-                    timeout if self._insistent else min(timeout, _GLANCE_SECONDS),
-                )
-                self._slow |= not in_time
+            if not self.lost:
+                return True
+            if self._probes_ended < self._awaited_probe:
+                self._changed.wait_for(lambda: self._has_ended(self._awaited_probe), timeout)
+                self._awaited_probe = 0
+            elif self._is_slow:
+                return False
+            elif self._insistent:
+                self._skip_pause = True
+                self._wait_unless_slow(self._probes_started + 1, timeout)
+            elif self._probes_ended == 0:
+                self._skip_pause = False
+                self._wait_unless_slow(1, min(timeout, _QUICK_PROBE_SECONDS))
             return not self.lost
+
+    def _has_ended(self, probe: int) -> bool:
+        """Whether the probe of that number has ended, or no longer matters."""
+        return self._probes_ended >= probe or not self.lost or self._closed
+
+    def _wait_unless_slow(self, probe: int, timeout: float) -> None:
+        self._changed.notify_all()
+        if not self._changed.wait_for(lambda: self._has_ended(probe) or self._is_slow, timeout):
+            self._is_slow = True
 
     def require(self, timeout: float) -> None:
         """Raises unless the device may be called."""
@@ -99,8 +111,8 @@ class Health:
             with self._changed:
                 if self._closed:
                     return
-                self._started += 1
-                self._hurry = False
+                self._probes_started += 1
+                self._skip_pause = False
             start, failure = time.monotonic(), None
             try:
                 self._probe()
@@ -108,12 +120,14 @@ class Health:
                 failure = error
             spent = time.monotonic() - start
             with self._changed:
-                self._ended += 1
-                self.lost, was_slow = failure, self._slow
-                self._slow = spent > _GLANCE_SECONDS
+                self._probes_ended += 1
+                self.lost = failure
+                was_slow = self._is_slow
+                self._is_slow = spent > _QUICK_PROBE_SECONDS
                 self._changed.notify_all()
                 if failure is None:
-                    self.outages += self._ended > 1 or was_slow or self._slow
+                    if self._probes_ended > 1 or was_slow or self._is_slow:
+                        self.outages += 1
                     return
-                rest = pause(self._ended) - spent
-                self._changed.wait_for(lambda: self._hurry or self._closed, rest)
+                rest = pause(self._probes_ended) - spent
+                self._changed.wait_for(lambda: self._skip_pause or self._closed, rest)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from delegate.device.client.checked import malformed
 from delegate.device.client.connection import Connection as Connection
 from delegate.device.client.constants import digest, upload
 from delegate.device.client.failures import LOST, Deadline, InterruptedStreamError, ReplayError
-from delegate.device.client.held import Held
+from delegate.device.client.server_tensors import ServerTensor
 from delegate.device.client.stream import Stream
 from delegate.device.protocol import DeviceInfo, Execution, Verdict
 from delegate.device.wire import answers
@@ -32,21 +32,28 @@ _UPLOAD_ROUNDS = 5  # more than one is needed only if the server drops constants
 _MORE_STREAMS = 2
 
 
+class _Location(NamedTuple):
+    """Where a model is prepared. Handles are numbered for each stream."""
+
+    stream: Stream
+    handle: int
+
+
 @dataclass
 class _RemoteModel:
     """A model, and its handle on the stream where it was last prepared."""
 
     model: AcceleratorModel
     options: Mapping[str, Any]
-    where: tuple[Stream, int]
+    location: _Location
     released: bool = False
-    dead: tuple[Stream, int] | None = None
+    lost_at: _Location | None = None
     """Where the device has said that it no longer has the model."""
     replay: Future[None] | None = None
 
     @property
     def is_gone(self) -> bool:
-        return self.where is self.dead or not self.where[0].is_open
+        return self.location is self.lost_at or not self.location.stream.is_open
 
 
 class RemoteDevice:
@@ -72,14 +79,16 @@ class RemoteDevice:
         self, model: AcceleratorModel, *, deadline: Deadline | None = None, **options: Any
     ) -> Sequence[Verdict]:
         deadline = deadline or Deadline("supported_operations", self._prepare_timeout)
-        _, reply = _resent(self._send_model, "query", model, options, deadline)
+        _, reply = _with_resending(self._send_model, "query", model, options, deadline)
         return answers.decode_verdicts(_expect(reply, "verdicts").verdicts)
 
     def prepare(
         self, model: AcceleratorModel, *, deadline: Deadline | None = None, **options: Any
     ) -> _RemoteModel:
         deadline = deadline or Deadline("prepare", self._prepare_timeout)
-        return _RemoteModel(model, options, _resent(self._prepare, model, options, deadline))
+        return _RemoteModel(
+            model, options, _with_resending(self._prepare, model, options, deadline)
+        )
 
     def execute(
         self,
@@ -98,15 +107,17 @@ class RemoteDevice:
         if capture and not all(0 <= index < len(handle.model.operands) for index in capture):
             raise DeviceError(ResultCode.BAD_DATA, "an operand to capture does not exist")
         call = pb.Execute(capture=capture, runs=options.get("runs"), hold=options.get("hold"))
-        where, reply = _resent(self._execute, handle, inputs, call, deadline)
+        location, reply = _with_resending(self._execute, handle, inputs, call, deadline)
 
-        def held(tensor: pb.Tensor) -> Held:
+        def on_server(tensor: pb.Tensor) -> ServerTensor:
             if not call.hold:
                 raise ModelError("it holds an output that it was not asked to")
-            return Held(decode_dtype(tensor.dtype), tuple(tensor.shape), where, tensor.held)
+            return ServerTensor(
+                decode_dtype(tensor.dtype), tuple(tensor.shape), location, tensor.held
+            )
 
         try:
-            return answers.decode_execution(_expect(reply, "executed").executed, held)
+            return answers.decode_execution(_expect(reply, "executed").executed, on_server)
         except ModelError as error:
             raise malformed(str(error)) from None
 
@@ -123,27 +134,31 @@ class RemoteDevice:
     def release(self, handle: _RemoteModel, *, deadline: Deadline | None = None) -> None:
         _check_handle(handle)
         handle.released = True
-        _free(handle.where, deadline or Deadline("release", RELEASE_SECONDS))
+        _free(handle.location, deadline or Deadline("release", RELEASE_SECONDS))
 
     def _execute(
         self,
         handle: _RemoteModel,
-        inputs: Sequence[Array | Held],
+        inputs: Sequence[Array | ServerTensor],
         call: pb.Execute,
         deadline: Deadline,
     ) -> tuple[object, pb.Reply]:
         if handle.is_gone:
             self._await_replay(handle, deadline)
-        where = handle.where
+        location = handle.location
         try:
-            return where, _run_on(where, inputs, call, deadline)
+            return location, _run_on(location, inputs, call, deadline)
         except DeviceError as error:
-            if error.code in (*LOST, ResultCode.BAD_STATE) and where is handle.where:
-                handle.dead = where
+            if error.code in (*LOST, ResultCode.BAD_STATE) and location is handle.location:
+                handle.lost_at = location
             raise
 
     def _await_replay(self, handle: _RemoteModel, deadline: Deadline) -> None:
-        """The replay outlives a run that cannot wait for it, or a slow one would never end."""
+        """Prepares the model again, on a thread of its own.
+
+        That goes on after this run's deadline. Otherwise a prepare that takes longer than a run's
+        timeout could never finish.
+        """
         self._connection.stream(deadline)
         with self._lock:
             if not handle.is_gone:
@@ -169,10 +184,10 @@ class RemoteDevice:
         deadline = Deadline("prepare", self._prepare_timeout)
         try:
             with suppress(DeviceError):
-                _free(handle.where, deadline)
-            handle.where = self._prepare(handle.model, handle.options, deadline)
+                _free(handle.location, deadline)
+            handle.location = self._prepare(handle.model, handle.options, deadline)
             if handle.released:  # meanwhile, by another thread
-                _free(handle.where, deadline)
+                _free(handle.location, deadline)
         except Exception as error:
             done.set_exception(error)
         else:
@@ -180,9 +195,9 @@ class RemoteDevice:
 
     def _prepare(
         self, model: AcceleratorModel, options: Mapping[str, Any], deadline: Deadline
-    ) -> tuple[Stream, int]:
+    ) -> _Location:
         stream, reply = self._send_model("prepare", model, options, deadline)
-        return stream, _expect(reply, "prepared").prepared.handle
+        return _Location(stream, _expect(reply, "prepared").prepared.handle)
 
     def _send_model(
         self, call: str, model: AcceleratorModel, options: Mapping[str, Any], deadline: Deadline
@@ -207,14 +222,17 @@ class RemoteDevice:
 
 
 def _run_on(
-    where: tuple[Stream, int], inputs: Sequence[Array | Held], call: pb.Execute, deadline: Deadline
+    location: _Location,
+    inputs: Sequence[Array | ServerTensor],
+    call: pb.Execute,
+    deadline: Deadline,
 ) -> pb.Reply:
-    stream, number = where
+    stream, number = location
     request = pb.Request(execute=call)
     request.execute.handle = number
     try:
         for array in inputs:
-            if isinstance(array, Held) and array.where is where:
+            if isinstance(array, ServerTensor) and array.location is location:
                 request.execute.inputs.add(held=array.number)
             else:
                 encode_tensor(np.asarray(array), request.execute.inputs.add())
@@ -223,15 +241,16 @@ def _run_on(
     try:
         return stream.call(request, deadline)
     except DeviceError as error:
-        names_held = any(tensor.held for tensor in request.execute.inputs)
-        if error.code != ResultCode.BAD_STATE or not names_held:
+        uses_server_tensors = any(tensor.held for tensor in request.execute.inputs)
+        if error.code != ResultCode.BAD_STATE or not uses_server_tensors:
             raise
-    # The server let go of them for a run that the session did not keep, as after Ctrl-C.
-    return _run_on(where, [np.asarray(array) for array in inputs], call, deadline)
+    # The server has dropped those tensors, in a run whose results the session never took, as after
+    # Ctrl-C. Their values are computed here and sent.
+    return _run_on(location, [np.asarray(array) for array in inputs], call, deadline)
 
 
-def _resent(call: Callable[..., _Answer], *arguments: Any) -> _Answer:
-    """Makes a call again if its stream ends under it, as one does that was idle for too long.
+def _with_resending(call: Callable[..., _Answer], *arguments: Any) -> _Answer:
+    """Makes a call again if its stream ends first, as a stream does after a long idle time.
 
     That is safe because a device keeps no state. If the server is gone, the next stream says so.
     """
@@ -243,8 +262,8 @@ def _resent(call: Callable[..., _Answer], *arguments: Any) -> _Answer:
     return call(*arguments)
 
 
-def _free(where: tuple[Stream, int], deadline: Deadline) -> None:
-    stream, number = where
+def _free(location: _Location, deadline: Deadline) -> None:
+    stream, number = location
     with suppress(InterruptedStreamError):  # a stream's models end with it
         if stream.is_open:
             stream.call(pb.Request(release=pb.Release(handle=number)), deadline)

@@ -15,7 +15,8 @@ class Secret:
         self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Secret, (None if self.value else self.value,)
+        # An empty token means "send none", which is no secret. None means "read the variable".
+        return Secret, ("" if self.value == "" else None,)
 
 
 class WithSecrets(Generic[_Result]):

@@ -113,7 +113,7 @@ class Stream:
         except DecodeError:
             status, details = grpc.StatusCode.INTERNAL, "a reply cannot be parsed"
             call.cancel()
-        except ValueError:  # gRPC's word for a channel that is closed already
+        except ValueError:  # gRPC raises this if the channel is closed already
             pass
         finally:
             self._end(status, details)

@@ -46,7 +46,7 @@ class Supervised:
         deadline: Deadline | None = None,
         **options: Any,
     ) -> Execution:
-        """`deadline` holds if it comes before the timeout."""
+        """The call ends at `deadline` or after the execute timeout, whichever is sooner."""
         return self._call(self._device.execute, (handle, inputs), options, self._sooner(deadline))
 
     def execute_many(
@@ -61,7 +61,7 @@ class Supervised:
         return deadline
 
     def release(self, handle: Handle) -> None:
-        """Made once, since a second could free another model. A lost server is not waited for."""
+        """Never retried, as that could free another model. A lost server is not waited for."""
         seconds = 0 if self._health.lost else min(self._execute_timeout, RELEASE_SECONDS)
         options = {"deadline": Deadline("release", seconds)} if self._is_remote else {}
         try:

@@ -62,7 +62,7 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def grpc_target(address: str) -> str:
-    """The address as gRPC itself spells it."""
+    """The address in the form that gRPC takes."""
     if path := socket_path(address):
         return f"unix:{quote(os.fsencode(path))}"
     host, port = host_and_port(address)

@@ -145,7 +145,7 @@ def encode_options(options: Mapping[str, Any], message: pb.CompileOptions) -> No
 
 
 def decode_options(message: pb.CompileOptions) -> dict[str, Any]:
-    """Those that are set, as a Device's keyword arguments."""
+    """The options that are set, as a Device's keyword arguments."""
     options = {field.name: value for field, value in message.ListFields()}
     for name, choices in _CHOICES.items():
         if name in options and options[name] not in choices:
@@ -159,15 +159,14 @@ def _record(kind: type[_Record], message: pb.Timing | pb.Cost) -> _Record:
 
 
 def encode_execution(
-    execution: Execution, message: pb.Executed, held: Mapping[int, int] | None = None
+    execution: Execution, message: pb.Executed, kept: Mapping[int, int] | None = None
 ) -> None:
-    """`held` has, by position, the numbers of the outputs that are not sent."""
+    """`kept` maps the position of each output that stays on the server to its number there."""
     message.memory_plans = execution.memory_plans
     for position, array in enumerate(execution.outputs):
-        if held and position in held:
-            message.outputs.add(
-                dtype=encode_dtype(array.dtype), shape=array.shape, held=held[position]
-            )
+        if kept and position in kept:
+            dtype = encode_dtype(array.dtype)
+            message.outputs.add(dtype=dtype, shape=array.shape, held=kept[position])
         else:
             encode_tensor(array, message.outputs.add())
     for index, array in execution.captured.items():
@@ -175,13 +174,14 @@ def encode_execution(
 
 
 def decode_execution(
-    message: pb.Executed, held: Callable[[pb.Tensor], Any] = decode_tensor
+    message: pb.Executed, decode_kept: Callable[[pb.Tensor], Any] = decode_tensor
 ) -> Execution:
-    return Execution(
-        [(held if tensor.held else decode_tensor)(tensor) for tensor in message.outputs],
-        captured={index: decode_tensor(message.captured[index]) for index in message.captured},
-        memory_plans=message.memory_plans,
-    )
+    """`decode_kept` gives what stands for an output that stayed on the server."""
+    outputs = [
+        decode_kept(tensor) if tensor.held else decode_tensor(tensor) for tensor in message.outputs
+    ]
+    captured = {index: decode_tensor(tensor) for index, tensor in message.captured.items()}
+    return Execution(outputs, captured=captured, memory_plans=message.memory_plans)
 
 
 def encode_error(error: DeviceError) -> pb.Error:

@@ -21,6 +21,8 @@ from delegate.text import printable, quoted
 
 MOST_INLINE_BYTES = 1024
 
+_ATTRIBUTE_FIELDS = {bool: "flag", int: "integer", float: "real", str: "text"}
+
 
 def encode_model(
     model: AcceleratorModel, digest: Callable[[Array], bytes], message: pb.Model
@@ -150,13 +152,11 @@ def _encode_attribute(value: object, message: pb.Attribute) -> None:
     elif isinstance(value, np.generic):
         _encode_attribute(value.item(), message)
     elif value is not None:
-        setattr(
-            message, {bool: "flag", int: "integer", float: "real", str: "text"}[type(value)], value
-        )
+        setattr(message, _ATTRIBUTE_FIELDS[type(value)], value)
 
 
 def _decode_attribute(message: pb.Attribute) -> Any:
     field = message.WhichOneof("value")
     if field == "list":
         return [_decode_attribute(item) for item in message.list.items]
-    return field and getattr(message, field)
+    return getattr(message, field) if field else None

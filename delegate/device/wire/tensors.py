@@ -68,7 +68,8 @@ def fits_a_message(arrays: Sequence[Array]) -> bool:
 
 
 def in_runs(arrays: Sequence[Array], count: int) -> list[Sequence[Array]]:
-    each, rest = divmod(len(arrays), count)
-    if rest or not each:
+    """Splits the tensors of `count` runs, which a message has in one flat list."""
+    per_run, rest = divmod(len(arrays), count)
+    if rest or not per_run:
         raise ModelError(f"{len(arrays):,} tensors are not those of {count:,} runs")
-    return [arrays[start : start + each] for start in range(0, len(arrays), each)]
+    return [arrays[start : start + per_run] for start in range(0, len(arrays), per_run)]

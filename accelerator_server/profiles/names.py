@@ -14,24 +14,27 @@ _MEANT = {
     "sram": "max_working_bytes",
     "sram_bytes": "max_working_bytes",
 }
-"""Names from data sheets, whose nearest spelling here means something else."""
+"""What words from data sheets mean here. The most similar name would be a wrong suggestion."""
 
 
-def spelled(where: str, noun: str, given: str, known: Collection[str]) -> str:
-    """The name as we spell it. Names match in any letter case."""
+def canonical_name(where: str, noun: str, given: str, known: Collection[str]) -> str:
+    """The known name that `given` matches in any letter case. `noun` is for the error."""
     if (name := known_name(given, known)) is not None:
         return name
-    meant = _MEANT.get(given.lower())
-    advice = suggestion((meant and known_name(meant, known)) or given, known)
+    meant = known_name(_MEANT.get(given.lower(), given), known)
+    advice = suggestion(meant or given, known)
     if not advice and 0 < len(known) <= _MOST_LISTED:
         advice = f"; expected {listed(map(printable, known), 'or')}"
-    raise ConfigError(f"{where}{where and ': '}unknown {noun} {quoted(given)}{advice}")
+    prefix = f"{where}: " if where else ""
+    raise ConfigError(f"{prefix}unknown {noun} {quoted(given)}{advice}")
 
 
-def spelled_ops(where: str, given: list[Any]) -> list[Any]:
+def canonical_ops(where: str, given: list[Any]) -> list[Any]:
     """Our ops for these names, which may be ONNX's or NNEF's. What is not text stays as it is."""
     ops: list[Any] = []
     for name in given:
-        is_text = isinstance(name, str)
-        ops += ops_named(spelled(where, "op", name, all_op_names())) if is_text else [name]
+        if isinstance(name, str):
+            ops += ops_named(canonical_name(where, "op", name, all_op_names()))
+        else:
+            ops.append(name)
     return ops
