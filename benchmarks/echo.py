@@ -14,7 +14,7 @@ from queue import SimpleQueue
 
 import grpc
 
-from benchmarks.processes import child
+from tests.support.processes import child
 
 _METHOD, _SIZE_BYTES = "/Echo/Answer", 4
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from benchmarks.processes import resident_mib, server
 from delegate import Delegate, Session, UnsupportedError
 from delegate.text import table
 from tests.support.data import manifest, random_inputs, tflite_path
 from tests.support.footprints import footprints
+from tests.support.processes import resident_mib, server
 
 VARYING = "mlperf_resnet_int8"
 LARGEST_BATCH = 16  # twice as many shapes as a static-only device keeps prepared

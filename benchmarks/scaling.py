@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 
 from benchmarks.client import ask, sample_inputs
-from benchmarks.processes import child, resident_mib, server
 from benchmarks.runs import MINILM, MOBILENET, model_path
 from benchmarks.timing import interleaved, milliseconds, once, spread
 from delegate import Delegate, Session, evaluate
 from delegate.text import table
+from tests.support.processes import child, resident_mib, server
 
 BATCHES = {"mlperf_resnet_int8": (1, 10, 100), "mlperf_vww_float": (1, 10, 100), MINILM: (1, 10)}
 SHARED = ["mlperf_resnet_int8", MOBILENET]

@@ -50,11 +50,11 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_the_tests_import_no_benchmark():
+def test_the_tests_use_no_benchmark():
     """Benchmarks build on the tests' models and oracles, so what both need is in tests/support."""
     importers = [
         str(path.relative_to(ROOT))
         for path in (ROOT / "tests").rglob("*.py")
-        if re.search(r"(?m)^\s*(from|import) benchmarks\b", path.read_text())
+        if re.search(r'(?m)(^\s*(from|import) |"-m", ")benchmarks\b', path.read_text())
     ]
     assert importers == []

@@ -12,7 +12,7 @@ from tests.pytorch.decoder import write
 @pytest.mark.timeout(1200)
 def test_smollm2_gives_the_same_tokens_with_its_cache_on_the_server(tmp_path):
     write(path := tmp_path / "decoder.onnx")
-    command = [sys.executable, "-m", "benchmarks.decoding", path]  # so that its memory is its own
+    command = [sys.executable, "-m", "tests.pytorch.decoding", path]  # to measure its own memory
     same, prepares, memory, (second, last), _ = json.loads(
         subprocess.check_output(command)
     ).values()

@@ -1,6 +1,6 @@
 """Greedy decoding with a 4-bit SmolLM2-135M through gRPC, beside ONNX Runtime.
 
-Usage: python -m benchmarks.decoding MODEL.onnx
+Usage: python -m tests.pytorch.decoding MODEL.onnx
 `python -m tests.pytorch.decoder MODEL.onnx` writes the model.
 """
 
@@ -13,9 +13,9 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.processes import resident_mib, server
 from delegate import Delegate, Session
 from delegate.device.client.stream import Stream
+from tests.support.processes import resident_mib, server
 
 PROMPT = [[6403, 1980, 253, 655, 28, 665, 436, 253]]
 TOKENS = 32
