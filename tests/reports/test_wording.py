@@ -89,6 +89,14 @@ def test_a_float_node_in_a_quantized_model_is_sent_to_fit(profile, bare):
     assert (nodes, "run `delegate fit`" in action) == ((1,), True)
 
 
+def test_weights_that_the_device_takes_only_with_integer_inputs_are_sent_to_fit():
+    b = ModelBuilder()
+    weights = b.constant(np.ones((16, 32), np.int8), scale=[0.5] * 16, axis=0)
+    model = b.build(b.op("FULLY_CONNECTED", b.input("x", [1, 32]), weights, np.zeros(16, "f")))
+    found = explained(model, "nnapi-1.2", lambda _: BARE_REASONS[0])
+    assert found.quantizing.precision == "uint8"
+
+
 @pytest.mark.parametrize("op", ["TANH", "SQUARED_DIFFERENCE"])
 def test_words_about_floats_do_not_send_a_missing_op_to_fit(profile, op):
     b = ModelBuilder()

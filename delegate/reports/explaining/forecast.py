@@ -56,7 +56,7 @@ class _Trial:
     precision: str
     answer: Answer
     gain: float
-    """The share of the work that the device takes only in integers."""
+    """The share of the work that is on the device thanks to quantizing."""
     gained_nodes: set[int]
 
 
@@ -73,7 +73,9 @@ def forecast(
     in_float = {node_id for node_id, own in reasons.items() if any(map(_refuses_floats, own))}
     unexplained = {node_id for node_id in in_float if any(map(_is_bare, reasons[node_id]))}
     may_be_worth_it = workload.total(work, in_float) > _WORTH_IT * sum(work.values())
-    trial = _try_quantizing(planning, target) if may_be_worth_it or unexplained else None
+    trial = None
+    if may_be_worth_it or unexplained:
+        trial = _try_quantizing(planning, target, schedules)
     if trial and may_be_worth_it and _is_worth_it(trial, plan, work):
         return _after_quantizing(planning, plan, trial, sum(work.values()))
 
@@ -98,31 +100,44 @@ def _is_bare(reason: Reason) -> bool:
     return bool(refused_op(reason)) and not reason.quantity
 
 
-def _try_quantizing(planning: Planning, target: Target) -> _Trial | None:
+def _try_quantizing(
+    planning: Planning, target: Target, schedules: Collection[Schedule]
+) -> _Trial | None:
     """None if `fit` would not make an integer model of it."""
     try:
         source = Fittable(planning)
         if source.is_quantized:
             return None
-        # `fit` also rewrites ops. What that alone gains is no reason to quantize.
-        in_float = acceptance.ask(source.network, target)
         recipe, answer = acceptance.choose(source.network, target)
+        if recipe.precision not in INTEGERS:
+            return None
+        tensors = (tensor for schedule in schedules for tensor in schedule.inference.tensors)
+        has_quantized_weights = any(tensor.is_quantized for tensor in tensors)
+        if not has_quantized_weights and _takes_floats(target, schedules):
+            in_float = acceptance.ask(source.network, target)
+            return _gain_over_float(recipe.precision, answer, in_float)
     except (UnsupportedError, ModelError, DeviceError):  # fit would say the same
         return None
-    if recipe.precision not in INTEGERS:
-        return None
+    nodes = {node_id for source_nodes, _ in answer.network for node_id in source_nodes}
+    return _Trial(recipe.precision, answer, answer.share, nodes - _left_on_cpu(answer).keys())
 
-    on_device = [node for node in answer.plan.nodes if node.placement == "device"]
-    stand_ins = {node.id for node in on_device if _INTEGER_LOWERINGS & set(node.lowering or ())}
-    if stand_ins and not _takes_floats(target, in_float.schedules.values()):
-        stand_ins = set()
-    # On a device that takes floats, what is wrong with those nodes is their op and not their type.
+
+def _gain_over_float(precision: str, answer: Answer, in_float: Answer) -> _Trial:
+    """For a device that takes floats, where two kinds of gain are no reason to quantize.
+
+    One is what `fit`'s rewrites gain in float too. The other is an op that the device lacks in
+    any type, and that a lowering replaces once it is on integers.
+    """
+    stand_ins = {
+        node.id
+        for node in answer.plan.nodes
+        if node.placement == "device" and _INTEGER_LOWERINGS.intersection(node.lowering or ())
+    }
     work = workload.work_in_a_run(answer.schedules, 0)
     stand_in_share = workload.total(work, stand_ins) / (sum(work.values()) or 1)
     gained_nodes = _left_on_cpu(in_float).keys() - _left_on_cpu(answer).keys()
     gained_nodes -= _source_nodes(answer, stand_ins)
-    gain = answer.share - stand_in_share - in_float.share
-    return _Trial(recipe.precision, answer, gain, gained_nodes)
+    return _Trial(precision, answer, answer.share - stand_in_share - in_float.share, gained_nodes)
 
 
 def _is_worth_it(trial: _Trial, plan: Plan, work: Mapping[int, int]) -> bool:
