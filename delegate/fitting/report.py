@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from delegate.reports.sheet import Section, Sheet
 from delegate.text import counted, listed, printable
 
 FORMAT_VERSION = 1
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,10 @@ class NodeNote:
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
-    """`str()` of it is the report, and `to_dict()` is what `--json` prints."""
+    """`str()` of it is the report, and `to_dict()` is what `--json` prints.
+
+    Every function that takes a model takes this too, for the file that was made.
+    """
 
     device: str
     precision: str
@@ -69,11 +73,7 @@ class Fitted:
             draft.write_bytes(self.content)
 
     def to_dict(self) -> dict[str, Any]:
-        own = {
-            k: v
-            for k, v in vars(self).items()
-            if k not in ("plan", "content", "_sources", "_subject")
-        }
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         return {"format_version": FORMAT_VERSION, **msgspec.json.decode(msgspec.json.encode(own))}
 
     def _headline(self) -> str:
@@ -151,9 +151,10 @@ def _grouped(notes: tuple[NodeNote, ...]) -> list[str]:
         by_text.setdefault(note.text, {}).update(dict.fromkeys(note.nodes))
     lines = []
     for text, nodes in by_text.items():
-        ops = Counter(node.op for node in nodes).most_common()
-        kinds = ", ".join(f"{count} {printable(op)}" for op, count in ops)
-        lines.append(
-            f"{printable(text)}: {listed(map(str, nodes), 'and') if len(nodes) <= 3 else kinds}"
-        )
+        if len(nodes) <= _MOST_NAMED:
+            which = listed(map(str, nodes), "and")
+        else:
+            ops = Counter(node.op for node in nodes).most_common()
+            which = ", ".join(f"{count} {printable(op)}" for op, count in ops)
+        lines.append(f"{printable(text)}: {which}")
     return lines

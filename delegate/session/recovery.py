@@ -107,11 +107,14 @@ class Partition:
     def __init__(
         self, link: Link, lowered: LoweredPartition, graph: Graph, log: FallbackLog
     ) -> None:
-        self._link, self._built, self._graph, self._log = link, lowered, graph, log
+        self._link = link
+        self._lowered = lowered
+        self._graph = graph
+        self._log = log
         self._target = link.target
-        self._held: list[Prepared] = []
-        """The model on the device, if it is there."""
-        weakref.finalize(self, link.abandon, self._held).atexit = False
+        self._on_device: list[Prepared] = []
+        """The prepared model, if there is one. It is a list so that the finalizer can share it."""
+        weakref.finalize(self, link.abandon, self._on_device).atexit = False
         self._lock = threading.Lock()
         self._closed = False
         self._failures = 0
@@ -122,7 +125,7 @@ class Partition:
         try:
             self._prepared()
         except DeviceError as error:
-            raise in_source_terms(error, self._built, self._graph) from None
+            raise in_source_terms(error, self._lowered, self._graph) from None
 
     def execute(
         self,
@@ -151,12 +154,10 @@ class Partition:
                     message = "the run has timed out, so the device was not called"
                     raise StillLostError(ResultCode.MISSED_DEADLINE_TRANSIENT, message)
                 prepared = self._prepared()
-                hold = progress.kept_outputs.get(self)
-                execution = (
-                    self._holding(prepared, inputs, progress, hold)
-                    if hold
-                    else self._link.execute(prepared, inputs, capture, progress.deadline)
-                )
+                if kept := progress.kept_outputs.get(self):
+                    execution = self._execute_keeping(prepared, inputs, progress, kept)
+                else:
+                    execution = self._link.execute(prepared, inputs, capture, progress.deadline)
             except DeviceError as error:
                 if isinstance(error, DeadlineError):
                     progress.time_out()
@@ -164,50 +165,66 @@ class Partition:
             else:
                 self._failures = 0
                 return execution
-        return self._standing_in(inputs, capture, progress, event)
+        return self._fall_back(inputs, capture, progress, event)
 
     def execute_many(
         self, runs: Sequence[Sequence[Array]], progress: Sequence[Progress]
     ) -> list[Sequence[Array]]:
         """Several runs a message. If one fails, that counts against its first run, and the others
         are then made one by one."""
-        model, results = self._built.model, list[Sequence[Array]]()
-        size = sum(x.nbytes for x in runs[0]) + expected_bytes(
-            model.operands[i] for i in model.outputs
-        )
-        count = _MOST_MESSAGE_BYTES // (size + 1)
-        is_healthy = self._held and not self._failures and not any(p.is_late for p in progress)
-        while is_healthy and runs[0] and len(part := runs[len(results) :][:count]) > 1:
-            prepared, own = self._prepared(), progress[len(results)]
+        results: list[Sequence[Array]] = []
+        is_late = any(each.is_late for each in progress)
+        is_healthy = self._on_device and not self._failures and not is_late
+        if is_healthy and runs[0]:
+            results = self._execute_in_messages(runs, progress)
+        for number in range(len(results), len(runs)):
+            results.append(self.execute(runs[number], (), progress[number]).outputs)
+        return results
+
+    def _execute_in_messages(
+        self, runs: Sequence[Sequence[Array]], progress: Sequence[Progress]
+    ) -> list[Sequence[Array]]:
+        """The outputs of the first runs. It stops at a failure, or where one run is left."""
+        model = self._lowered.model
+        input_bytes = sum(x.nbytes for x in runs[0])
+        output_bytes = expected_bytes(model.operands[index] for index in model.outputs)
+        runs_per_message = _MOST_MESSAGE_BYTES // (input_bytes + output_bytes + 1)
+        results: list[Sequence[Array]] = []
+        while True:
+            done = len(results)
+            batch = runs[done : done + runs_per_message]
+            if len(batch) < 2:
+                return results
+            prepared, first = self._prepared(), progress[done]
             try:
-                results += (e.outputs for e in prepared.execute_many(part, deadline=own.deadline))
+                executions = prepared.execute_many(batch, deadline=first.deadline)
+                results += (execution.outputs for execution in executions)
             except DeviceError as error:
                 if isinstance(error, FatalError) or error.code not in _OF_THE_BATCH:
                     if isinstance(error, DeadlineError):
-                        own.time_out()
-                    event = self._recover(error, prepared, part[0], self._failures)
-                    results.append(self._standing_in(part[0], (), own, event).outputs)
-                break
-        rest = list(zip(runs, progress, strict=True))[len(results) :]
-        return results + [self.execute(inputs, (), own).outputs for inputs, own in rest]
+                        first.time_out()
+                    event = self._recover(error, prepared, batch[0], self._failures)
+                    results.append(self._fall_back(batch[0], (), first, event).outputs)
+                return results
 
-    def _holding(
-        self, prepared: Prepared, inputs: Sequence[Array], progress: Progress, hold: Sequence[int]
+    def _execute_keeping(
+        self, prepared: Prepared, inputs: Sequence[Array], progress: Progress, kept: Sequence[int]
     ) -> Execution:
-        """Asks the server to hold those outputs, and logs the run so that they can be had again."""
+        """Asks the server to keep those outputs, and logs the run so that they can be rebuilt."""
         given: Sequence[object] = inputs
-        held = [x for x in given if isinstance(x, ServerTensor)]
+        on_server = [x for x in given if isinstance(x, ServerTensor)]
+        state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in on_server)
         logged = LoggedRun(inputs, lambda arrays: self._in_process(arrays, ()).outputs)
-        fetches = logged.should_fetch(sum(math.prod(x.shape) * x.dtype.itemsize for x in held))
-        execution = self._link.execute(
-            prepared, inputs, (), progress.deadline, hold=() if fetches else hold
-        )
-        for position, y in enumerate(list[object](execution.outputs)):
-            if isinstance(y, ServerTensor):
-                y.made_by, y.position = logged, position
+        if logged.should_fetch(state_bytes):
+            kept = ()
+        execution = self._link.execute(prepared, inputs, (), progress.deadline, hold=kept)
+        outputs: Sequence[object] = execution.outputs
+        for position, output in enumerate(outputs):
+            if isinstance(output, ServerTensor):
+                output.made_by, output.position = logged, position
         return execution
 
-    def _standing_in(
+    def _fall_back(
         self, inputs: Sequence[Array], capture: Sequence[int], progress: Progress, event: Fallback
     ) -> Execution:
         execution = self._in_process(inputs, capture)
@@ -217,19 +234,19 @@ class Partition:
 
     def close(self) -> None:
         self._closed = True
-        self._link.release(self._held.copy())
-        self._held.clear()
+        self._link.release(self._on_device.copy())
+        self._on_device.clear()
 
     def _prepared(self) -> Prepared:
-        for prepared in self._held:
+        for prepared in self._on_device:
             return prepared
         # Threads that get here together each prepare, so that none waits out another's timeout.
         self._check_usable()
-        fresh = self._link.prepare(self._built.model)
+        fresh = self._link.prepare(self._lowered.model)
         with self._lock:
-            if not self._held:
-                self._held.append(fresh)
-            prepared = self._held[0]
+            if not self._on_device:
+                self._on_device.append(fresh)
+            prepared = self._on_device[0]
         if prepared is not fresh or self._closed:
             self._link.release([fresh])
         return prepared
@@ -241,7 +258,7 @@ class Partition:
 
         `failures` is the count from before the call, so that calls which fail together add one.
         """
-        blamed = in_source_terms(error, self._built, self._graph)
+        blamed = in_source_terms(error, self._lowered, self._graph)
         if isinstance(error, FatalError):
             raise blamed from None
         is_new = not isinstance(error, StillLostError)
@@ -255,7 +272,7 @@ class Partition:
         self._check_usable()
         unprepared = is_new and (prepared is None or isinstance(error, ReplayError))
         call: Call = "prepare" if unprepared else "execute"
-        event = describe(call, blamed, self._target, self._built.model.operands)
+        event = describe(call, blamed, self._target, self._lowered.model.operands)
         if unprepared or isinstance(error, DeadlineError) or (is_new and error.code in LOST):
             self._failures = failures + 1
             if self._failures > _FREE_FAILURES:
@@ -266,7 +283,7 @@ class Partition:
     def _forget(self, prepared: Prepared) -> None:
         """The device may have lost the model. If not, it is freed at the next prepare."""
         with self._lock:
-            self._held[:] = [other for other in self._held if other is not prepared]
+            self._on_device[:] = [other for other in self._on_device if other is not prepared]
         self._link.abandon([prepared])
 
     def _check_usable(self) -> None:
@@ -280,8 +297,8 @@ class Partition:
 
     @cached_property
     def _differs(self) -> bool:
-        return bool(differences(self._target, self._built.model.operands))
+        return bool(differences(self._target, self._lowered.model.operands))
 
     @cached_property
     def _program(self) -> Program:
-        return Program(self._built.model)
+        return Program(self._lowered.model)

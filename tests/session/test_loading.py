@@ -3,6 +3,7 @@
 import json
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from delegate import (
     load,
     reports,
 )
+from delegate.formats import load_model
 from delegate.litert import LiteRtDelegate
 from delegate.session import parsed
 from delegate.testing import ModelBuilder, assert_delegated
@@ -81,6 +83,13 @@ def test_an_option_given_again_replaces_the_loaded_one():
     assert [info.name for info in Session(model, signature="main").inputs] == ["x"]
     assert load(model, input_shapes={"a": (2, 8), "b": (2, 8)}).outputs[0].shape == (2, 8)
     assert (model.signature, model.signatures) == ("difference", ("main", "difference"))
+
+
+def test_a_model_that_has_no_file_runs():
+    model = replace(load_model(two_entry_points()), tflite=None)
+    assert np.array_equal(
+        Session(model, signature="difference").run(SAMPLES[0])["gap"], A[0] - B[0]
+    )
 
 
 def test_export_writes_the_chosen_entry_point_alone(tmp_path):

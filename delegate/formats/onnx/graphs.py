@@ -61,19 +61,19 @@ class _Scope:
 
     def __init__(self, proto: GraphProto, file: _OnnxFile, outer: "_Scope | None") -> None:
         self._proto, self._file, self._outer = proto, file, outer
-        self._depth: int = outer._depth + 1 if outer else 0
-        if self._depth > MAX_NESTING:
+        self.depth: int = outer.depth + 1 if outer else 0
+        if self.depth > MAX_NESTING:
             raise ModelError(f"graphs are nested more than {MAX_NESTING} deep")
         self._index = file.graph_count
         self._first_id = file.node_count
         file.graph_count += 1
         file.node_count += len(proto.node)
         self._declared = {v.name: v.type for v in (*proto.value_info, *proto.output, *proto.input)}
-        self._tensors: list[Operand] = []
+        self.tensors: list[Operand] = []
         self._names: dict[str, int] = {}
         self._inputs: list[int] = []
         self._undeclared: set[int] = set()
-        self._problems: dict[int, str] = {}
+        self.problems: dict[int, str] = {}
         """Why a tensor cannot be used."""
         self.captured: list[int] = []
         """The outer graph's tensors that are this one's last inputs."""
@@ -91,14 +91,14 @@ class _Scope:
         self._inputs += [self._variable(i.name) for i in proto.input if i.name not in constants]
         numbered = enumerate(in_running_order(proto), self._first_id)
         nodes = [self._node(node_id, node) for node_id, node in numbered]
-        outputs = [self._find(info.name) for info in proto.output]
+        outputs = [self.find(info.name) for info in proto.output]
         used = {i for node in nodes for i in (*node.operation.reads, *node.operation.outputs)}
         for index in (*self._inputs, *outputs):  # there is no node to mark as unsupported for these
-            if index in self._problems and index not in used and not self._outer:
-                raise UnsupportedError(self._problems[index])
+            if index in self.problems and index not in used and not self._outer:
+                raise UnsupportedError(self.problems[index])
         graph = Graph(
             self._index,
-            tuple(self._tensors),
+            tuple(self.tensors),
             tuple(nodes),
             tuple(self._inputs),
             tuple(outputs),
@@ -111,13 +111,13 @@ class _Scope:
         if name in self._names:
             raise ModelError(f"the tensor {quoted(name)} is defined twice")
         if name:
-            self._names[name] = len(self._tensors)
-        self._tensors.append(Operand(tensor, data, text(name)))
-        return len(self._tensors) - 1
+            self._names[name] = len(self.tensors)
+        self.tensors.append(Operand(tensor, data, text(name)))
+        return len(self.tensors) - 1
 
     def _unusable(self, name: str, error: UnsupportedError) -> int:
         index = self._add(name, _PLACEHOLDER)
-        self._problems[index] = f"tensor {quoted(name)}: {error}"
+        self.problems[index] = f"tensor {quoted(name)}: {error}"
         return index
 
     def _constant(self, name: str, read: partial[Array]) -> None:
@@ -144,17 +144,17 @@ class _Scope:
             self._undeclared.add(index)
         return index
 
-    def _find(self, name: str) -> int:
+    def find(self, name: str) -> int:
         """The tensor of that name, which is captured if it belongs to an outer graph."""
         if name in self._names:
             return self._names[name]
         if self._outer is None:
             raise ModelError(f"the tensor {quoted(name)} is read, but nothing writes it first")
-        source = self._outer._find(name)
-        operand = self._outer._tensors[source]
+        source = self._outer.find(name)
+        operand = self._outer.tensors[source]
         index = self._add(name, operand.type, operand.data)
-        if source in self._outer._problems:
-            self._problems[index] = self._outer._problems[source]
+        if source in self._outer.problems:
+            self.problems[index] = self._outer.problems[source]
         if operand.data is None:
             self._inputs.append(index)
             self.captured.append(source)
@@ -165,7 +165,7 @@ class _Scope:
         name = text(node.name or next(filter(None, node.output), ""))
         is_control = not domain_of(node.domain) and op_name in CONTROL_FLOW
         try:
-            reads = [self._find(tensor) if tensor else None for tensor in node.input]
+            reads = [self.find(tensor) if tensor else None for tensor in node.input]
             if is_control and op_name == "Loop":
                 reads += [None] * (2 - len(reads))
             bodies = {a.name: self._body(a.g, reads) for a in node.attribute if a.HasField("g")}
@@ -173,21 +173,21 @@ class _Scope:
             writes = [self._variable(tensor, is_written=True) for tensor in written]
             try:
                 for index in (*reads, *writes):
-                    if index in self._problems:
-                        raise UnsupportedError(self._problems[index])
+                    if index in self.problems:
+                        raise UnsupportedError(self.problems[index])
                 if is_control:
                     checked_schema(node, self._file.library)
                     op = CONTROL_FLOW[op_name](node, bodies, self._file.library)
                 elif node.domain == variables.DOMAIN:
                     op = variables.variable_access(
-                        node, self._file.library, [self._tensors[i] for i in reads if i is not None]
+                        node, self._file.library, [self.tensors[i] for i in reads if i is not None]
                     )
                     reads = reads[1:]
                 else:
                     op = self._op(node, reads, writes)
             except UnsupportedError as error:
                 op = UnknownOp(unknown_name=op_name, problem=str(error))
-                self._undeclared.update(self._problems.keys() & writes)
+                self._undeclared.update(self.problems.keys() & writes)
         except ModelError as error:
             raise ModelError(f"{describe(node_id, name, op_name)}: {error}") from None
         operation = Operation(op, tuple(reads), tuple(writes))
@@ -205,7 +205,7 @@ class _Scope:
         op, library = text(node.op_type), self._file.library
         if (function := self._file.custom_ops.get(op)) is None:
             return Decomposition(source_name=op, decompose=decomposition_for(node, library))
-        for tensor in (self._tensors[index].name for index in writes):
+        for tensor in (self.tensors[index].name for index in writes):
             if declared_type(self._declared.get(tensor), self._file.unnamed)[0] is None:
                 raise UnsupportedError(
                     f"the file must declare the type of {quoted(tensor)},"
@@ -214,7 +214,7 @@ class _Scope:
         attributes = {text(a.name): attribute_value(a, library.reader) for a in node.attribute}
         return Custom(
             function=with_options(function, attributes),
-            given=tuple(i if i is None else self._tensors[i] for i in reads),
-            declared=tuple(self._tensors[index].type for index in writes),
+            given=tuple(i if i is None else self.tensors[i] for i in reads),
+            declared=tuple(self.tensors[index].type for index in writes),
             unranked=tuple(index in self._undeclared for index in writes),
         )

@@ -6,8 +6,8 @@ or server will do.
 Each node has three errors:
 
 - `error` is the error so far: its outputs in the run, against those of the reference's run.
-- `own_error_in_run` holds the same outputs to what the reference makes of the node's inputs in that
-  run.
+- `own_error_in_run` compares the same outputs with what the reference makes of the node's inputs
+  in that run.
 - `own_error` feeds both the node and the reference the reference's inputs.
 
 A node `diverges` if either own error is beyond its tolerance. The first catches faults that show

@@ -11,7 +11,7 @@ differs from the reference's always diverges.
   it costs any.
 - A hybrid gets what it costs, up to 0.1 of the peak, on top of those.
 
-In the tensors that an output is put together from, each part is held to the same share of its own
+In the tensors that an output is put together from, each part is allowed the same share of its own
 size, so that a detector's boxes do not hide an error in its scores.
 
 *What it costs* is measured: the emitted operations are computed in this process, by the declared

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -116,6 +117,15 @@ def _sram_curve(estimation: "_Estimation", result: Estimate) -> tuple[tuple[int,
     )
 
 
+class _SramNeed(NamedTuple):
+    """What is in SRAM while some nodes run, in bytes."""
+
+    nodes: Sequence[int]
+    least: int
+    used: int
+    """For the cycles that were estimated."""
+
+
 class _Estimation:
     def __init__(
         self, planning: Planning, target: Target, schedules: Mapping[int, Schedule]
@@ -129,13 +139,16 @@ class _Estimation:
             if placement in _OFF_DEVICE
         }
         planned = (
-            (schedules[i].inference.graph, p)
-            for i in sorted(schedules)
-            for p in schedules[i].partitions
+            (schedules[index].inference.graph, lowered)
+            for index in sorted(schedules)
+            for lowered in schedules[index].partitions
         )
         self._parts = [
-            (i, graph, p) for i, (graph, p) in enumerate(planned) if graph.index in self._runs
+            (number, graph, lowered)
+            for number, (graph, lowered) in enumerate(planned)
+            if graph.index in self._runs
         ]
+        """The partitions that a run reaches, each with its number in the plan."""
 
     def within(self, sram: int | None) -> Estimate:
         info, parts = self._target.info, self._parts
@@ -163,7 +176,9 @@ class _Estimation:
             )
 
         costs = list(filter(None, answers))
-        nodes, partitions, left = list[EstimatedNode](), [], iter(costs)
+        nodes: list[EstimatedNode] = []
+        partitions = []
+        left = iter(costs)
         for number, graph, lowered in parts:
             runs = self._runs[graph.index]
             rows = list(_node_rows(number, graph, lowered, left, timing, runs))
@@ -174,6 +189,9 @@ class _Estimation:
         work = workload.work_in_a_run(
             {i: self._schedules[i] for i in self._runs}, self._planning.signature.graph
         )
+        share_off_device = workload.total(work, blank.uncounted_nodes) / (sum(work.values()) or 1)
+        too_large = [need for need in needs if sram and need.least > sram]
+        unfit = {node_id for need in too_large for node_id in need.nodes}
         on_device = replace(
             blank,
             estimated_cycles=cycles,
@@ -181,14 +199,11 @@ class _Estimation:
             clock_hz=timing.clock_hz,
             macs=sum(node.macs for node in nodes),
             memory_bytes=sum(node.memory_bytes for node in nodes),
-            min_sram_bytes=max(least for _, least, _ in needs),
-            sram_bytes=max(used for *_, used in needs),
+            min_sram_bytes=max(need.least for need in needs),
+            sram_bytes=max(need.used for need in needs),
             flash_bytes=sum(cost.flash_bytes for cost in costs),
-            unfit_nodes=tuple(
-                sorted({i for ids, least, _ in needs if sram and least > sram for i in ids})
-            ),
-            device_share=1
-            - workload.total(work, blank.uncounted_nodes) / (sum(work.values()) or 1),
+            unfit_nodes=tuple(sorted(unfit)),
+            device_share=1 - share_off_device,
             macs_per_cycle=timing.macs_per_cycle or None,
             basis=timing.basis,
             nodes=tuple(nodes),
@@ -198,10 +213,7 @@ class _Estimation:
         )
         return self._with_host(on_device, timing)
 
-    def _sram_needs(
-        self, costs: Sequence[Cost], timing: Timing
-    ) -> Iterator[tuple[Sequence[int], int, int]]:
-        """Some nodes, the least SRAM while they run, and what these cycles take."""
+    def _sram_needs(self, costs: Sequence[Cost], timing: Timing) -> Iterator[_SramNeed]:
         left = iter(costs)
         for index in sorted(self._runs):
             schedule = self._schedules[index]
@@ -209,10 +221,11 @@ class _Estimation:
             for node_id, host_bytes in host_sram(schedule):
                 shared = host_bytes if timing.shares_sram else 0
                 if node_id is not None:
-                    yield [node_id], shared, shared
+                    yield _SramNeed([node_id], shared, shared)
                     continue
                 for origin, cost in zip(next(lowered).op_map, left, strict=False):
-                    yield origin.nodes, shared + cost.min_sram_bytes, shared + cost.sram_bytes
+                    least, used = shared + cost.min_sram_bytes, shared + cost.sram_bytes
+                    yield _SramNeed(origin.nodes, least, used)
 
     def _with_host(self, on_device: Estimate, timing: Timing) -> Estimate:
         times = host_cycles(self._schedules, self._runs, timing) if timing.host else {}

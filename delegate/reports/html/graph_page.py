@@ -57,13 +57,14 @@ def _render(
     diverging = [node.id for node in comparison.nodes if node.diverges] if comparison else []
     emitted = list(operations(plan))
     boxes = cards(result, wiring, estimate, emitted)
-    picture, folded = drawing(plan, wiring, set(diverging), {}), []
+    picture = drawing(plan, wiring, set(diverging), {})
+    folded = []
     for folding in foldings(plan.nodes, picture["places"]):
-        boxes_of = {}
+        card_of_node = {}
         for module, members in folding:
-            boxes_of.update(dict.fromkeys(members, len(boxes)))
+            card_of_node.update(dict.fromkeys(members, len(boxes)))
             boxes.append(module_card(module, [boxes[i] for i in members], members))
-        folded.append(drawing(plan, wiring, set(diverging), boxes_of))
+        folded.append(drawing(plan, wiring, set(diverging), card_of_node))
     data = {
         **picture,
         "folded": folded,
@@ -72,10 +73,6 @@ def _render(
         "first": comparison and comparison.first_divergence,
     }
     costs = {node.id: cost for node in plan.nodes if (cost := boxes[node.id]["cost"])}
-    added: dict[str, list[dict[str, Any]]] = {}
-    for operation in (each for each in emitted if each["kind"] != "own"):
-        noun = "conversion" if operation["kind"] == "conversion" else f"inserted {operation['op']}"
-        added.setdefault(noun, []).append(operation)
     drawn = Counter(node.placement for node in plan.nodes if node.id in picture["places"])
     context: dict[str, Any] = {
         "model": wiring.title,
@@ -93,12 +90,24 @@ def _render(
         "cards": boxes,
         "ranked": sorted(costs, key=lambda node_id: -costs[node_id]),
         "whole_cost": sum(costs.values()),
-        "added": [
-            (noun, len(own), sorted({i for o in own for i in o["owners"]}))
-            for noun, own in added.items()
-        ],
+        "added": _added_operations(emitted),
         "inexact": [node.id for node in plan.nodes if not node.exact],
         "hidden": len(plan.nodes) - drawn.total(),
     }
     scripts = "graph.js", "plot.js", "card.js", "search.js", "page.js"
     return render("page.html", ("theme.css", "page.css"), scripts, data=data, **context)
+
+
+def _added_operations(emitted: list[dict[str, Any]]) -> list[tuple[str, int, list[int]]]:
+    """For each kind of operation that is not a node's own: its name, its count and the nodes."""
+    by_name: dict[str, list[dict[str, Any]]] = {}
+    for operation in emitted:
+        if operation["kind"] == "conversion":
+            by_name.setdefault("conversion", []).append(operation)
+        elif operation["kind"] != "own":
+            by_name.setdefault(f"inserted {operation['op']}", []).append(operation)
+    rows = []
+    for name, alike in by_name.items():
+        owners = {node_id for operation in alike for node_id in operation["owners"]}
+        rows.append((name, len(alike), sorted(owners)))
+    return rows
