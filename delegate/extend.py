@@ -27,7 +27,7 @@ from delegate.ir.shape_env import ShapeEnv
 from delegate.ops import OPS, Op
 from delegate.ops.elementwise import Elementwise
 from delegate.ops.signatures import Signatures
-from delegate.rules.lowerings import lowers
+from delegate.rules.registry import lowers
 
 __all__ = [
     "Builder",

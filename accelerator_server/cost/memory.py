@@ -48,7 +48,7 @@ class _Block:
 
 
 @dataclass
-class _Step:
+class _ScheduledOp:
     """An operation that writes memory, and those that are fused with it."""
 
     positions: list[int]
@@ -77,8 +77,8 @@ class SramPlanner:
     def __init__(self, chip: CostFigures, flow: Dataflow) -> None:
         self._chip, self._flow = chip, flow
         self._blocks: dict[Operand, _Block] = {}
-        self._steps: list[_Step] = []
-        self._writers: dict[_Block, _Step] = {}
+        self._steps: list[_ScheduledOp] = []
+        self._writers: dict[_Block, _ScheduledOp] = {}
         for operand in flow.inputs:
             self._allocate(operand, 0)
         for position, (op, prep) in enumerate(flow.operations):
@@ -238,7 +238,9 @@ class SramPlanner:
         blocks = [self._blocks[operand] for operand in reads]
         for block in blocks:
             block.last, block.readers = now, block.readers + 1
-        step = _Step([position], x, out, blocks, [self._allocate(y, now) for y in prep.outputs])
+        step = _ScheduledOp(
+            [position], x, out, blocks, [self._allocate(y, now) for y in prep.outputs]
+        )
         for part in (x for x in reads if flow.is_written_in_place(op, x)):
             block, joined = self._blocks[part], step.writes[0]
             joined.first, block.size = min(joined.first, block.first), 0

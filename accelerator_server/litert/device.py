@@ -18,13 +18,14 @@ from accelerator_server.worker_process import WorkerProcess
 from delegate.device.protocol import DeviceInfo, Execution, Reason, Verdict
 from delegate.errors import ConfigError, DeviceError, OpError, ResultCode
 from delegate.extras import needs_extra
+from delegate.formats.tflite.support import obstacle
 from delegate.formats.tflite.writer import write
-from delegate.graph.graph import OriginalNode
-from delegate.graph.network import Network
-from delegate.graph.value import Value
+from delegate.graph.graph import Graph
+from delegate.graph.linking import model_of
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
-from delegate.planner.writing.legalize import Legalizer
+from delegate.planner.linker import Origin, graph_of
+from delegate.rules.legalize import Legalizer
 from delegate.runtime.program import check_inputs
 from delegate.text import printable
 from delegate.version import VERSION
@@ -77,18 +78,18 @@ class LiteRtDevice:
             model.validate()
         except OpError as error:
             raise device_error(error) from None
-        network, reasons = _network(model), dict[int, Reason]()
-        for position, (nodes, step) in enumerate(network):
+        graph, reasons = _graph(model), dict[int, Reason]()
+        for position, step in enumerate(graph.steps):
             if problem := step.definition.refusal(
                 *model.operations[position].operands(model.operands)
             ):
                 reasons[position] = Reason("no_kernel", problem)
-            elif isinstance(legal := Legalizer().steps(nodes, step), str):
+            elif isinstance(legal := Legalizer(obstacle).patch(step.origins, step), str):
                 reasons[position] = Reason("tflite", legal)
         # One question settles most models. Otherwise they are halved, down to single operations.
         waiting = [[i for i in range(len(model.operations)) if i not in reasons]]
         for positions in filter(None, waiting):
-            content = _file(_part(network, positions))
+            content = _file(graph.part([graph.steps[i] for i in positions]))
             with self._worker.lock:
                 problem = self._worker.call(
                     "objection", content, abandoned=options.get("abandoned")
@@ -154,7 +155,7 @@ class LiteRtDevice:
             for oldest in list(partition.files)[: 1 - _MOST_VARIANTS]:
                 self._drop(handle, partition, oldest)
             model = replace(partition.model, outputs=(*partition.model.outputs, *captured))
-            partition.files[captured] = _file(_network(model))
+            partition.files[captured] = _file(_graph(model))
         key = handle, captured
         self._worker.call(
             "load", key, partition.files[captured], abandoned=options.get("abandoned")
@@ -168,25 +169,13 @@ class LiteRtDevice:
             self._worker.call("drop", (handle, captured))
 
 
-def _network(model: AcceleratorModel) -> Network:
-    """Each operation is a node of its own."""
-    return Network.of(model, (([i], None) for i in range(len(model.operations))))
+def _graph(model: AcceleratorModel) -> Graph:
+    """Each operation is its own origin."""
+    return graph_of(model, (Origin((i,), None) for i in range(len(model.operations))))
 
 
-def _part(network: Network, positions: Sequence[int]) -> Network:
-    """Those operations alone, with whatever else they read as inputs."""
-    fragments = tuple(network.fragments[i] for i in positions)
-    written = {x.key: x for fragment in fragments for x in fragment.steps[0].outputs}
-    read = {x.key: x for fragment in fragments for x in fragment.steps[0].reads}
-    inputs: list[Value] = [x for x in read.values() if x.key not in written and not x.is_constant]
-    return Network(
-        tuple(inputs), tuple(x for x in written.values() if x.key not in read), fragments
-    )
-
-
-def _file(network: Network) -> bytes:
-    legalizer = Legalizer()
-    legal = legalizer.legalized(network)
-    for position, problem in legalizer.problems.items():
+def _file(graph: Graph) -> bytes:
+    (legal,), problems = Legalizer(obstacle).legalized([graph])
+    for position, problem in problems.items():
         raise DeviceError(ResultCode.BAD_DATA, problem, operations=[position])
-    return b"".join(write(legal, {}, lambda ids: [OriginalNode(i, "", "") for i in ids]))
+    return b"".join(write(model_of(legal)))

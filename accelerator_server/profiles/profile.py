@@ -82,7 +82,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     float_precision: FloatPrecision = "float32"
     rounding: Rounding = "reference"
     rules: dict[str, Any] = {}
-    """Each is a Rule, once loaded."""
+    """Each is a LimitRule, once loaded."""
     cost: CostFigures | None = None
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 from accelerator_server.profiles import quantities
 from accelerator_server.profiles.names import canonical_name, canonical_ops
 from accelerator_server.profiles.quantities import TESTS, Domain, Quantity
-from accelerator_server.profiles.rules import Condition, Limit, Rule
+from accelerator_server.profiles.rules import Condition, Limit, LimitRule
 from delegate.device.protocol import LOWERINGS
 from delegate.errors import ConfigError
 from delegate.ops import OPS
@@ -16,7 +16,7 @@ _KEYS = ("ops", "except", "when", "unless", "require", "hint", "lowering")
 _NOT_AFTER_A_REFUSAL = ("dequantize", "qd8", "signedness")
 
 
-def parse_rule(name: str, table: Any) -> Rule:
+def parse_rule(name: str, table: Any) -> LimitRule:
     where = f"rules.{printable(name)}"
     if not isinstance(table, dict):
         raise ConfigError(f"{where}: expected a table, or false to drop an inherited rule")
@@ -35,7 +35,7 @@ def parse_rule(name: str, table: Any) -> Rule:
     if "lowering" in keys:
         known = tuple(name for name in LOWERINGS if name not in _NOT_AFTER_A_REFUSAL)
         lowering = _value(f"{where}.lowering", keys["lowering"], known, "lowering")
-    return Rule(ops, when, unless, require, hint, lowering)
+    return LimitRule(ops, when, unless, require, hint, lowering)
 
 
 def _several(value: Any) -> list[Any]:

@@ -148,7 +148,7 @@ Condition = tuple[Limit, ...]
 
 
 @dataclass(frozen=True)
-class Rule:
+class LimitRule:
     """Limits on some ops. They apply if any `when` holds, or there is none, and no `unless`."""
 
     ops: frozenset[str]

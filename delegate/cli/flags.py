@@ -18,7 +18,7 @@ from delegate.device.protocol import Preference, Priority
 from delegate.errors import ConfigError, FallbackWarning, InputError
 from delegate.files import OutputKind
 from delegate.planner.options import OnError
-from delegate.rules.lowerings import Hybrid
+from delegate.rules.lowerings.hybrid import Hybrid
 from delegate.session.delegate import Delegate
 from delegate.session.device_names import is_cpu
 from delegate.session.loading import LoadedModel, load

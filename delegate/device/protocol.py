@@ -24,7 +24,7 @@ UNKNOWN = "unknown"
 """`Reason.found` for a value that is not known until the model runs."""
 
 LOWERINGS = [
-    *("dequantize", "qd8", "decompose", "gelu"),
+    *("dequantize", "qd8", "decompose", "gelu", "legalize"),
     *("softmax", "lookup_table", "hard_swish", "pack", "unpack", "split_v"),
     *("squared_difference", "cos", "keep_dims", "requantize", "leaky_relu", "zero_bias"),
     *("clamp", "gather", "indices", "ranks", "signedness"),

@@ -1,4 +1,4 @@
-"""Finds the operation at which a quantized network loses its accuracy."""
+"""Finds the operation at which a quantized graph loses its accuracy."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,19 +19,19 @@ class Loss:
 
 
 def largest_loss(tuned: Tuned, measurer: Measurer) -> Loss | None:
-    """Quantizes ever more of the network from its start, and bisects for the largest rise in noise.
+    """Quantizes ever more of the graph from its start, and bisects for the largest rise in noise.
 
     None if no operation is in integers.
     """
-    network, recipe = tuned.network, tuned.recipe
-    steps = [(nodes, step) for nodes, step in network if recipe.precision_of(step) in INTEGERS]
+    graph, recipe = tuned.graph, tuned.recipe
+    steps = [step for step in graph.steps if recipe.precision_of(step) in INTEGERS]
 
     @cache
     def noise(count: int) -> float:
         """With the first `count` of those operations quantized."""
-        in_float = dict.fromkeys((step.outputs[0].key for _, step in steps[count:]), "float32")
+        in_float = dict.fromkeys((step.id for step in steps[count:]), "float32")
         partly = replace(recipe, raised={**recipe.raised, **in_float})  # type: ignore[dict-item]
-        return measurer.measure(quantize(network, partly)).noise.worst.share
+        return measurer.measure(quantize(graph, partly)).noise.worst.share
 
     def rise(start: int, end: int) -> float:
         # Once the noise is as large as the signal, there is nothing more to lose.
@@ -46,4 +46,4 @@ def largest_loss(tuned: Tuned, measurer: Measurer) -> Loss | None:
             end = middle
         else:
             start = middle
-    return Loss(steps[start][0], decibels(noise(start)), decibels(noise(end)))
+    return Loss(steps[start].origins, decibels(noise(start)), decibels(noise(end)))

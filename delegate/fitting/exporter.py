@@ -7,14 +7,15 @@ from typing import Any
 
 from delegate.errors import ConfigError
 from delegate.files import TFLITE, PathName
-from delegate.formats.tflite.writer import EntryPoint
-from delegate.graph.network import Network
+from delegate.formats.tflite.writer import write
+from delegate.graph.graph import Graph, Model
+from delegate.graph.linking import EntryPoint
 from delegate.graph.value import Value
 from delegate.planner.interface import ShapesByName, unique_names
+from delegate.planner.linker import graph_of
 from delegate.planner.placement import Schedule
 from delegate.planner.planning import Planning
 from delegate.planner.writing.conversion import ModelConversion
-from delegate.planner.writing.legalize import Legalizer
 from delegate.session.delegate import Delegate, target_of
 from delegate.session.loading import ModelLike, parse
 from delegate.text import counted, listed, printable, quoted
@@ -75,13 +76,15 @@ def export(
     schedules = planning.schedules() if device else {}
     conversion = ModelConversion(planning, schedules, channels_last=channels_last)
     if partition is None:
-        main, signatures = conversion.whole()
+        converted = conversion.whole()
     else:
-        main, signatures = _partition(conversion, schedules, partition, planning)
+        converted = _partition(conversion, schedules, partition, planning)
     with TFLITE.replacing(output, [parsed.path]) as draft, draft.open("w+b") as file:
-        file.writelines(conversion.pieces(main, signatures, metadata=partition is None))
         if partition is None:
+            file.writelines(conversion.pieces(converted))
             conversion.attach(file)
+        else:
+            file.writelines(write(converted))
     notes = []
     if channels_last and not conversion.moved:
         notes.append("No input or output has changed its layout.")
@@ -95,13 +98,17 @@ def export(
         notes.append("The device takes static shapes only, so the inputs' shapes are fixed.")
     path = Path(output)
     return Exported(
-        path, path.stat().st_size, len(list(main)), tuple(conversion.moved), tuple(notes)
+        path,
+        path.stat().st_size,
+        len(converted.graphs[0].nodes),
+        tuple(conversion.moved),
+        tuple(notes),
     )
 
 
 def _partition(
     conversion: ModelConversion, schedules: Mapping[int, Schedule], number: int, planning: Planning
-) -> tuple[Network, dict[str, EntryPoint]]:
+) -> Model:
     found = [
         (s, segment) for s in schedules.values() for segment in s.segments if segment.on_device
     ]
@@ -116,16 +123,18 @@ def _partition(
     assert planning.target
     linked = assembler.for_device(segment.nodes, fragments, planning.target.signedness)
     conversion.left_whole = [i for i in conversion.left_whole if i in fragments]
-    network = Network.of(linked.model, ((o.nodes, o.inserted) for o in linked.op_map))
-    (network,) = conversion.legalized([network], Legalizer())
-    return network, {"serving_default": named_edges(network)}
+    graph = graph_of(linked.model, linked.op_map)
+    (graph,) = conversion.legalized([graph], folds=False, checks_types=True)
+    return conversion.model_of(graph, {"serving_default": _named_edges(graph)})
 
 
-def named_edges(network: Network) -> EntryPoint:
+def _named_edges(graph: Graph) -> EntryPoint:
     """A signature under the tensors' own names."""
 
     def names(values: Sequence[Value], kind: str) -> dict[str, int]:
         unique = unique_names([x.operand.name for x in values], kind)
         return {name: position for position, name in enumerate(unique)}
 
-    return EntryPoint(network, names(network.inputs, "input"), names(network.outputs, "output"))
+    return EntryPoint(
+        graph, names(graph.input_values, "input"), names(graph.output_values, "output")
+    )

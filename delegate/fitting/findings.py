@@ -7,14 +7,15 @@ from delegate.fitting.blank import why_blank
 from delegate.fitting.report import Fitted, NodeNote
 from delegate.fitting.search import Candidate, FitSearch
 from delegate.fitting.summary import PlanSummary, summarize_plan
+from delegate.graph.graph import Step
+from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import format_shape
+from delegate.ops.rearranging import Transpose
 from delegate.planner import workload
 from delegate.planner.interface import TensorInfo
 from delegate.planner.loops import run_counts
 from delegate.planner.planning import Planning
-from delegate.planner.writing.flatten import EDGE
 from delegate.reports.explaining.causes import real_reasons
-from delegate.rules.legalizations.types import REQUANTIZED
 from delegate.rules.quantization.quantizer import INTEGERS, is_float32
 from delegate.text import counted, listed, quoted
 
@@ -78,7 +79,7 @@ def _data_failures(search: FitSearch, precision: str) -> Iterator[str]:
     if samples and (why := why_blank(samples, precision)):
         yield (
             f"The calibration data cannot stand for real inputs: {why}."
-            " Give 50 or more typical samples."
+            " Give samples in which every input varies as it does in use."
         )
     if top1 and top1.near_chance:
         yield top1.near_chance
@@ -115,8 +116,12 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield "The data decides how often a loop runs, so its work is counted only once."
     if moved := fittable.conversion.moved:
         yield f"The channels are now last in {listed(map(quoted, moved), 'and')}."
-    elif any(step.inserted == EDGE and step.op == "TRANSPOSE" for _, step in fittable.network):
+    elif any(map(_transposes_an_edge, fittable.graph.steps)):
         yield "--channels-last saves the transposes at the inputs and outputs."
+
+
+def _transposes_an_edge(step: Step) -> bool:
+    return isinstance(step.definition, Transpose) and step.is_inserted_for(Purpose.EDGE_LAYOUT)
 
 
 def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
@@ -125,22 +130,22 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
 
     if tuned := chosen.tuned:
         recipe = tuned.recipe
-        for nodes, step in tuned.network:
-            key, precision = step.outputs[0].key, recipe.precision_of(step)
+        for step in tuned.graph.steps:
+            precision = recipe.precision_of(step)
             if precision != recipe.precision and not any(map(is_float32, step.reads)):
                 continue
-            if key in recipe.raised:
+            if step.id in recipe.raised:
                 text = f"raised to {precision}"
             elif precision == recipe.precision:
                 text = f"now in {precision}"
             else:
                 text = f"left in {precision}"
-            if key in recipe.per_tensor:
+            if step.id in recipe.per_tensor:
                 text += ", with one scale for its weights"
-            yield note(nodes, text)
-    for nodes, step in search.fittable.network:
-        if step.inserted == REQUANTIZED:
-            yield note(nodes, "given the scale that its op needs")
+            yield note(step.origins, text)
+    for step in search.fittable.graph.steps:
+        if step.is_inserted_for(Purpose.KERNEL_QUANTIZATION):
+            yield note(step.origins, "given the scale that its op needs")
     for node in chosen.assessment.file.rewrites.nodes:
         if names := [name for name in node.lowering or () if name != "signedness"]:
             yield NodeNote(node.originals, f"rewritten by {' + '.join(names)}")

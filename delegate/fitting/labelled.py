@@ -10,6 +10,7 @@ from delegate.data.feeds import Feed
 from delegate.data.fidelity import ReferenceModel
 from delegate.errors import InputError
 from delegate.fitting.measuring import SourceModel
+from delegate.graph.graph import Model
 from delegate.reports.evaluating.scorer import run_each
 
 
@@ -50,19 +51,19 @@ class Top1Measurer:
             " scaling."
         )
 
-    def measure(self, content: bytes) -> float:
-        right, count = self._count(content)
+    def measure(self, candidate: Model) -> float:
+        right, count = self._count(candidate)
         return right / count
 
     @cached_property
     def _baseline(self) -> tuple[int, int]:
         return self._count(None)
 
-    def _count(self, content: bytes | None) -> tuple[int, int]:
+    def _count(self, candidate: Model | None) -> tuple[int, int]:
         """The right answers, and the samples."""
         scored, labels = self._data.scored, deque[int]()
         right = count = 0
-        with self._source.opened(content) as (session, bridge):
+        with self._source.opened(candidate) as (session, bridge):
 
             def feeds() -> Iterator[Feed]:
                 for example in self._data.examples:

@@ -12,10 +12,9 @@ from delegate.data.feeds import Feed
 from delegate.data.fidelity import Fidelity, FidelityMeter, ReferenceModel
 from delegate.errors import InputError
 from delegate.fitting.samples import CalibrationSample
-from delegate.graph.graph import ChannelsLast
-from delegate.graph.network import Network
+from delegate.graph.graph import ChannelsLast, Graph, Model
+from delegate.graph.linking import model_of
 from delegate.ir.tensors import Array
-from delegate.planner.writing.fittable import trial_file
 from delegate.session.parsed import ParsedModel
 from delegate.session.session import Session
 from delegate.text import quoted
@@ -34,20 +33,20 @@ class SourceModel:
     """That of the candidates."""
 
     @contextmanager
-    def opened(self, candidate: Network | bytes | None) -> Iterator[tuple[Session, Bridge]]:
+    def opened(self, candidate: Model | None) -> Iterator[tuple[Session, Bridge]]:
         """On the CPU path. None stands for the source model itself."""
         if candidate is None:
             session = Session(self.model)
             layout = self.reference.interface.channels_last
         else:
-            session = Session(candidate if isinstance(candidate, bytes) else trial_file(candidate))
+            session = Session(candidate)
             layout = self.layout
         with session:
             own = Interface(session.inputs, session.outputs, layout)
             yield session, Bridge(self.reference.interface, own)
 
     @contextmanager
-    def running(self, candidate: Network | bytes | None) -> Iterator[Run]:
+    def running(self, candidate: Model | None) -> Iterator[Run]:
         with self.opened(candidate) as (session, bridge):
             yield lambda sample: bridge.outputs(session.run(bridge.inputs(sample)))
 
@@ -58,9 +57,10 @@ class Measurer:
     def __init__(self, source: SourceModel, samples: Sequence[CalibrationSample]) -> None:
         self._source, self.samples = source, samples
 
-    def measure(self, candidate: Network | bytes, most: int | None = None) -> Fidelity:
+    def measure(self, candidate: Graph | Model, most: int | None = None) -> Fidelity:
         """On the first `most` samples, or on all."""
-        with self._source.running(candidate) as run:
+        model = model_of(candidate) if isinstance(candidate, Graph) else candidate
+        with self._source.running(model) as run:
             return self.measure_run(run, most)
 
     def measure_run(self, run: Run, most: int | None = None) -> Fidelity:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from delegate.fitting.measuring import Measurer
 from delegate.fitting.tuning import Tuned
-from delegate.graph.network import Network, Traced
+from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
-from delegate.ir.model import Operation
 from delegate.ir.tensors import Operand, TensorType
 from delegate.kernels.context import PrepareContext
 from delegate.ops.layers import Weighted
@@ -15,7 +15,7 @@ from delegate.ops.quantization import Dequantize, Quantize
 from delegate.planner.target import Target
 from delegate.planner.writing.acceptance import ask
 from delegate.progress import tracked
-from delegate.rules.litert_operands import keeps_quantization
+from delegate.rules.litert_operands import keeps_quantization, only_moves
 from delegate.rules.quantization.quantizer import (
     INTEGERS,
     Precision,
@@ -39,36 +39,39 @@ class ErrorSource:
 
     noise: float
     raised: dict[Hashable, Precision]
+    """By the id of the step."""
     cost: float
 
 
 def raise_precision(
-    tuned: Tuned, sources: Sequence[ErrorSource], is_met: Callable[[Network], bool]
+    tuned: Tuned, sources: Sequence[ErrorSource], is_met: Callable[[Graph], bool]
 ) -> Recipe | None:
     """Tries 16 bits on the device first, and float for what that cannot mend.
 
     None if neither meets the budget.
     """
-    network, recipe = tuned.network, tuned.recipe
-    mean_work = sum(_work(step) for _, step in network) / max(len(network.fragments), 1)
+    graph, recipe = tuned.graph, tuned.recipe
+    mean_work = sum(map(_work, graph.steps)) / max(len(graph.steps), 1)
     ranked = sorted(sources, key=lambda source: -source.noise / (source.cost + mean_work))
     in_float = [replace(each, raised=dict.fromkeys(each.raised, "float32")) for each in ranked]
 
     def applied(chosen: Sequence[ErrorSource]) -> Recipe:
         raised = dict(recipe.raised)
-        for key, precision in (item for source in chosen for item in source.raised.items()):
-            raised[key] = "float32" if raised.get(key) == "float32" else precision
+        for source in chosen:
+            for step_id, precision in source.raised.items():
+                raised[step_id] = "float32" if raised.get(step_id) == "float32" else precision
         return replace(recipe, raised=raised)
 
     def suffices(chosen: Sequence[ErrorSource]) -> bool:
-        return is_met(quantize(network, applied(chosen)))
+        return is_met(quantize(graph, applied(chosen)))
 
     for candidates in (ranked, in_float):
         if not suffices(candidates):
             continue
         mixed = applied(_fewest(candidates, suffices))
         # A model that is all float again is no fit.
-        if any(mixed.precision_of(s) in INTEGERS and s.definition.multiplies for _, s in network):
+        layers = (step for step in graph.steps if step.definition.multiplies)
+        if any(mixed.precision_of(step) in INTEGERS for step in layers):
             return mixed
     return None
 
@@ -92,7 +95,7 @@ def _fewest(
     return chosen
 
 
-def _work(step: Operation[Value]) -> int:
+def _work(step: Step) -> int:
     operands = [x and x.operand for x in step.inputs], [y.operand for y in step.outputs]
     return step.definition.work(PrepareContext(*operands))
 
@@ -100,83 +103,85 @@ def _work(step: Operation[Value]) -> int:
 def error_sources(
     tuned: Tuned, held_out: Measurer, target: Target, progress: bool
 ) -> Iterator[ErrorSource]:
-    """Each is measured alone, in a network that is otherwise float."""
-    network, recipe = tuned.network, tuned.recipe
-    steps = {step.outputs[0].key: (nodes, step) for nodes, step in network}
-    integer = {key for key, (_, s) in steps.items() if recipe.precision_of(s) in INTEGERS}
-    stored = {s.outputs[0].key: s for _, s in quantize(network, recipe)}
-    types = {
-        x.key: x.type
-        for s in stored.values()
-        for x in (*s.reads, *s.outputs)
-        if x.operand.is_quantized
-    }
-    not_in_16 = ask(
-        quantize(network, replace(recipe, precision="int16", raised={})), target
-    ).refused
-    not_in_float = ask(network, target).refused
-    readers = network.readers()
-    writers = {x.key: key for key, (_, step) in steps.items() for x in step.outputs}
-
-    def measured(trial: Network, keys: Sequence[Hashable], may_be_wide: bool) -> ErrorSource:
-        is_wide = may_be_wide and all(
-            can_take(steps[k][1], "int16") and k not in not_in_16 for k in keys
+    """The rounding of each tensor and layer, measured alone in a graph that is otherwise float."""
+    graph, recipe = tuned.graph, tuned.recipe
+    in_int16 = quantize(graph, replace(recipe, precision="int16", raised={}))
+    refused_in_int16 = ask(in_int16, target).refused
+    refused_in_float = ask(graph, target).refused
+    trials = list(_trials(graph, recipe))
+    for trial in tracked(trials, "Finding what costs accuracy", len(trials), progress):
+        may_be_int16 = trial.is_activation and recipe.precision != "int16"
+        is_int16 = may_be_int16 and all(
+            can_take(step, "int16") and step.id not in refused_in_int16 for step in trial.steps
         )
-        cost = sum(
-            _work(steps[k][1]) * (_OFF_DEVICE if not is_wide and k in not_in_float else 1)
-            for k in keys
-        )
-        raised = dict.fromkeys(keys, "int16" if is_wide else "float32")
-        noise = held_out.measure(trial, _SAMPLES).noise.share
-        return ErrorSource(noise, raised, cost)  # type: ignore[arg-type]
+        cost = 0
+        for step in trial.steps:
+            leaves_the_device = not is_int16 and step.id in refused_in_float
+            cost += _work(step) * (_OFF_DEVICE if leaves_the_device else 1)
+        precision: Precision = "int16" if is_int16 else "float32"
+        noise = held_out.measure(trial.graph(), _SAMPLES).noise.share
+        yield ErrorSource(noise, {step.id: precision for step in trial.steps}, cost)
 
-    def touching(x: Value) -> list[Hashable]:
-        """The operations that write and read a tensor, through those that only move it."""
-        keys, tensors = [writers[x.key]] if x.key in writers else [], [x.key]
-        for step in (step for key in tensors for step in readers.get(key, ()) if step):
-            keys.append(step.outputs[0].key)
-            tensors += (
-                y.key for y in step.outputs if keeps_quantization(step) and y.key not in tensors
+
+@dataclass(frozen=True)
+class _Isolation:
+    graph: Callable[[], Graph]
+    """Makes the float graph with this one source of error."""
+    steps: Sequence[Step]
+    """Those to widen."""
+    is_activation: bool
+
+
+def _trials(graph: Graph, recipe: Recipe) -> Iterator[_Isolation]:
+    quantized = quantize(graph, recipe)
+    types = {x.key: x.type for x in quantized.values if x.operand.is_quantized}
+    integer = {step.id for step in graph.steps if recipe.precision_of(step) in INTEGERS}
+    computed = (y for step in graph.steps if not only_moves(step) for y in step.outputs)
+    for x in (*graph.input_values, *computed):
+        steps = [step for step in _sharing_its_scale(graph, x) if step.id in integer]
+        if is_float32(x) and x.key in types and steps:
+            yield _Isolation(partial(_rounded, graph, x, types[x.key]), steps, is_activation=True)
+    stored = {step.id: step for step in quantized.steps}
+    for step in graph.steps:
+        if step.id in integer and isinstance(step.definition, Weighted):
+            weights = step.reads[1], stored[step.id].reads[1].operand
+            yield _Isolation(
+                partial(_with_rounded_weights, graph, *weights), [step], is_activation=False
             )
-        return [key for key in dict.fromkeys(keys) if key in integer]
-
-    made = [
-        x
-        for _, s in network
-        if not keeps_quantization(s) or s.op == "AVERAGE_POOL_2D"
-        for x in s.outputs
-    ]
-    tensors = [
-        x for x in (*network.inputs, *made) if is_float32(x) and x.key in types and touching(x)
-    ]
-    layers = [
-        key for key in steps if key in integer and isinstance(steps[key][1].definition, Weighted)
-    ]
-    count = len(tensors) + len(layers)
-    for number in tracked(range(count), "Finding what costs accuracy", count, progress):
-        if number < len(tensors):
-            x = tensors[number]
-            yield measured(
-                _rounded(network, x, types[x.key]), touching(x), recipe.precision != "int16"
-            )
-        else:
-            key = layers[number - len(tensors)]
-            weights = steps[key][1].reads[1]
-            coarse = Value(weights.key, Operand.constant(dequantized(stored[key].reads[1].operand)))
-            yield measured(network.substituted({weights.key: coarse}), [key], False)
 
 
-def _rounded(network: Network, x: Value, kind: TensorType) -> Network:
+def _sharing_its_scale(graph: Graph, x: Value) -> list[Step]:
+    """The operations that write and read a tensor, through those that only move it."""
+    steps, tensors = list(filter(None, [graph.writer(x)])), [x]
+    for tensor in tensors:
+        for step in graph.readers(tensor):
+            steps.append(step)
+            if keeps_quantization(step):
+                tensors += [y for y in step.outputs if y not in tensors]
+    return list({step.id: step for step in steps}.values())
+
+
+def _with_rounded_weights(graph: Graph, weights: Value, stored: Operand) -> Graph:
+    rounded = Value(weights.key, Operand.constant(dequantized(stored)))
+    return graph.substituted({weights.key: rounded})
+
+
+def _rounded(graph: Graph, x: Value, kind: TensorType) -> Graph:
     """With one tensor quantized and dequantized again."""
-    stored, real = Value(object(), replace(x.operand, type=kind)), Value(object(), x.operand)
-    nodes = frozenset([0])
-    pair: list[Traced] = [
-        (nodes, Operation(Quantize(), (x,), (stored,))),
-        (nodes, Operation(Dequantize(), (stored,), (real,))),
+    stored, rounded = Value(object(), replace(x.operand, type=kind)), Value(object(), x.operand)
+    origins = frozenset([0])
+    round_trip = [
+        Step(Quantize(), (x,), (stored,), origins=origins),
+        Step(Dequantize(), (stored,), (rounded,), origins=origins),
     ]
-    changed = network.substituted({x.key: real})
-    steps = list(pair) if any(y.key == x.key for y in network.inputs) else []
-    for (owners, old), (_, new) in zip(network, changed, strict=True):
-        steps.append((owners, replace(new, outputs=old.outputs)))
-        steps += pair if any(y.key == x.key for y in old.outputs) else []
-    return replace(changed, inputs=network.inputs).with_steps(steps)
+
+    def as_read(y: Value) -> Value:
+        return rounded if y.key == x.key else y
+
+    writer = graph.writer(x)
+    steps = [] if writer else list(round_trip)
+    for step in graph.steps:
+        steps.append(replace(step, inputs=tuple(y and as_read(y) for y in step.inputs)))
+        if step is writer:
+            steps += round_trip
+    return Graph.of(graph.input_values, steps, map(as_read, graph.output_values), graph.variables)

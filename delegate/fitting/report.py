@@ -82,7 +82,7 @@ class Fitted:
             if self.on_cpu
             else "nothing on the CPU"
         )
-        verb = "Fitted" if self.passed else "FAILED to fit well"
+        verb = "Fitted" if self.passed else "FAILED to fit"
         precisions = self.precision
         if len(self.precisions) > 1:
             each = (f"{name} ({counted(count, 'node')})" for name, count in self.precisions.items())
@@ -117,7 +117,7 @@ class Fitted:
             return []
         return [
             f"The worst part is {self.worst_part}.",
-            f"Of single samples, {self.worst_samples}.",
+            f"Among the samples, {self.worst_samples}.",
         ]
 
     def _sheet(self) -> Sheet:

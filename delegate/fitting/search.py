@@ -1,4 +1,4 @@
-"""Finds the quantized network for a device, and raises its precision until it meets a budget."""
+"""Finds the quantized graph for a device, and raises its precision until it meets a budget."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -11,10 +11,11 @@ from delegate.fitting.assessment import Assessment, Criteria
 from delegate.fitting.blame import largest_loss
 from delegate.fitting.tuning import Tuned, calibrate, tune
 from delegate.fitting.written import WrittenFile
-from delegate.graph.network import Network
+from delegate.graph.graph import Graph
 from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
-from delegate.planner.writing.fittable import Fittable, with_integer_edges
+from delegate.planner.writing.fittable import Fittable
+from delegate.rules.quantization.edges import with_integer_edges
 from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
 from delegate.text import listed
 
@@ -44,10 +45,10 @@ class FitSearch:
     def run(self) -> Candidate:
         """The file to write, whether or not it passes."""
         if self.fittable.is_quantized:
-            network = self.fittable.network
+            graph = self.fittable.graph
             if not self.float_io:
-                network = with_integer_edges(network)
-            return Candidate(None, self._assess(network))
+                graph = with_integer_edges(graph)
+            return Candidate(None, self._assess(graph))
         tuned = self._tuned()
         plain = self._candidate(tuned)
         held_out = self.criteria.held_out
@@ -71,7 +72,7 @@ class FitSearch:
         )
         if not (tuned and held_out and measured):
             return
-        plain_sqnr = held_out.measure(quantize(tuned.network, tuned.recipe)).noise.sqnr
+        plain_sqnr = held_out.measure(quantize(tuned.graph, tuned.recipe)).noise.sqnr
         if plain_sqnr - measured.noise.sqnr > _NOTICEABLE:
             yield self._cost_of_the_device(failed.assessment.file, plain_sqnr - measured.noise.sqnr)
         if loss := largest_loss(tuned, held_out):
@@ -79,7 +80,7 @@ class FitSearch:
             fall = f"to {loss.after:.1f} dB"
             if loss.before < _EXACT:
                 fall = f"from {loss.before:.1f} dB {fall}"
-            yield f"Most is lost at {nodes}: quantizing it takes the SQNR {fall}."
+            yield f"Most is lost at {nodes}, where quantizing takes the SQNR {fall}."
 
     def _cost_of_the_device(self, file: WrittenFile, decibels: float) -> str:
         if file.runs_in_float16:
@@ -92,25 +93,25 @@ class FitSearch:
         return f"Rewriting {ops} for the device costs {decibels:.1f} dB."
 
     def _tuned(self) -> Tuned:
-        network, samples, held_out = (
-            self.fittable.network,
+        graph, samples, held_out = (
+            self.fittable.graph,
             self.criteria.samples,
             self.criteria.held_out,
         )
         recipe = replace(self._recipe(), float_io=self.float_io)
         if not (samples and held_out and recipe.precision in INTEGERS):
-            return Tuned(network, recipe)
+            return Tuned(graph, recipe)
         statistics = calibrate(
-            network, self.criteria.source, samples.for_calibration, self.executor, self.progress
+            graph, self.criteria.source, samples.for_calibration, self.executor, self.progress
         )
-        return tune(network, recipe, statistics, held_out)
+        return tune(graph, recipe, statistics, held_out)
 
     def _recipe(self) -> Recipe:
-        network = self.fittable.network
-        recipe, _ = acceptance.choose(network, self.target, calibrated=True)
+        graph = self.fittable.graph
+        recipe, _ = acceptance.choose(graph, self.target, calibrated=True)
         if self.criteria.samples or recipe.precision not in INTEGERS:
             return recipe
-        recipe, answer = acceptance.choose(network, self.target, calibrated=False)
+        recipe, answer = acceptance.choose(graph, self.target, calibrated=False)
         if answer.share < 0.5:
             raise ConfigError(
                 f"{self.target.info.name} needs the model in integers, and that needs typical"
@@ -119,10 +120,11 @@ class FitSearch:
         return recipe
 
     def _candidate(self, tuned: Tuned) -> Candidate:
-        return Candidate(tuned, self._assess(quantize(tuned.network, tuned.recipe)))
+        return Candidate(tuned, self._assess(quantize(tuned.graph, tuned.recipe)))
 
-    def _assess(self, network: Network) -> Assessment:
-        return Assessment(WrittenFile(network, self.fittable, self.target), self.criteria)
+    def _assess(self, graph: Graph, *, is_trial: bool = False) -> Assessment:
+        file = WrittenFile(graph, self.fittable, self.target, is_trial=is_trial)
+        return Assessment(file, self.criteria)
 
-    def _passes(self, margin: float, network: Network) -> bool:
-        return self._assess(network).shortfall(margin) is None
+    def _passes(self, margin: float, graph: Graph) -> bool:
+        return self._assess(graph, is_trial=True).shortfall(margin) is None

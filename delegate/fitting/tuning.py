@@ -1,4 +1,4 @@
-"""Calibrates a network, and keeps each refinement that measures better on held-out samples.
+"""Calibrates a graph, and keeps each refinement that measures better on held-out samples.
 
 The refinements are ranges that are chosen by the error that they cause, cross-layer equalization
 and bias correction.
@@ -16,9 +16,10 @@ from delegate.data.feeds import Feed, adapted
 from delegate.data.parallel import mapped
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.fitting.samples import CalibrationSample
-from delegate.graph.network import Network
+from delegate.graph.graph import Graph, Model
+from delegate.graph.linking import model_of
 from delegate.ir.tensors import Array
-from delegate.planner.writing.fittable import trial_file
+from delegate.ops.normalization import Softmax
 from delegate.progress import tracked
 from delegate.rules.quantization.equalization import equalized
 from delegate.rules.quantization.quantizer import Recipe, is_float32, quantize
@@ -33,10 +34,10 @@ _STRENGTH = 0.8
 
 @contextmanager
 def _summarizer(
-    content: bytes, softened: frozenset[int]
+    exposed: Model, softened: frozenset[int]
 ) -> Iterator[Callable[[Iterable[tuple[int, Feed]]], Iterable[Summary]]]:
     """Runs in a worker, so tensors go by their positions among the outputs."""
-    with Session(content) as session:
+    with Session(exposed) as session:
 
         def summarize(numbered: tuple[int, Feed]) -> Summary:
             seed, sample = numbered
@@ -47,20 +48,19 @@ def _summarizer(
 
 
 def calibrate(
-    network: Network,
+    graph: Graph,
     source: SourceModel,
     samples: Sequence[CalibrationSample],
     executor: Executor | None,
     progress: bool,
 ) -> Summary:
     """The statistics of each float tensor."""
-    written = (y for _, step in network for y in step.outputs)
-    tensors = [x for x in (*network.inputs, *written) if is_float32(x)]
-    read = {step.reads[0].key for _, step in network if step.op == "SOFTMAX"}
+    written = (y for step in graph.steps for y in step.outputs)
+    tensors = [x for x in (*graph.input_values, *written) if is_float32(x)]
+    read = {step.reads[0].key for step in graph.steps if isinstance(step.definition, Softmax)}
     softened = frozenset(i for i, x in enumerate(tensors) if x.key in read)
-    state = network.outputs[len(network.outputs) - network.variables :]
-    exposed = trial_file(replace(network, outputs=(*tensors, *state)))
-    with source.opened(network) as (_, bridge):
+    exposed = model_of(graph.with_results(tensors))
+    with source.opened(model_of(graph)) as (_, bridge):
         summaries = mapped(
             partial(_summarizer, exposed, softened),
             ((sample.number, bridge.inputs(sample.inputs)) for sample in samples),
@@ -73,20 +73,18 @@ def calibrate(
 
 @dataclass(frozen=True)
 class Tuned:
-    network: Network
+    graph: Graph
     """In float, and equalized if that helped."""
     recipe: Recipe
     steps: tuple[str, ...] = ()
     """The refinements that were kept."""
 
 
-def tune(network: Network, recipe: Recipe, statistics: Summary, held_out: Measurer) -> Tuned:
-    even, even_statistics = equalized(
-        network, statistics, _STRENGTH, per_channel=recipe.per_channel
-    )
+def tune(graph: Graph, recipe: Recipe, statistics: Summary, held_out: Measurer) -> Tuned:
+    even, even_statistics = equalized(graph, statistics, _STRENGTH, per_channel=recipe.per_channel)
 
     def refined(steps: tuple[str, ...]) -> Tuned:
-        own, seen = (even, even_statistics) if "equalization" in steps else (network, statistics)
+        own, seen = (even, even_statistics) if "equalization" in steps else (graph, statistics)
         ranges = choose_ranges(own, seen, _CAUTION if "clipping" in steps else None)
         means: dict[Hashable, Array] = {}
         if "bias correction" in steps:
@@ -95,7 +93,7 @@ def tune(network: Network, recipe: Recipe, statistics: Summary, held_out: Measur
         return Tuned(own, replace(recipe, ranges=ranges, means=means), steps)
 
     def noise_of(tuned: Tuned) -> float:
-        return held_out.measure(quantize(tuned.network, tuned.recipe)).noise.share
+        return held_out.measure(quantize(tuned.graph, tuned.recipe)).noise.share
 
     refinements = ["bias correction"]
     if any(even_statistics[key] is not seen for key, seen in statistics.items()):
@@ -110,5 +108,5 @@ def tune(network: Network, recipe: Recipe, statistics: Summary, held_out: Measur
             best, least_noise = candidate, noise
     # Headroom costs a little on any few samples, and spares fresh ones a rare but large error.
     seen = even_statistics if "equalization" in best.steps else statistics
-    ranges = with_headroom(best.recipe.ranges, seen)
+    ranges = with_headroom(best.graph, best.recipe.ranges, seen)
     return replace(best, recipe=replace(best.recipe, ranges=ranges))

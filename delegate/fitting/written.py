@@ -1,4 +1,4 @@
-"""The file that a quantized network becomes for a device. Every verdict is about one of these."""
+"""The file that a quantized graph becomes for a device. Every verdict is about one of these."""
 
 from collections import Counter
 from dataclasses import replace
@@ -7,9 +7,8 @@ from io import BytesIO
 
 from delegate.data.feeds import Feed
 from delegate.formats import load_model
-from delegate.graph.graph import Node
+from delegate.graph.graph import Graph, Model, Node
 from delegate.graph.host.base import HostOp
-from delegate.graph.network import Network
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.numerics import Numerics
 from delegate.planner.interface import arrays_by_tensor
@@ -26,16 +25,28 @@ _NO_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "CONCATENATION", "PACK", "SPLIT", "S
 
 
 class WrittenFile:
-    def __init__(self, network: Network, fittable: Fittable, target: Target) -> None:
-        content, self.rewrites = acceptance.rewritten(fittable.file(network), target)
-        file = BytesIO(content)
-        fittable.conversion.attach(file)
-        self.content = file.getvalue()
+    def __init__(self, graph: Graph, fittable: Fittable, target: Target, *, is_trial: bool) -> None:
+        """A trial is measured as it stands. Any other file is written and read back first."""
+        self._converted, self.rewrites = acceptance.with_lowerings(fittable.model(graph), target)
+        self._conversion, self._is_trial = fittable.conversion, is_trial
         self._target = replace(target, options=replace(target.options, exclude=frozenset()))
 
     @cached_property
+    def content(self) -> bytes:
+        file = BytesIO()
+        file.writelines(self._conversion.pieces(self._converted))
+        self._conversion.attach(file)
+        return file.getvalue()
+
+    @cached_property
+    def model(self) -> Model:
+        if self._is_trial:
+            return replace(self._converted, channels_last=self._conversion.layout)
+        return load_model(self.content)
+
+    @cached_property
     def planning(self) -> Planning:
-        return Planning(load_model(self.content), self._target)
+        return Planning(self.model, self._target)
 
     @cached_property
     def schedules(self) -> dict[int, Schedule]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from delegate.errors import OpError, UnsupportedError
 from delegate.graph.fragment import Fragment
+from delegate.graph.matching import Matcher
 from delegate.graph.shape_materializer import ShapeMaterializer
 from delegate.graph.value import Padded, Value, constant, reshape_target
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
+from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.model import Operation
 from delegate.ir.shape_env import ShapeEnv, resolve_axis
 from delegate.ir.tensors import Array, Operand, Quantization, TensorType, format_shape
@@ -27,6 +29,15 @@ from delegate.ops.slicing import StridedSlice
 from delegate.runtime import evaluate
 from delegate.runtime.budget import expected_bytes
 
+if TYPE_CHECKING:  # Python 3.11's own TypeVar has no default
+    from typing_extensions import TypeVar
+
+    _Source = TypeVar("_Source", bound=Op, default=Op, covariant=True)
+else:
+    from typing import TypeVar
+
+    _Source = TypeVar("_Source", bound=Op, covariant=True)
+
 FAR = 2**31 - 1
 """As an index of a slice, past the end of any axis."""
 _MOST_SHARED = 4096
@@ -37,8 +48,10 @@ Given: TypeAlias = Value | Dim | Sequence[Dim] | None
 Like: TypeAlias = TensorType | npt.DTypeLike
 
 
-class Builder:
+class Builder(Generic[_Source]):
     """Emits the operations that replace one `source` operation of some source `nodes`.
+
+    A rule for one kind of op says so, as in `Builder[Gather]`, and gets `source` typed.
 
     An op on constants is folded, and one without a kernel raises UnsupportedError. `finish` drops
     the operations that no output needs, and names the nodes as the origin of the rest.
@@ -57,13 +70,18 @@ class Builder:
         scope: Hashable = None,
         computed: Mapping[Hashable, Array] | None = None,
         spend: Callable[[int], None] | None = None,
+        match: Matcher | None = None,
     ) -> None:
         self.nodes, self._scope = frozenset(nodes), object() if scope is None else scope
         self._computed, self._spend, self._count = computed or {}, spend, 0
         self._steps: list[Operation[Value]] = []
         self._materializer = ShapeMaterializer(self)
         self.env = env
-        self.source: Op = source.definition
+        self.source = cast(_Source, source.definition)
+        self.inserted = source.inserted
+        """Why the source operation was added, if it is not a node's own work."""
+        self.match = match or Matcher({}, {})
+        """Finds the operations that write the inputs, for a rule that is given a whole graph."""
         self.inputs = tuple(x and self._own(x.key, x.operand, x.stable) for x in source.inputs)
         self.outputs = source.outputs
         self.dequantized: list[TensorType] = []
@@ -99,15 +117,37 @@ class Builder:
         return tuple(known or x for known, x in zip(traced, outputs, strict=True))
 
     def insert(
-        self, why: str, op: Op, *inputs: Value, like: TensorType | None = None
+        self,
+        why: Purpose,
+        op: Op,
+        *inputs: Value,
+        like: TensorType | None = None,
+        details: tuple[object, ...] = (),
     ) -> tuple[Value, ...]:
         """Emits a conversion, even of a constant. Equal ones in a model are made once, and belong
         to all the nodes that asked."""
         key = (op, like, *(x.key for x in inputs))
         results = enumerate(self._inferred(op, inputs, (like,) if like else ()))
         outputs = tuple(self._own((key, i), Operand(result.type)) for i, result in results)
-        self._steps.append(Operation(op, inputs, outputs, why))
+        self._steps.append(Operation(op, inputs, outputs, Insertion(why, details)))
         return outputs
+
+    def control(
+        self, op: Op, inputs: Sequence[Value], types: Sequence[TensorType]
+    ) -> tuple[Value, ...]:
+        """Emits an op that calls graphs, and whose results are known to have these types."""
+        outputs = tuple(self._own(self._new_key(), Operand(kind)) for kind in types)
+        self._steps.append(Operation(op, tuple(inputs), outputs, Insertion(Purpose.CONTROL_FLOW)))
+        return outputs
+
+    def in_place(self, op: Op, *inputs: Value | None) -> tuple[Value, ...]:
+        """Emits an op that writes the source's own outputs."""
+        self._steps.append(Operation(op, inputs, self.outputs))
+        return self.outputs
+
+    def writes(self, x: Value) -> bool:
+        """Whether an operation that was emitted here writes it."""
+        return any(y.key == x.key for step in self._steps for y in step.outputs)
 
     def source_on(
         self, *inputs: Value | None, outputs: tuple[Value, ...] | None = None
@@ -205,7 +245,7 @@ class Builder:
             return x
         return self(shapes.Reshape(), x, shape)
 
-    def inserted_reshape(self, why: str, x: Value, shape: Shape) -> Value:
+    def inserted_reshape(self, why: Purpose, x: Value, shape: Shape) -> Value:
         if x.shape == shape:
             return x
         return self.insert(why, shapes.Reshape(), x, reshape_target(shape) or self.ints(shape))[0]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from delegate.graph.graph import Step
 from delegate.graph.value import Value
 from delegate.ir.model import Operation
 
@@ -22,6 +23,10 @@ class Fragment:
     def __post_init__(self) -> None:
         if not self.nodes:
             raise ValueError("an operation must come from at least one source node")
+
+    @property
+    def graph_steps(self) -> list[Step]:
+        return [Step.of(step, self.nodes) for step in self.steps]
 
     def with_values(self, change: Callable[[Value], Value]) -> "Fragment":
         steps = (

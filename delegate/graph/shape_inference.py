@@ -35,7 +35,7 @@ _COUNTING_BYTES = 2**16
 
 
 class ShapeInference:
-    """One pass over a graph. Raises OpError, naming the node, where operands do not fit together.
+    """What one pass over a graph has found. `of` and `solved` make the pass.
 
     Without `fold`, nothing is computed but shapes: a cheap check of a run's input shapes.
     With `counting` too, the pass only adds up the sizes of the constants that it would compute.
@@ -96,7 +96,16 @@ class ShapeInference:
             for s in sorted(dims.symbols(d))
         }
         self._env = ShapeEnv(list(unknowns))
-        for node in graph.nodes:
+
+    @classmethod
+    def of(
+        cls, graph: Graph, shapes: Mapping[int, Shape], *, fold: bool = True
+    ) -> "ShapeInference":
+        """Raises OpError, naming the node, where operands do not fit together."""
+        return cls(graph, shapes, fold=fold).run()
+
+    def run(self) -> "ShapeInference":
+        for node in self.graph.nodes:
             try:
                 self._visit(node)
             except OverdrawnError:  # no one node is at fault
@@ -105,19 +114,25 @@ class ShapeInference:
                 raise type(error)(f"{node}: {error}") from None
             except MemoryError:
                 raise TooLargeError(f"{node}: there is not enough memory") from None
-        if fold:
+        if self._fold:
             self._memo.folded_bytes = self._allowance.spent
+        return self
 
     @classmethod
     def solved(cls, graph: Graph, shapes: Mapping[int, Shape]) -> "ShapeInference":
         """Repeats the pass until the inputs' shapes say all that the graph forces on them."""
-        inference = cls(graph, {i: graph.tensors[i].shape for i in graph.inputs} | dict(shapes))
-        while solved := inference._env.solved:
+        inference = cls.of(graph, {i: graph.tensors[i].shape for i in graph.inputs} | dict(shapes))
+        while solved := inference.forced_dims:
             current = {i: inference.tensors[i].shape for i in graph.inputs}
-            inference = cls(
+            inference = cls.of(
                 graph, {i: tuple(dims.substitute(d, solved) for d in s) for i, s in current.items()}
             )
         return inference
+
+    @property
+    def forced_dims(self) -> Mapping[str, Dim]:
+        """What the graph's shape rules demand of the inputs' unknown dims."""
+        return self._env.solved
 
     def input_shapes(self, sizes: Mapping[str, int]) -> dict[int, tuple[int, ...]]:
         """The shape of each input, for these values of the unknowns."""
@@ -132,7 +147,7 @@ class ShapeInference:
         if any(not dims.symbols(d) <= sizes.keys() for t in self.tensors for d in t.shape):
             # A long expression has become a bare name, whose value only the shape rules can tell.
             with suppress(OpError):
-                sized = ShapeInference(self.graph, self.input_shapes(sizes), fold=False)
+                sized = ShapeInference.of(self.graph, self.input_shapes(sizes), fold=False)
                 for tensor, other in zip(self.tensors, sized.tensors, strict=True):
                     pairs = zip(tensor.shape, other.shape, strict=False)
                     self._dim_sizes.update((d, e) for d, e in pairs if isinstance(e, int))
@@ -235,7 +250,7 @@ class ShapeInference:
         if self._allowance.spent > _UNCOUNTED_BYTES and not self._counted:
             self._counted = True
             try:
-                ShapeInference(self.graph, self._shapes, fold=False, counting=True)
+                ShapeInference(self.graph, self._shapes, fold=False, counting=True).run()
             except OverdrawnError:
                 raise
             except OpError:
@@ -252,7 +267,7 @@ class ShapeInference:
         if isinstance(op, Decomposition):
             return self._decompose(node, op, inputs)
         if self._counting and isinstance(op, HostOp):
-            raise UnsupportedError("its graphs must not be told that a constant is none")
+            raise UnsupportedError("a counting pass lacks the constants that its graphs would keep")
         if refusal := op.refusal(inputs, declared):
             raise UnsupportedError(refusal)
         if isinstance(op, HostOp):
@@ -278,6 +293,7 @@ class ShapeInference:
                 may_fold and expected_bytes([x]) <= most_bytes
             )
 
+        emit: Builder
         with Builder(
             [node.id],
             Operation(op, given, declared),
@@ -300,7 +316,7 @@ class ShapeInference:
             for choice in range(len(doubt.candidates)):
                 with suppress(OpError):
                     assumed = self._assumed | {node.id: choice}
-                    ShapeInference(self.graph, self._shapes, fold=False, assumed=assumed)
+                    ShapeInference(self.graph, self._shapes, fold=False, assumed=assumed).run()
                     fitting.append(choice)
             if len(fitting) < len(doubt.candidates):
                 self._assumed[node.id] = min(fitting, default=0)

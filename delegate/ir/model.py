@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from delegate.errors import OpError, blaming
 from delegate.ir.dims import Shape, is_static
+from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import Operand, check_shape, format_shape
 
@@ -28,7 +29,7 @@ class Operation(Generic[_Tensor]):
     definition: Op
     inputs: tuple[_Tensor | None, ...]
     outputs: tuple[_Tensor, ...]
-    inserted: str | None = None
+    inserted: Insertion | None = None
     """Why the operation was added, if it is not a source node's own work."""
 
     @property
@@ -44,6 +45,9 @@ class Operation(Generic[_Tensor]):
     def reads(self) -> list[_Tensor]:
         """The inputs that are not omitted."""
         return [index for index in self.inputs if index is not None]
+
+    def is_inserted_for(self, purpose: Purpose) -> bool:
+        return self.inserted is not None and self.inserted.purpose is purpose
 
     def operands(
         self: Operation[int], table: Sequence[Operand]

@@ -102,4 +102,4 @@ class Assembler:
         if not self.inference.decomposed:  # only decompositions transpose of their own accord
             return build(fragments, self.inference, is_output, {})
         layouts = Layouts(fragments)
-        return build(layouts.fragments, self.inference, is_output, layouts.homes)
+        return build(layouts.fragments, self.inference, is_output, layouts.stored_as)

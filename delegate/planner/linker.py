@@ -4,8 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field, replace
 
 from delegate.graph.fragment import Fragment
+from delegate.graph.graph import Graph, Node
 from delegate.graph.shape_inference import ShapeInference
 from delegate.graph.value import Padded, Reordered, Value, reshape_target
+from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.layout import NEW, Layout, OperandForm, arranged_values, own_order
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
@@ -13,20 +15,13 @@ from delegate.ops.quantization import Bitcast
 from delegate.ops.shapes import Reshape
 from delegate.ops.unary import Cast
 
-BRIDGE = "an operand of another rank"
-"""Why a RESHAPE is inserted between two fragments that hold a tensor at different ranks."""
-RELABEL = "integers that are read with other scales than they were written with"
-"""Why a BITCAST is inserted. Only ONNX leaves it to each node to say what its integers mean."""
-RETYPE = "indices that are read in another type than they were written in"
-"""Why a CAST is inserted between a node whose indices are narrowed and one whose are not."""
-
 
 @dataclass(frozen=True, slots=True)
 class Origin:
     """The source nodes of one operation, and why it was inserted if it was."""
 
     nodes: tuple[int, ...]
-    inserted: str | None
+    inserted: Insertion | None
 
 
 @dataclass(frozen=True)
@@ -55,20 +50,35 @@ class LoweredPartition:
         return sorted({node for index in known for node in self.op_map[index].nodes})
 
 
+def graph_of(model: AcceleratorModel, op_map: Iterable[Origin]) -> Graph:
+    """The model as a graph again. The keys of its values are the indices of its operands."""
+    nodes = tuple(
+        Node(
+            position,
+            operation.op,
+            "",
+            replace(operation, inserted=origin.inserted),
+            origins=frozenset(origin.nodes),
+        )
+        for position, (operation, origin) in enumerate(zip(model.operations, op_map, strict=True))
+    )
+    return Graph(0, model.operands, nodes, model.inputs, model.outputs)
+
+
 def build(
     fragments: Iterable[Fragment],
     inference: ShapeInference,
     is_output: Callable[[int], bool],
-    homes: Mapping[int, tuple[Hashable, Layout]],
+    stored_as: Mapping[int, tuple[Hashable, Layout]],
 ) -> LoweredPartition:
-    """`homes` has the key and the layout of each tensor that is not written just as it is."""
+    """`stored_as` has the key and the layout of each tensor that is not written just as it is."""
     operands: list[Operand] = []
     indices: dict[Hashable, int] = {}
     inputs: list[tuple[int, int, Layout]] = []
     operations: list[Operation[int]] = []
     written: dict[Hashable, Value] = {}
     writers: dict[Hashable, int] = {}
-    owners: list[tuple[set[int], str | None]] = []
+    owners: list[tuple[set[int], Insertion | None]] = []
 
     def add(value: Value, operand: Operand) -> int:
         indices[_identity(value)] = len(operands)
@@ -109,7 +119,7 @@ def build(
         t: OperandForm(
             indices[_identity(written[key])], _padded(layout, written[key]), declared[t].type
         )
-        for t, (key, layout) in {**places, **homes}.items()
+        for t, (key, layout) in {**places, **stored_as}.items()
     }
     outputs = tuple(filter(is_output, forms))
     model = AcceleratorModel(
@@ -155,15 +165,20 @@ def _bridged(
             as_written = Value(value.key, replace(value.operand, type=kind))
             if source.key != value.key:
                 yield Operation(
-                    Reshape(), (source, reshape_target(value.type.shape)), (as_written,), BRIDGE
+                    Reshape(),
+                    (source, reshape_target(value.type.shape)),
+                    (as_written,),
+                    Insertion(Purpose.OTHER_RANK),
                 )
             if kind.dtype != value.dtype:
-                inputs[position] = recast = Value((RETYPE, _identity(value)), value.operand)
-                yield Operation(Cast(), (as_written,), (recast,), RETYPE)
+                inputs[position] = recast = Value(("retyped", _identity(value)), value.operand)
+                yield Operation(
+                    Cast(), (as_written,), (recast,), Insertion(Purpose.OTHER_INDEX_TYPE)
+                )
             elif kind.quantization != value.type.quantization:
-                inputs[position] = recast = Value((RELABEL, _identity(value)), value.operand)
+                inputs[position] = recast = Value(("relabelled", _identity(value)), value.operand)
                 op = Bitcast(width=value.type.dtype.itemsize)
-                yield Operation(op, (as_written,), (recast,), RELABEL)
+                yield Operation(op, (as_written,), (recast,), Insertion(Purpose.OTHER_SCALES))
         yield step if tuple(inputs) == step.inputs else replace(step, inputs=tuple(inputs))
 
 

@@ -7,18 +7,25 @@ from delegate.errors import DeviceError, ResultCode
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
 from delegate.graph.value import Padded
+from delegate.ir.insertion import Purpose
 from delegate.planner.assembly import Assembler
 from delegate.planner.blame import in_source_terms
 from delegate.planner.limits import past_the_cut
-from delegate.planner.linker import BRIDGE, RELABEL, RETYPE, LoweredPartition, side_by_side
+from delegate.planner.linker import LoweredPartition, side_by_side
 from delegate.planner.partitioning import Cutter, Segment
 from delegate.planner.reasons import about_operation
 from delegate.planner.search import Objection, Search
 from delegate.planner.target import Target
-from delegate.rules.layout.propagation import REORDER
 
 Refusals = dict[int, list[Objection]]
 """By node id."""
+_BETWEEN_NODES = (
+    Purpose.OTHER_RANK,
+    Purpose.OTHER_LAYOUT,
+    Purpose.OTHER_SCALES,
+    Purpose.OTHER_INDEX_TYPE,
+)
+"""The linker inserts these, so no lowering of a node can do away with them."""
 
 
 class _DoesNotFitError(Exception):
@@ -188,12 +195,10 @@ class Negotiation:
         for operation, origin, key, verdict in zip(
             model.operations, op_map, keys, verdicts, strict=True
         ):
-            blamed, is_bridge = origin.nodes, origin.inserted == BRIDGE
-            reasons, final = (
-                verdict.reasons,
-                is_bridge or origin.inserted in (REORDER, RELABEL, RETYPE),
-            )
-            if origin.inserted == RELABEL and (wanted := self._target.signedness) != "any":
+            purpose = origin.inserted.purpose if origin.inserted else None
+            blamed, reasons = origin.nodes, verdict.reasons
+            is_bridge, final = purpose is Purpose.OTHER_RANK, purpose in _BETWEEN_NODES
+            if purpose is Purpose.OTHER_SCALES and (wanted := self._target.signedness) != "any":
                 reasons = [Reason("signedness", f"stored values change as they are made {wanted}")]
             if reasons and final and not is_bridge:
                 makers = {i for i in writers[operation.reads[0]] if i in self._running}

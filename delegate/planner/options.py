@@ -15,7 +15,7 @@ from delegate.graph.graph import Model, Node
 from delegate.graph.scopes import is_within
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ops.names import all_op_names, answers_to, ops_named
-from delegate.rules.lowerings import Hybrid
+from delegate.rules.lowerings.hybrid import Hybrid
 from delegate.text import nearest, quoted, suggestion
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]

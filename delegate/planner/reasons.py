@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from delegate.device.protocol import Reason, ReasonContext
+from delegate.ir.insertion import Insertion
 from delegate.ir.model import AcceleratorModel, Operation
 
 
 def about_operation(
-    reason: Reason, model: AcceleratorModel, operation: Operation[int], inserted: str | None = None
+    reason: Reason,
+    model: AcceleratorModel,
+    operation: Operation[int],
+    inserted: Insertion | None = None,
 ) -> Reason:
     """The reason, with the operation that it refuses and why that was inserted, if it was."""
     message = reason.message or f"the device refuses {operation.op} and does not say why"

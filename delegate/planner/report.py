@@ -86,7 +86,11 @@ def report(
 def _partition(lowered: LoweredPartition, inference: ShapeInference) -> PlannedPartition:
     memory = footprint(lowered.model)
     operations = (
-        PlannedOperation(op=operation.op, nodes=origin.nodes, inserted=origin.inserted)
+        PlannedOperation(
+            op=operation.op,
+            nodes=origin.nodes,
+            inserted=str(origin.inserted) if origin.inserted else None,
+        )
         for operation, origin in zip(lowered.model.operations, lowered.op_map, strict=True)
     )
     on_host = (

@@ -7,15 +7,14 @@ from delegate.device.protocol import BAR, LOWERINGS, Reason, is_bar
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
 from delegate.graph.shape_inference import ShapeInference
+from delegate.planner.lowering import lowerings
 from delegate.planner.reasons import after_lowering, lowering_ruled_out
 from delegate.planner.target import Target
 from delegate.rules.lowerings import signedness
-from delegate.rules.lowerings.hybrid import HYBRID_LOWERINGS, is_hybrid
-from delegate.rules.lowerings.registry import RULES
+from delegate.rules.lowerings.hybrid import hybrid_lowerings, is_hybrid
+from delegate.rules.registry import LEGALIZE
 
 _MOST_LATER_REASONS = 3
-_A_CONVERTERS_CHOICE = ("clamp", "gather", "indices")
-"""No toolchain reads an ONNX or NNEF node as it is, so none needs to have these lowerings."""
 _NO_SUCH_OP = "op"
 """The code by which a device may say that it lacks an op altogether, which saves it queries."""
 
@@ -69,7 +68,7 @@ class Search:
             for step in native.steps
             if is_hybrid(step.definition, [x and x.operand for x in step.inputs])
         }:
-            names = [name for name in HYBRID_LOWERINGS if target.options.hybrid in ("auto", name)]
+            names = [name for name in hybrid_lowerings() if target.options.hybrid in ("auto", name)]
             self._waiting, self._is_pattern = self._rewritten(native, names, hybrids), False
             if not self._waiting:
                 self._refused.append((native, [Objection(_no_hybrid_lowering(node, target))]))
@@ -108,7 +107,7 @@ class Search:
         limits = {code for _, code in seen} - {_NO_SUCH_OP}
         later = list(self._declined)
         for fragment, objections in others:
-            is_alternative = fragment.lowerings[-1] in HYBRID_LOWERINGS
+            is_alternative = fragment.lowerings[-1] in hybrid_lowerings()
             for objection in objections:
                 reason, code = objection.reason, objection.reason.code
                 if (objection.op, code) not in seen and (is_alternative or code not in limits):
@@ -127,7 +126,7 @@ class Search:
         self._record(fragment, objections)
         self._lacking.update(o.op for o in objections if o.reason.code == _NO_SUCH_OP)
         applied = tuple(name for name in fragment.lowerings if name != "signedness")
-        last = max(map(LOWERINGS.index, (*HYBRID_LOWERINGS, *applied)))
+        last = max(map(LOWERINGS.index, (*hybrid_lowerings(), *applied)))
         keys = {objection.key for objection in objections}
         base = replace(fragment, lowerings=applied)
         for name in LOWERINGS[last + 1 :]:
@@ -149,20 +148,19 @@ class Search:
     def _rewritten(
         self, fragment: Fragment, names: Sequence[str], keys: set[Hashable]
     ) -> list[Fragment]:
-        rules = (
-            rule
+        results = [
+            result
             for name in names
-            if self._target.allows(name) or (self._is_converted and name in _A_CONVERTERS_CHOICE)
-            for rule in RULES[name]
-            if any(isinstance(step.definition, rule.ops) for step in fragment.steps)
-        )
-        results = [rule.apply(self._inference, fragment, keys) for rule in rules]
+            for result in lowerings(
+                name, self._inference, fragment, keys, is_listed=self._target.allows(name)
+            )
+        ]
         self._declined.update((result, None) for result in results if isinstance(result, Reason))
         return [result for result in results if isinstance(result, Fragment)]
 
     def _next(self) -> Fragment | None:
         while self._waiting:
-            best = min(self._waiting, key=lambda f: (bool(f.notes), len(f.lowerings)))
+            best = min(self._waiting, key=_preference)
             self._waiting = [other for other in self._waiting if other is not best]
             fragment, objections = self._in_the_devices_types(best)
             if not objections:
@@ -186,6 +184,11 @@ class Search:
         notes = dict.fromkeys((*fragment.notes, *filter(None, map(signedness.difference, steps))))
         names = (*fragment.lowerings, "signedness")
         return replace(fragment, lowerings=names, notes=tuple(notes)), objections
+
+
+def _preference(fragment: Fragment) -> tuple[bool, int, bool]:
+    """Exact first, then the fewest lowerings, and then the device's own before `export`'s."""
+    return bool(fragment.notes), len(fragment.lowerings), LEGALIZE in fragment.lowerings
 
 
 def _no_hybrid_lowering(node: Node, target: Target) -> Reason:

@@ -56,7 +56,7 @@ def infer_shapes(graph: Graph, shaping: Shaping, model_name: str) -> ShapeInfere
 def at_shapes(graph: Graph, shapes: Shapes, *, fold: bool = True) -> ShapeInference:
     """The graph for inputs of exactly these shapes."""
     try:
-        return ShapeInference(graph, shapes, fold=fold)
+        return ShapeInference.of(graph, shapes, fold=fold)
     except OpError as error:
         raise InputError(f"the model cannot take {_listed(graph, shapes)}: {error}") from None
 
@@ -113,13 +113,13 @@ def _with_stored_batch(
 def _covering(symbolic: ShapeInference, sizes: dict[str, int]) -> dict[str, int]:
     """Memory is planned at shapes that the model takes, so bounds that are not such are raised."""
     try:
-        ShapeInference(symbolic.graph, symbolic.input_shapes(sizes), fold=False)
+        ShapeInference.of(symbolic.graph, symbolic.input_shapes(sizes), fold=False)
     except TooLargeError as error:
         raise InputError(f"max_shapes: {error}") from None
     except OpError:
         larger = _rounded_up(symbolic, sizes)
         with suppress(OpError):
-            ShapeInference(symbolic.graph, symbolic.input_shapes(larger), fold=False)
+            ShapeInference.of(symbolic.graph, symbolic.input_shapes(larger), fold=False)
             return larger
     return sizes
 

@@ -9,6 +9,7 @@ from delegate.device.protocol import Device, DeviceInfo, FloatPrecision, Signedn
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.cache import QueryCache
 from delegate.planner.options import Options
+from delegate.rules.registry import rules_named
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Target:
 
     def allows(self, lowering: str) -> bool:
         """A device that lacks an op such as LAYER_NORM is always offered its parts."""
-        return self.info.lowerings is None or lowering in (*self.info.lowerings, "decompose")
+        if self.info.lowerings is None or lowering in self.info.lowerings:
+            return True
+        return any(rule.is_default for rule in rules_named(lowering))
 
     def verdicts(self, model: AcceleratorModel) -> Sequence[Verdict]:
         return self.cache.verdicts(model, self._ask) if self.cache else self._ask(model)

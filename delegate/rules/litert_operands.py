@@ -7,6 +7,7 @@ import numpy as np
 from delegate.graph.value import Value
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Quantization
+from delegate.ops.pooling import AveragePool2D
 
 _Q8, _INDEX = "qint8 quint8", "int32 int64"
 _Q = f"{_Q8} qint16"
@@ -52,6 +53,11 @@ def keeps_quantization(step: Operation[Value]) -> bool:
     """Whether LiteRT needs the op's quantized inputs and outputs to be quantized alike."""
     op = step.definition
     return op.moves_data or op.keeps_scale or step.op in (*SAME_SCALE, *_ALSO_SAME_SCALE)
+
+
+def only_moves(step: Operation[Value]) -> bool:
+    """Whether it keeps the quantization, and also rounds nothing anew."""
+    return keeps_quantization(step) and not isinstance(step.definition, AveragePool2D)
 
 
 def fixed_quantization(op: str, dtype: np.dtype[Any]) -> Quantization | None:

@@ -12,7 +12,7 @@ from delegate.planner.interface import ShapesByName
 from delegate.planner.options import OnError, Options
 from delegate.planner.plan import Plan
 from delegate.planner.target import Target
-from delegate.rules.lowerings import Hybrid
+from delegate.rules.lowerings.hybrid import Hybrid
 from delegate.session import redirect
 from delegate.session.link import DeviceSpec, Link
 from delegate.session.loading import ModelLike, parse

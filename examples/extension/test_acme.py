@@ -1,5 +1,6 @@
 """Run these after `pip install .` in this folder."""
 
+import json
 import struct
 import subprocess
 import sys
@@ -31,6 +32,13 @@ def test_the_chip_runs_the_op_whole():
 def test_another_chip_gets_the_lowering(tmp_path):
     (tmp_path / "plain.toml").write_text('extends = "reference"\nwithout = ["SNAKE"]')
     assert run_on(tmp_path / "plain.toml") == ["MUL", "SIN", "MUL", "DIV", "ADD"]
+
+
+def test_a_file_of_the_added_format_runs():
+    layers = [["scale", ["x", "w"], "scaled"], ["sine", ["scaled"], "y"]]
+    net = {"width": 8, "weights": {"w": [2] * 8}, "layers": layers}
+    session = Session(b"ACME" + json.dumps(net).encode())
+    assert session.run(X[np.newaxis])["y"][0] == pytest.approx(np.sin(2 * X), abs=1e-6)
 
 
 def test_conform_checks_the_lowering():

@@ -130,7 +130,7 @@ def test_derived_weights_are_computed_once_and_transposed_ones_are_not_copied():
         first = ShapeInference.solved(graph, {})
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.reset_peak()
-        second = ShapeInference(graph, {graph.inputs[0]: (3, 512)})
+        second = ShapeInference.of(graph, {graph.inputs[0]: (3, 512)})
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -308,8 +308,8 @@ def test_only_the_integers_of_a_group_can_be_captured():
     assembler = Assembler(ShapeInference.solved(graph, {}))
     fragments = {node.id: assembler.native(node) for node in assembler.nodes}
     built = assembler.for_device(assembler.nodes, fragments, "signed")
-    assert sorted(built.held) == [graph.nodes[i].operation.outputs[0] for i in (5, 8)]
-    held, x = built.held[min(built.held)], integers(SHAPE, "uint8")
+    assert sorted(built.forms) == [graph.nodes[i].operation.outputs[0] for i in (5, 8)]
+    held, x = built.forms[min(built.held)], integers(SHAPE, "uint8")
     given = conversions(built, assembler.inference)[0](x)
     captured = Program(built.model).run([given], [held.operand])[1][held.operand]
     (wanted,) = run_onnxruntime(g.build(first), {"x": x})

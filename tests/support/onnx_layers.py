@@ -54,7 +54,7 @@ class Layer:
 
     def emitted(self):
         """The vocabulary ops that the node expands to."""
-        (fragment,) = ShapeInference(load_model(self.model()).graphs[0], {}).decomposed.values()
+        (fragment,) = ShapeInference.of(load_model(self.model()).graphs[0], {}).decomposed.values()
         return [step.definition for step in fragment.steps]
 
     def expected(self):

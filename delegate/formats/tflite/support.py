@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from delegate.formats.tflite.operators import CONVERTERS
+from delegate.formats.tflite.operators.control import operator_name
 from delegate.formats.tflite.operators.recurrent import STATE_INPUTS
 from delegate.formats.tflite.options import write_attributes
 from delegate.graph.host.base import HostOp
-from delegate.graph.network import Control
 from delegate.graph.value import Value
+from delegate.ir.insertion import Purpose
 from delegate.ir.model import Operation
 from delegate.ops.layers import Weighted
 from delegate.ops.reduction import Reduction
@@ -37,13 +38,19 @@ _WRITTEN_BY_HAND = {
 """Attributes that the writer gives a place, or that the operands imply."""
 
 
-def obstacle(step: Operation[Value], *, from_tflite: bool = False) -> str | None:
-    """Why the operation cannot be written as it is. One that is `from_tflite` has types that its
+def obstacle(step: Operation[Value], *, native: bool = False) -> str | None:
+    """Why the operation cannot be written as it is. One that is `native` has types that its
     own file had."""
     if isinstance(op := step.definition, HostOp):
-        return "its graphs have shapes that a TFLite file cannot describe"
+        if operator_name(op):
+            return None
+        if op.callees:
+            return "its graphs have shapes that a TFLite file cannot describe"
+        return "it is computed by a function of yours, which a file cannot hold"
     name = step.op
-    if isinstance(op, Control) or (name == "DETECTION_POSTPROCESS" and from_tflite):
+    if step.is_inserted_for(Purpose.LATE_PREPARATION) or (
+        name == "DETECTION_POSTPROCESS" and native
+    ):
         return None
     if name not in CONVERTERS or CONVERTERS[name].custom:
         return f"TFLite has no {name}"
@@ -56,7 +63,7 @@ def obstacle(step: Operation[Value], *, from_tflite: bool = False) -> str | None
         return "TFLite's SQUEEZE cannot drop no axis"
     if name == "TRANSPOSE_CONV" and len(step.reads) < 3 + bool((*step.inputs, None)[2]):
         return "TFLite's TRANSPOSE_CONV needs the output's shape"
-    if from_tflite or name in ANY_TYPE:
+    if native or name in ANY_TYPE:
         return None
     return _by_types(step) or _by_form(step) or _by_quantization(step)
 

@@ -1,8 +1,7 @@
-"""Writes networks as a TFLite file. Every operation must be one that `support` has no obstacle
+"""Writes a model as a TFLite file. Every operation must be one that `support` has no obstacle
 to."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,12 +13,14 @@ from delegate.formats.tflite import op_map
 from delegate.formats.tflite.compression import PACKED
 from delegate.formats.tflite.flatbuffer import stream
 from delegate.formats.tflite.operators import CONVERTERS
+from delegate.formats.tflite.operators.control import host_options, operator_name
 from delegate.formats.tflite.operators.recurrent import STATE_INPUTS
 from delegate.formats.tflite.options import write_attributes
-from delegate.formats.tflite.schema import TABLES, VERSION, Table, schema
+from delegate.formats.tflite.schema import VERSION, Table, schema
 from delegate.formats.tflite.versions import version_of
-from delegate.graph.graph import OriginalNode
-from delegate.graph.network import Control, Network
+from delegate.graph.graph import Graph, Model, OriginalNode
+from delegate.graph.host.base import HostOp
+from delegate.graph.host.resources import VarHandle
 from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.model import Operation
@@ -28,44 +29,21 @@ from delegate.kernels.bit_packing import packed
 from delegate.ops.detection import DetectionPostprocess
 from delegate.text import quoted
 
-_WITHOUT_OUTPUTS = ("ASSIGN_VARIABLE", "CALL_ONCE")
 _MOST_COMPARED = _MOST_NAMES = 8
 
 
-@dataclass(frozen=True)
-class EntryPoint:
-    """A signature: a network, and the position of each of its named inputs and outputs."""
-
-    network: Network
-    inputs: Mapping[str, int]
-    outputs: Mapping[str, int]
-
-
-def write(
-    main: Network,
-    signatures: Mapping[str, EntryPoint],
-    originals: Callable[[Iterable[int]], Sequence[OriginalNode]],
-    metadata: Mapping[bytes, Array] | None = None,
-) -> Iterator[bytes]:
-    """The file, piece by piece. `originals` gives the nodes that the op map names for some ids."""
-    file = _FileWriter(originals)
-    for network in (main, *(entry.network for entry in signatures.values())):
-        file.number(network)
-    subgraphs, mapped = [], []
-    for network in file.networks:  # a subgraph adds those that it calls
-        writer = _SubgraphWriter(network, file)
-        subgraphs.append(writer.table)
-        mapped.append(writer.mapped)
+def write(source: Model, metadata: Mapping[bytes, Array] | None = None) -> Iterator[bytes]:
+    """The file, piece by piece. Its op map has each node's `originals`."""
+    file = _FileWriter()
+    writers = [_SubgraphWriter(graph, file) for graph in source.graphs]
+    mapped = [writer.mapped for writer in writers]
     model = schema.ModelT(version=VERSION, description="Written by npu-delegate")
-    model.subgraphs, model.signatureDefs = subgraphs, []
-    for key, entry in signatures.items():
-        table = subgraphs[index := file.number(entry.network)]
-        inputs, outputs = (
-            [schema.TensorMapT(name, tensors[position]) for name, position in named.items()]
-            for named, tensors in ((entry.inputs, table.inputs), (entry.outputs, table.outputs))
-        )
-        definition = schema.SignatureDefT(signatureKey=key, subgraphIndex=index)
-        definition.inputs, definition.outputs = inputs, outputs
+    model.subgraphs = [writer.table for writer in writers]
+    model.signatureDefs = []
+    for key, signature in source.signatures.items():
+        definition = schema.SignatureDefT(signatureKey=key, subgraphIndex=signature.graph)
+        definition.inputs = writers[signature.graph].tensor_maps(signature.inputs)
+        definition.outputs = writers[signature.graph].tensor_maps(signature.outputs)
         model.signatureDefs.append(definition)
     nodes = sorted(file.named, key=lambda node: node.id)
     text = np.frombuffer(msgspec.json.encode(op_map.OpMap(1, nodes, mapped)), np.uint8)
@@ -80,18 +58,11 @@ def write(
 
 
 class _FileWriter:
-    def __init__(self, originals: Callable[[Iterable[int]], Sequence[OriginalNode]]) -> None:
-        self.originals = originals
+    def __init__(self) -> None:
         self.named: set[OriginalNode] = set()
-        self.networks: list[Network] = []
         self.codes: dict[tuple[int, str | None, int], int] = {}
         self.arrays: dict[int, Array] = {}
         self._buffers: dict[Hashable, list[int]] = {}
-
-    def number(self, network: Network) -> int:
-        if network not in self.networks:
-            self.networks.append(network)
-        return self.networks.index(network)
 
     def buffer(self, data: Array) -> int:
         """Equal constants share one."""
@@ -108,21 +79,25 @@ class _FileWriter:
 
 
 class _SubgraphWriter:
-    def __init__(self, network: Network, file: _FileWriter) -> None:
-        self._file = file
+    def __init__(self, graph: Graph, file: _FileWriter) -> None:
+        self._graph, self._file = graph, file
         self._indices: dict[Hashable, int] = {}
         self._names: set[str] = set()
-        self.table = table = schema.SubGraphT(name="main" if file.networks[0] is network else None)
+        self.table = table = schema.SubGraphT(name="main" if graph.index == 0 else None)
         self.mapped: list[op_map.MappedOperator] = []
         table.tensors, table.operators = [], []
-        count = network.variables
-        inputs = list(map(self._index, network.inputs))
-        table.inputs = inputs[: len(inputs) - count]
-        for index in inputs[len(table.inputs) :]:
+        inputs = list(map(self._index, graph.input_values))
+        table.inputs = inputs[: len(graph.arguments)]
+        for index in inputs[len(graph.arguments) :]:
             table.tensors[index].isVariable = True
-        table.outputs = list(map(self._index, network.outputs[: len(network.outputs) - count]))
-        for nodes, step in network:
-            self._add(step, file.originals(sorted(nodes)))
+        table.outputs = [self._index(graph.values[index]) for index in graph.results]
+        for node, step in zip(graph.nodes, graph.steps, strict=True):
+            self._add(step, node.originals)
+
+    def tensor_maps(self, named: Mapping[str, int]) -> list[Table]:
+        """For the inputs or the outputs of a signature."""
+        values = self._graph.values
+        return [schema.TensorMapT(name, self._index(values[i])) for name, i in named.items()]
 
     def _index(self, x: Value, name: str = "") -> int:
         if x.key not in self._indices:
@@ -145,9 +120,10 @@ class _SubgraphWriter:
         return index
 
     def _add(self, step: Operation[Value], originals: Sequence[OriginalNode]) -> None:
-        op, name, operator = step.definition, step.op, schema.OperatorT()
+        op, operator = step.definition, schema.OperatorT()
+        name = operator_name(op) or step.op
         inputs = [self._index(x) if x else -1 for x in step.inputs]
-        outputs = () if name in _WITHOUT_OUTPUTS else step.outputs
+        outputs = step.outputs
         if state := STATE_INPUTS.get(name):  # the operator writes to its variables in place
             outputs, updated = outputs[: -len(state)], outputs[-len(state) :]
             self._indices.update((x.key, inputs[i]) for x, i in zip(updated, state, strict=True))
@@ -159,8 +135,10 @@ class _SubgraphWriter:
         if isinstance(op, DetectionPostprocess):
             code = code[0], "TFLite_Detection_PostProcess", 1
             operator.customOptions = np.frombuffer(_detection_options(op), np.uint8)
-        elif isinstance(op, Control):
-            set_options(operator, self._control(op, operator))
+        elif isinstance(op, HostOp):
+            set_options(operator, host_options(op))
+            if isinstance(op, VarHandle):
+                self.table.tensors[operator.outputs[0]].type = schema.TensorType.RESOURCE
         else:
             code = code[0], None, version_of(step)
             set_options(operator, self._options(step, operator))
@@ -173,14 +151,8 @@ class _SubgraphWriter:
         self.table.operators.append(operator)
         self._file.named.update(originals)
         ids = [node.id for node in originals]
-        self.mapped.append(op_map.MappedOperator(op_map.first_output(operator), ids, step.inserted))
-
-    def _control(self, op: Control, operator: Table) -> Table:
-        if op.operator == "VAR_HANDLE":
-            self.table.tensors[operator.outputs[0]].type = schema.TensorType.RESOURCE
-            return schema.VarHandleOptionsT("", op.variable)
-        table = CONVERTERS[op.operator].options
-        return table and TABLES[table](**{f: self._file.number(graph) for f, graph in op.graphs})
+        why = str(step.inserted) if step.inserted else None
+        self.mapped.append(op_map.MappedOperator(op_map.first_output(operator), ids, why))
 
     def _options(self, step: Operation[Value], operator: Table) -> Table:
         """The attributes, and the fields that repeat what the operands say."""

@@ -1,7 +1,7 @@
 """Ops that the session runs itself, because they touch state, call graphs or call the user."""
 
-from collections.abc import Collection, Hashable, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 from delegate.device.protocol import Reason
 from delegate.errors import UnsupportedError
@@ -58,6 +58,10 @@ class HostOp(Op):
     @property
     def callees(self) -> Sequence[Graph]:
         return ()
+
+    def with_callees(self, change: Callable[[Graph], Graph]) -> Self:
+        """The same op, calling other graphs."""
+        return self
 
     def calls(self, inputs: Inputs) -> Sequence[tuple[Graph, Sequence[Shape]]]:
         """The graphs that it may call with these inputs, each with shapes that cover the calls."""

@@ -53,7 +53,7 @@ def results_of(graph: Graph, shapes: Sequence[Shape]) -> list[CallResult]:
     key = tuple(parameters.values())
     known = memo(graph).results
     if (results := known.get(key)) is None:  # or nested calls would multiply the work
-        inference = ShapeInference(graph, parameters)
+        inference = ShapeInference.of(graph, parameters)
         if len(known) > _MOST_SUMMARIES:
             known.clear()
         results = known[key] = [_result(inference, index) for index in graph.results]

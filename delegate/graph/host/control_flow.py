@@ -5,10 +5,11 @@ ONNX need not give their types, so the caller says them when its shapes are firs
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any, Self
 
 import numpy as np
 
@@ -81,6 +82,14 @@ class ControlFlow(HostOp):
     @property
     def has_effects(self) -> bool:
         return any(map(is_stateful, self.callees))
+
+    def with_callees(self, change: Callable[[Graph], Graph]) -> Self:
+        bodies: dict[str, Any] = {
+            name: replace(body, graph=change(body.graph))
+            for name, body in vars(self).items()
+            if isinstance(body, Body)
+        }
+        return replace(self, **bodies)
 
 
 class Call(ControlFlow):

@@ -31,6 +31,8 @@ class VarHandle(_StateAccess):
     """A handle is an int32 scalar: the variable's number in its model."""
 
     number: int
+    label: str = ""
+    """What a file that we write calls the variable."""
 
     @property
     def has_effects(self) -> bool:

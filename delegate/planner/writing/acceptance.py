@@ -1,10 +1,11 @@
-"""Learns from a device's own answers which types to give a network."""
+"""Learns from a device's own answers which types to give a graph."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
-from delegate.formats import load_model
-from delegate.graph.network import Network
+from delegate.graph.graph import Graph, Model, Step
+from delegate.graph.linking import model_of
+from delegate.ir.insertion import Purpose
 from delegate.ops.layers import Weighted
 from delegate.planner import workload
 from delegate.planner.placement import Schedule
@@ -12,64 +13,68 @@ from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
 from delegate.planner.target import Target
 from delegate.planner.writing.conversion import ModelConversion
-from delegate.planner.writing.fittable import trial_file
 from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, quantize
+from delegate.rules.registry import RULES
 
 _NEARLY_ALL = 0.98
 """A precision that puts this share of the best one's work on the device is as good."""
-_IN_THE_FILE = (
-    *("gelu", "hard_swish", "pack", "unpack", "split_v", "squared_difference", "cos", "keep_dims"),
-    *("requantize", "leaky_relu", "zero_bias", "ranks", "gather", "clamp"),
-)
-"""The lowerings that a file can hold, so that the chip's toolchain need not have them."""
 
 
 @dataclass(frozen=True)
 class Answer:
-    """What a device makes of a network."""
+    """What a device makes of a graph. A node's id in the plan is its position in the graph."""
 
-    network: Network
+    graph: Graph
     plan: Plan
     schedules: Mapping[int, Schedule]
     target: Target
+    work: Mapping[int, int]
+    """By node id. A conversion that the device takes is none of the model's work."""
     share: float
-    """Of the work, on the device."""
+    """Of that work, on the device."""
     refused: frozenset[Hashable]
-    """The tensors whose writers or conversions are off the device for a reason of their own."""
+    """The ids of the steps that are off the device, or whose results' conversions are."""
 
 
-def with_rewrites(target: Target) -> Target:
-    """The target as it is once the lowerings are in the file."""
-    listed = target.info.lowerings
-    info = replace(target.info, lowerings=listed if listed is None else (*listed, *_IN_THE_FILE))
-    return replace(
-        target, info=info, options=replace(target.options, exclude=frozenset(), require_full=False)
-    )
+def with_stored_rules(target: Target) -> Target:
+    """The target as it is once the storable lowerings are in the file."""
+    info = target.info
+    if info.lowerings is not None:
+        stored = dict.fromkeys(rule.name for rule in RULES if rule.storable)
+        info = replace(info, lowerings=(*info.lowerings, *stored))
+    options = replace(target.options, exclude=frozenset(), require_full=False)
+    return replace(target, info=info, options=options)
 
 
-def ask(network: Network, target: Target) -> Answer:
+def ask(graph: Graph, target: Target) -> Answer:
     """Limits on partitions are left out, so that each refusal shows."""
-    free = with_rewrites(target)
+    free = with_stored_rules(target)
     free = replace(
         free,
         info=replace(free.info, prefix_only=False, max_partitions=None),
         options=replace(free.options, max_partitions=None, min_partition_nodes=1),
     )
-    planning = Planning(load_model(trial_file(network)), free)
-    schedules, steps = planning.schedules(), [step for _, step in network]
+    planning = Planning(model_of(graph), free)
+    schedules = planning.schedules()
     plan, work = planning.report(schedules), workload.work_in_a_run(schedules, 0)
+    for node_id, step in enumerate(graph.steps):
+        if step.is_inserted_for(Purpose.CONVERSION) and plan.nodes[node_id].placement == "device":
+            del work[node_id]
     off = [n for n in plan.nodes if n.placement in workload.OFF_DEVICE and not n.subgraph]
-    keys = ((step, step.outputs[0].key) for step in (steps[node.id] for node in off))
-    refused = frozenset(
-        step.reads[0].key if step.inserted and step.reads else key for step, key in keys
-    )
-    delegated = sum(
-        work[node.id] for node in plan.nodes if node.placement == "device" and node.id in work
-    )
-    return Answer(network, plan, schedules, free, delegated / (sum(work.values()) or 1), refused)
+    refused = frozenset(_responsible(graph, graph.steps[node.id]).id for node in off)
+    delegated = workload.total(work, (node.id for node in plan.nodes if node.placement == "device"))
+    share = delegated / (sum(work.values()) or 1)
+    return Answer(graph, plan, schedules, free, work, share, refused)
 
 
-def choose(network: Network, target: Target, *, calibrated: bool = True) -> tuple[Recipe, Answer]:
+def _responsible(graph: Graph, step: Step) -> Step:
+    """For an inserted conversion, the step whose result it converts."""
+    if step.inserted and step.reads:
+        return graph.writer(step.reads[0]) or step
+    return step
+
+
+def choose(graph: Graph, target: Target, *, calibrated: bool = True) -> tuple[Recipe, Answer]:
     """The first precision, from the smallest, that puts about as much on the device as any."""
     integers: list[Precision] = ["int8", "uint8"]
     floats: list[Precision] = ["dynamic range", "float16"]
@@ -77,40 +82,43 @@ def choose(network: Network, target: Target, *, calibrated: bool = True) -> tupl
         integers.reverse()
     if target.info.float_precision == "float16":
         floats.reverse()
-    precisions: list[Precision] = [*integers, "int16", *floats, "float32"]
+    precisions: list[Precision] = [*floats, "float32"]
+    if calibrated:
+        precisions = [*integers, "int16", *precisions]
     tried = []
-    for precision in (each for each in precisions if calibrated or each not in INTEGERS):
-        tried.append(_with_layers_mended(network, target, Recipe(precision, precision != "uint8")))
-        if tried[-1][1].share >= _NEARLY_ALL:
+    for precision in precisions:
+        plain = Recipe(precision, per_channel=precision != "uint8")
+        recipe, answer = _with_per_tensor_layers(graph, target, plain)
+        tried.append((recipe, answer))
+        if answer.share >= _NEARLY_ALL:
             break
     best = max(answer.share for _, answer in tried)
     recipe, answer = next(pair for pair in tried if pair[1].share >= _NEARLY_ALL * best)
     if answer.refused and recipe.precision in INTEGERS:
-        return _with_float_islands(network, target, recipe, answer)
+        return _with_float_islands(graph, target, recipe, answer)
     return recipe, answer
 
 
-def _with_layers_mended(network: Network, target: Target, recipe: Recipe) -> tuple[Recipe, Answer]:
+def _with_per_tensor_layers(graph: Graph, target: Target, recipe: Recipe) -> tuple[Recipe, Answer]:
     """Gives one scale to the weights of each layer that the device takes only so."""
-    answer = ask(quantize(network, recipe), target)
-    layers = answer.refused & {
-        s.outputs[0].key for _, s in network if isinstance(s.definition, Weighted)
-    }
-    if not (layers and recipe.per_channel and recipe.precision not in ("float16", "float32")):
+    answer = ask(quantize(graph, recipe), target)
+    layers = {step.id for step in graph.steps if isinstance(step.definition, Weighted)}
+    refused = answer.refused & layers
+    if not (refused and recipe.per_channel and recipe.precision not in ("float16", "float32")):
         return recipe, answer
-    other = ask(quantize(network, replace(recipe, per_tensor=layers)), target)
-    mended = layers - other.refused
+    other = ask(quantize(graph, replace(recipe, per_tensor=refused)), target)
+    mended = refused - other.refused
     return (replace(recipe, per_tensor=mended), other) if mended else (recipe, answer)
 
 
 def _with_float_islands(
-    network: Network, target: Target, recipe: Recipe, answer: Answer
+    graph: Graph, target: Target, recipe: Recipe, answer: Answer
 ) -> tuple[Recipe, Answer]:
     """Leaves in float the operations that the device takes only so."""
     raised = answer.refused
     for _ in range(2):
         trial = replace(recipe, raised=dict.fromkeys(raised, "float32"))
-        other = ask(quantize(network, trial), target)
+        other = ask(quantize(graph, trial), target)
         if not (kept := raised - other.refused):
             break
         if kept == raised:
@@ -119,21 +127,18 @@ def _with_float_islands(
     return recipe, answer
 
 
-def rewritten(content: bytes, target: Target) -> tuple[bytes, Plan]:
-    """A file with the lowerings that the device needs and its toolchain lacks, and what was
-    done."""
-    planning = Planning(load_model(content), with_rewrites(target))
-    schedules = planning.schedules()
-    own = {
-        index: replace(
-            s,
-            fragments={
-                i: f for i, f in s.fragments.items() if not all(map(target.allows, f.lowerings))
-            },
-        )
-        for index, s in schedules.items()
-    }
-    if any(schedule.fragments for schedule in own.values()):
-        conversion = ModelConversion(planning, own)
-        content = b"".join(conversion.pieces(*conversion.whole()))
-    return content, planning.report(own)
+def with_lowerings(model: Model, target: Target) -> tuple[Model, Plan]:
+    """A legal model with the lowerings that the device needs and its toolchain lacks, and a plan
+    that has only those."""
+    planning = Planning(model, with_stored_rules(target))
+    schedules = {}
+    for index, schedule in planning.schedules().items():
+        lacking = {
+            node_id: fragment
+            for node_id, fragment in schedule.fragments.items()
+            if not all(map(target.allows, fragment.lowerings))
+        }
+        schedules[index] = replace(schedule, fragments=lacking)
+    if any(schedule.fragments for schedule in schedules.values()):
+        model = ModelConversion(planning, schedules, is_native=True).whole()
+    return model, planning.report(schedules)

@@ -1,4 +1,4 @@
-"""Turns a model's graphs into networks that TFLite can hold, and networks into its file."""
+"""Turns a model into one that TFLite can hold, and that into its file."""
 
 import io
 import zipfile
@@ -9,21 +9,23 @@ from delegate.errors import InputError, ModelError, UnsupportedError
 from delegate.formats.tflite import op_map
 from delegate.formats.tflite.channels_last import metadata_for
 from delegate.formats.tflite.flatbuffer import unpack
-from delegate.formats.tflite.writer import EntryPoint, write
+from delegate.formats.tflite.support import obstacle
+from delegate.formats.tflite.writer import write
 from delegate.graph.fragment import Fragment
-from delegate.graph.graph import ChannelsLast, Graph, OriginalNode
-from delegate.graph.network import Network
+from delegate.graph.graph import ChannelsLast, Graph, Model, OriginalNode
+from delegate.graph.linking import EntryPoint, model_of
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir import dims
 from delegate.ir.tensors import Array
+from delegate.ops.primitives import Table
 from delegate.planner.assembly import Assembler
 from delegate.planner.interface import find_signature
 from delegate.planner.placement import Schedule
 from delegate.planner.planning import Planning
 from delegate.planner.shaping import at_stored_shapes
 from delegate.planner.writing.flatten import flatten
-from delegate.planner.writing.legalize import Legalizer
 from delegate.rules.legalizations.control_flow import HostTranslator
+from delegate.rules.legalize import Legalizer
 from delegate.text import counted
 
 _STALE_METADATA = (
@@ -37,7 +39,7 @@ _MOST_ATTACHED_BYTES = 2**28
 
 
 class ModelConversion:
-    """A model's graphs as networks, and the file for any networks that stand for them."""
+    """A model's graphs in our own operations, and the file for any graphs that stand for them."""
 
     def __init__(
         self,
@@ -45,15 +47,19 @@ class ModelConversion:
         schedules: Mapping[int, Schedule] | None = None,
         *,
         channels_last: bool = False,
-        exact: bool = True,
+        keeps_operators: bool = True,
+        is_native: bool = False,
     ) -> None:
-        """If `exact`, a TFLite model's operators are kept as they are."""
+        """A model `is_native` if TFLite can hold it as it is, as one that was read from TFLite is.
+        With `keeps_operators`, such a model's operators are neither fused nor merged."""
         self.model = model = planning.model
         self._planning, self._schedules = planning, schedules or {}
-        self._exact = exact and model.tflite is not None
+        self._is_native = is_native or model.tflite is not None
+        self._keeps_operators = keeps_operators and self._is_native
         self._nodes = [node for graph in model.graphs for node in graph.nodes]
         self._nodes.sort(key=lambda node: node.id)
-        self._networks: dict[Graph, Network] = {}
+        self._flat_graphs: dict[Graph, Graph] = {}
+        self._translator = HostTranslator(self.flat_graph)
         self._channels_last = channels_last
         self.added_metadata: dict[bytes, Array] = {}
         self.moved: list[str] = []
@@ -63,74 +69,77 @@ class ModelConversion:
         """The nodes whose lowerings TFLite cannot express."""
         if model.lacking:
             raise ModelError(f"{model.name}: {model.lacking}")
-        self._fail(
-            {i: why for a in planning.inferences.values() for i, why in a.unsupported.items()}
-        )
+        inferences = planning.inferences.values()
+        self._fail({i: why for each in inferences for i, why in each.unsupported.items()})
 
-    def network(self, graph: Graph) -> Network:
-        if graph not in self._networks:
+    def flat_graph(self, graph: Graph) -> Graph:
+        """One of the model's graphs, with each node turned into its operations."""
+        if graph not in self._flat_graphs:
             schedule = self._schedules.get(graph.index)
             inference = schedule.inference if schedule else self._planning.inferences[graph.index]
             assembler = self._assembler(inference, schedule)
             lowered = self.lowerings(schedule) if schedule else {}
-            flat = flatten(
-                assembler, lowered, channels_last=self._channels_last and not graph.index
-            )
+            channels_last = self._channels_last and graph.index == 0
+            flat = flatten(assembler, lowered, channels_last=channels_last)
             if flat.channels_last:
                 self._record_layout(graph, flat.channels_last)
-            self._networks[graph] = HostTranslator(self.network).translated(flat.network)
-        return self._networks[graph]
+            self._flat_graphs[graph] = self._translator.translated(flat.graph)
+        return self._flat_graphs[graph]
 
     def lowerings(self, schedule: Schedule) -> dict[int, Fragment]:
         """Those that the device took and that TFLite can express."""
         kept = {}
         for node_id, fragment in schedule.fragments.items():
-            if set(fragment.lowerings) - {"signedness"}:
-                steps = (Legalizer().steps(fragment.nodes, step) for step in fragment.steps)
-                if any(isinstance(each, str) for each in steps):
-                    self.left_whole.append(node_id)
-                else:
-                    kept[node_id] = fragment
+            if not set(fragment.lowerings) - {"signedness"}:
+                continue
+            if _is_writable(fragment):
+                kept[node_id] = fragment
+            else:
+                self.left_whole.append(node_id)
         return kept
 
-    def legalized(self, networks: Iterable[Network], legalizer: Legalizer) -> list[Network]:
-        legal = list(map(legalizer.legalized, networks))
-        self._fail(legalizer.problems)
+    def legalized(
+        self, graphs: Sequence[Graph], *, folds: bool, checks_types: bool = False
+    ) -> list[Graph]:
+        """With `checks_types`, a native model's types are not taken on trust."""
+        legalizer = Legalizer(obstacle, native=self._is_native and not checks_types, folds=folds)
+        legal, problems = legalizer.legalized(graphs)
+        self._fail(problems)
         return legal
 
-    def whole(self) -> tuple[Network, dict[str, EntryPoint]]:
-        """The main network and the signatures. A model that has none gets one."""
+    def whole(self) -> Model:
+        """As TFLite can hold it. A model that has no signature gets one."""
         model, signatures = self.model, {}
         for key in model.signatures:
             with suppress(ModelError):  # a stale one
                 signatures[key] = find_signature(model, key)
         signatures = signatures or {"serving_default": find_signature(model, None)}
-        graphs = [model.graphs[0], *(model.graphs[s.graph] for s in signatures.values())]
-        legalizer = Legalizer(from_tflite=self._exact, folds=not self._exact)
-        main, *others = self.legalized(map(self.network, graphs), legalizer)
-        return main, {
-            key: EntryPoint(
-                network,
-                {name: graph.inputs.index(i) for name, i in signature.inputs.items()},
-                {name: graph.outputs.index(i) for name, i in signature.outputs.items()},
-            )
-            for (key, signature), graph, network in zip(
-                signatures.items(), graphs[1:], others, strict=True
-            )
+        indices = list(dict.fromkeys([0, *(signature.graph for signature in signatures.values())]))
+        flat = [self.flat_graph(model.graphs[index]) for index in indices]
+        legal = dict(
+            zip(indices, self.legalized(flat, folds=not self._keeps_operators), strict=True)
+        )
+        entry_points = {
+            key: EntryPoint.like(signature, model.graphs[signature.graph], legal[signature.graph])
+            for key, signature in signatures.items()
         }
+        return self.model_of(legal[0], entry_points)
 
-    def pieces(
-        self, main: Network, signatures: Mapping[str, EntryPoint], *, metadata: bool = True
-    ) -> Iterator[bytes]:
+    def model_of(self, main: Graph, entry_points: Mapping[str, EntryPoint]) -> Model:
+        """Its nodes have the source's as their originals."""
+        return model_of(main, entry_points, self.originals, self.model.name)
+
+    def pieces(self, converted: Model) -> Iterator[bytes]:
+        """The file, with the source's metadata."""
         kept: dict[bytes, Array] = {}
-        if self.model.tflite and metadata:
+        if self.model.tflite:
             source = unpack(self.model.tflite)
             for entry in source.metadata or ():
                 if entry.name and entry.name not in _STALE_METADATA:
                     with suppress(IndexError):
                         if (data := source.buffers[entry.buffer].data) is not None:
                             kept[entry.name] = data
-        return write(main, signatures, self.originals, kept | self.added_metadata)
+        return write(converted, kept | self.added_metadata)
 
     def attach(self, file: io.IOBase) -> None:
         """Appends the files that the source's metadata names, such as its labels."""
@@ -177,7 +186,7 @@ class ModelConversion:
                 inference.plan_for(
                     {str(d): dims.static([n])[0] for d, n in pairs if not isinstance(d, int)}
                 )
-        if self._exact and not schedule:
+        if self._keeps_operators and not schedule:
             return Assembler(inference, ())
         found = (schedule.assembler if schedule else Assembler(inference)).groups.values()
         return Assembler(inference, [g for g in found if not _has_no_form(g.fragment)])
@@ -189,7 +198,12 @@ class ModelConversion:
             raise UnsupportedError("\n".join([heading, *lines]))
 
 
+def _is_writable(fragment: Fragment) -> bool:
+    patches = (Legalizer(obstacle).patch(fragment.nodes, step) for step in fragment.steps)
+    return not any(isinstance(patch, str) for patch in patches)
+
+
 def _has_no_form(fragment: Fragment) -> bool:
     """TFLite has no op for most tables, and then the nodes that made one stay in float."""
-    tables = (step for step in fragment.steps if step.op == "TABLE")
-    return any(isinstance(Legalizer().steps(fragment.nodes, step), str) for step in tables)
+    tables = tuple(step for step in fragment.steps if isinstance(step.definition, Table))
+    return not _is_writable(Fragment(fragment.nodes, tables))

@@ -26,7 +26,7 @@ from delegate.reports.comparing.reference import Reference
 from delegate.reports.comparing.tally import Tally
 from delegate.reports.comparing.tolerances import Circumstances
 from delegate.reports.comparing.tracing import Capture, Launch, Trace, in_process
-from delegate.rules.lowerings.hybrid import HYBRID_LOWERINGS
+from delegate.rules.lowerings.hybrid import hybrid_lowerings
 from delegate.runtime.half import to_half
 from delegate.session.pipeline import RunContext, Values, is_on_host
 from delegate.session.run import Run
@@ -264,7 +264,7 @@ class Subject:
         return Circumstances(
             numerics=self._numerics if fragment else REFERENCE,
             note="; ".join(fragment.notes) or None if fragment else None,
-            is_hybrid=bool(fragment and set(fragment.lowerings) & set(HYBRID_LOWERINGS)),
+            is_hybrid=bool(fragment and set(fragment.lowerings) & set(hybrid_lowerings())),
             is_fused=node.id in schedule.assembler.groups,
             reads_floats=any(tensors[i].dtype.kind == "f" for i in node.operation.reads),
             has_float16=any(

@@ -108,17 +108,17 @@ def _try_quantizing(
         source = Fittable(planning)
         if source.is_quantized:
             return None
-        recipe, answer = acceptance.choose(source.network, target)
+        recipe, answer = acceptance.choose(source.graph, target)
         if recipe.precision not in INTEGERS:
             return None
         tensors = (tensor for schedule in schedules for tensor in schedule.inference.tensors)
         has_quantized_weights = any(tensor.is_quantized for tensor in tensors)
         if not has_quantized_weights and _takes_floats(target, schedules):
-            in_float = acceptance.ask(source.network, target)
+            in_float = acceptance.ask(source.graph, target)
             return _gain_over_float(recipe.precision, answer, in_float)
     except (UnsupportedError, ModelError, DeviceError):  # fit would say the same
         return None
-    nodes = {node_id for source_nodes, _ in answer.network for node_id in source_nodes}
+    nodes = {node_id for step in answer.graph.steps for node_id in step.origins}
     return _Trial(recipe.precision, answer, answer.share, nodes - _left_on_cpu(answer).keys())
 
 
@@ -133,7 +133,7 @@ def _gain_over_float(precision: str, answer: Answer, in_float: Answer) -> _Trial
         for node in answer.plan.nodes
         if node.placement == "device" and _INTEGER_LOWERINGS.intersection(node.lowering or ())
     }
-    work = workload.work_in_a_run(answer.schedules, 0)
+    work = answer.work
     stand_in_share = workload.total(work, stand_ins) / (sum(work.values()) or 1)
     gained_nodes = _left_on_cpu(in_float).keys() - _left_on_cpu(answer).keys()
     gained_nodes -= _source_nodes(answer, stand_ins)
@@ -175,21 +175,21 @@ def _advising_fit(blocker: Blocker, need_integers: set[int]) -> Blocker:
 
 def _source_nodes(answer: Answer, positions: Collection[int]) -> set[int]:
     """The user's nodes that the operations at these positions came from."""
-    steps = list(answer.network)
-    return {node_id for i in positions if i < len(steps) for node_id in steps[i][0]}
+    steps = answer.graph.steps
+    return {node_id for i in positions if i < len(steps) for node_id in steps[i].origins}
 
 
 def _left_on_cpu(answer: Answer) -> NodeReasons:
     """By the user's node. The conversions that `fit` inserts do not count."""
-    steps = list(answer.network)
+    steps = answer.graph.steps
     reasons: NodeReasons = {}
     for node in answer.plan.nodes:
         if node.placement not in workload.OFF_DEVICE or node.subgraph:
             continue
-        source_nodes, step = steps[node.id]
+        step = steps[node.id]
         if step.inserted and step.op in ("QUANTIZE", "DEQUANTIZE"):
             continue
-        for node_id in source_nodes:
+        for node_id in step.origins:
             reasons.setdefault(node_id, list(node.reasons))
     return reasons
 
@@ -197,14 +197,14 @@ def _left_on_cpu(answer: Answer) -> NodeReasons:
 def _after_quantizing(planning: Planning, plan: Plan, trial: _Trial, whole_work: int) -> Forecast:
     answer = trial.answer
     reasons = _left_on_cpu(answer)
-    written = {(node_id, step.op) for nodes, step in answer.network for node_id in nodes}
+    written = {(node_id, step.op) for step in answer.graph.steps for node_id in step.origins}
     # A GRU that is written as simpler ops is still reported as a GRU that the device lacks.
     for node_id in reasons:
         for reason in plan.nodes[node_id].reasons[:1]:
             if reason.code == "op" and (node_id, refused_op(reason)) not in written:
                 reasons[node_id] = [reason]
 
-    work = workload.work_in_a_run(answer.schedules, 0)
+    work = answer.work
     work_scale = whole_work / (sum(work.values()) or 1)
     distinct: dict[object, Blocker] = {}
     for ranked in rank(answer.schedules.values(), 0, answer.target, work):

@@ -61,11 +61,11 @@ def scrubbed(case: Case, seed: int) -> Case:
                 changed[bias.key] = Value(
                     bias.key, Operand(replace(old.type, quantization=q), old.data)
                 )
-    for x in (*case.network.inputs, *case.network.outputs):  # some belong to no step
+    for x in (*case.graph.input_values, *case.graph.output_values):  # some belong to no step
         data = None if x.data is None else made_up(x, x.data)
         changed.setdefault(x.key, Value(x.key, Operand(_rounded(x.type), data)))
     values = {x.key: made_up(x, case.values[x.key]) for x in case.arguments}
-    return Case(case.network.substituted(changed), values)
+    return Case(case.graph.substituted(changed), values)
 
 
 def _rounded(kind: TensorType) -> TensorType:

@@ -84,7 +84,7 @@ def _sources(case: Case) -> list[Value]:
         for i, x in enumerate(step.inputs)
         if x and x.is_constant and not is_setting(step, i)
     )
-    return list({x.key: x for x in (*case.network.inputs, *constants)}.values())
+    return list({x.key: x for x in (*case.graph.input_values, *constants)}.values())
 
 
 def _resized(
@@ -121,7 +121,7 @@ def _resized(
                     return None
     except OpError:
         return None
-    return Case(case.network.substituted(changed), values)
+    return Case(case.graph.substituted(changed), values)
 
 
 def _corner(array: Array, corner: tuple[slice, ...]) -> Array:

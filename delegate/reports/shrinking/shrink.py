@@ -10,12 +10,11 @@ import numpy as np
 from delegate.data.dataset import Scaling, image_reader
 from delegate.data.run_inputs import inputs_for_run
 from delegate.errors import ConfigError, DeviceError, InputError, ModelError, NoReproducerError
-from delegate.graph.network import Control
+from delegate.graph.host.base import HostOp
 from delegate.ir.tensors import Array
 from delegate.planner.interface import ShapesByName, arrays_by_tensor
 from delegate.planner.planning import Planning
 from delegate.planner.writing.conversion import ModelConversion
-from delegate.planner.writing.legalize import Legalizer
 from delegate.reports.shrinking.case import Case
 from delegate.reports.shrinking.failures import WRONG, Failure, Judge
 from delegate.reports.shrinking.reproducer import Reproducer
@@ -91,7 +90,7 @@ def shrink(
         device=link_of(device).target.info.name,
         failure=str(failure),
         ops=tuple(step.op for step in case.steps),
-        original_nodes=tuple(sorted({i for nodes, _ in case.network for i in nodes})),
+        original_nodes=tuple(sorted({i for step in case.steps for i in step.origins})),
         keeps_values=keep_values,
         trials=judge.trials,
         content=case.file,
@@ -120,24 +119,23 @@ def _whole(parsed: ParsedModel, planning: Planning, inputs: Any) -> Case:
     shapes = {name: arrays[index].shape for name, index in entry.inputs.items()}
     fixed = parsed.with_shapes(shapes).planning(None)
     conversion, graph = ModelConversion(fixed), loaded.graphs[entry.graph]
-    legalizer = Legalizer(from_tflite=bool(loaded.tflite))
-    (network,) = conversion.legalized([conversion.network(graph)], legalizer)
+    (legal,) = conversion.legalized([conversion.flat_graph(graph)], folds=False)
     return Case(
-        network, {x.key: arrays[i] for x, i in zip(network.inputs, graph.arguments, strict=False)}
+        legal, {x.key: arrays[i] for x, i in zip(legal.input_values, graph.arguments, strict=False)}
     )
 
 
 def _smallest(whole: Case, failure: Failure, judge: Judge, keep_values: bool) -> Case:
     def fails(case: Case) -> bool:
         try:
-            return bool(case.network.outputs) and judge.failure(case) == failure
+            return bool(case.graph.output_values) and judge.failure(case) == failure
         except (ModelError, InputError):  # a cut or a made-up value that is not valid
             return False
 
     case = fewest_steps(whole, failure.suspects, fails)
     while inner := next(filter(fails, _called(case)), None):
         case = fewest_steps(inner, (), fails)
-    if any(isinstance(step.definition, Control) for step in case.steps):
+    if any(isinstance(step.definition, HostOp) for step in case.steps):
         if keep_values:
             return case
         raise NoReproducerError(
@@ -158,8 +156,8 @@ def _smallest(whole: Case, failure: Failure, judge: Judge, keep_values: bool) ->
 def _called(case: Case) -> Iterator[Case]:
     """Each loop body and branch by itself, on made-up inputs."""
     rng = np.random.default_rng(0)
-    for network in case.callees():
-        yield Case(network, {x.key: random_array(x.operand, rng) for x in network.inputs})
+    for graph in case.callees():
+        yield Case(graph, {x.key: random_array(x.operand, rng) for x in graph.input_values})
 
 
 def _margin(expected: Array, actual: Array, failure: Failure) -> float:

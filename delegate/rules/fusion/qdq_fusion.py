@@ -23,6 +23,7 @@ from delegate.ops.matmul import BatchMatMul
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.splitting import Split, SplitV, Unpack
 from delegate.ops.unary import Cast
+from delegate.rules.simplifications.layers import with_activation
 
 _ONE_SCALE = ("qint8", "quint8", "qint16", "quint16")
 _NOT_DEQUANTIZED = "it has a float input that is not dequantized from a varying tensor"
@@ -40,7 +41,7 @@ def on_integers(
     """The new steps, or why none keep the meaning. Constants came from the `stored` types."""
     try:
         with np.errstate(all="ignore"):
-            rewritten = _Rewriter(steps, stored).steps
+            rewritten = _Fusion(steps, stored).steps
     except _NotIntegerError as error:
         return str(error)
     return _refusal(rewritten) or tuple(rewritten)
@@ -89,7 +90,7 @@ def keeping_scale(
     return None if _refusal(result) else tuple(result)
 
 
-class _Rewriter:
+class _Fusion:
     def __init__(self, steps: Sequence[Operation[Value]], stored: Sequence[TensorType]) -> None:
         *body, last = steps
         self._stored, (self._result,) = stored, last.outputs
@@ -98,7 +99,7 @@ class _Rewriter:
         """The values that are past the one rounding."""
         self.steps: list[Operation[Value]] = []
         real = [
-            s for s in body if _is_real(s.outputs[0]) and not isinstance(s.definition, Dequantize)
+            s for s in body if _is_float(s.outputs[0]) and not isinstance(s.definition, Dequantize)
         ]
         computing = [step for step in real if not _moves(step) and not _clamps(step)]
         computing = computing or [s for s in real if isinstance(s.definition, Rectifier)][:1]
@@ -111,10 +112,10 @@ class _Rewriter:
                 _need(x.type.kind in _ONE_SCALE, "its input needs 8 or 16 bits and one scale")
                 _need(step.outputs[0].type.dtype == FLOAT, "its scales are not float32")
                 self._values[step.outputs[0].key] = x
-            elif not _is_real(step.outputs[0]):
+            elif not _is_float(step.outputs[0]):
                 _need(
                     isinstance(step.definition, shapes.ShapeOf)
-                    or not any(map(_is_real, step.inputs)),
+                    or not any(map(_is_float, step.inputs)),
                     f"its {step.op} needs the float values",
                 )
                 inputs = tuple(x and self._values.get(x.key, x) for x in step.inputs)
@@ -153,7 +154,7 @@ class _Rewriter:
             varying = [self._values[x.key] for x in inputs if x and x.key in self._values]
             _need(bool(varying), _NOT_DEQUANTIZED)
             for i, x in enumerate(inputs):
-                if x and _is_real(x):
+                if x and _is_float(x):
                     is_columns = isinstance(op, BatchMatMul) and i == 1 and not op.transpose_b
                     axis = x.operand.rank - 1 if is_columns else None
                     inputs[i] = self._operand(x, varying[0], axis)
@@ -198,8 +199,8 @@ class _Rewriter:
             return False
         for position, step in reversed(list(enumerate(self.steps))):
             op = step.definition
-            if op.fuses_activation and vars(op)["activation"] == "NONE":
-                self.steps[position] = replace(step, definition=replace(op, activation=name))  # type: ignore[call-arg]
+            if fused := with_activation(op, name):
+                self.steps[position] = replace(step, definition=fused)
                 return True
             if not isinstance(op, shapes.View | rearranging.Transpose):
                 break
@@ -240,7 +241,7 @@ def _need(condition: bool, otherwise: str) -> None:
         raise _NotIntegerError(otherwise)
 
 
-def _is_real(x: Value | None) -> bool:
+def _is_float(x: Value | None) -> bool:
     return x is not None and x.type.dtype.kind == "f"
 
 
@@ -249,7 +250,7 @@ def _alike(a: Value, b: Value) -> bool:
 
 
 def _moves(step: Operation[Value]) -> bool:
-    return step.definition.moves_data and not any(map(_is_real, step.inputs[1:]))
+    return step.definition.moves_data and not any(map(_is_float, step.inputs[1:]))
 
 
 def _clamps(step: Operation[Value]) -> bool:

@@ -1,4 +1,4 @@
-"""Turns a function of one 8-bit tensor, however many operations spell it, into a lookup table."""
+"""Turns a function of one 8-bit tensor, however many operations compute it, into a lookup table."""
 
 from collections.abc import Sequence
 

@@ -3,7 +3,7 @@
 A decomposition wraps a channels-last op in TRANSPOSEs. Here those only rename axes, the ops between
 them work in whatever layout comes, and data is reordered where an op cannot take it as it lies.
 Constants and the model's inputs and outputs can have any layout, since the host arranges them. It
-takes three sweeps: what producers give, what readers wish for, and the choice.
+takes three sweeps: what producers give, what readers prefer, and the choice.
 
 What a device then gets:
 
@@ -23,6 +23,7 @@ import numpy as np
 
 from delegate.graph.fragment import Fragment
 from delegate.graph.value import Padded, Reordered, Value, constant, reshape_target
+from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.layout import NEW, Layout, arranged, data_order, inverse, is_own_order, own_order
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Operand
@@ -39,9 +40,6 @@ from delegate.rules.layout.transpose_sinking import (
     working_rank,
 )
 
-REORDER = "an operand in another layout"
-"""Why an operation is inserted where an op cannot take its input as the model holds it."""
-
 
 class Layouts:
     """`fragments` are the given ones, rewritten. A step keeps the keys of its outputs."""
@@ -51,9 +49,9 @@ class Layouts:
         self._lazily = lazily
         steps = [step for fragment in fragments for step in fragment.steps]
         self._renaming = {key for fragment in fragments for key in _wrappers(fragment)}
-        self._wishes = self._wished(steps, self._given(steps))
+        self._preferred = self._readers_preferences(steps, self._given(steps))
         self._written: set[Hashable] = set()
-        self._held: dict[Hashable, tuple[Value, Layout]] = {}
+        self._stored: dict[Hashable, tuple[Value, Layout]] = {}
         self._steps: list[Operation[Value]] = []
         self.fragments: list[Fragment] = []
         done: dict[Hashable, list[Operation[Value]]] = {}
@@ -66,10 +64,10 @@ class Layouts:
             self.fragments.append(replace(fragment, steps=tuple(rewritten)))
 
     @property
-    def homes(self) -> dict[int, tuple[Hashable, Layout]]:
+    def stored_as(self) -> dict[int, tuple[Hashable, Layout]]:
         """For the graph's tensors that are written here, the value that holds each, and how."""
-        held = self._held.items()
-        return {key: (x.key, layout) for key, (x, layout) in held if isinstance(key, int)}
+        current = self._stored.items()
+        return {key: (x.key, layout) for key, (x, layout) in current if isinstance(key, int)}
 
     def _given(self, steps: Sequence[Operation[Value]]) -> dict[Hashable, Layout]:
         """By first output, the layouts that steps would work in by following fixed ops alone."""
@@ -91,34 +89,36 @@ class Layouts:
                 known.update((x.key, move.layout) for x in step.outputs)
         return working
 
-    def _wished(
+    def _readers_preferences(
         self, steps: Sequence[Operation[Value]], given: dict[Hashable, Layout]
     ) -> dict[Hashable, Layout]:
         """The layout that each value's readers would like. One that is not its own counts first."""
-        wishes: dict[Hashable, Layout] = {}
+        preferences: dict[Hashable, Layout] = {}
 
-        def wish_for(x: Value, layout: Layout) -> None:
-            if x.key not in wishes or not is_own_order(layout):
-                wishes[x.key] = tuple(axis for axis in layout if axis != NEW)
+        def prefer(x: Value, layout: Layout) -> None:
+            if x.key not in preferences or not is_own_order(layout):
+                preferences[x.key] = tuple(axis for axis in layout if axis != NEW)
 
         for step in reversed(steps):
             key, own = step.outputs[0].key, own_order(working_rank(step))
-            wish = max((wishes[x.key] for x in step.outputs if x.key in wishes), default=None)
+            preferred = max(
+                (preferences[x.key] for x in step.outputs if x.key in preferences), default=None
+            )
             if order := _permutation(step):
-                if wish and key in self._renaming:
-                    wish_for(data_inputs(step)[0], tuple(order[axis] for axis in wish))
+                if preferred and key in self._renaming:
+                    prefer(data_inputs(step)[0], tuple(order[axis] for axis in preferred))
                 continue
             if isinstance(step.definition, ShapeOf):
                 continue
-            options = [wish and layout_for(step, wish), given.get(key)]
+            options = [preferred and layout_for(step, preferred), given.get(key)]
             layout = max((o for o in options if o and moved(step, o)), key=own.__ne__, default=None)
             if layout:
                 for x in data_inputs(step):
-                    wish_for(x, layout_of_input(x, layout))
+                    prefer(x, layout_of_input(x, layout))
             elif moved(step, own) is None:
                 for x in filter(None, step.inputs):
-                    wish_for(x, own_order(x.operand.rank))
-        return wishes
+                    prefer(x, own_order(x.operand.rank))
+        return preferences
 
     def _rewrite(self, step: Operation[Value]) -> None:
         if order := _permutation(step):
@@ -136,34 +136,34 @@ class Layouts:
     def _choice(self, step: Operation[Value]) -> tuple[Layout, Moved] | None:
         """The way to run a step that reorders least, unless that is the step as it is."""
         out, own = step.outputs[0], own_order(working_rank(step))
-        wish = self._wishes.get(out.key)
+        preferred = self._preferred.get(out.key)
         inside = [(x, layout) for x in data_inputs(step) if (layout := self._layout(x))]
         options = [layout for _, layout in inside if len(layout) == len(own)]
-        options += filter(None, [wish and layout_for(step, wish)])
+        options += filter(None, [preferred and layout_for(step, preferred)])
 
         def cost(choice: tuple[Layout, Moved]) -> int:
             layout, move = choice
-            changes = [(x, held, layout_of_input(x, layout)) for x, held in inside]
-            changes += [(out, move.layout, wish)] if wish else []
+            changes = [(x, current, layout_of_input(x, layout)) for x, current in inside]
+            changes += [(out, move.layout, preferred)] if preferred else []
             return sum(x.operand.expected_size for x, a, b in changes if _reorders(x, a, b))
 
         choices = (
-            (o, move) for o in dict.fromkeys([*options, own]) if (move := moved(step, o, wish))
+            (o, move) for o in dict.fromkeys([*options, own]) if (move := moved(step, o, preferred))
         )
         best = min(choices, key=cost, default=None)
         return None if best is None or (best[0] == own and is_own_order(best[1].layout)) else best
 
     def _transpose(self, step: Operation[Value], order: Layout) -> None:
         (x,), (out,) = data_inputs(step), step.outputs
-        home, held = self._home(x)
-        renamed = tuple(map(order.index, held))
+        stored, current = self._stored_value(x)
+        renamed = tuple(map(order.index, current))
         if out.key in self._renaming:
-            self._held[out.key] = home, renamed
+            self._stored[out.key] = stored, renamed
             return
         # The node's own work stays an operation: a mere view, where the layouts cancel it.
-        layout = self._wishes.get(out.key, renamed if self._lazily else own_order(len(order)))
-        source = self._read(x, held)
-        if is_own_order(held) and is_own_order(layout):
+        layout = self._preferred.get(out.key, renamed if self._lazily else own_order(len(order)))
+        source = self._read(x, current)
+        if is_own_order(current) and is_own_order(layout):
             self._write(replace(step, inputs=(source, *step.inputs[1:])))
         else:
             op, inputs = _reordering(source, tuple(map(renamed.index, layout)))
@@ -172,43 +172,45 @@ class Layouts:
     def _measure(self, step: Operation[Value]) -> None:
         """Takes the shape of a tensor as it lies, and reorders the dims instead of the data."""
         (x,), (out,) = data_inputs(step), step.outputs
-        layout = self._layout(x) or self._wishes.get(x.key, own_order(x.operand.rank))
+        layout = self._layout(x) or self._preferred.get(x.key, own_order(x.operand.rank))
         measured = replace(step, inputs=(self._read(x, layout),))
         if is_own_order(layout):
             self._write(measured)
             return
-        sizes = Value((out.key, "as held"), Operand(out.type))
+        sizes = Value((out.key, "as stored"), Operand(out.type))
         self._write(replace(measured, outputs=(sizes,)))
         self._write(Operation(Gather(), (sizes, constant(inverse(layout), np.int32)), (out,)))
 
-    def _home(self, x: Value) -> tuple[Value, Layout]:
-        return self._held.get(x.key) or (x, own_order(x.operand.rank))
+    def _stored_value(self, x: Value) -> tuple[Value, Layout]:
+        return self._stored.get(x.key) or (x, own_order(x.operand.rank))
 
     def _layout(self, x: Value) -> Layout | None:
         """How a value lies, if it is written here. Any other can be had in any layout."""
-        home, layout = self._home(x)
-        return layout if home.key in self._written else None
+        stored, layout = self._stored_value(x)
+        return layout if stored.key in self._written else None
 
     def _write(self, step: Operation[Value], layout: Layout | None = None) -> None:
         outputs = []
         for x in step.outputs:
             order = own_order(x.operand.rank) if layout is None else layout
             outputs.append(Value(x.key, arranged(x.operand, order)))
-            self._held[x.key] = outputs[-1], order
+            self._stored[x.key] = outputs[-1], order
             self._written.add(x.key.key if isinstance(x.key, Padded) else x.key)
         self._steps.append(replace(step, outputs=tuple(outputs)))
 
     def _read(self, x: Value, layout: Layout | None = None) -> Value:
         """`x` in that layout, or in its own."""
         if isinstance(x.key, Padded):
-            if x.key.key not in self._held:
+            if x.key.key not in self._stored:
                 return x
-            home, held = self._held[x.key.key]
-            return Value(Padded(self._reordered(home, inverse(held)).key, x.key.rank), x.operand)
+            stored, current = self._stored[x.key.key]
+            return Value(
+                Padded(self._reordered(stored, inverse(current)).key, x.key.rank), x.operand
+            )
         layout = own_order(x.operand.rank) if layout is None else layout
-        home, held = self._home(x)
-        order = tuple(NEW if axis == NEW else held.index(axis) for axis in layout)
-        return Value(self._reordered(home, order).key, arranged(x.operand, layout))
+        stored, current = self._stored_value(x)
+        order = tuple(NEW if axis == NEW else current.index(axis) for axis in layout)
+        return Value(self._reordered(stored, order).key, arranged(x.operand, layout))
 
     def _reordered(self, x: Value, order: Layout) -> Value:
         if order == own_order(x.operand.rank):
@@ -221,7 +223,7 @@ class Layouts:
             axis = order.index(NEW)
             rest = self._reordered(x, order[:axis] + order[axis + 1 :])
             op, inputs = ExpandDims(), (rest, constant(axis, np.int32))
-        self._steps.append(Operation(op, inputs, (result,), REORDER))
+        self._steps.append(Operation(op, inputs, (result,), Insertion(Purpose.OTHER_LAYOUT)))
         return result
 
 

@@ -43,13 +43,13 @@ def layout_of_input(x: Value, layout: Layout) -> Layout:
     return tuple(max(axis - missing, NEW) for axis in layout)
 
 
-def moved(step: Operation[Value], layout: Layout, wish: Layout | None = None) -> Moved | None:
-    """The step on data in `layout`, if it can be. A reshape follows `wish` where that is free."""
+def moved(step: Operation[Value], layout: Layout, preferred: Layout | None = None) -> Moved | None:
+    """The step on data in `layout`, if it can be. A reshape gives `preferred` if that is free."""
     op, rank = step.definition, len(layout)
     if any(x and isinstance(x.key, Padded) for x in (*step.inputs, *step.outputs)):
         return None
     if isinstance(op, View):
-        return _reshaped(step, layout, wish)
+        return _reshaped(step, layout, preferred)
     if (permuted := op.permuted(layout, *(x and x.operand for x in step.inputs))) is None:
         return None
     inputs, axes = list(step.inputs), [vars(op).get("axis", 0)]
@@ -70,12 +70,12 @@ def moved(step: Operation[Value], layout: Layout, wish: Layout | None = None) ->
     return Moved(permuted, inputs[len(data_inputs(step)) :], result)
 
 
-def layout_for(step: Operation[Value], wish: Layout) -> Layout | None:
-    """The layout for the step to work in, so that its outputs come in the one that is wished."""
+def layout_for(step: Operation[Value], preferred: Layout) -> Layout | None:
+    """The layout for the step to work in, so that its outputs come in the one that is preferred."""
     if isinstance(step.definition, View):
         (x,), (out,) = data_inputs(step), step.outputs
-        return _regrouped(out.type.shape, wish, x.type.shape)
-    return wish if len(wish) == working_rank(step) else None
+        return _regrouped(out.type.shape, preferred, x.type.shape)
+    return preferred if len(preferred) == working_rank(step) else None
 
 
 def _without(layout: Layout, dropped: set[int]) -> Layout:
@@ -83,13 +83,13 @@ def _without(layout: Layout, dropped: set[int]) -> Layout:
     return tuple(map(sorted(kept).index, kept))
 
 
-def _reshaped(step: Operation[Value], layout: Layout, wish: Layout | None) -> Moved | None:
+def _reshaped(step: Operation[Value], layout: Layout, preferred: Layout | None) -> Moved | None:
     op, (x,), (out,) = step.definition, data_inputs(step), step.outputs
     old, new = x.type.shape, out.type.shape
     if (result := _regrouped(old, layout, new)) is None:
         return None
-    if wish and data_order(new, wish) == data_order(new, result):
-        result = wish
+    if preferred and data_order(new, preferred) == data_order(new, result):
+        result = preferred
     is_plain = result == own_order(len(new)) and list(order := data_order(old, layout)) == sorted(
         order
     )
@@ -114,13 +114,13 @@ def _reshaped(step: Operation[Value], layout: Layout, wish: Layout | None) -> Mo
 def _regrouped(old: Shape, layout: Layout, new: Shape) -> Layout | None:
     """The layout in which a reshape to `new` leaves data that lies in `layout`.
 
-    There is one if each run of axes that the reshape merges is held side by side and in order.
+    There is one if each run of axes that the reshape merges lies side by side and in order.
     """
     if 0 in old or (runs := _runs(old, new)) is None:
         return None
-    held = data_order(old, layout)
-    runs.sort(key=lambda run: held.index(run[0][0]))
-    if tuple(axis for sources, _ in runs for axis in sources) != held:
+    current = data_order(old, layout)
+    runs.sort(key=lambda run: current.index(run[0][0]))
+    if tuple(axis for sources, _ in runs for axis in sources) != current:
         return None
     order = [axis for _, targets in runs for axis in targets]
     for axis in (axis for axis, dim in enumerate(new) if dim == 1):

@@ -1,6 +1,1 @@
-"""The rewrites into what TFLite has, a module per family. Importing this fills `LEGALIZATIONS`."""
-
-from delegate.rules.legalizations import functions, indexing, layers, recurrent, types
-from delegate.rules.legalizations.registry import LEGALIZATIONS
-
-__all__ = ["LEGALIZATIONS", "functions", "indexing", "layers", "recurrent", "types"]
+"""Rewrites of the forms that TFLite cannot hold, a module for each family of ops."""

@@ -1,29 +1,27 @@
 """Puts host ops in TFLite's terms: IF, WHILE, resource variables, and calls that are inlined."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from delegate.errors import UnsupportedError
 from delegate.graph.builder import Builder
-from delegate.graph.fragment import Fragment
-from delegate.graph.graph import Graph
+from delegate.graph.graph import Graph, Step
 from delegate.graph.host import control_flow, resources, state
-from delegate.graph.host.base import HostOp
 from delegate.graph.host.control_flow import Body
-from delegate.graph.network import Control, Network, Traced
-from delegate.graph.rewriting import compose, rewrite
+from delegate.graph.rewriting import Patch, compose, rewrite
 from delegate.graph.value import Value
 from delegate.ir import dims
-from delegate.ir.model import Operation
+from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.tensors import Operand, TensorType
 from delegate.ops import logic
+from delegate.ops.creation import Where
 from delegate.ops.indexing import Gather
 from delegate.ops.rearranging import Reverse
 from delegate.ops.shapes import Reshape, ShapeOf, Squeeze
 
-_WHY = "control flow"
 _HANDLE = Operand(TensorType(np.dtype(np.int32), ()))
 Iteration = Callable[
     [Builder, Value, Sequence[Value], Sequence[Value]],
@@ -33,18 +31,13 @@ Iteration = Callable[
 new carried values, and a row for each stacked result."""
 
 
-def call(emit: Builder, network: Network, arguments: Sequence[Value]) -> tuple[Value, ...]:
-    types = tuple(x.type for x in network.outputs)
-    op = Control(operator="CALL", types=types, graphs=(("", network),))
-    return emit.insert(_WHY, op, *arguments)
-
-
-def _network(
+def _graph(
     nodes: frozenset[int], like: Sequence[Value], rule: Callable[..., Sequence[Value]]
-) -> Network:
+) -> Graph:
+    """Of what the rule emits, for inputs that have the types of `like`."""
     inputs = tuple(Value(object(), Operand(x.type)) for x in like)
     fragment, outputs = compose(nodes, inputs, rule)
-    return Network(inputs, outputs, (fragment,))
+    return Graph.of(inputs, fragment.graph_steps, outputs)
 
 
 def loop(
@@ -64,7 +57,7 @@ def loop(
 
     # Rows are stacked flat, beside their shape, which may be known only in the run. Each stack
     # begins with a zero, since a file cannot hold an empty constant.
-    first = _network(emit.nodes, start, rows).outputs
+    first = _graph(emit.nodes, start, rows).output_values
     stacks = [emit.constant([0], row.dtype) for row in first]
     shapes = [emit.ints([0, *dims.static(row.shape)]) for row in first]
 
@@ -85,15 +78,14 @@ def loop(
         return [inner(logic.LogicalAnd(), is_early, values[2])]
 
     open_stacks = [_open(emit, x, [0]) for x in stacks] + shapes
-    graphs = {"condSubgraphIndex": condition, "bodySubgraphIndex": body}
-    networks = tuple((f, _network(emit.nodes, start + open_stacks, r)) for f, r in graphs.items())
-    changes = zip(start + open_stacks, networks[1][1].outputs, strict=True)
-    types = tuple(
+    test, step = (_graph(emit.nodes, start + open_stacks, rule) for rule in (condition, body))
+    changes = zip(start + open_stacks, step.output_values, strict=True)
+    types = [
         _open(emit, x, [i for i, dim in enumerate(x.shape) if y.shape[i : i + 1] != (dim,)]).type
         for x, y in changes
-    )
-    op = Control(operator="WHILE", types=types, graphs=networks)
-    results = emit.insert(_WHY, op, *start, *stacks, *shapes)
+    ]
+    op = control_flow.While(carried=len(types), condition=Body(test), body=Body(step))
+    results = emit.control(op, [*start, *stacks, *shapes], types)
     stacked = []
     for at, row in enumerate(first, len(start)):
         is_known = dims.is_static(row.shape) and 0 not in row.shape
@@ -108,87 +100,77 @@ def _open(emit: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 
 class HostTranslator:
-    """`network_of` gives the network of a graph that is called."""
+    """Leaves only the host ops that TFLite has, and calls, which `inlined` removes."""
 
-    def __init__(self, network_of: Callable[[Graph], Network]) -> None:
-        self._network_of = network_of
+    def __init__(self, flat_graph: Callable[[Graph], Graph]) -> None:
+        """`flat_graph` gives the translation of a graph that is called."""
+        self._flat_graph = flat_graph
+        self._variables: dict[str, int] = {}
+        """The number of each variable that has a first value."""
 
-    def translated(self, network: Network) -> Network:
-        steps = [new for nodes, step in network for new in self._steps(nodes, step)]
-        recalls = [(n, s) for n, s in network if isinstance(s.definition, state.Recall)]
-        if recalls:  # these variables have first values
-            first = Network((), (), ()).with_steps(
-                assign for nodes, step in recalls for assign in _initialized(nodes, step)
-            )
-            op = Control(operator="CALL_ONCE", graphs=(("initSubgraphIndex", first),))
-            steps.insert(0, (recalls[0][0], Operation(op, (), (Value(object(), _HANDLE),))))
-        return network.with_steps(steps)
+    def translated(self, graph: Graph) -> Graph:
+        steps = [new for step in graph.steps for new in self._steps(step)]
+        recalls = [step for step in graph.steps if isinstance(step.definition, state.Recall)]
+        if recalls:
+            first_values = Graph.of((), (new for step in recalls for new in self._first(step)), ())
+            once = control_flow.CallOnce(body=Body(first_values))
+            steps.insert(0, Step(once, (), (), origins=recalls[0].origins))
+        return graph.with_steps(steps)
 
-    def _steps(self, nodes: frozenset[int], step: Operation[Value]) -> Iterator[Traced]:
+    def _steps(self, step: Step) -> Iterator[Step]:
         op = step.definition
-        if not isinstance(op, HostOp):
-            yield nodes, step
-        elif control := self._as_it_is(op):
-            yield nodes, replace(step, definition=control)
+        if isinstance(op, control_flow.Call | control_flow.While):
+            yield replace(step, definition=op.with_callees(self._flat_graph))
         elif isinstance(op, state.Recall):
-            yield (handle := _handle(nodes, op.variable))
-            yield (
-                nodes,
-                Operation(Control(operator="READ_VARIABLE"), handle[1].outputs, step.outputs),
-            )
+            yield (handle := self._handle(step, op.variable))
+            read = resources.ReadVariable(declared=op.initial.shape, candidates=())
+            yield replace(step, definition=read, inputs=handle.outputs)
         elif isinstance(op, state.Update):
-            yield from _assigned(nodes, op.variable, step.reads[0])
-            yield from self._rewritten(nodes, step, lambda emit, x: x)
+            yield from self._assignment(step, op.variable, step.reads[0])
+            yield replace(step, definition=Squeeze(axes=()))
         elif isinstance(op, control_flow.ControlFlow):
-            yield from self._rewritten(nodes, step, self._control_flow)
+            yield from self._lowered(step)
         else:
-            yield nodes, step
+            yield step
 
-    @staticmethod
-    def _rewritten(
-        nodes: frozenset[int], step: Operation[Value], rule: Callable[..., Sequence[Value] | Value]
-    ) -> Iterator[Traced]:
-        try:
-            fragment = rewrite(nodes, step, rule)
-        except UnsupportedError:
-            fragment = None
-        steps = fragment.steps if isinstance(fragment, Fragment) else (step,)
-        return ((nodes, new) for new in steps)
+    def _lowered(self, step: Step) -> list[Step]:
+        with suppress(UnsupportedError):
+            if isinstance(patch := rewrite(step.origins, step, self._control_flow), Patch):
+                return [Step.of(new, step.origins) for new in patch.steps]
+        return [step]
 
-    def _as_it_is(self, op: HostOp) -> Control | None:
-        if isinstance(op, resources.VarHandle):
-            return Control(operator="VAR_HANDLE", variable=f"variable_{op.number}")
-        if isinstance(op, resources.ReadVariable):
-            return Control(operator="READ_VARIABLE")
-        if isinstance(op, resources.AssignVariable):
-            return Control(operator="ASSIGN_VARIABLE")
-        if isinstance(op, control_flow.CallOnce):
-            return self._calling("CALL_ONCE", initSubgraphIndex=op.body)
-        if isinstance(op, control_flow.While):
-            return self._calling("WHILE", condSubgraphIndex=op.condition, bodySubgraphIndex=op.body)
-        if isinstance(op, control_flow.Call):
-            return self._calling("CALL", body=op.body)
-        return None
+    def _handle(self, access: Step, name: str) -> Step:
+        number = self._variables.setdefault(name, len(self._variables))
+        op = resources.VarHandle(number=number, label=name)
+        return Step(op, (), (Value(object(), _HANDLE),), origins=access.origins)
 
-    def _calling(self, operator: str, **bodies: Body) -> Control:
-        graphs = tuple((field, self._network_of(body.graph)) for field, body in bodies.items())
-        return Control(operator=operator, graphs=graphs)
+    def _assignment(self, access: Step, name: str, x: Value) -> list[Step]:
+        handle = self._handle(access, name)
+        assign = Step(resources.AssignVariable(), (*handle.outputs, x), (), origins=access.origins)
+        return [handle, assign]
+
+    def _first(self, recall: Step) -> list[Step]:
+        name, initial = (recall.attributes[key] for key in ("variable", "initial"))
+        return self._assignment(recall, name, Value(object(), Operand.constant(initial)))
 
     def _call(
         self, body: Body, emit: Builder, own: Sequence[Value], inputs: Sequence[Value | None]
     ) -> tuple[Value, ...]:
         captured = filter(None, (inputs[position] for position in body.captures))
-        return call(emit, self._network_of(body.graph), [*own, *captured])
+        arguments, graph = [*own, *captured], self._flat_graph(body.graph)
+        op = control_flow.Call(body=Body(graph, tuple(range(len(arguments)))))
+        return emit.control(op, arguments, [x.type for x in graph.output_values])
 
-    def _control_flow(self, emit: Builder, *inputs: Value | None) -> Sequence[Value]:
+    def _control_flow(self, emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
         op, given = emit.source, [x for x in inputs if x]
         if isinstance(op, control_flow.If):
             results = self._branch(op, emit, given)
         elif isinstance(op, control_flow.Loop):
             results = self._loop(op, emit, inputs)
-        else:
-            assert isinstance(op, control_flow.Scan)
+        elif isinstance(op, control_flow.Scan):
             results = self._scan(op, emit, given)
+        else:
+            return None
         # The source's own types are the ones that shape inference has proved.
         for x, out in zip(results, emit.outputs, strict=True):
             x.operand = replace(x.operand, type=out.type)
@@ -199,7 +181,7 @@ class HostTranslator:
         bodies = [body for body in (op.then, op.otherwise) if body.graph in possible]
         ranks = [y.rank for y in emit.outputs]
         fitting = [
-            b for b in bodies if [y.rank for y in self._network_of(b.graph).outputs] == ranks
+            b for b in bodies if [y.rank for y in self._flat_graph(b.graph).output_values] == ranks
         ]
         if len(bodies := fitting or bodies) == 1:
             return self._call(bodies[0], emit, (), inputs)
@@ -207,26 +189,25 @@ class HostTranslator:
         is_open = not all(dims.is_static(x.shape) for x in inputs)
         given = [emit.reshape(inputs[0], [1]), *inputs[1:]] if is_open else inputs[1:]
 
-        def branch(body: Body) -> Network:
+        def branch(body: Body) -> Body:
             def rule(inner: Builder, *values: Value) -> Sequence[Value]:
                 return self._call(body, inner, (), [None, *values][-len(inputs) :])
 
-            network = _network(emit.nodes, given, rule)
-            return _prepared_late(emit.nodes, network) if is_open else network
+            graph = _graph(emit.nodes, given, rule)
+            graph = _prepared_late(emit.nodes, graph) if is_open else graph
+            return Body(graph, tuple(range(1, len(given) + 1)))
 
-        graphs = tuple(
-            zip(("thenSubgraphIndex", "elseSubgraphIndex"), map(branch, bodies), strict=True)
-        )
-        types = tuple(x.type for x in emit.outputs)
-        return emit.insert(
-            _WHY, Control(operator="IF", types=types, graphs=graphs), inputs[0], *given
+        then, otherwise = map(branch, bodies)
+        types = [x.type for x in emit.outputs]
+        return emit.control(
+            control_flow.If(then=then, otherwise=otherwise), [inputs[0], *given], types
         )
 
     def _loop(
         self, op: control_flow.Loop, emit: Builder, inputs: Sequence[Value | None]
     ) -> Sequence[Value]:
         (most, going, *_), given = inputs, [x for x in inputs[2:] if x]
-        shapes = self._network_of(op.body.graph).inputs
+        shapes = self._flat_graph(op.body.graph).input_values
 
         def iteration(
             inner: Builder, number: Value, carried: Sequence[Value], fixed: Sequence[Value]
@@ -266,52 +247,35 @@ class HostTranslator:
         ]
 
 
-def _prepared_late(nodes: frozenset[int], branch: Network) -> Network:
+def _prepared_late(nodes: frozenset[int], branch: Graph) -> Graph:
     """LiteRT prepares both branches of an IF, although one may not fit the shapes at hand. It stops
     at an operator whose shape depends on data, so the branch begins with one, on the condition."""
-    condition = branch.inputs[0]
+    condition = branch.input_values[0]
     kind = TensorType(np.dtype(np.int64), (dims.symbol("hits"), condition.rank))
-    barrier = Operation(
-        Control(operator="WHERE"), (condition,), (Value(object(), Operand(kind)),), _WHY
-    )
-    return branch.with_steps([(nodes, barrier), *branch])
+    hits, why = Value(object(), Operand(kind)), Insertion(Purpose.LATE_PREPARATION)
+    barrier = Step(Where(), (condition,), (hits,), why, origins=nodes)
+    return branch.with_steps([barrier, *branch.steps])
 
 
 def _walked(emit: Builder, x: Value, backwards: bool) -> Value:
     return emit(Reverse(), x, [0]) if backwards else x
 
 
-def _handle(nodes: frozenset[int], name: str) -> Traced:
-    op = Control(operator="VAR_HANDLE", variable=name)
-    return nodes, Operation(op, (), (Value(object(), _HANDLE),))
-
-
-def _assigned(nodes: frozenset[int], name: str, x: Value) -> list[Traced]:
-    handle, done = _handle(nodes, name), Value(object(), _HANDLE)
-    op = Control(operator="ASSIGN_VARIABLE")
-    return [handle, (nodes, Operation(op, (*handle[1].outputs, x), (done,)))]
-
-
-def _initialized(nodes: frozenset[int], step: Operation[Value]) -> list[Traced]:
-    op = step.definition
-    assert isinstance(op, state.Recall)
-    return _assigned(nodes, op.variable, Value(object(), Operand.constant(op.initial)))
-
-
-def inlined(network: Network) -> Network:
-    """With each call replaced by the operations of the network that it calls."""
-    steps: list[Traced] = []
-    for nodes, step in network:
+def inlined(graph: Graph) -> Graph:
+    """With each call replaced by the operations of the graph that it calls."""
+    if not any(type(step.definition) is control_flow.Call for step in graph.steps):
+        return graph
+    steps: list[Step] = []
+    for step in graph.steps:
         op = step.definition
-        if not (isinstance(op, Control) and op.operator == "CALL"):
-            steps.append((nodes, step))
+        if type(op) is not control_flow.Call:
+            steps.append(step)
             continue
-        callee, scope = inlined(op.graphs[0][1]), object()
-        used = [x for _, inner in callee for x in (*inner.reads, *inner.outputs)]
-        values = {x.key: Value((scope, x.key), x.operand) for x in (*used, *callee.outputs)}
-        values.update(zip((x.key for x in callee.inputs), step.reads, strict=True))
+        callee, scope = inlined(op.body.graph), object()
+        values = {x.key: Value((scope, x.key), x.operand) for x in callee.values}
+        values.update(zip((x.key for x in callee.input_values), step.reads, strict=True))
         callee = callee.substituted(values)
-        steps += callee
-        for x, out in zip(callee.outputs, step.outputs, strict=True):
-            steps.append((nodes, Operation(Squeeze(axes=()), (x,), (out,))))
-    return network.with_steps(steps)
+        steps += (replace(inner, id=(scope, inner.id)) for inner in callee.steps)
+        for x, out in zip(callee.output_values, step.outputs, strict=True):
+            steps.append(Step(Squeeze(axes=()), (x,), (out,), origins=step.origins))
+    return graph.with_steps(steps)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,8 +25,9 @@ from delegate.ops import (
 from delegate.ops.base import Op
 from delegate.ops.layers import DepthwiseConv2D
 from delegate.ops.primitives import Table
-from delegate.rules.legalizations.registry import legalizes
+from delegate.rules.registry import legalizes
 
+_Op = TypeVar("_Op", bound=Op)
 _ERF = (
     1.12837927,
     0.102769054,
@@ -39,8 +41,8 @@ _ERF = (
 squares."""
 
 
-def _formula(op: type[Op]) -> Callable[[Callable[[Builder, Value], Value]], None]:
-    def register(formula: Callable[[Builder, Value], Value]) -> None:
+def _formula(op: type[_Op]) -> Callable[[Callable[[Builder[_Op], Value], Value]], None]:
+    def register(formula: Callable[[Builder[_Op], Value], Value]) -> None:
         legalizes(op)(lambda emit, x: formula(emit, x) if x.dtype == np.float32 else None)
 
     return register
@@ -105,6 +107,7 @@ def acosh(emit: Builder, x: Value) -> Value:
 
 @_formula(unary.Erf)
 def erf(emit: Builder, x: Value) -> Value:
+    emit.inexact("it is approximated within 1e-6")
     x = emit(activations.ReluN1To1(), x / 3.9) * 3.9
     square = x * x
     series = reduce(lambda total, c: total * square + c, _ERF[-2::-1], x.like(_ERF[-1]))
@@ -112,9 +115,9 @@ def erf(emit: Builder, x: Value) -> Value:
 
 
 @_formula(activations.Elu)
-def elu(emit: Builder, x: Value) -> Value:
+def elu(emit: Builder[activations.Elu], x: Value) -> Value:
     below = emit(activations.Elu(), emit(elementwise.Minimum(), x, x.like(0)))
-    return emit(activations.Relu(), x) + below * float(vars(emit.source)["alpha"])
+    return emit(activations.Relu(), x) + below * float(emit.source.alpha)
 
 
 @legalizes(elementwise.TruncateMod)
@@ -131,22 +134,21 @@ def wide_absolute(emit: Builder, x: Value) -> Value | None:
 
 
 @legalizes(reduction.ReduceExtreme)
-def extreme(emit: Builder, x: Value, axes: Value) -> Value | None:
+def extreme(emit: Builder[reduction.ReduceExtreme], x: Value, axes: Value) -> Value | None:
     if x.dtype == bool:
         kind = (
             reduction.ReduceAny
             if isinstance(emit.source, reduction.ReduceMax)
             else reduction.ReduceAll
         )
-        return emit(kind(keep_dims=vars(emit.source)["keep_dims"]), x, axes)
-    plain = replace(emit.source, ieee=False)  # type: ignore[call-arg]
+        return emit(kind(keep_dims=emit.source.keep_dims), x, axes)
+    plain = replace(emit.source, ieee=False)
     return None if plain == emit.source else emit(plain, x, axes, like=emit.outputs[0].type)
 
 
 @legalizes(normalization.AlongAxis)
-def along_the_last_axis(emit: Builder, x: Value) -> Value | None:
+def along_the_last_axis(emit: Builder[normalization.AlongAxis], x: Value) -> Value | None:
     op = emit.source
-    assert isinstance(op, normalization.AlongAxis)
     if op.axis == -1:
         return None
     y = emit(replace(op, axis=-1), emit.move_axis(x, op.axis, -1), like=emit.outputs[0].type)
@@ -154,9 +156,10 @@ def along_the_last_axis(emit: Builder, x: Value) -> Value | None:
 
 
 @legalizes(normalization.LocalResponseNormalization)
-def response_by_a_band(emit: Builder, x: Value) -> Value | None:
+def response_by_a_band(
+    emit: Builder[normalization.LocalResponseNormalization], x: Value
+) -> Value | None:
     op, depth = emit.source, x.shape[-1]
-    assert isinstance(op, normalization.LocalResponseNormalization)
     if op.axis != -1 or not isinstance(depth, int) or x.dtype != np.float32:
         return None
     band = op.alpha * (np.abs(np.subtract.outer(range(depth), range(depth))) <= op.radius)
@@ -165,7 +168,7 @@ def response_by_a_band(emit: Builder, x: Value) -> Value | None:
     return x * emit(elementwise.Pow(), energy, x.like(-op.beta))
 
 
-@legalizes(Table)
+@legalizes(Table, exact=False)
 def straight_table(emit: Builder, x: Value, table: Value) -> Value | None:
     """One that is a clamped line, as a hard sigmoid's is, is a convolution that any NPU takes."""
     out, depth = emit.outputs[0].type, x.shape[-1] if x.rank else 1

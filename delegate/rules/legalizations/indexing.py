@@ -8,6 +8,7 @@ import numpy as np
 from delegate.graph.builder import Builder
 from delegate.graph.value import Value
 from delegate.ir import dims
+from delegate.ir.insertion import Purpose
 from delegate.ops import (
     elementwise,
     indexing,
@@ -19,7 +20,7 @@ from delegate.ops import (
     sorting,
     splitting,
 )
-from delegate.rules.legalizations.registry import legalizes
+from delegate.rules.registry import legalizes
 
 
 def _from_start(emit: Builder, indices: Value, sizes: Sequence[dims.Dim] | dims.Dim) -> Value:
@@ -27,9 +28,10 @@ def _from_start(emit: Builder, indices: Value, sizes: Sequence[dims.Dim] | dims.
 
 
 @legalizes(indexing.Gather, indexing.GatherNd)
-def without_negative_indices(emit: Builder, x: Value, indices: Value) -> Value | None:
+def without_negative_indices(
+    emit: Builder[indexing.Gather | indexing.GatherNd], x: Value, indices: Value
+) -> Value | None:
     op = emit.source
-    assert isinstance(op, indexing.Gather | indexing.GatherNd)
     if not op.from_end:
         return None
     if isinstance(op, indexing.Gather):
@@ -53,21 +55,24 @@ def _coordinates(emit: Builder, x: Value, indices: Value, axis: int) -> Value:
 
 
 @legalizes(scattering.GatherElements)
-def gather_elements(emit: Builder, x: Value, indices: Value) -> Value:
-    return emit(indexing.GatherNd(), x, _coordinates(emit, x, indices, vars(emit.source)["axis"]))
+def gather_elements(emit: Builder[scattering.GatherElements], x: Value, indices: Value) -> Value:
+    return emit(indexing.GatherNd(), x, _coordinates(emit, x, indices, emit.source.axis))
 
 
 @legalizes(scattering.ScatterElements)
-def scatter_elements(emit: Builder, x: Value, indices: Value, updates: Value) -> Value:
+def scatter_elements(
+    emit: Builder[scattering.ScatterElements], x: Value, indices: Value, updates: Value
+) -> Value:
     op = emit.source
-    assert isinstance(op, scattering.ScatterElements)
     coordinates = _coordinates(emit, x, indices, op.axis)
     return emit(scattering.ScatterNdUpdate(combine=op.combine), x, coordinates, updates)
 
 
 @legalizes(scattering.ScatterNdUpdate)
-def scatter_into(emit: Builder, x: Value, indices: Value, updates: Value) -> Value | None:
-    combine, depth = vars(emit.source)["combine"], indices.shape[-1]
+def scatter_into(
+    emit: Builder[scattering.ScatterNdUpdate], x: Value, indices: Value, updates: Value
+) -> Value | None:
+    combine, depth = emit.source.combine, indices.shape[-1]
     if combine not in ("none", "add") or not isinstance(depth, int):
         return None
     indices = _from_start(emit, indices, x.shape[:depth])
@@ -80,11 +85,11 @@ def scatter_into(emit: Builder, x: Value, indices: Value, updates: Value) -> Val
 
 
 @legalizes(shapes.Squeeze)
-def copy(emit: Builder, x: Value) -> Value | None:
-    if vars(emit.source)["axes"] != ():
+def copy(emit: Builder[shapes.Squeeze], x: Value) -> Value | None:
+    if emit.source.axes != ():
         return None
     if x.is_constant:
-        return emit.insert("a copy", shapes.Reshape(), x, emit.ints(x.shape))[0]
+        return emit.insert(Purpose.COPY, shapes.Reshape(), x, emit.ints(x.shape))[0]
     return emit(shapes.Reshape(), x, emit(shapes.ShapeOf(), x), like=x.type)
 
 
@@ -99,11 +104,14 @@ def split_by_sizes(emit: Builder, x: Value, axis: Value) -> Sequence[Value] | No
 
 @legalizes(sampling.Resample)
 def resample_by_matrices(
-    emit: Builder, x: Value, scales: Value | None = None, sizes: Value | None = None, *rest: Value
+    emit: Builder[sampling.Resample],
+    x: Value,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *rest: Value,
 ) -> Value | None:
     """Each axis is resized by itself, and the op's own kernel says how, on a unit matrix."""
     op, amounts = emit.source, scales or sizes
-    assert isinstance(op, sampling.Resample)
     is_plain = op.aspect == "stretch" and op.coordinates != "tf_crop_and_resize"
     if not (is_plain and amounts and amounts.is_constant and x.dtype == np.float32):
         emit.needs("constant sizes, and neither a region nor an aspect ratio")
@@ -129,8 +137,8 @@ def resample_by_matrices(
 
 
 @legalizes(indexing.OneHot)
-def axis_from_the_start(emit: Builder, *inputs: Value) -> Value | None:
-    axis, out = vars(emit.source)["axis"], emit.outputs[0]
+def axis_from_the_start(emit: Builder[indexing.OneHot], *inputs: Value) -> Value | None:
+    axis, out = emit.source.axis, emit.outputs[0]
     return (
         emit(indexing.OneHot(axis=axis % out.rank), *inputs, like=out.type) if axis < -1 else None
     )

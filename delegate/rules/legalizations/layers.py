@@ -8,7 +8,7 @@ from delegate.graph.builder import Builder
 from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ops import convolutions, elementwise, layers, matmul, padding, pooling, reduction
-from delegate.rules.legalizations.registry import legalizes
+from delegate.rules.registry import legalizes
 
 
 def _margins(padding: tuple[int, ...]) -> list[list[int]]:
@@ -21,19 +21,18 @@ def _padded(emit: Builder, x: Value, margins: tuple[int, ...], fill: Value | Non
 
 
 @legalizes(layers.Conv2D, layers.DepthwiseConv2D)
-def pad_first(emit: Builder, x: Value, *others: Value | None) -> Value | None:
+def pad_first(emit: Builder[layers.Convolution], x: Value, *others: Value | None) -> Value | None:
     op = emit.source
-    if not isinstance(op, layers.Convolution) or isinstance(op.padding, str):
+    if isinstance(op.padding, str):
         return None
     padded = _padded(emit, x, op.padding)
     return emit(replace(op, padding="VALID"), padded, *others, like=emit.outputs[0].type)
 
 
 @legalizes(pooling.MaxPool2D, pooling.AveragePool2D)
-def pad_a_pool(emit: Builder, x: Value) -> Value | None:
+def pad_a_pool(emit: Builder[pooling.Pool], x: Value) -> Value | None:
     """The padding counts towards neither a maximum nor an average."""
     op, out = emit.source, emit.outputs[0].type
-    assert isinstance(op, pooling.Pool)
     if isinstance(op.padding, str):
         return None
     valid = replace(op, padding="VALID")
@@ -51,11 +50,14 @@ def pad_a_pool(emit: Builder, x: Value) -> Value | None:
 
 @legalizes(convolutions.TransposeConv)
 def plain_transpose_conv(
-    emit: Builder, x: Value, weights: Value, bias: Value | None = None, shape: Value | None = None
+    emit: Builder[convolutions.TransposeConv],
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    shape: Value | None = None,
 ) -> Value | None:
     """One that has no groups, no dilation and no padding of its own, and is given its shape."""
     op, out = emit.source, emit.outputs[0].type
-    assert isinstance(op, convolutions.TransposeConv)
     outputs, height, width, depth = dims.static(weights.shape)
     if (groups := x.operand.expected_shape[-1] // depth) > 1:
         if weights.operand.is_quantized:
@@ -84,9 +86,10 @@ def plain_transpose_conv(
 
 
 @legalizes(matmul.BatchMatMul)
-def integer_product(emit: Builder, a: Value, b: Value, *rows: Value) -> Value | None:
+def integer_product(
+    emit: Builder[matmul.BatchMatMul], a: Value, b: Value, *rows: Value
+) -> Value | None:
     op = emit.source
-    assert isinstance(op, matmul.BatchMatMul)
     if a.type.kind not in ("int32", "int64"):
         return None
     a = emit.move_axis(a, -2, -1) if op.transpose_a else a

@@ -12,35 +12,41 @@ import numpy as np
 
 from delegate.errors import UnsupportedError
 from delegate.graph.builder import Builder
-from delegate.graph.fragment import Fragment
-from delegate.graph.network import Network, Traced
-from delegate.graph.rewriting import Rewrite, rewrite
+from delegate.graph.graph import Graph, Step
+from delegate.graph.rewriting import Patch, Rewrite, rewrite
 from delegate.graph.value import Value
 from delegate.ir.model import Operation
 from delegate.ops import elementwise, logic, reduction, unary
+from delegate.ops.joining import Concatenation
+from delegate.ops.shapes import ShapeOf
 
-_KEEP_INFINITIES = ("ADD", "CAST", "SELECT_V2", "CONCATENATION", "PADV2", "FILL")
+_KEEP_INFINITIES = (elementwise.Add, unary.Cast, logic.SelectV2, Concatenation)
+_WITHOUT_INT64 = (elementwise.Div, elementwise.FloorDiv, elementwise.Pow)
 
 
-def with_known_ranges(network: Network) -> Network:
+def with_known_ranges(graph: Graph) -> Graph:
     infinite: set[Hashable] = set()
     sizes: set[Hashable] = set()
-    steps: list[Traced] = []
-    for nodes, step in network:
+    steps: list[Step] = []
+    for step in graph.steps:
         op, rule = step.definition, None
         masks = [i for i, x in enumerate(step.reads) if x.key in infinite or _has_infinity(x)]
-        if masks and (op.moves_data or step.op in _KEEP_INFINITIES):
+        if masks and (op.moves_data or isinstance(op, _KEEP_INFINITIES)):
             infinite.update(x.key for x in step.outputs)
             rule = _keeping_infinities(step, masks)
-        elif step.op == "SHAPE" or all(x.key in sizes or _is_small(x) for x in step.reads):
+        elif isinstance(op, ShapeOf) or all(x.key in sizes or _is_small(x) for x in step.reads):
             sizes.update(x.key for x in step.outputs if step.reads)
-            is_wide = step.op in ("DIV", "FLOOR_DIV", "POW") and step.reads[0].dtype == np.int64
-            rule = _in_int32 if is_wide else None
-        new = None
-        with suppress(UnsupportedError):
-            new = rule and rewrite(nodes, step, rule)
-        steps += ((nodes, each) for each in (new.steps if isinstance(new, Fragment) else [step]))
-    return network.with_steps(steps)
+            if isinstance(op, _WITHOUT_INT64) and step.reads[0].dtype == np.int64:
+                rule = _in_int32
+        steps += _rewritten(step, rule) if rule else [step]
+    return graph.with_steps(steps)
+
+
+def _rewritten(step: Step, rule: Rewrite) -> list[Step]:
+    with suppress(UnsupportedError):
+        if isinstance(patch := rewrite(step.origins, step, rule), Patch):
+            return [Step.of(new, step.origins) for new in patch.steps]
+    return [step]
 
 
 def _has_infinity(x: Value) -> bool:
@@ -71,9 +77,8 @@ def _sum(masks: Sequence[int], emit: Builder, *inputs: Value) -> Value:
     return total
 
 
-def _extreme(emit: Builder, x: Value, axes: Value) -> Value:
+def _extreme(emit: Builder[reduction.ReduceExtreme], x: Value, axes: Value) -> Value:
     op = emit.source
-    assert isinstance(op, reduction.ReduceExtreme)
     end = x.like(-np.inf if isinstance(op, reduction.ReduceMax) else np.inf)
     at_the_end = emit(logic.Equal(), x, end, like=bool)
     is_end = emit(reduction.ReduceAll(keep_dims=op.keep_dims), at_the_end, axes)

@@ -22,7 +22,7 @@ from delegate.ops import (
     unary,
 )
 from delegate.rules.legalizations.control_flow import loop
-from delegate.rules.legalizations.registry import legalizes
+from delegate.rules.registry import legalizes
 
 _MOST_UNROLLED = 32
 _FUNCTIONS: dict[str, Callable[[Builder, Value, float, float], Value]] = {
@@ -50,7 +50,7 @@ def _gates(emit: Builder, sums: Value, count: int) -> tuple[Value, ...]:
 
 @legalizes(sequences.Sequential)
 def step_by_step(
-    emit: Builder,
+    emit: Builder[sequences.Sequential],
     x: Value,
     weights: Value,
     matrix: Value,
@@ -60,7 +60,6 @@ def step_by_step(
     *rest: Value,
 ) -> Sequence[Value] | None:
     op = emit.source
-    assert isinstance(op, sequences.Sequential)
     if x.dtype != np.float32 or not _FUNCTIONS.keys() >= set(op.activations):
         return None
     fed, steps = _dense(emit, x, weights, bias), x.shape[0]
@@ -145,9 +144,10 @@ def _general(kind: type[sequences.Sequential], *names: str) -> sequences.Sequent
 
 
 @legalizes(recurrent.SequenceRnn)
-def general_rnn(emit: Builder, x: Value, *inputs: Value) -> Sequence[Value] | None:
+def general_rnn(
+    emit: Builder[recurrent.SequenceRnn], x: Value, *inputs: Value
+) -> Sequence[Value] | None:
     op, (weights, matrix, bias, state) = emit.source, inputs
-    assert isinstance(op, recurrent.SequenceRnn)
     if weights.dtype != np.float32:
         return None
     general, zeros = _general(sequences.GeneralRnn, op.activation), emit(unary.ZerosLike(), bias)
@@ -157,10 +157,11 @@ def general_rnn(emit: Builder, x: Value, *inputs: Value) -> Sequence[Value] | No
 
 
 @legalizes(lstm.SequenceLstm)
-def general_lstm(emit: Builder, x: Value, *inputs: Value) -> Sequence[Value] | None:
+def general_lstm(
+    emit: Builder[lstm.SequenceLstm], x: Value, *inputs: Value
+) -> Sequence[Value] | None:
     """Of a float one with all four gates, and no projection, normalization or clip."""
     op = emit.source
-    assert isinstance(op, lstm.SequenceLstm)
     extras = (*inputs[15:17], *inputs[19:], op.cell_clip)
     if any(extras) or not inputs[0] or inputs[0].dtype != np.float32 or inputs[4].rank != 2:
         return None

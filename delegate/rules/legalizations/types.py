@@ -7,16 +7,15 @@ import numpy as np
 
 from delegate.graph.builder import Builder
 from delegate.graph.value import Value
+from delegate.ir.insertion import Purpose
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Quantization, TensorType
 from delegate.ops import elementwise, layers, logic, unary
 from delegate.ops.base import Op
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.rules import litert_operands
-from delegate.rules.legalizations.registry import legalizes
+from delegate.rules.registry import legalizes
 
-WIDENED = "a type that LiteRT does not compute in"
-REQUANTIZED = "a quantization that LiteRT's kernel does not take"
 _WIDER = {"float16": "float32", "uint32": "int64"} | dict.fromkeys(
     ("bool", "int8", "uint8", "int16", "uint16"), "int32"
 )
@@ -27,7 +26,7 @@ def _quantized(emit: Builder) -> list[Value]:
     return [x for x in (*emit.inputs, *emit.outputs) if x and x.operand.is_quantized]
 
 
-@legalizes(Op)
+@legalizes(Op, exact=False)
 def with_litert_rounding(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     """TFLite has no rounding to even, so a tie may differ by a step."""
     if not emit.source.round_even:
@@ -63,16 +62,20 @@ def widened(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
         if x.type.kind != kind or x not in data:
             return x
         if x.is_constant and kind == "float16" and x.operand.expected_size > 1024:
-            return emit.insert("weights that are stored in float16", Dequantize(), x)[0]
+            return emit.insert(Purpose.FLOAT16_WEIGHTS, Dequantize(), x)[0]
         if x.is_constant:
             return emit.cast(x, _WIDER[kind])
-        return emit.insert(WIDENED, unary.Cast(), x, like=TensorType(np.dtype(_WIDER[kind]), ()))[0]
+        return emit.insert(
+            Purpose.WIDER_TYPE, unary.Cast(), x, like=TensorType(np.dtype(_WIDER[kind]), ())
+        )[0]
 
     keeps_type = not isinstance(emit.source, logic.Relation)
     types = [_WIDER[kind] if y.type.kind == kind and keeps_type else y.type for y in emit.outputs]
     results = emit.several(emit.source, *(x and wide(x) for x in inputs), like=types)
     return [
-        x if x.dtype == y.dtype else emit.insert(WIDENED, unary.Cast(), x, like=y.type)[0]
+        x
+        if x.dtype == y.dtype
+        else emit.insert(Purpose.WIDER_TYPE, unary.Cast(), x, like=y.type)[0]
         for x, y in zip(results, emit.outputs, strict=True)
     ]
 
@@ -82,7 +85,7 @@ def _requantized(emit: Builder, x: Value, kind: TensorType) -> Value:
         return x
     if x.is_constant:
         return emit(Quantize(), x, like=kind)
-    return emit.insert(REQUANTIZED, Quantize(), x, like=kind)[0]
+    return emit.insert(Purpose.KERNEL_QUANTIZATION, Quantize(), x, like=kind)[0]
 
 
 def _in_types(
@@ -100,7 +103,7 @@ def _in_types(
     return [_requantized(emit, x, y.type) for x, y in pairs]
 
 
-@legalizes(Op)
+@legalizes(Op, exact=False)
 def with_the_fixed_output(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     out = emit.outputs[0]
     fixed = out.operand.is_quantized and litert_operands.fixed_quantization(
@@ -113,7 +116,7 @@ def with_the_fixed_output(emit: Builder, *inputs: Value | None) -> Sequence[Valu
     return _in_types(emit, lambda x: x.type, lambda y: replace(y.type, quantization=fixed))
 
 
-@legalizes(Op)
+@legalizes(Op, exact=False)
 def quantized_alike(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     """A move gives the same whether it is rounded before or after. An average does not."""
     op, quantized = emit.source, _quantized(emit)
@@ -130,7 +133,7 @@ def quantized_alike(emit: Builder, *inputs: Value | None) -> Sequence[Value] | N
     return _in_types(emit, lambda x: x.type, lambda y: quantized[0].type)
 
 
-@legalizes(Op)
+@legalizes(Op, exact=False)
 def signed(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     def as_int8(x: Value) -> TensorType:
         if x.dtype != np.uint8:
@@ -143,7 +146,7 @@ def signed(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     return _in_types(emit, as_int8, as_int8) if has_unsigned and not is_conversion else None
 
 
-@legalizes(Op)
+@legalizes(Op, exact=False)
 def in_float(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     op = emit.source
     if not _quantized(emit) or op.reads_stored_values or isinstance(op, Quantize | Dequantize):

@@ -12,6 +12,9 @@ Each of these is exact unless it says otherwise:
 - `decompose` turns whole ops, composites and layers with packed weights into their parts. Every
   device allows it.
 - `gelu` turns a float GELU into ERF or TANH, with MUL and ADD.
+- `legalize` writes an operation that TFLite cannot hold, such as TAN or a GRU, as `export` does.
+  Every device allows it, since no toolchain would meet that operation in a file. The plan says
+  where it is inexact.
 - `softmax` turns a quantized SOFTMAX into integer primitives and tables. It is inexact only for
   rows so long that their total can saturate.
 - `lookup_table` turns an elementwise function of one quantized tensor into a TABLE. For int16 the
@@ -53,14 +56,3 @@ All nodes are asked about together, so the number of queries does not grow with 
 A device that gives the reason code `op` for an op that it lacks is not offered that op again with
 other ranks or biases.
 """
-
-import importlib
-import pkgutil
-
-from delegate.rules.lowerings.hybrid import Hybrid
-from delegate.rules.lowerings.registry import lowers
-
-__all__ = ["Hybrid", "lowers"]
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")

@@ -14,10 +14,10 @@ from delegate.ops.elementwise import Add, Maximum, Minimum, Mul, SquaredDifferen
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.unary import Cos, Sin
 from delegate.rules.lowerings.accuracy import quantized, within_one_step
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import When, lowers
 
 
-@lowers(HardSwish, name="hard_swish", exact=False)
+@lowers(HardSwish, name="hard_swish", exact=False, storable=True)
 def hard_swish_in_its_own_type(emit: Builder, x: Value) -> Value | None:
     chain = partial(_gate_by_a_clamped_third, emit, out=emit.outputs[0].type)
     if x.operand.is_quantized:
@@ -26,7 +26,7 @@ def hard_swish_in_its_own_type(emit: Builder, x: Value) -> Value | None:
     return chain(x)
 
 
-@lowers(HardSwish, name="hard_swish", exact=False)
+@lowers(HardSwish, name="hard_swish", exact=False, storable=True)
 def hard_swish_in_float(emit: Builder, x: Value) -> Value | None:
     def chain(stored: Value) -> Value:
         real = emit(Dequantize(), stored)
@@ -44,7 +44,7 @@ def _gate_by_a_clamped_third(emit: Builder, x: Value, out: TensorType) -> Value:
     return emit(Add(), gated, half, like=out)
 
 
-@lowers(SquaredDifference, name="squared_difference")
+@lowers(SquaredDifference, name="squared_difference", storable=True)
 def subtract_then_square(emit: Builder, a: Value, b: Value) -> Value:
     if a.operand.is_quantized:  # the square of an 8-bit difference can be 3 steps off
         emit.inexact("it is computed in float: up to 1 step off")
@@ -56,7 +56,7 @@ def subtract_then_square(emit: Builder, a: Value, b: Value) -> Value:
     return emit(Mul(), gap, gap)
 
 
-@lowers(Cos, name="cos", exact=False)
+@lowers(Cos, name="cos", exact=False, storable=True)
 def sine_of_the_complement(emit: Builder, x: Value) -> Value | None:
     if x.operand.is_quantized:
         return None
@@ -64,9 +64,8 @@ def sine_of_the_complement(emit: Builder, x: Value) -> Value | None:
     return emit(Sin(), emit(Sub(), _number(math.pi / 2, x), x))
 
 
-@lowers(LeakyRelu, name="leaky_relu")
-def one_slope_for_all(emit: Builder, x: Value) -> Value:
-    assert isinstance(emit.source, LeakyRelu)
+@lowers(LeakyRelu, name="leaky_relu", storable=True)
+def one_slope_for_all(emit: Builder[LeakyRelu], x: Value) -> Value:
     alpha = emit.source.alpha
     if x.operand.is_quantized and alpha < 0:
         emit.inexact("with a negative slope, a tie can round the other way by 1 step")
@@ -124,7 +123,7 @@ def _stored(scale: float) -> float:
     return max(float(np.float32(scale)), float(np.finfo(np.float32).smallest_subnormal))
 
 
-@lowers(Relu0To1, name="clamp")
+@lowers(Relu0To1, name="clamp", storable=True, when=When.CONVERTED)
 def maximum_then_minimum(emit: Builder, x: Value) -> Value | None:
     if x.operand.is_quantized:
         return None

@@ -13,13 +13,14 @@ from delegate.ops.normalization import Softmax
 from delegate.ops.reduction import Mean
 from delegate.ops.transformer import Attention, LayerNorm, Norm
 from delegate.ops.unary import Erf, Rsqrt, Softplus
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import decomposes, lowers
 
 
-@lowers(Norm, name="decompose")
-def norm(emit: Builder, x: Value, scale: Value | None = None, bias: Value | None = None) -> Value:
+@decomposes(Norm)
+def norm(
+    emit: Builder[Norm], x: Value, scale: Value | None = None, bias: Value | None = None
+) -> Value:
     op = emit.source
-    assert isinstance(op, Norm)
     axes = list(range(op.axis % x.rank, x.rank))
     wide = emit.cast(x, np.float32)  # squares overflow float16 from 256 on
     if isinstance(op, LayerNorm):
@@ -30,20 +31,18 @@ def norm(emit: Builder, x: Value, scale: Value | None = None, bias: Value | None
     return y + bias if bias else y
 
 
-@lowers(Attention, name="decompose")
+@decomposes(Attention)
 def attention(
-    emit: Builder, queries: Value, keys: Value, values: Value, mask: Value | None = None
+    emit: Builder[Attention], queries: Value, keys: Value, values: Value, mask: Value | None = None
 ) -> Value:
     op = emit.source
-    assert isinstance(op, Attention)
     scores = emit(BatchMatMul(transpose_b=not op.transposed_keys), queries, keys)
     scores = scores if op.scale == 1 else scores * op.scale
     return emit(BatchMatMul(), emit(Softmax(), scores + mask if mask else scores), values)
 
 
-@lowers(Gelu, name="gelu")
-def gelu(emit: Builder, x: Value) -> Value | None:
-    assert isinstance(emit.source, Gelu)
+@lowers(Gelu, name="gelu", storable=True)
+def gelu(emit: Builder[Gelu], x: Value) -> Value | None:
     if x.dtype != np.float32:
         return None
     if emit.source.approximate:
@@ -53,12 +52,11 @@ def gelu(emit: Builder, x: Value) -> Value | None:
     return (gate + 1) * x * 0.5
 
 
-@lowers(Mish, name="decompose")
+@decomposes(Mish)
 def mish(emit: Builder, x: Value) -> Value | None:
     return None if x.operand.is_quantized else x * emit(Tanh(), emit(Softplus(), x))
 
 
-@lowers(DefinedComposite, name="decompose")
-def composite(emit: Builder, *inputs: Value) -> list[Value]:
-    assert isinstance(emit.source, DefinedComposite)
+@decomposes(DefinedComposite)
+def composite(emit: Builder[DefinedComposite], *inputs: Value) -> list[Value]:
     return emit.source.inlined(emit, inputs)

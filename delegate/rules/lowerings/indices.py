@@ -1,36 +1,33 @@
 """Lowerings of gathers, and of the int64 indices that ONNX gives them."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from delegate.graph.builder import FAR, Builder
 from delegate.graph.fragment import Fragment
-from delegate.graph.shape_inference import ShapeInference
 from delegate.graph.value import Value, constant
 from delegate.ir.model import Operation
-from delegate.ops.base import Op
 from delegate.ops.indexing import Gather
 from delegate.ops.rearranging import Transpose
 from delegate.ops.shapes import View
 from delegate.ops.slicing import Slice, StridedSlice
 from delegate.ops.sorting import ArgExtreme
-from delegate.rules.lowerings.registry import RULES, Lowering, lowers
+from delegate.rules.registry import When, lowers
 
 
-def _position(emit: Builder, x: Value, indices: Value) -> tuple[int, int] | None:
+def _position(emit: Builder[Gather], x: Value, indices: Value) -> tuple[int, int] | None:
     """The axis and the one place on it that a gather reads, if it reads no more."""
     op = emit.source
-    assert isinstance(op, Gather)
     if op.batch_dims or indices.data is None or indices.data.size != 1:
         return None
     axis, index = op.axis % x.rank, int(indices.data.item())
     return (axis, index) if index >= 0 or op.from_end else None
 
 
-@lowers(Gather, name="gather")
-def slice_one(emit: Builder, x: Value, indices: Value) -> Value | None:
+@lowers(Gather, name="gather", storable=True, when=When.CONVERTED)
+def slice_one(emit: Builder[Gather], x: Value, indices: Value) -> Value | None:
     if not (found := _position(emit, x, indices)) or not isinstance(
         length := x.shape[found[0]], int
     ):
@@ -41,8 +38,8 @@ def slice_one(emit: Builder, x: Value, indices: Value) -> Value | None:
     return emit.reshape(emit(Slice(), x, begin, size), emit.outputs[0].shape)
 
 
-@lowers(Gather, name="gather")
-def step_to_one(emit: Builder, x: Value, indices: Value) -> Value | None:
+@lowers(Gather, name="gather", storable=True, when=When.CONVERTED)
+def step_to_one(emit: Builder[Gather], x: Value, indices: Value) -> Value | None:
     if not (found := _position(emit, x, indices)):
         return None
     axis, index = found
@@ -52,7 +49,7 @@ def step_to_one(emit: Builder, x: Value, indices: Value) -> Value | None:
     return emit.reshape(emit(op, x, begin, end, [1] * x.rank), emit.outputs[0].shape)
 
 
-@lowers(Gather, name="gather")
+@lowers(Gather, name="gather", storable=True, when=When.CONVERTED)
 def list_of_one(emit: Builder, x: Value, indices: Value) -> Value | None:
     """For a device that takes no rank 0."""
     if indices.rank or not indices.is_constant:
@@ -60,34 +57,29 @@ def list_of_one(emit: Builder, x: Value, indices: Value) -> Value | None:
     return emit.reshape(emit(emit.source, x, emit.reshape(indices, (1,))), emit.outputs[0].shape)
 
 
-class _Narrowing(Lowering):
+def with_narrow_indices(fragment: Fragment) -> Fragment | None:
     """Retypes whole tensors, which no rule for one operation can. The host converts those that
     enter or leave a partition, and checks that they fit."""
+    narrow = _index_tensors(fragment.steps)
+    if not narrow:
+        return None
 
-    def apply(
-        self, inference: ShapeInference, fragment: Fragment, keys: Collection[Hashable]
-    ) -> Fragment | None:
-        narrow = _index_tensors(fragment.steps)
+    def narrowed(x: Value) -> Value:
+        if x.key not in narrow:
+            return x
+        if x.data is not None:  # clipped, an index that is out of range stays so
+            return constant(x.data.clip(-FAR, FAR), np.int32)
+        return Value(x.key, replace(x.operand, type=replace(x.type, dtype=np.dtype(np.int32))))
 
-        def narrowed(x: Value) -> Value:
-            if x.key not in narrow:
-                return x
-            if x.data is not None:  # clipped, an index that is out of range stays so
-                return constant(x.data.clip(-FAR, FAR), np.int32)
-            return Value(x.key, replace(x.operand, type=replace(x.type, dtype=np.dtype(np.int32))))
-
-        steps = []
-        for step in fragment.with_values(narrowed).steps:
-            op = step.definition
-            if isinstance(op, ArgExtreme):
-                op = replace(op, output_type="int32")
-            if op.refusal(
-                [x and x.operand for x in step.inputs], [y.operand for y in step.outputs]
-            ):
-                return None
-            steps.append(replace(step, definition=op))
-        names = (*fragment.lowerings, self.name)
-        return replace(fragment, steps=tuple(steps), lowerings=names) if narrow else None
+    steps = []
+    for step in fragment.with_values(narrowed).steps:
+        op = step.definition
+        if isinstance(op, ArgExtreme):
+            op = replace(op, output_type="int32")
+        if op.refusal([x and x.operand for x in step.inputs], [y.operand for y in step.outputs]):
+            return None
+        steps.append(replace(step, definition=op))
+    return replace(fragment, steps=tuple(steps), lowerings=(*fragment.lowerings, "indices"))
 
 
 def _index_tensors(steps: Sequence[Operation[Value]]) -> set[Hashable]:
@@ -105,6 +97,3 @@ def _index_tensors(steps: Sequence[Operation[Value]]) -> set[Hashable]:
         if isinstance(step.definition, View | Transpose) and linked & found:
             found |= linked
     return found
-
-
-RULES["indices"].append(_Narrowing((Op,), "indices", True, lambda emit, *inputs: None, ()))

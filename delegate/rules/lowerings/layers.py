@@ -6,22 +6,23 @@ import numpy as np
 
 from delegate.graph.builder import Builder
 from delegate.graph.value import Value
+from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import Quantization
 from delegate.ops.layers import Convolution, FullyConnected
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import legalizes, lowers
 
 
-@lowers(FullyConnected, name="keep_dims")
-def rows_then_reshape(emit: Builder, *inputs: Value | None) -> Value | None:
-    assert isinstance(emit.source, FullyConnected)
+@lowers(FullyConnected, name="keep_dims", storable=True)
+def rows_then_reshape(emit: Builder[FullyConnected], *inputs: Value | None) -> Value | None:
     out = emit.outputs[0].type
     if not emit.source.keep_dims:
         return None
     rows = emit(replace(emit.source, keep_dims=False), *inputs, like=out)
-    return emit.inserted_reshape("the dimensions that are kept", rows, out.shape)
+    return emit.inserted_reshape(Purpose.KEPT_DIMENSIONS, rows, out.shape)
 
 
-@lowers(FullyConnected, Convolution, name="zero_bias")
+@legalizes(Convolution)
+@lowers(FullyConnected, Convolution, name="zero_bias", storable=True)
 def bias_of_zeros(
     emit: Builder, x: Value, weights: Value, bias: Value | None = None, *rest: Value
 ) -> tuple[Value, ...] | None:

@@ -7,6 +7,7 @@ import numpy as np
 from delegate.graph.builder import Builder
 from delegate.graph.value import Value
 from delegate.ir import dims
+from delegate.ir.insertion import Purpose
 from delegate.ir.shape_env import known_ints
 from delegate.ir.tensors import Quantization
 from delegate.ops.elementwise import Add
@@ -14,10 +15,10 @@ from delegate.ops.layers import DepthwiseConv2D
 from delegate.ops.quantization import Dequantize
 from delegate.ops.reduction import Mean, resolve_axes
 from delegate.rules.lowerings.accuracy import quantized
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import lowers
 
 
-@lowers(Mean, name="requantize", exact=False)
+@lowers(Mean, name="requantize", exact=False, storable=True)
 def mean_then_add_zero(emit: Builder, x: Value, axes: Value) -> Value | None:
     """Only to a scale that is no finer: a finer one would magnify the first rounding."""
     out = emit.outputs[0].operand
@@ -26,11 +27,11 @@ def mean_then_add_zero(emit: Builder, x: Value, axes: Value) -> Value | None:
     emit.inexact("the mean is first rounded at the input's scale: up to 1 step off")
     mean = emit(emit.source, x, axes, like=x.type.with_shape(out.shape))
     zero = emit.constant(np.full([1] * out.rank, old.zero_point), x.type.dtype, old)
-    why = f"a change from {old} to {out.quantization}"
-    return emit.insert(why, Add(), mean, zero, like=out.type)[0]
+    change = old, out.quantization
+    return emit.insert(Purpose.CONVERSION, Add(), mean, zero, like=out.type, details=change)[0]
 
 
-@lowers(Mean, name="requantize", exact=False)
+@lowers(Mean, name="requantize", exact=False, storable=True)
 def convolve_with_ones(emit: Builder, x: Value, axes: Value) -> Value | None:
     """Over an 8-bit image's height or width. The weights' scale does the division."""
     out, listed = emit.outputs[0].type, known_ints(axes.operand)
@@ -52,7 +53,7 @@ def convolve_with_ones(emit: Builder, x: Value, axes: Value) -> Value | None:
     return emit.reshape(emit(op, x, ones, zeros, like=out), out.shape)
 
 
-@lowers(Mean, name="requantize", exact=False)
+@lowers(Mean, name="requantize", exact=False, storable=True)
 def mean_in_float(emit: Builder, x: Value, axes: Value) -> Value | None:
     if not _requantizes(emit, x):
         return None

@@ -11,14 +11,13 @@ from delegate.ir.shape_env import known_ints
 from delegate.ops.joining import Concatenation, Pack
 from delegate.ops.slicing import Slice, StridedSlice
 from delegate.ops.splitting import Split, SplitV, Unpack
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import lowers
 
 _END = 2**31 - 1
 
 
-@lowers(Pack, name="pack")
-def concatenate_and_reshape(emit: Builder, *parts: Value) -> Value | None:
-    assert isinstance(emit.source, Pack)
+@lowers(Pack, name="pack", storable=True)
+def concatenate_and_reshape(emit: Builder[Pack], *parts: Value) -> Value | None:
     out = emit.outputs[0].type
     # PACK moves stored values, where CONCATENATION would rescale them.
     if any(p.type.quantization != out.quantization for p in parts):
@@ -29,9 +28,8 @@ def concatenate_and_reshape(emit: Builder, *parts: Value) -> Value | None:
     return emit(Concatenation(axis=axis), *(emit.reshape(p, (*out.shape[:-1], 1)) for p in parts))
 
 
-@lowers(Unpack, name="unpack")
-def reshape_and_split(emit: Builder, x: Value) -> tuple[Value, ...] | None:
-    assert isinstance(emit.source, Unpack)
+@lowers(Unpack, name="unpack", storable=True)
+def reshape_and_split(emit: Builder[Unpack], x: Value) -> tuple[Value, ...] | None:
     types, axis = [out.type for out in emit.outputs], emit.source.axis % x.operand.rank
     split, along, part = Split(count=len(types)), emit.constant(axis, np.int32), types[0].shape
     if axis < len(part):
@@ -41,7 +39,7 @@ def reshape_and_split(emit: Builder, x: Value) -> tuple[Value, ...] | None:
     return tuple(emit.reshape(p, part) for p in emit.several(split, x, along, like=types))
 
 
-@lowers(SplitV, name="split_v")
+@lowers(SplitV, name="split_v", storable=True)
 def slice_each_part(emit: Builder, x: Value, sizes: Value, axis: Value) -> tuple[Value, ...] | None:
     if (given := known_ints(axis.operand)) is None or sizes.operand.data is None:
         return None

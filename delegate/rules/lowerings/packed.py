@@ -5,28 +5,31 @@ import numpy as np
 
 from delegate.graph.builder import Builder
 from delegate.graph.value import Value
+from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import Quantization
 from delegate.kernels.bit_packing import byte_values
+from delegate.ops.base import Op
 from delegate.ops.indexing import Gather
 from delegate.ops.layers import FullyConnected
 from delegate.ops.packed import BlockDequantize, BlockFullyConnected, Packed
 from delegate.ops.quantization import Dequantize
 from delegate.ops.shapes import Reshape
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import decomposes
 
 _MOST_SCALES = 2**16
 """For one DEQUANTIZE, whose scales are part of its type."""
 
 
-def _why(emit: Builder) -> str:
-    return f"{emit.source.packed_types[0]} weights"
+def _unpacked(emit: Builder, op: Op, *inputs: Value) -> Value:
+    details = emit.source.packed_types[:1]
+    return emit.insert(Purpose.PACKED_WEIGHTS, op, *inputs, details=details)[0]
 
 
 def _layer(emit: Builder, x: Value, weights: Value, bias: Value | None) -> Value:
     return emit(FullyConnected(keep_dims=x.rank != 2), x, weights, bias)
 
 
-@lowers(BlockFullyConnected, name="decompose")
+@decomposes(BlockFullyConnected)
 def unpack_on_the_device(
     emit: Builder,
     x: Value,
@@ -36,17 +39,14 @@ def unpack_on_the_device(
     bias: Value | None = None,
 ) -> Value:
     op = BlockDequantize(**emit.source.attributes())
-    return _layer(
-        emit, x, emit.insert(_why(emit), op, data, scales, *filter(None, [points]))[0], bias
-    )
+    return _layer(emit, x, _unpacked(emit, op, data, scales, *filter(None, [points])), bias)
 
 
 def _from_int8(
-    emit: Builder, data: Value, scales: Value, points: Value | None = None
+    emit: Builder[Packed], data: Value, scales: Value, points: Value | None = None
 ) -> Value | None:
     """Each block becomes a channel of an int8 tensor."""
     op = emit.source
-    assert isinstance(op, Packed)
     size, factors = min(op.block_size, op.depth), scales.need("the scales")
     if (
         "int" not in op.element
@@ -62,13 +62,13 @@ def _from_int8(
     if not np.array_equal(centred, centred.astype(np.int8)) or not np.isfinite(factors).all():
         return None
     quantization = Quantization(tuple(np.abs(factors).ravel().tolist()), (0,) * factors.size, 0)
-    (real,) = emit.insert(_why(emit), Dequantize(), emit.constant(centred, np.int8, quantization))
+    real = _unpacked(emit, Dequantize(), emit.constant(centred, np.int8, quantization))
     return emit.reshape(real, (*data.shape[:-1], op.depth))
 
 
-@lowers(BlockFullyConnected, name="decompose")
+@decomposes(BlockFullyConnected)
 def unpack_to_int8(
-    emit: Builder,
+    emit: Builder[Packed],
     x: Value,
     data: Value,
     scales: Value,
@@ -79,16 +79,15 @@ def unpack_to_int8(
     return weights and _layer(emit, x, weights, bias)
 
 
-@lowers(BlockFullyConnected, name="decompose")
+@decomposes(BlockFullyConnected)
 def unpack_beforehand(
-    emit: Builder,
+    emit: Builder[Packed],
     x: Value,
     data: Value,
     scales: Value,
     points: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    assert isinstance(emit.source, Packed)
     real = emit.source.real(
         data.need("the weights"),
         scales.need("the scales"),
@@ -97,12 +96,11 @@ def unpack_beforehand(
     return _layer(emit, x, emit.constant(real, x.dtype), bias)
 
 
-@lowers(BlockDequantize, name="decompose")
+@decomposes(BlockDequantize)
 def look_each_byte_up(
-    emit: Builder, data: Value, scales: Value, points: Value | None = None
+    emit: Builder[Packed], data: Value, scales: Value, points: Value | None = None
 ) -> Value:
     op = emit.source
-    assert isinstance(op, Packed)
     table = emit.constant(byte_values(op.element), scales.dtype)
     values = emit(Gather(), table, emit.cast(data, np.int32))
     values = emit.slice(
@@ -114,4 +112,4 @@ def look_each_byte_up(
         return emit(Gather(axis=x.rank - 1), emit.cast(x, scales.dtype), owners)
 
     y = (values - (spread(points) if points else op.offset)) * spread(scales)
-    return emit.insert(_why(emit), Reshape(), y, emit.ints(y.shape))[0] if y.is_constant else y
+    return _unpacked(emit, Reshape(), y, emit.ints(y.shape)) if y.is_constant else y

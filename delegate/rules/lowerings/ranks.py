@@ -17,15 +17,16 @@ from dataclasses import replace
 
 from delegate.graph.builder import Builder
 from delegate.graph.value import Padded, Value, reshape_target
+from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import Operand
 from delegate.ops.elementwise import Elementwise
 from delegate.ops.logic import Select
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import lowers
 
 _IMAGE_RANK = 4
 
 
-@lowers(Elementwise, name="ranks")
+@lowers(Elementwise, name="ranks", storable=True)
 def scalars_as_lists(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     scalars = [x for x in inputs if x and x.operand.rank == 0 and x.operand.data is not None]
     if not scalars or not _may_pad(emit) or _rank(emit) == 0:
@@ -33,7 +34,7 @@ def scalars_as_lists(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] 
     return emit.source_on(*(_padded(x, 1) if x and x in scalars else x for x in inputs))
 
 
-@lowers(Elementwise, name="ranks")
+@lowers(Elementwise, name="ranks", storable=True)
 def equal_ranks(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     rank = _rank(emit)
     if not _may_pad(emit) or all(x.operand.rank == rank for x in inputs if x):
@@ -43,12 +44,12 @@ def equal_ranks(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | Non
         padded = _padded(x, rank)
         if x.operand.data is not None:
             return padded
-        return emit.inserted_reshape("operands of equal rank", x, padded.type.shape)
+        return emit.inserted_reshape(Purpose.EQUAL_RANKS, x, padded.type.shape)
 
     return emit.source_on(*(x and pad(x) for x in inputs))
 
 
-@lowers(Elementwise, name="ranks")
+@lowers(Elementwise, name="ranks", storable=True)
 def at_the_highest_rank(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     """For a device that cannot reshape an operand either. At the edge, the host does."""
     rank = max(_rank(emit), 1)
@@ -56,7 +57,7 @@ def at_the_highest_rank(emit: Builder, *inputs: Value | None) -> tuple[Value, ..
     return _all_at(emit, rank) if any(x.operand.rank < rank for x in varying) else None
 
 
-@lowers(Elementwise, name="ranks")
+@lowers(Elementwise, name="ranks", storable=True)
 def as_images(emit: Builder, *inputs: Value | None) -> tuple[Value, ...] | None:
     return _all_at(emit, _IMAGE_RANK) if _rank(emit) < _IMAGE_RANK else None
 

@@ -24,16 +24,15 @@ from delegate.ops.elementwise import Add, Mul, Sub
 from delegate.ops.normalization import Softmax
 from delegate.ops.primitives import CountLeadingZeros, LeftShift, Rescale, SaturatingSum, Table
 from delegate.ops.reduction import ReduceMax
-from delegate.rules.lowerings.registry import lowers
 from delegate.rules.lowerings.tables import packed
+from delegate.rules.registry import lowers
 
 _Q15 = TensorType(np.dtype(np.int16), (), Quantization((2.0**-15,), (0,)))
 
 
 @lowers(Softmax, name="softmax")
-def by_primitives(emit: Builder, x: Value) -> Value | None:
+def by_primitives(emit: Builder[Softmax], x: Value) -> Value | None:
     op, (out,) = emit.source, emit.outputs
-    assert isinstance(op, Softmax)
     if not x.operand.is_quantized or op.refusal([x.operand], [out.operand]):
         return None
     if op.round_even:

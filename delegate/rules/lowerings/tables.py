@@ -19,7 +19,7 @@ from delegate.graph.value import Value
 from delegate.ir.tensors import Array, Operand
 from delegate.ops.elementwise import Elementwise
 from delegate.ops.primitives import Table
-from delegate.rules.lowerings.registry import lowers
+from delegate.rules.registry import lowers
 from delegate.runtime import evaluate
 
 _BYTES = ("qint8", "quint8")

@@ -1,85 +1,118 @@
 """Chooses each tensor's range, by the error that rounding and clipping cause."""
 
+import math
 from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from delegate.graph.network import Network
+from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
-from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, DType, Quantization
-from delegate.rules.litert_operands import keeps_quantization
+from delegate.ops.normalization import Softmax
+from delegate.rules.litert_operands import only_moves
 from delegate.rules.quantization.statistics import Statistics
 
 Range = tuple[float, float]
 _SHARES = np.geomspace(1, 0.2, 24)
-_SATURATION = {"LOGISTIC": (-7.0, 7.0), "TANH": (-3.5, 3.5), "HARD_SWISH": (-3.0, np.inf)}
-"""Past these inputs, an 8-bit result no longer changes."""
-_CLAMPS = {"RELU": (0.0, np.inf), "RELU6": (0.0, 6.0), "RELU_0_TO_1": (0.0, 1.0)}
+_VISIBLE = {
+    "LOGISTIC": (-7.0, 7.0),
+    "TANH": (-3.5, 3.5),
+    "HARD_SWISH": (-3.0, np.inf),
+    "RELU": (0.0, np.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+}
+"""Past these inputs, an op's 8-bit result no longer changes."""
 _SOFTMAX_DEPTH = 7.0
 """A score this far below its row's best has less than a quarter of a step."""
 _TAIL_SAMPLES = 5
-_MOST_HEADROOM = 0.25
+_FEW_VALUES_TAILS = 2
+_MOST_HEADROOM, _MOST_HEADROOM_FOR_FEW = 0.25, 0.6
 
 
 def choose_ranges(
-    network: Network, statistics: Mapping[Hashable, Statistics], caution: float | None
+    graph: Graph, statistics: Mapping[Hashable, Statistics], caution: float | None
 ) -> dict[Hashable, Range]:
     """`caution` weighs the error of clipping against that of rounding. With None, only what no
     reader can see is clipped."""
-    readers, ranges = network.readers(), {}
-    for key, seen in statistics.items():
-        low, high = min(float(seen.lows.min()), 0), max(float(seen.highs.max()), 0)
-        last = _final_readers(key, readers)
-        if last and all(step and step.op == "SOFTMAX" for step in last):
-            peaks = (
-                statistics[s.reads[0].key].least_peak
-                - _SOFTMAX_DEPTH / abs(s.attributes["beta"] or 1)
-                for s in last
-                if s
-            )
-            low = max(low, min(*peaks, 0))
-        elif last and all(step and step.op in _SATURATION | _CLAMPS for step in last):
-            limits = [(_SATURATION | _CLAMPS)[step.op] for step in last if step]
-            low, high = max(low, min(a for a, _ in limits)), min(high, max(b for _, b in limits))
-        elif caution and None not in last:
-            low, high = _least_error(seen, low, high, caution)
-        ranges[key] = low, high
-    return ranges
+    return {
+        x.key: _range(graph, x, statistics, caution) for x in graph.values if x.key in statistics
+    }
+
+
+def _range(
+    graph: Graph, x: Value, statistics: Mapping[Hashable, Statistics], caution: float | None
+) -> Range:
+    seen = statistics[x.key]
+    low, high = min(float(seen.lows.min()), 0), max(float(seen.highs.max()), 0)
+    floor, ceiling = _visible(graph, x, statistics)
+    if (floor, ceiling) != (-np.inf, np.inf):
+        return max(low, floor), min(high, ceiling)
+    _, is_output = _final_readers(graph, x)
+    return _least_error(seen, low, high, caution) if caution and not is_output else (low, high)
+
+
+def _visible(graph: Graph, x: Value, statistics: Mapping[Hashable, Statistics]) -> Range:
+    """Outside this range, nothing that reads the tensor can tell values apart."""
+    readers, is_output = _final_readers(graph, x)
+    if is_output or not readers:
+        return -np.inf, np.inf
+    if all(isinstance(step.definition, Softmax) for step in readers):
+        floors = (
+            statistics[step.reads[0].key].least_peak
+            - _SOFTMAX_DEPTH / abs(step.attributes["beta"] or 1)
+            for step in readers
+        )
+        return min(*floors, 0), np.inf
+    lows, highs = zip(*(_VISIBLE.get(step.op, (-np.inf, np.inf)) for step in readers), strict=True)
+    return min(lows), max(highs)
 
 
 def with_headroom(
-    ranges: Mapping[Hashable, Range], statistics: Mapping[Hashable, Statistics]
+    graph: Graph, ranges: Mapping[Hashable, Range], statistics: Mapping[Hashable, Statistics]
 ) -> dict[Hashable, Range]:
-    """Widens each end that lies at the extreme seen, by as much as a fresh sample may pass it."""
-    widened = {}
-    for key, (low, high) in ranges.items():
-        seen = statistics[key]
-        widened[key] = -_past(-low, -seen.lows.min(1)), _past(high, seen.highs.max(1))
+    """Widens the ranges for the extremes of fresh samples, as far as their readers see those."""
+    widened = dict(ranges)
+    for x in (x for x in graph.values if x.key in ranges):
+        seen, (low, high) = statistics[x.key], ranges[x.key]
+        lowest = -_past(-low, -seen.lows.min(1), high - low, seen)
+        highest = _past(high, seen.highs.max(1), high - low, seen)
+        floor, ceiling = _visible(graph, x, statistics)
+        widened[x.key] = min(max(lowest, floor), low), max(min(highest, ceiling), high)
     return widened
 
 
-def _past(end: float, extremes: Array) -> float:
-    """In an exponential tail, a new record passes the old by the mean excess of the highest few."""
+def _past(end: float, extremes: Array, span: float, seen: Statistics) -> float:
+    """A further end for a range, from each sample's extreme at that end.
+
+    The highest few extremes are taken for an exponential tail. A new record passes the old one by
+    their mean excess. Where few values were seen, each that is clipped weighs more, and the end
+    moves on until clipping and rounding cost alike.
+    """
     highest = np.sort(extremes)[-_TAIL_SAMPLES - 1 :]
-    if end <= 0 or end < highest[-1] or len(highest) < 2:
+    if end <= 0 or len(highest) < 2 or highest[-1] == highest[0]:
         return end
-    excess = float(np.mean(highest[1:] - highest[0]))
-    return end + min(excess, _MOST_HEADROOM * end)
+    record, excess = float(highest[-1]), float(np.mean(highest[1:] - highest[0]))
+    # The highest few may lie close by chance, so the tail is at least as long as a normal one.
+    tail = max(excess, float(seen.values.var(dtype=np.float64)) / record)
+    odds = 12 * 255**2 * (len(highest) - 1) * tail / (seen.rows * seen.lows.size * span)
+    balanced = float(highest[0]) + tail * math.log(odds)
+    if balanced > record + _FEW_VALUES_TAILS * tail:
+        return min(balanced, (1 + _MOST_HEADROOM_FOR_FEW) * record)
+    return end + min(excess, _MOST_HEADROOM * end) if end >= record else end
 
 
-def _final_readers(
-    key: Hashable, readers: Mapping[Hashable, list[Operation[Value] | None]]
-) -> list[Operation[Value] | None]:
-    """Those that compute with a tensor, once the ops that only move it are passed."""
-    found, waiting = [], [key]
-    for each in waiting:
-        for step in readers.get(each, ()):
-            if step and keeps_quantization(step) and step.op != "AVERAGE_POOL_2D":
-                waiting += (x.key for x in step.outputs if x.key not in waiting)
+def _final_readers(graph: Graph, x: Value) -> tuple[list[Step], bool]:
+    """Those that compute with a tensor, once the ops that only move it are passed, and whether it
+    is moved to an output."""
+    readers, tensors = [], [x]
+    for tensor in tensors:
+        for step in graph.readers(tensor):
+            if only_moves(step):
+                tensors += [y for y in step.outputs if y not in tensors]
             else:
-                found.append(step)
-    return found
+                readers.append(step)
+    return readers, any(map(graph.is_output, tensors))
 
 
 def _least_error(seen: Statistics, low: float, high: float, caution: float) -> Range:

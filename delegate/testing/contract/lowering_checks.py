@@ -14,7 +14,8 @@ from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand
 from delegate.ops import OPS, Op
 from delegate.planner.linker import build
-from delegate.rules.lowerings.registry import RULES, Lowering, Sample
+from delegate.planner.lowering import apply_rule
+from delegate.rules.registry import RULES, Rule, Sample
 from delegate.runtime import Program
 from delegate.testing.contract.suite import CheckResult
 
@@ -24,7 +25,7 @@ _EXACT, _INEXACT = 1e-5, 2e-2
 
 def check_lowerings() -> Iterator[CheckResult]:
     extensions.load()
-    for rule in (rule for rules in RULES.values() for rule in rules):
+    for rule in RULES:
         if extensions.owner(rule.rewrite):
             name = f"lowering_{rule.name}"
             try:
@@ -38,7 +39,7 @@ def check_lowerings() -> Iterator[CheckResult]:
             yield CheckResult(name, "failed" if problem else "passed", problem)
 
 
-def _samples(rule: Lowering) -> Iterator[Sample]:
+def _samples(rule: Rule) -> Iterator[Sample]:
     """Each op with its default attributes, on float32 tensors, if it takes those."""
     rng = np.random.default_rng(0)
     for kind in (kind for kind in OPS.values() if issubclass(kind, rule.ops)):
@@ -48,7 +49,7 @@ def _samples(rule: Lowering) -> Iterator[Sample]:
                     yield kind(), list(rng.uniform(-4, 4, (count, 2, 3, 8)).astype(np.float32))
 
 
-def _error(rule: Lowering, op: Op, arrays: Sequence[Array]) -> str | None:
+def _error(rule: Rule, op: Op, arrays: Sequence[Array]) -> str | None:
     """What is wrong, which may be nothing. None if the lowering does not apply."""
     steering = {*op.shape_inputs, *op.parameters}
     given = [Operand.constant(np.asarray(x)) for x in arrays]
@@ -57,9 +58,9 @@ def _error(rule: Lowering, op: Op, arrays: Sequence[Array]) -> str | None:
     inputs = tuple(i for i in range(len(given)) if i not in steering)
     outputs = tuple(range(len(given), len(tensors)))
     node = Node(0, op.name, "sample", Operation(op, tuple(range(len(given))), outputs))
-    inference = ShapeInference(Graph(0, tuple(tensors), (node,), inputs, outputs), {})
+    inference = ShapeInference.of(Graph(0, tuple(tensors), (node,), inputs, outputs), {})
     whole = inference.fragment(node)
-    if not isinstance(lowered := rule.apply(inference, whole, outputs), Fragment):
+    if not isinstance(lowered := apply_rule(rule, inference, whole, outputs), Fragment):
         return None
 
     def run(fragment: Fragment) -> list[Array]:

@@ -1,5 +1,6 @@
-"""Adds the snake activation, and a chip that has it."""
+"""Adds the snake activation, a chip that has it, and a model format."""
 
+import json
 import struct
 from pathlib import Path
 
@@ -35,6 +36,20 @@ def from_onnx(emit: Builder, x: Value, *, alpha: float = 1.0) -> Value:
 def snake_by_sine(emit: Builder, x: Value) -> Value:
     wave = emit(ops.Sin(), x * emit.source.alpha)
     return x + wave * wave / emit.source.alpha
+
+
+CONVERTERS = {"scale": lambda emit, x, w: x * w, "sine": lambda emit, x: emit(ops.Sin(), x)}
+
+
+@extend.reads_format("AcmeNet", recognizes=lambda start: start[:4] == b"ACME", suffixes=[".acme"])
+def read_acme(content: bytes, graph: extend.GraphBuilder) -> None:
+    net = json.loads(content[4:])
+    graph.input("x", ["batch", net["width"]], "float32")
+    for name, values in net["weights"].items():
+        graph.constant(name, np.float32(values))
+    for op, inputs, output in net["layers"]:
+        graph.node(op, CONVERTERS.get(op), inputs, [output])
+    graph.output("y")
 
 
 extend.add_profile(Path(__file__).with_name("acme.toml"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from delegate.device.protocol import LOWERINGS
-from delegate.rules.lowerings.registry import RULES
+from delegate.rules.registry import rules_named
 from delegate.testing import ModelBuilder
 from tests.ops.draw import Draw
 from tests.planner.devices import Picky, without
@@ -36,8 +36,8 @@ def assert_exact_at_any_dims(d, outputs, device, lowering):
     return assert_exact(model, device, d.inputs, (lowering,))
 
 
-def test_every_name_has_a_rule():
-    assert [name for name in LOWERINGS if not RULES[name]] == ["signedness"]
+def test_every_name_has_a_rule_but_those_that_retype_whole_tensors():
+    assert [name for name in LOWERINGS if not rules_named(name)] == ["indices", "signedness"]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "int32"])

@@ -9,6 +9,7 @@ from flatbuffers import flexbuffers
 
 from delegate.errors import ModelError
 from delegate.formats.tflite.registry import converts
+from delegate.formats.tflite.schema import Table, schema
 from delegate.formats.tflite.source import Source
 from delegate.formats.tflite.tensors import text
 from delegate.graph.composites import DefinedComposite, is_plain
@@ -18,6 +19,36 @@ from delegate.ir.tensors import Array, DType
 from delegate.ops import Op, shapes
 
 _MOST_ATTRIBUTE_BYTES = 4096
+_OPERATORS: dict[type[Op], str] = {
+    control_flow.While: "WHILE",
+    control_flow.If: "IF",
+    control_flow.CallOnce: "CALL_ONCE",
+    resources.VarHandle: "VAR_HANDLE",
+    resources.ReadVariable: "READ_VARIABLE",
+    resources.AssignVariable: "ASSIGN_VARIABLE",
+}
+
+
+def operator_name(op: Op) -> str | None:
+    """TFLite's name for a host op, if it has the op."""
+    if isinstance(op, control_flow.If):  # there, both branches take all inputs but the condition
+        arguments = tuple(range(1, len(op.then.graph.arguments) + 1))
+        if not op.then.captures == op.otherwise.captures == arguments:
+            return None
+    return _OPERATORS.get(type(op))
+
+
+def host_options(op: Op) -> Table:
+    """The options of a host op that TFLite has, or None if it takes none."""
+    if isinstance(op, control_flow.While):
+        return schema.WhileOptionsT(op.condition.graph.index, op.body.graph.index)
+    if isinstance(op, control_flow.If):
+        return schema.IfOptionsT(op.then.graph.index, op.otherwise.graph.index)
+    if isinstance(op, control_flow.CallOnce):
+        return schema.CallOnceOptionsT(op.body.graph.index)
+    if isinstance(op, resources.VarHandle):
+        return schema.VarHandleOptionsT("", op.label or f"variable_{op.number}")
+    return None
 
 
 def _types(s: Source, indices: Sequence[int | None]) -> list[DType]:

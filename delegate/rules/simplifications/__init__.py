@@ -1,0 +1,1 @@
+"""Rules that merge neighbouring operations, and drop those that do nothing."""
