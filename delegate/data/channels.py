@@ -54,6 +54,11 @@ def hidden_bands(sums: Array) -> Iterator[ChannelBand]:
     yield from _noisy(sums[:, usual], present[usual])
 
 
+def variation(sums: Array) -> Array:
+    """For each channel of a table of sums, the squares of its values about their mean, added up."""
+    return np.asarray((sums[SIGNAL] - np.square(sums[TOTAL]) / sums[COUNT].clip(1)).clip(0))
+
+
 def _quiet_levels(sums: Array) -> Array:
     """Each quiet channel's size, as a share of the loudest's. NaN for the other channels."""
     count = sums[COUNT]
@@ -64,7 +69,7 @@ def _quiet_levels(sums: Array) -> Array:
 
     # A channel with a range of its own also varies less than the others. One that varies as much
     # only has a mean near 0, as some of a classifier's logits do, and that is one chance draw.
-    spread = np.sqrt((power - np.square(sums[TOTAL] / count)).clip(0))
+    spread = np.sqrt(variation(sums) / count)
     has_varied = spread.max() > SILENT * math.sqrt(power.max())
     level = np.maximum(size, spread / spread.max() if has_varied else 1)
     by_range = _beyond_chance(level, may_be_quiet, float(count.min()))

@@ -11,8 +11,6 @@ from delegate.ir.tensors import Array, DType, format_shape
 from delegate.planner.interface import TensorInfo
 from delegate.text import listed, quoted, suggestion
 
-_NEAR_TIE = 0.1
-"""Scores that are within this share of the scores' standard deviation are as good as equal."""
 _ABOVE_CHANCE = 0.1
 """A classifier that works gets at least this share of the way from guessing to being right."""
 
@@ -84,13 +82,6 @@ def best_classes(scores: Array, count: int) -> list[int]:
     if np.isnan(scores).any():
         return []
     return [int(i) for i in np.argsort(-scores, kind="stable")[:5]]
-
-
-def is_near_tie(scores: Array, answer: int) -> bool:
-    """Whether `answer` scores about as high as the best class, so that rounding may swap them."""
-    scores = scores.ravel().astype(np.float64)
-    finite = scores[np.isfinite(scores)]
-    return bool(finite.size and finite.max() - scores[answer] <= _NEAR_TIE * finite.std())
 
 
 def is_near_chance(top1: float, samples: int, classes: int) -> bool:

@@ -16,7 +16,7 @@ from delegate.data.images import ImageReader
 from delegate.data.stacks import SUFFIXES, Stack, stacks_in
 from delegate.data.truth import Classes
 from delegate.data.truth_table import read_truth
-from delegate.errors import InputError
+from delegate.errors import ConfigError, InputError
 from delegate.ir.tensors import Array, DType, format_shape
 from delegate.planner.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
@@ -45,9 +45,12 @@ class Preparation:
 
 
 def image_reader(mean: Scaling, std: Scaling) -> ImageReader:
-    return ImageReader.from_flags(
+    reader = ImageReader.from_flags(
         *(x if x is None else ",".join(map(str, np.ravel(x))) for x in (mean, std))
     )
+    if reader.mean and reader.std and max(*reader.mean, *reader.std) < 1:
+        raise ConfigError("pixels go up to 255, so multiply --mean and --std by that")
+    return reader
 
 
 class Dataset:

@@ -1,13 +1,14 @@
 """How well a model keeps a reference's outputs and answers, and when they count as ruined."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from delegate.data.bridge import Interface
-from delegate.data.classes import ScoredOutput, is_near_tie, score_candidates, scored_output
+from delegate.data.classes import ScoredOutput, score_candidates, scored_output
 from delegate.data.feeds import Feed, real_values
 from delegate.data.noise import Noise, SampleNoise, TensorNoise, WorstSamples
 from delegate.data.parts import OutputParts
@@ -19,6 +20,9 @@ RUINED_SQNR = 10
 """In decibels. Below it, the error is more than a third of the signal."""
 RUINOUS_SHARE = 0.2
 """Of the answers, or of the top-1."""
+_NEAR_TIE = 0.1
+"""Scores that are within this share of all the scores' standard deviation are as good as equal."""
+_MOST_POWER = 1000
 _LEAST_VALUES_FOR_LOUDNESS = 8
 """An input of fewer values is often small by chance."""
 
@@ -62,10 +66,20 @@ class Fidelity:
         `but` leaves out class scores that a budget for top-1 speaks for.
         """
         others = (noise for i, noise in enumerate(self.outputs) if not but or i != but.position)
-        worst = Noise(tuple(part for noise in others for part in noise.parts)).worst
-        if worst.sqnr >= least:
-            return None
-        return f"the SQNR is {worst.sqnr:.1f} dB in {worst.name}"
+        ruined = tuple(
+            part
+            for noise in others
+            for part in noise.parts
+            if part.sqnr < least and not (part.is_indices and part.share <= RUINOUS_SHARE)
+        )
+        worst = Noise(ruined).worst
+        return f"the SQNR is {worst.sqnr:.1f} dB in {worst.name}" if ruined else None
+
+    def lost(self, but: ScoredOutput | None = None) -> str | None:
+        """A clause, if some part no longer follows the input, however high its SQNR."""
+        others = (noise for i, noise in enumerate(self.outputs) if not but or i != but.position)
+        name = next((name for noise in others for name in noise.lost), None)
+        return name and f"{name} has lost most of what changes with the input"
 
 
 class ReferenceModel:
@@ -131,7 +145,7 @@ class FidelityMeter:
         answers = [each for each in self._answers if each.count]
         return Fidelity(
             samples=self._samples,
-            outputs=tuple(Noise(tuple(output.parts())) for output in self._outputs),
+            outputs=tuple(output.result() for output in self._outputs),
             worst_samples=self._worst.result(),
             agreement=min((each.agreeing / each.count for each in answers), default=None),
             changed_share=max((each.changed / each.count for each in answers), default=0),
@@ -143,18 +157,31 @@ class _Answers:
     output: ScoredOutput
     count: int = 0
     agreeing: int = 0
-    changed: int = 0
+    margins: Counter[int] = field(default_factory=Counter)
+    """Of the changed answers, by how far the reference preferred its own, in powers of 2."""
+    sums: Array = field(default_factory=lambda: np.zeros(3))
+    """Of the reference's finite scores: their number, their total, and that of their squares."""
+
+    @property
+    def changed(self) -> int:
+        """Those that are not near ties, beside how far the scores vary in all."""
+        number, total, squares = self.sums
+        spread = math.sqrt(max(squares / number - (total / number) ** 2, 0)) if number else 0
+        clear = (n for power, n in self.margins.items() if 2.0**power > _NEAR_TIE * spread)
+        return sum(clear)
 
     def add(self, got: Array, wanted: Array) -> None:
         if got.shape != wanted.shape:
             return
+        finite = wanted[np.isfinite(wanted)].astype(np.float64)
+        self.sums += finite.size, finite.sum(), np.square(finite).sum()
         rows = (x.reshape(-1, self.output.classes) for x in (got, wanted))
         for scores, expected in zip(*rows, strict=True):
             self.count += 1
             answer = int(scores.argmax())
             if np.isnan(scores).any() != np.isnan(expected).any():
-                self.changed += 1
+                self.margins[_MOST_POWER] += 1
             elif answer == expected.argmax():
                 self.agreeing += 1
-            elif not is_near_tie(expected, answer):
-                self.changed += 1
+            elif (margin := float(expected.max()) - float(expected[answer])) > 0:
+                self.margins[round(min(math.log2(margin), _MOST_POWER))] += 1

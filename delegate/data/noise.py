@@ -6,22 +6,28 @@ An error that is pooled hides whatever is quiet, so each of these is judged on i
 - Within those, the channels of any axis that have a quarter of the loudest one's range or less, in
   bands of 6 dB, and a channel with 12 dB more error than the others.
 - All that again on each group of samples whose inputs are 18 dB or more below the loudest, if the
-  group holds a tenth of the samples.
+  group holds a tenth of the samples. A minority that is 48 dB below is silence, and is no group.
 
-Probabilities all have the range 0 to 1, so the result of a softmax or a sigmoid is not split into
-channels. A channel that seldom fires, or holds no signal at all, is pooled with the rest. An output
-of indices or booleans counts each wrong value as an error of full size, so 20 dB is 1 in 100.
+Probabilities all have the range 0 to 1, and a pooled or normalized vector of features has one
+scale, so neither is split into channels. A channel that seldom fires, or holds no signal at all, is
+pooled with the rest. An output of indices or booleans counts each wrong value as an error of full
+size, so 20 dB is 1 in 100. The indices of a top k count in any order.
+
+A large mean, or a large background, can give a constant output a high SQNR. So a part is also
+*lost* if its error has half the power of its variation about its mean. That is tested for each
+part, for each channel of a few values or of a map of probabilities, and for each class that covers
+one in 200 of a map of indices.
 """
 
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from delegate.data.channels import SILENT, hidden_bands
-from delegate.data.parts import Part, PartSource
+from delegate.data.channels import COUNT, ERROR, SILENT, hidden_bands, variation
+from delegate.data.parts import Meaning, Part, PartSource
 from delegate.ir.dims import Shape
 from delegate.ir.tensors import Array
 from delegate.text import counted, listed
@@ -34,6 +40,16 @@ _FIRES = 1 / 8
 """A probability that never reaches this has said "no" to every sample."""
 _MOST_CHANNELS = 2**17
 _WORST_SHARE = 0.05
+_SILENCE_OCTAVES = 8
+_MOST_SILENCE_SHARE = 1 / 3
+_LOST_SHARE = 0.5
+_LEAST_VALUES = 8
+_FEW_VALUES = 4
+"""An output of no more is a few results, each of which must follow the input."""
+_MOST_MAP_CLASSES = 256
+_LEAST_MAP_VALUES = 16
+_LEAST_CLASS_SHARE = 1 / 200
+_LEAST_PROBABILITY_SPREAD = 0.02
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,7 @@ class PartNoise:
     """The error's power over the signal's."""
     is_whole: bool = False
     """Whether it is a whole tensor on all the samples."""
+    is_indices: bool = False
 
     @property
     def sqnr(self) -> float:
@@ -62,14 +79,16 @@ class WorstSamples:
 
     def __str__(self) -> str:
         return (
-            f"1 in 20 has {self.fifth_percentile:.1f} dB or less,"
-            f" and the worst is {self.name}, with {self.sqnr:.1f} dB"
+            f"the worst 5% have {self.fifth_percentile:.1f} dB or less,"
+            f" down to {self.sqnr:.1f} dB for {self.name}"
         )
 
 
 @dataclass(frozen=True)
 class Noise:
     parts: tuple[PartNoise, ...] = ()
+    lost: tuple[str, ...] = ()
+    """The names of the parts that no longer follow the input."""
 
     @property
     def worst(self) -> PartNoise:
@@ -90,7 +109,8 @@ class Noise:
 def decibels(share: float) -> float:
     if share == 0:
         return MOST_DECIBELS
-    return float(np.clip(-10 * math.log10(share), -MOST_DECIBELS, MOST_DECIBELS))
+    sqnr = float(np.clip(-10 * math.log10(share), -MOST_DECIBELS, MOST_DECIBELS))
+    return 0.0 if -0.05 < sqnr <= 0 else sqnr  # so that it is never shown as -0.0
 
 
 def _share(signal: float, error: float) -> float:
@@ -106,6 +126,8 @@ class _Sums:
     signal: float = 0
     error: float = 0
     peak: float = 0
+    total: float = 0
+    count: int = 0
     channels: dict[str, Array] = field(default_factory=dict)
     """A table of sums for each axis, by what a message calls it."""
 
@@ -113,6 +135,8 @@ class _Sums:
         self.signal += other.signal
         self.error += other.error
         self.peak = max(self.peak, other.peak)
+        self.total += other.total
+        self.count += other.count
         for axis, table in other.channels.items():
             self.channels[axis] = self.channels.get(axis, 0) + table
 
@@ -128,6 +152,8 @@ class TensorNoise:
         self._sums: dict[int | None, dict[Hashable, _Sums]] = {}
         self._samples = Counter[int | None]()
         self._is_comparable = True
+        self._is_indices = False
+        self._classes, self._missed_classes = Counter[int](), Counter[int]()
 
     def add(
         self, got: Array, wanted: Array, parts: Sequence[Part], octave: int | None = None
@@ -139,7 +165,11 @@ class TensorNoise:
         if got.shape != wanted.shape:
             self._is_comparable = False
             return math.inf
-        values, errors = _values_and_errors(got, wanted)
+        self._is_indices = wanted.dtype.kind in "biu"
+        is_ranking = all(part.source.meaning is Meaning.RANKING for part in parts)
+        values, errors = _values_and_errors(got, wanted, is_ranking)
+        if self._is_indices and wanted.size >= _LEAST_MAP_VALUES:
+            self._count_classes(wanted, errors)
         if not np.isfinite(errors).all():
             self._is_comparable = False
             return math.inf
@@ -149,11 +179,13 @@ class TensorNoise:
         for part in parts:
             key = part.source.key
             self._parts.setdefault(key, part)
-            has_channels = wanted.dtype.kind == "f" and not part.source.is_probability
-            own[key] = _measure(values, errors, part, self._lengths if has_channels else None)
+            own[key] = _measure(values, errors, part, self._channel_axes(part))
             totals.setdefault(key, _Sums()).merge(own[key])
         shares = (_share(sums.signal, sums.error) for _, sums in self._with_signal(own))
         return max(shares, default=0)
+
+    def result(self) -> Noise:
+        return Noise(tuple(self.parts()), tuple(self._lost()))
 
     def parts(self) -> Iterator[PartNoise]:
         if not self._is_comparable:
@@ -164,20 +196,65 @@ class TensorNoise:
         total = self._samples.total()
         for octaves in _quiet_groups(self._samples):
             count = sum(self._samples[octave] for octave in octaves)
-            if count >= _LEAST_GROUP_SHARE * total:
+            loudest = max(octave for octave in self._samples if octave is not None)
+            is_faint = octaves[-1] <= loudest - _SILENCE_OCTAVES
+            if count >= total * (_MOST_SILENCE_SHARE if is_faint else _LEAST_GROUP_SHARE):
                 yield from self._judged(octaves, f", on {count:,} quiet samples of {total:,}")
 
-    def _judged(self, octaves: Iterable[int | None], samples: str) -> Iterator[PartNoise]:
+    def _channel_axes(self, part: Part) -> dict[int, int] | None:
+        if self._is_indices or part.source.meaning is Meaning.FEATURES:
+            return None
+        if part.source.is_probability:
+            return {axis: n for axis, n in self._lengths.items() if n <= _MOST_MAP_CLASSES}
+        return self._lengths
+
+    def _count_classes(self, wanted: Array, errors: Array) -> None:
+        if wanted.min() >= 0 and wanted.max() < _MOST_MAP_CLASSES:
+            classes = wanted.ravel().astype(np.intp)
+            self._classes.update(dict(enumerate(np.bincount(classes).tolist())))
+            self._missed_classes.update(dict(enumerate(np.bincount(classes, errors.ravel()))))
+
+    def _lost(self) -> Iterator[str]:
+        least = max(_LEAST_CLASS_SHARE * self._classes.total(), _LEAST_VALUES**2)
+        for index, count in self._classes.items():
+            if count >= least and self._missed_classes[index] > _LOST_SHARE * count:
+                yield f"{self._name}, class {index}"
+        samples = self._samples.total()
+        if self._is_indices or samples < _LEAST_VALUES:
+            return
+        for key, sums in self._merged(self._sums).items():
+            part = self._parts[key]
+            name, size = self._name + _where(part), sums.count / samples
+            if _is_lost(
+                part, sums.signal - sums.total**2 / max(sums.count, 1), sums.error, sums.count
+            ):
+                yield name
+            for axis, table in sums.channels.items():
+                is_map = part.source.is_probability and size >= _LEAST_MAP_VALUES * table.shape[1]
+                if not (is_map or size <= _FEW_VALUES):
+                    continue
+                columns = zip(variation(table), table[ERROR], table[COUNT], strict=True)
+                for channel, column in enumerate(columns):
+                    if _is_lost(part, *column):
+                        yield f"{name}, channel {channel} of {axis}"
+
+    def _merged(self, octaves: Iterable[int | None]) -> dict[Hashable, _Sums]:
         merged: dict[Hashable, _Sums] = {}
         for octave in octaves:
             for key, sums in self._sums[octave].items():
                 merged.setdefault(key, _Sums()).merge(sums)
-        for part, sums in self._with_signal(merged):
+        return merged
+
+    def _judged(self, octaves: Iterable[int | None], samples: str) -> Iterator[PartNoise]:
+        for part, sums in self._with_signal(self._merged(octaves)):
             if samples and _never_fires(part.source, sums):
                 continue
             name = self._name + _where(part)
             is_whole = part.box is None and not samples
-            yield PartNoise(name + samples, _share(sums.signal, sums.error), is_whole)
+            share = _share(sums.signal, sums.error)
+            yield PartNoise(name + samples, share, is_whole, self._is_indices)
+            if part.source.is_probability:
+                continue
             for axis, table in sums.channels.items():
                 for band in hidden_bands(table):
                     channels = f", {_channel_list(band.channels)} of {axis}"
@@ -197,7 +274,7 @@ class TensorNoise:
                 signal += sums[likeliest].signal
             elif own.peak <= SILENT**2 * sums[loudest].peak:
                 signal += sums[loudest].signal
-            yield part, _Sums(signal, own.error, own.peak, own.channels)
+            yield part, replace(own, signal=signal)
 
 
 class SampleNoise:
@@ -225,10 +302,13 @@ class SampleNoise:
         return WorstSamples(name, sqnr, tenths[position] / 10)
 
 
-def _values_and_errors(got: Array, wanted: Array) -> tuple[Array, Array]:
+def _values_and_errors(got: Array, wanted: Array, is_ranking: bool) -> tuple[Array, Array]:
     """The reference's values, and the squares of the differences."""
     if wanted.dtype.kind in "biu":
-        return np.ones(wanted.shape), (got != wanted).astype(np.float64)
+        is_wrong = got != wanted
+        if is_ranking and wanted.ndim:
+            is_wrong = (got[..., np.newaxis] != wanted[..., np.newaxis, :]).all(-1)
+        return np.ones(wanted.shape), is_wrong.astype(np.float64)
     if wanted.dtype.kind == "c":
         return np.abs(wanted).astype(np.float64), np.square(np.abs(got - wanted), dtype=np.float64)
     values = wanted.astype(np.float64)
@@ -254,7 +334,13 @@ def _measure(values: Array, errors: Array, part: Part, lengths: dict[int, int] |
     if part.mask is not None:
         values, errors = values * inside, errors * inside
     squares = np.square(values)
-    sums = _Sums(float(squares.sum()), float(errors.sum()), math.sqrt(squares.max(initial=0)))
+    sums = _Sums(
+        signal=float(squares.sum()),
+        error=float(errors.sum()),
+        peak=math.sqrt(squares.max(initial=0)),
+        total=float(values.sum()),
+        count=int(np.count_nonzero(inside)),
+    )
     if lengths is None:
         return sums
     rows = [inside, values != 0, values, squares, errors]
@@ -262,7 +348,7 @@ def _measure(values: Array, errors: Array, part: Part, lengths: dict[int, int] |
         table = np.zeros((len(rows), length))
         table[:, box[axis]] = _sums_along(rows, axis)
         sums.channels[f"axis {axis}"] = table
-    if part.rearrangements:
+    if part.rearrangements and not part.source.is_probability:
         rows = list(map(part.before_reshape, rows))
         for axis in _channel_counts(rows[0].shape):
             sums.channels[f"axis {axis} before it is reshaped"] = _sums_along(rows, axis)
@@ -272,6 +358,12 @@ def _measure(values: Array, errors: Array, part: Part, lengths: dict[int, int] |
 def _sums_along(rows: Sequence[Array], axis: int) -> Array:
     others = tuple(each for each in range(rows[0].ndim) if each != axis)
     return np.array([row.sum(others) for row in rows])
+
+
+def _is_lost(part: Part, varying: float, error: float, count: float) -> bool:
+    """`varying` adds up the squares of the reference's values about their mean."""
+    least_spread = _LEAST_PROBABILITY_SPREAD if part.source.is_probability else SILENT
+    return varying > count * least_spread**2 and error > _LOST_SHARE * varying
 
 
 def _never_fires(source: PartSource, sums: _Sums) -> bool:

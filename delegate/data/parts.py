@@ -7,6 +7,7 @@ numbers are moved as the graph moves the data, from each concatenation to the ou
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import lru_cache
 
 import numpy as np
@@ -24,11 +25,25 @@ _JOINING = ("CONCATENATION", "PACK")
 _SPLITTING = ("SPLIT", "SPLIT_V", "UNPACK")
 _RETYPING = ("QUANTIZE", "DEQUANTIZE", "CAST")
 _GIVING_PROBABILITIES = ("LOGISTIC", "SOFTMAX")
+_GIVING_FEATURES = ("MEAN", "AVERAGE_POOL_2D", "L2_NORMALIZATION")
+_LEAST_FEATURES = 16
 _MOST_PARTS = 256
 """A tensor with more, such as the steps of a long sequence, is told apart by its channels."""
 _SHAPES_KEPT = 8
 
 _Step = Operation[Value]
+
+
+class Meaning(Enum):
+    """What the graph tells of a part's values."""
+
+    AMOUNTS = auto()
+    """Nothing: each channel may have a unit of its own."""
+    PROBABILITIES = auto()
+    FEATURES = auto()
+    """One vector, as a pool or a normalization gives. Its small elements count for little."""
+    RANKING = auto()
+    """Indices of the highest values, which near ties put in any order."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,11 @@ class PartSource:
     """The same at any shapes of the inputs."""
     node: Node | None
     """The node that computes it. None for an input or a constant."""
-    is_probability: bool = False
+    meaning: Meaning = Meaning.AMOUNTS
+
+    @property
+    def is_probability(self) -> bool:
+        return self.meaning is Meaning.PROBABILITIES
 
 
 @dataclass(frozen=True)
@@ -127,7 +146,7 @@ class _Tracer:
                     yield node, position, step
 
     def _results(self, node: Node, position: int, step: _Step) -> list[_PartMap]:
-        own = PartSource((node.id, position), node, step.op in _GIVING_PROBABILITIES)
+        own = PartSource((node.id, position), node, _meaning(step))
         given = [self._labels_of(x) for x in _data_inputs(step)]
         results = None
         if step.op in _JOINING:
@@ -136,7 +155,7 @@ class _Tracer:
             results = _moved(step, given[0])
         elif step.op in _RETYPING:
             results = given[:1]
-        elif given and not own.is_probability:
+        elif given and own.meaning is Meaning.AMOUNTS:
             results = [_combined(step, own, given)]
         return results or [_PartMap((own,))] * len(step.outputs)
 
@@ -159,6 +178,18 @@ class _Tracer:
             return None
         (numbers,) = _evaluated(step, list(map(Operand.constant, arrays)))
         return [_PartMap(tuple(sources), numbers)]
+
+
+def _meaning(step: _Step) -> Meaning:
+    if step.op in _GIVING_PROBABILITIES:
+        return Meaning.PROBABILITIES
+    if step.op == "TOPK_V2":
+        return Meaning.RANKING
+    is_normalized = step.op == "DIV" and not step.reads[1].is_constant
+    is_vector = step.outputs[0].operand.expected_size >= _LEAST_FEATURES if step.outputs else False
+    if is_vector and (is_normalized or step.op in _GIVING_FEATURES):
+        return Meaning.FEATURES
+    return Meaning.AMOUNTS
 
 
 def _moves(step: _Step) -> bool:
@@ -204,10 +235,12 @@ def _combined(step: _Step, own: PartSource, given: Sequence[_PartMap]) -> _PartM
     shape = step.outputs[0].shape
     for labels in given:
         if labels.numbers is not None and is_static(shape):
-            sources = tuple(replace(source, is_probability=False) for source in labels.sources)
+            sources = tuple(replace(source, meaning=Meaning.AMOUNTS) for source in labels.sources)
             return _PartMap(sources, np.broadcast_to(labels.numbers, static(shape)).copy())
     of_probabilities = all(labels.sources[0].is_probability for labels in given)
-    source = replace(own, is_probability=step.op == "MUL" and of_probabilities)
+    source = own
+    if step.op == "MUL" and of_probabilities:
+        source = replace(own, meaning=Meaning.PROBABILITIES)
     alike = (labels for labels, x in zip(given, step.reads, strict=True) if x.shape == shape)
     return _PartMap((source,), None, next((labels.rearrangements for labels in alike), ()))
 

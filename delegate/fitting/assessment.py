@@ -34,10 +34,9 @@ class AccuracyBudget:
         return self.min_sqnr is not None or self.max_drop is not None
 
     @property
-    def covers_answers(self) -> bool:
-        """Whether the user has said how much top-1 may go, or has accepted ruinous noise."""
-        accepts_ruin = self.min_sqnr is not None and self.min_sqnr < RUINED_SQNR
-        return self.max_drop is not None or accepts_ruin
+    def accepts_ruin(self) -> bool:
+        """Whether the user has knowingly asked for less than a fit must otherwise give."""
+        return self.min_sqnr is not None and self.min_sqnr < RUINED_SQNR
 
 
 class Criteria:
@@ -81,7 +80,7 @@ class Assessment:
 
     @cached_property
     def top1(self) -> float | None:
-        return self._criteria.top1.measure(self.file.content) if self._criteria.top1 else None
+        return self._criteria.top1.measure(self.file.model) if self._criteria.top1 else None
 
     @property
     def worst_part(self) -> PartNoise | None:
@@ -139,13 +138,17 @@ class Assessment:
 
     def _ruin(self) -> Iterator[str]:
         budget, labelled = self._criteria.budget, self._criteria.top1
+        scored = None if budget.max_drop is None else self._criteria.source.reference.scored
         if budget.min_sqnr is None and self.on_usual and self.on_held_out:
-            scored = None if budget.max_drop is None else self._criteria.source.reference.scored
             if noisy := self.on_usual.drowned(but=scored):
                 yield noisy
             if noisy := self.on_held_out.drowned(but=scored, least=_RUINED_ON_HELD_OUT):
                 yield f"on held-out samples, {noisy}"
-        if budget.covers_answers:
+        if budget.accepts_ruin:
+            return
+        if self.on_usual and (lost := self.on_usual.lost(but=scored)):
+            yield lost
+        if budget.max_drop is not None:
             return
         if self.on_usual and self.on_usual.changed_answers:
             yield self.on_usual.changed_answers
@@ -157,7 +160,7 @@ class Assessment:
         if measurer is None:
             return None
         if not self.file.runs_in_float16:
-            return measurer.measure(self.file.content)
+            return measurer.measure(self.file.model)
         bridge = Bridge(self._criteria.source.reference.interface, Interface.of(self.file.planning))
         runner = Float16Runner(self.file)
         return measurer.measure_run(lambda x: bridge.outputs(runner.run(bridge.inputs(x))))

@@ -11,12 +11,15 @@ from delegate.text import quoted
 _LEAST_FLAT_VALUES = 16
 """A smaller input may well hold equal values."""
 _MOST_COLOURS = 4
+_LEAST_DISTINCT = 5
 
 
 def why_blank(samples: Samples, precision: str) -> str | None:
     """A clause, or None if the samples vary enough for that precision."""
     if len(samples.usual) < 2:
         return "it has only one sample" if samples.given == 1 else "its samples are all the same"
+    if len(samples.usual) < min(_LEAST_DISTINCT, samples.given / 2):
+        return f"only {len(samples.usual)} of its {samples.given:,} samples differ"
     names = samples.usual[0].inputs
     columns = {name: [sample.inputs[name] for sample in samples.usual] for name in names}
     steps = 255 if precision in ("int8", "uint8") else 2**15

@@ -242,6 +242,7 @@ BLANK = {
     "one sample": PICTURES[:1],
     "one sample again and again": PICTURES[:1] * ONES,
     "one sample with a little noise": PICTURES[:1] + PICTURES * 1e-4,
+    "blank but for two": np.concatenate([PICTURES[:2], 0 * ONES]),
     "shades of grey": ONES * normal(0, 60, 1, 1, 1, 1),
     "flat colours": ONES * normal(0, 60, 1, 3, 1, 1),
 }
@@ -338,3 +339,87 @@ def test_a_baseline_near_chance_fails():
     fitted = fit(offset_logits(0), device(), samples, data=pairs, max_drop=5)
     assert not fitted.passed
     assert "guessing gets 10.0%" in fitted.failures[0]
+
+
+def beside_a_loud_feature(head):
+    """The input's one scale leaves no step for the features that the output depends on."""
+    g, units = OnnxGraph(), np.float32([1000, 1, 1]).reshape(3, 1, 1)
+    samples = normal(0, 40, 1, 3, 8, 8) * units
+    samples[:, :, 1, 4:6, 4] += 3.2
+    return g.build(head(g, g.input("x", [1, 3, 8, 8]))), samples
+
+
+def two_classes(g, x):
+    weights = np.float32([[0, 0, 0], [0, 1.5, 0]]).reshape(2, 3, 1, 1)
+    return g.op("Conv", x, weights, np.float32([0, -4.5]))
+
+
+def one_sum(g, x):
+    weights = np.float32([0, 1, 1]).repeat(64).reshape(-1, 1) / 20
+    return g.op("Gemm", g.op("Flatten", x), weights)
+
+
+CONSTANT_ONCE_FITTED = {
+    "a regression about a large mean": lambda g, x: g.op("Add", one_sum(g, x), np.float32(1013)),
+    "a single probability": lambda g, x: g.op("Sigmoid", one_sum(g, x)),
+    "a map of probabilities": lambda g, x: g.op("Softmax", two_classes(g, x), axis=1),
+    "a map of classes": lambda g, x: g.op("ArgMax", two_classes(g, x), axis=1),
+}
+
+
+@pytest.mark.parametrize("kind", CONSTANT_ONCE_FITTED)
+def test_an_output_that_no_longer_follows_the_input_fails_whatever_its_sqnr(kind):
+    model, samples = beside_a_loud_feature(CONSTANT_ONCE_FITTED[kind])
+    fitted = fit(model, device(), samples)
+    got, wanted = outputs_of(model, fitted.content, samples)
+    assert np.square(got - wanted).mean() > wanted.var(0).mean() / 2
+    assert fitted.sqnr > 10
+    assert not fitted.passed
+    assert "has lost most of what changes" in fitted.failures[0]
+    assert not evaluate(fitted.content, data=samples, against=model).passed
+
+
+def embedding(g, x):
+    features = g.op("Relu", g.op("Conv", x, normal(1, 128, 3, 3, 3) / 5, normal(2, 128) - 1))
+    return g.op("Flatten", g.op("GlobalAveragePool", features))
+
+
+def forecast(g, x):
+    """Twelve steps that share a level, so which of them is highest means nothing."""
+    weights = normal(1, 192, 1) + normal(2, 192, 12) / 200
+    return g.op("Gemm", g.op("Flatten", x), weights, np.full(12, 100, "f"))
+
+
+def top_five(g, x):
+    scores = g.op("Gemm", g.op("Flatten", x), normal(1, 192, 1000))
+    return g.op("TopK", scores, np.int64([5]), outputs=2)[1]
+
+
+@pytest.mark.parametrize("head", [embedding, forecast, top_five])
+def test_a_sound_output_of_another_kind_is_not_called_ruined(head):
+    g = OnnxGraph()
+    model = g.build(head(g, g.input("x", [1, 3, 8, 8])))
+    fitted = fit(model, device(), PICTURES)
+    assert fitted.failures == ()
+    assert evaluate(fitted.content, data=FRESH_PICTURES, against=model).failures == ()
+
+
+def test_pauses_among_the_samples_are_no_failure():
+    samples = normal(7, 80, 1, 32)
+    samples[::7] /= 1000
+    assert fit(dense(), device(), samples).failures == ()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_budget_holds_on_fresh_samples_where_few_values_set_each_range(seed):
+    g = OnnxGraph()
+    x = g.op("Relu", g.op("Gemm", g.input("x", [1, 8]), normal(seed, 8, 32) / 3))
+    model = g.build(g.op("Gemm", x, normal(seed + 10, 32, 3) / 6))
+    fitted = fit(model, device(), normal(seed + 20, 80, 1, 8), min_sqnr=30)
+    assert fitted.passed
+    assert decibels(*outputs_of(model, fitted.content, normal(seed + 30, 300, 1, 8))) > 30
+
+
+def test_a_scaling_for_pixels_up_to_1_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="pixels go up to 255"):
+        fit(small_classifier(), device(), tmp_path, mean=0.485, std=0.229)

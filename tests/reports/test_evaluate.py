@@ -237,6 +237,14 @@ def test_the_command_fails_if_the_device_ran_nothing(cli, folder):
     assert "12 samples did not run on ethos-u55" in out
 
 
+def test_labels_that_say_nothing_are_pointed_out():
+    shuffled = list(zip(SAMPLES, np.roll(LABELS, 1), strict=True))
+    assert "Guessing would get" in evaluate(classifier(), data=shuffled).notes[0]
+    b = ModelBuilder()
+    one_score = b.build(b.op("FULLY_CONNECTED", b.input("x", [1, 8]), floats(1, 8)))
+    assert "labels were not used" in evaluate(one_score, data=PAIRS).notes[0]
+
+
 def test_the_page_names_the_model_and_the_data(cli, folder):
     assert cli("evaluate m.tflite --data set --html r.html")[0] == 0
     page = Path("r.html").read_text()

@@ -268,7 +268,7 @@ class Comparison:
         parts = (output.worst_part for output in self.outputs if output.worst_part)
         lines += (f"The SQNR is that of {printable(part)}." for part in parts)
         if self.worst_samples:
-            lines.append(f"Of single inputs, {printable(str(self.worst_samples))}.")
+            lines.append(f"Among the inputs, {printable(str(self.worst_samples))}.")
         if differing := [node for node in self.nodes if _differs(node)]:
             lines += ["", *table(_node_rows(self._worst(differing)))]
             if (rest := len(differing) - _MOST_ROWS) > 0:

@@ -114,7 +114,7 @@ def evaluate(
         results=tuple(place.accuracy() for place in (totals.cpu, *totals.devices)),
         against=totals.original.accuracy() if totals.original else None,
         failures=(*dataset.losses.failures(), *totals.failures(min_accuracy)),
-        notes=tuple(_layout_notes(own)) if against is None else (),
+        notes=(*totals.notes(), *(_layout_notes(own) if against is None else ())),
         _subject=tuple(f"{title}: {source_name(x)}" for title, x in given.items() if x is not None),
         _names=dataset.classes.names if dataset.classes else {},
         _sources=(parsed.path, original and original.path, data, labels, truth),

@@ -99,7 +99,7 @@ class Evaluation:
         for each in (each for each in places if each.worst_samples):
             lines = [
                 f"The worst part is {each.worst_part}.",
-                f"Of single samples, {each.worst_samples}.",
+                f"Among the samples, {each.worst_samples}.",
             ]
             between = "the original" if each is self.against else each.device
             sections.append(Section(f"Between {between} and the CPU path", items=lines))

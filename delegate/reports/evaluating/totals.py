@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate.data.bridge import Bridge
-from delegate.data.classes import best_classes, wilson_interval
+from delegate.data.classes import best_classes, is_near_chance, wilson_interval
 from delegate.data.feeds import Feed, real_values
 from delegate.data.fidelity import Fidelity, FidelityMeter, ReferenceModel, SampleFacts
 from delegate.data.noise import MOST_DECIBELS
@@ -57,6 +57,8 @@ class PlaceTotals:
         if scored and label is not None:
             self.counts.update(labelled=1, top1=best[:1] == [label], top5=label in best)
             self._confusion.update((label, answer) for answer in best[:1])
+        elif label is not None and not metric:
+            self.counts["unused labels"] += 1
         return _Outputs(arrays, best)
 
     def add_answer(self, number: int, name: str, own: _Outputs, on_cpu: _Outputs) -> None:
@@ -152,8 +154,21 @@ class Totals:
 
     def _ruin(self, fidelity: Fidelity, *, has_budget: bool) -> str | None:
         if has_budget and self._reference.scored:
-            return fidelity.drowned(but=self._reference.scored)
-        return fidelity.drowned() or fidelity.changed_answers
+            scored = self._reference.scored
+            return fidelity.drowned(but=scored) or fidelity.lost(but=scored)
+        return fidelity.drowned() or fidelity.lost() or fidelity.changed_answers
+
+    def notes(self) -> Iterator[str]:
+        counts, scored = self.cpu.counts, self._reference.scored
+        if counts["unused labels"]:
+            yield "The labels were not used: no output has a score for each class."
+        if not (scored and counts["labelled"]):
+            return
+        if is_near_chance(counts["top1"] / counts["labelled"], counts["labelled"], scored.classes):
+            yield (
+                f"Guessing would get a top-1 of {1 / scored.classes:.1%}. Check the labels, their"
+                " order and the samples' scaling."
+            )
 
     def _missed(self, least: float) -> Iterator[str]:
         for place in self.devices or [self.cpu]:
