@@ -107,7 +107,7 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def parse_fault(given: Mapping[str, Any]) -> Fault:
     """Raises ConfigError, naming the key. Names may be in any letter case."""
-    keys = _spelled_keys(given, Fault.__struct_fields__)
+    keys = _normalized_keys(given, Fault.__struct_fields__)
     if "on" not in keys and isinstance(keys.get("call"), str):  # the word's other meaning
         keys["on"] = keys.pop("call")
     if "kind" not in keys:
@@ -133,7 +133,7 @@ def load_faults(path: str | os.PathLike[str]) -> tuple[Fault, ...]:
             if key.lower() == "format_version" and version != FORMAT_VERSION:
                 found = version if isinstance(version, int) else "not a whole number"
                 raise ConfigError(f"{key} is {found}, and this release reads {FORMAT_VERSION}")
-        tables = _spelled_keys(document, ("format_version", "fault")).get("fault")
+        tables = _normalized_keys(document, ("format_version", "fault")).get("fault")
         if not tables or not isinstance(tables, list):
             raise ConfigError("it has no faults; begin each with [[fault]]")
         faults = []
@@ -155,7 +155,7 @@ def canonical_name(word: object, known: Collection[str]) -> str:
     raise ConfigError(f"{quoted(word)} is not {listed}{suggestion(word, known)}")
 
 
-def _spelled_keys(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+def _normalized_keys(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     keys = {}
     for written, value in given.items():
         with naming("unknown key"):

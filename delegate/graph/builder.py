@@ -93,7 +93,7 @@ class Builder(Generic[_Source]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Its values refer back to it, and that cycle would keep weights for the collector."""
+        """Breaks the cycle with its values, which would keep weights alive until a collection."""
         del self._materializer, self._steps, self.inputs
 
     def __call__(self, op: Op, *inputs: Given, like: Like | None = None) -> Value:
@@ -161,8 +161,7 @@ class Builder(Generic[_Source]):
         self.note = note
 
     def needs(self, what: str) -> None:
-        """Says what a lowering misses, before it returns None, where a change to the model
-        helps."""
+        """Says what the model would need for this lowering. Call it before returning None."""
         self.unmet = what
 
     def distinct(self, results: Iterable[Value]) -> list[Value]:
@@ -192,7 +191,7 @@ class Builder(Generic[_Source]):
         return Fragment(self.nodes, tuple(steps[::-1]), (), notes).with_values(detached)
 
     def discard(self, x: Value) -> None:
-        """For a result that only told its shape: measuring it would keep its op alive."""
+        """Keeps dims from being read off `x` at run time, so that its op can be dropped."""
         self._materializer.sources = [y for y in self._materializer.sources if y is not x]
 
     def constant(
@@ -231,7 +230,8 @@ class Builder(Generic[_Source]):
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
         """Dims may be symbolic, and one may be -1."""
-        if (shape := tuple(shape)) == x.shape:
+        shape = tuple(shape)
+        if shape == x.shape:
             return x
         unknown = [axis for axis, d in enumerate(shape) if d == -1 or not isinstance(d, int)]
         if len(unknown) == 1 and 0 not in shape:
@@ -289,10 +289,9 @@ class Builder(Generic[_Source]):
         axis = resolve_axis(axis, x.rank)
         if start == 0 and step == 1 and stop in (FAR, x.shape[axis]):
             return x
-        begin, end, strides = (
-            [own if i == axis else other for i in range(x.rank)]
-            for own, other in ((start, 0), (stop, 0), (step, 1))
-        )
+        begin = [start if i == axis else 0 for i in range(x.rank)]
+        end = [stop if i == axis else 0 for i in range(x.rank)]
+        strides = [step if i == axis else 1 for i in range(x.rank)]
         others = 2**x.rank - 1 - 2**axis
         return self(StridedSlice(begin_mask=others, end_mask=others), x, begin, end, strides)
 
@@ -324,11 +323,12 @@ class Builder(Generic[_Source]):
         steering = (*op.shape_inputs, *op.parameters)
         for position, x in enumerate(inputs):
             if x and x.is_constant and (position in steering or _is_small(x.shape)):
-                x.need("it")
+                x.need("it")  # computes a lazy constant, so that the shape rule sees its values
             if x and position in op.shape_inputs and not dims.is_static(x.shape):
                 raise UnsupportedError(f"the rank of a {op.name} would depend on data")
         operands = [x and x.operand for x in inputs]
-        declared = [Operand(t) for t in list(map(_type, like)) or op.output_types(*operands)]
+        types = list(map(_type, like)) or op.output_types(*operands)
+        declared = [Operand(kind) for kind in types]
         if refusal := op.refusal(operands, declared):
             raise UnsupportedError(refusal)
         self.env.declare(declared)
@@ -342,7 +342,7 @@ class Builder(Generic[_Source]):
     def _folded(
         self, op: Op, inputs: Sequence[Value | None], results: Sequence[Operand]
     ) -> tuple[Value, ...]:
-        """Nothing is computed until it is needed, and nothing that the last expansion kept."""
+        """The outputs of an op on constants. Each is computed lazily, unless it is `computed`."""
         stable = all(x.stable for x in inputs if x)
         source = (op, *(x and x.key for x in inputs)) if stable else self._new_key()
         if self._spend and not isinstance(op, rearranging.Transpose | shapes.View):
@@ -367,7 +367,7 @@ class Builder(Generic[_Source]):
 
 
 def _evaluate(op: Op, inputs: Sequence[Any], results: Sequence[Operand]) -> list[Array]:
-    """A transposed or reshaped constant is a view where it can be, so weights are held once."""
+    """A transposed or reshaped constant is a view where it can be, so weights are not copied."""
     if isinstance(op, rearranging.Transpose):
         return [inputs[0].value.transpose(inputs[1].value.tolist())]
     if isinstance(op, shapes.View):

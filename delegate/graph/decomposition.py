@@ -50,7 +50,8 @@ class Decomposition(Op):
         results = emit.distinct(results[: len(emit.outputs)])
         fragment = emit.finish(results) if operations else None
         used = [x for x in results if is_wanted(x.operand)]
-        used += (x for step in (fragment.steps if fragment else ()) for x in step.reads)
+        if fragment:
+            used += (x for step in fragment.steps for x in step.reads)
         constants = {x.key: data for x in used if (data := x.data) is not None and x.stable}
         pairs = zip(results, emit.outputs, strict=True)
         outputs = [replace(x.operand, name=out.operand.name) for x, out in pairs]

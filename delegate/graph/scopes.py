@@ -25,14 +25,14 @@ def module_of(name: str) -> str | None:
         return scope or None
     parts: list[str] = []
     for part in scope[1:].split("/"):
-        is_item = parts and part.startswith(f"{parts[-1]}.")
-        parts[len(parts) - bool(is_item) :] = [part]
+        if parts and part.startswith(f"{parts[-1]}."):  # an item repeats its container's name
+            parts.pop()
+        parts.append(part)
     return ".".join(parts) or None
 
 
 def is_within(module: str | None, pattern: str) -> bool:
     """Whether the pattern, which may have * and ?, is the module or one of its ancestors."""
-    path, wanted = (
-        text.replace("/", ".").lower() for text in (module or "", pattern.replace("[", "[[]"))
-    )
+    path = (module or "").replace("/", ".").lower()
+    wanted = pattern.replace("[", "[[]").replace("/", ".").lower()
     return bool(module) and any(fnmatch.fnmatchcase(path, wanted + end) for end in ("", ".*"))

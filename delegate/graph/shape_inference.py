@@ -72,16 +72,24 @@ class ShapeInference:
             self.unknown_types = dict.fromkeys(graph.undeclared.intersection(graph.inputs), cause)
         self._fold, self._shapes = fold, shapes
         self._assumed = dict(assumed or {})
+        """By node id, the candidate that is taken where an output's rank is in doubt."""
         self._trials = 0 if assumed else _MOST_TRIALS
         self._traced: dict[int, Operand] = {}
+        """Small integer tensors whose values are known as symbolic dims."""
         self._pure = {i for i, tensor in enumerate(self.tensors) if tensor.data is not None}
+        """The tensors that depend on the file's constants alone, and not on any shape."""
         self._allowance = Allowance(expected_bytes(self.tensors[i] for i in self._pure))
         self._counting = self._counted = counting
         self._called: set[Graph] = set()
         self._suspect = dict(self.unknown_types)
+        """The tensors that follow an unsupported node, and that node."""
         self._sizes: dict[str, Dim] = {}
         self._dim_sizes: dict[Dim, Dim] = {}
         self._planned: dict[Shape, tuple[int, ...] | None] = {}
+        self._set_input_shapes(shapes)
+        self._env = ShapeEnv(self._unknown_input_dims())
+
+    def _set_input_shapes(self, shapes: Mapping[int, Shape]) -> None:
         for index, shape in shapes.items():
             tensor = self.tensors[index]
             try:
@@ -89,13 +97,11 @@ class ShapeInference:
             except OpError as error:
                 raise type(error)(f"input {quoted(tensor.name)}: {error}") from None
             self.tensors[index] = Operand(tensor.type.with_shape(shape), tensor.data, tensor.name)
-        unknowns = {
-            s: None
-            for i in graph.inputs
-            for d in self.tensors[i].shape
-            for s in sorted(dims.symbols(d))
-        }
-        self._env = ShapeEnv(list(unknowns))
+
+    def _unknown_input_dims(self) -> list[str]:
+        """Their names, in the order in which they first appear."""
+        input_dims = (dim for index in self.graph.inputs for dim in self.tensors[index].shape)
+        return list(dict.fromkeys(name for dim in input_dims for name in sorted(dims.symbols(dim))))
 
     @classmethod
     def of(
@@ -184,7 +190,7 @@ class ShapeInference:
         return Fragment(frozenset([node.id]), (Operation(operation.definition, inputs, outputs),))
 
     def ops(self, node: Node) -> list[Op]:
-        """Those of its fragment."""
+        """The ops that the node decomposes into, or else its own."""
         fragment = self.decomposed.get(node.id)
         return (
             [step.definition for step in fragment.steps]
@@ -223,7 +229,8 @@ class ShapeInference:
             results = self._results(node, inputs, declared)
         except (OpError, UnsupportedError) as error:
             if isinstance(error, UnsupportedError):
-                self.unsupported[node.id], suspect = str(error), str(node)
+                suspect = str(node)
+                self.unsupported[node.id] = str(error)
             elif suspect is None or isinstance(error, OverdrawnError):
                 raise
             else:  # the shapes after an unsupported node are the file's, and may be placeholders
@@ -254,7 +261,7 @@ class ShapeInference:
             except OverdrawnError:
                 raise
             except OpError:
-                pass  # this pass finds it too, if it is not for want of a constant
+                pass  # a real error recurs in this pass, and the rest come from skipped constants
 
     def _results(
         self, node: Node, inputs: Sequence[Operand | None], declared: Sequence[Operand]
@@ -267,13 +274,12 @@ class ShapeInference:
         if isinstance(op, Decomposition):
             return self._decompose(node, op, inputs)
         if self._counting and isinstance(op, HostOp):
-            raise UnsupportedError("a counting pass lacks the constants that its graphs would keep")
+            raise UnsupportedError("a counting pass computes too few constants to enter its graphs")
         if refusal := op.refusal(inputs, declared):
             raise UnsupportedError(refusal)
         if isinstance(op, HostOp):
-            op.introduce(
-                inputs, {n for n, i in enumerate(node.operation.inputs) if i in self._pure}
-            )
+            pure = {at for at, index in enumerate(node.operation.inputs) if index in self._pure}
+            op.introduce(inputs, pure)
         try:
             return op.results(self._env, inputs, declared)
         except RankInDoubtError as doubt:

@@ -230,7 +230,9 @@ def _polynomial(terms: _Terms) -> Dim:
         return terms.get((), 0)
     text = ""
     for factors, c in sorted(terms.items(), key=lambda term: (not term[0], term[1] < 0, term[0])):
-        words = [str(abs(c))] * (abs(c) != 1 or not factors) + [f.text for f in factors]
+        words = [factor.text for factor in factors]
+        if abs(c) != 1 or not factors:
+            words.insert(0, str(abs(c)))
         text += ("-" if c < 0 else "+") + "*".join(words)
     result = Symbolic(terms, text.removeprefix("+"))
     if len(text) <= _LONGEST:

@@ -11,7 +11,7 @@ from delegate.ir.dims import Shape
 from delegate.ir.tensors import Array, DType, Operand, TensorType
 
 Layout = tuple[int, ...]
-"""For each axis as it is held, the tensor's own axis, or NEW."""
+"""For each axis as it is stored, the tensor's own axis, or NEW."""
 NEW = -1
 """An added axis of 1."""
 

@@ -83,7 +83,7 @@ class Quantization:
     zero_points: tuple[int, ...]
     axis: int | None = None
     source_type: str = field(default="", compare=False)
-    """The element type in the model's file, such as int4, if the tensor is held in another."""
+    """The element type in the model's file, such as int4, if the tensor has another in memory."""
 
     def __post_init__(self) -> None:
         count = len(self.scales)
@@ -236,7 +236,7 @@ def check_shape(shape: Shape, dtype: DType) -> None:
 
 
 def dequantize_array(stored: Array, q: Quantization, precision: npt.DTypeLike) -> Array:
-    """The real values, with the scales and zero points held in that precision."""
+    """The real values, with the scales and zero points rounded to that precision."""
     along = [-1 if axis == q.axis else 1 for axis in range(stored.ndim)]
     points, scales = (np.array(x, precision).reshape(along) for x in (q.zero_points, q.scales))
     return np.asarray((stored - points) * scales, precision)

@@ -115,8 +115,8 @@ class Chooser:
             partitions = [{n.id for n in s.nodes} for s in schedule.segments if s.on_device]
             delegated = {node_id for partition in partitions for node_id in partition}
             claimed, subsets = self._grouped(delegated)
-            home = {nodes[at].id: i for i, subset in enumerate(subsets) for at in subset.nodes}
-            is_split = any(len({home[node_id] for node_id in part}) > 1 for part in partitions)
+            subset_of = {nodes[at].id: i for i, subset in enumerate(subsets) for at in subset.nodes}
+            is_split = any(len({subset_of[node_id] for node_id in part}) > 1 for part in partitions)
             reason = None if is_split else self._reordering(subsets)
             if not is_split and not reason:
                 schedule = with_litert(schedule, set(claimed))

@@ -39,7 +39,7 @@ class Assembler:
         self.groups = {group.node.id: group for group in chosen}
         """By the id of the node that stands for each."""
         self.nodes = self._fused([node for node in live if node.id not in deferred])
-        """The nodes that run each time the graph does, with one standing for each group."""
+        """The nodes that run each time the graph does, with one node for each group."""
         self.deferred = [node for node in live if node.id in deferred]
         """Each live DEQUANTIZE of a constant. It joins every model that reads it, or is folded."""
         sources = (node for group in self.groups.values() for node in group.sources)

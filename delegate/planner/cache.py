@@ -83,8 +83,10 @@ class QueryCache:
 
     def evict(self) -> None:
         """Deletes the entries that were used least recently, until the folder is within limits."""
+        if not self._has_written:
+            return
         entries = []
-        for path in self._folder.glob(_ENTRY_NAMES) if self._has_written else ():
+        for path in self._folder.glob(_ENTRY_NAMES):
             with suppress(OSError):  # another process may be evicting too
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))

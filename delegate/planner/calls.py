@@ -1,9 +1,10 @@
 """Analyses every graph of a model that can run, each at the shapes that its callers give it."""
 
+from collections.abc import Iterator, Sequence
 from graphlib import TopologicalSorter
 
 from delegate.errors import ModelError, OpError
-from delegate.graph.graph import Model
+from delegate.graph.graph import Graph, Model
 from delegate.graph.host.base import HostOp, callees_of
 from delegate.graph.host.calls import parameter_shapes
 from delegate.graph.liveness import live_nodes
@@ -29,13 +30,23 @@ def infer_all(model: Model, chosen: int, shaping: Shaping) -> dict[int, ShapeInf
                 raise ModelError(f"{model.name}: {error}") from None
         elif graph.index not in entries:
             continue
-        inferences[graph.index] = inference = infer_shapes(graph, own, model.name)
-        for node in live_nodes(inference) if callees[graph] else ():
-            if isinstance(op := node.operation.definition, HostOp):
-                inputs, _ = node.operation.operands(inference.tensors)
-                declared = [(g, [g.tensors[i].shape for i in g.arguments]) for g in op.callees]
-                for callee, shapes in (
-                    declared if node.id in inference.untyped else op.calls(inputs)
-                ):
-                    calls.setdefault(callee.index, []).append(list(shapes))
+        inference = infer_shapes(graph, own, model.name)
+        inferences[graph.index] = inference
+        if callees[graph]:
+            for callee, shapes in _calls_made(inference):
+                calls.setdefault(callee.index, []).append(list(shapes))
     return dict(sorted(inferences.items()))
+
+
+def _calls_made(inference: ShapeInference) -> Iterator[tuple[Graph, Sequence[Shape]]]:
+    """Each graph that a live node calls, with the shapes of its arguments."""
+    for node in live_nodes(inference):
+        op = node.operation.definition
+        if not isinstance(op, HostOp):
+            continue
+        if node.id in inference.untyped:  # only the file's own shapes are known
+            for callee in op.callees:
+                yield callee, [callee.tensors[i].shape for i in callee.arguments]
+        else:
+            inputs, _ = node.operation.operands(inference.tensors)
+            yield from op.calls(inputs)

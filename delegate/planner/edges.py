@@ -1,4 +1,4 @@
-"""What the host does to a model's inputs and outputs where the model holds them otherwise."""
+"""What the host does to a model's inputs and outputs where their form differs from the graph's."""
 
 from dataclasses import dataclass
 from typing import Literal

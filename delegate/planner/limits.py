@@ -26,7 +26,7 @@ def work(model: AcceleratorModel) -> int:
 def dropped(
     partitions: Sequence[LoweredPartition], least_nodes: int, most: int | None, device: DeviceInfo
 ) -> dict[int, Reason]:
-    """Why each partition that is given up is, by position. Of equal work, the earlier is kept."""
+    """The partitions to give up, by position, and why. Of equal work, the earlier is kept."""
     reasons = {}
     for position, partition in enumerate(partitions):
         if device.prefix_only and position:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Graph, Node
@@ -71,67 +72,115 @@ def build(
     is_output: Callable[[int], bool],
     stored_as: Mapping[int, tuple[Hashable, Layout]],
 ) -> LoweredPartition:
-    """`stored_as` has the key and the layout of each tensor that is not written just as it is."""
-    operands: list[Operand] = []
-    indices: dict[Hashable, int] = {}
-    inputs: list[tuple[int, int, Layout]] = []
-    operations: list[Operation[int]] = []
-    written: dict[Hashable, Value] = {}
-    writers: dict[Hashable, int] = {}
-    owners: list[tuple[set[int], Insertion | None]] = []
+    """Links the fragments into one model.
 
-    def add(value: Value, operand: Operand) -> int:
-        indices[_identity(value)] = len(operands)
-        operands.append(operand)
-        return len(operands) - 1
+    `stored_as` has the key and the layout of each tensor that is written in another form.
+    """
+    linker = _Linker(inference)
+    for fragment in fragments:
+        linker.add(fragment)
+    return linker.finish(is_output, stored_as)
 
-    def read(value: Value) -> int:
-        if (identity := _identity(value)) in indices:
-            return indices[identity]
+
+class _Input(NamedTuple):
+    tensor: int
+    """Its index in the graph."""
+    operand: int
+    """Its index in the model."""
+    layout: Layout
+
+
+class _Linker:
+    """Numbers the operands and operations of one model."""
+
+    def __init__(self, inference: ShapeInference) -> None:
+        self._inference = inference
+        self._operands: list[Operand] = []
+        self._indices: dict[Hashable, int] = {}
+        """The index of each operand, by its `_identity`."""
+        self._inputs: list[_Input] = []
+        self._operations: list[Operation[int]] = []
+        self._origins: dict[Hashable, tuple[set[int], Insertion | None]] = {}
+        """The source nodes of each operation and why it was inserted, by its first output's key."""
+        self._written: dict[Hashable, Value] = {}
+        """The form in which each tensor is first written."""
+
+    def add(self, fragment: Fragment) -> None:
+        """An operation that several fragments have is made once, and belongs to all their nodes."""
+        for step in _with_conversions(fragment.steps, self._written):
+            key = step.outputs[0].key
+            if key not in self._origins:
+                self._add_operation(step)
+                self._origins[key] = (set(), step.inserted)
+            nodes, _ = self._origins[key]
+            nodes.update(fragment.nodes)
+
+    def finish(
+        self, is_output: Callable[[int], bool], stored_as: Mapping[int, tuple[Hashable, Layout]]
+    ) -> LoweredPartition:
+        forms = self._forms(stored_as)
+        outputs = tuple(filter(is_output, forms))
+        model = AcceleratorModel(
+            tuple(self._operands),
+            tuple(self._operations),
+            tuple(given.operand for given in self._inputs),
+            tuple(forms[tensor].operand for tensor in outputs),
+        )
+        return LoweredPartition(
+            model,
+            op_map=tuple(Origin(tuple(sorted(ids)), why) for ids, why in self._origins.values()),
+            inputs=tuple(given.tensor for given in self._inputs),
+            outputs=outputs,
+            keys=tuple(self._origins),
+            layouts=tuple(given.layout for given in self._inputs),
+            forms=forms,
+        )
+
+    def _forms(self, stored_as: Mapping[int, tuple[Hashable, Layout]]) -> dict[int, OperandForm]:
+        declared = self._inference.tensors
+        places: dict[int, tuple[Hashable, Layout]] = {
+            key: (key, own_order(declared[key].rank))
+            for key in self._written
+            if isinstance(key, int)
+        }
+        places.update(stored_as)
+        forms = {}
+        for tensor, (key, layout) in places.items():
+            value = self._written[key]
+            index = self._indices[_identity(value)]
+            forms[tensor] = OperandForm(index, _padded(layout, value), declared[tensor].type)
+        return forms
+
+    def _add_operation(self, step: Operation[Value]) -> None:
+        reads = tuple(value and self._read(value) for value in step.inputs)
+        writes = tuple(self._add_operand(value, value.operand) for value in step.outputs)
+        self._operations.append(Operation(step.definition, reads, writes))
+        for value in step.outputs:
+            self._written.setdefault(_tensor(value), value)
+
+    def _add_operand(self, value: Value, operand: Operand) -> int:
+        index = len(self._operands)
+        self._indices[_identity(value)] = index
+        self._operands.append(operand)
+        return index
+
+    def _read(self, value: Value) -> int:
+        """The value's operand. One that is not there yet becomes a constant or an input."""
+        if (identity := _identity(value)) in self._indices:
+            return self._indices[identity]
         key = _tensor(value)
-        if not isinstance(tensor := key.key if isinstance(key, Reordered) else key, int):
-            return add(value, value.operand)
-        source = inference.constant(tensor)
+        tensor = key.key if isinstance(key, Reordered) else key
+        if not isinstance(tensor, int):  # a constant that a rule has made
+            return self._add_operand(value, value.operand)
+        source = self._inference.constant(tensor)
         layout = key.layout if isinstance(key, Reordered) else own_order(source.rank)
         layout = _padded(layout, value)
         if source.data is None:
-            inputs.append((tensor, len(operands), layout))
-            return add(value, value.operand)
+            index = self._add_operand(value, value.operand)
+            self._inputs.append(_Input(tensor, index, layout))
+            return index
         data = source.data if value.key == tensor else arranged_values(source.data, layout)
-        return add(value, replace(value.operand, data=data))
-
-    for fragment in fragments:
-        for step in _bridged(fragment.steps, written):
-            key = step.outputs[0].key
-            if key not in writers:
-                writers[key] = len(operations)
-                reads = tuple(value and read(value) for value in step.inputs)
-                writes = tuple(add(value, value.operand) for value in step.outputs)
-                operations.append(Operation(step.definition, reads, writes))
-                owners.append((set(), step.inserted))
-                for value in step.outputs:
-                    written.setdefault(_tensor(value), value)
-            owners[writers[key]][0].update(fragment.nodes)
-
-    declared = inference.tensors
-    places = {t: (t, own_order(declared[t].rank)) for t in written if isinstance(t, int)}
-    forms = {
-        t: OperandForm(
-            indices[_identity(written[key])], _padded(layout, written[key]), declared[t].type
-        )
-        for t, (key, layout) in {**places, **stored_as}.items()
-    }
-    outputs = tuple(filter(is_output, forms))
-    model = AcceleratorModel(
-        tuple(operands),
-        tuple(operations),
-        tuple(index for _, index, _ in inputs),
-        tuple(forms[tensor].operand for tensor in outputs),
-    )
-    op_map = tuple(Origin(tuple(sorted(nodes)), why) for nodes, why in owners)
-    tensors = tuple(tensor for tensor, _, _ in inputs)
-    layouts = tuple(layout for _, _, layout in inputs)
-    return LoweredPartition(model, op_map, tensors, outputs, tuple(writers), layouts, forms)
+        return self._add_operand(value, replace(value.operand, data=data))
 
 
 def _identity(value: Value) -> Hashable:
@@ -148,7 +197,7 @@ def _tensor(value: Value) -> Hashable:
     return value.key.key if isinstance(value.key, Padded) else value.key
 
 
-def _bridged(
+def _with_conversions(
     steps: Iterable[Operation[Value]], written: Mapping[Hashable, Value]
 ) -> Iterator[Operation[Value]]:
     """The steps, each after a RESHAPE of any input that has been written at another rank, and a
@@ -171,12 +220,14 @@ def _bridged(
                     Insertion(Purpose.OTHER_RANK),
                 )
             if kind.dtype != value.dtype:
-                inputs[position] = recast = Value(("retyped", _identity(value)), value.operand)
+                recast = Value(("retyped", _identity(value)), value.operand)
+                inputs[position] = recast
                 yield Operation(
                     Cast(), (as_written,), (recast,), Insertion(Purpose.OTHER_INDEX_TYPE)
                 )
             elif kind.quantization != value.type.quantization:
-                inputs[position] = recast = Value(("relabelled", _identity(value)), value.operand)
+                recast = Value(("relabelled", _identity(value)), value.operand)
+                inputs[position] = recast
                 op = Bitcast(width=value.type.dtype.itemsize)
                 yield Operation(op, (as_written,), (recast,), Insertion(Purpose.OTHER_SCALES))
         yield step if tuple(inputs) == step.inputs else replace(step, inputs=tuple(inputs))

@@ -10,9 +10,10 @@ from delegate.graph.graph import Graph, Node
 from delegate.graph.host.base import HostOp
 from delegate.graph.host.control_flow import CallOnce, Loop, Scan, While
 from delegate.ir.tensors import Operand
+from delegate.ops.elementwise import Add
+from delegate.ops.logic import Less, LessEqual, LogicalAnd
+from delegate.ops.shapes import Reshape, Squeeze
 from delegate.planner.placement import Schedule
-
-_COMPARISONS = ("LESS", "LESS_EQUAL")
 
 
 @dataclass(frozen=True)
@@ -111,19 +112,18 @@ def _counted(inputs: list[Operand | None], condition: Schedule, body: Schedule) 
     bounds = []
     for node in _joined_tests(test):
         reads = [_source(test, index) for index in node.operation.reads]
-        if node.operation.op in _COMPARISONS and reads[0] in test.arguments:
+        if isinstance(node.operation.definition, Less | LessEqual) and reads[0] in test.arguments:
             place = test.arguments.index(reads[0])
             update = _writer(step, _source(step, step.outputs[place]))
-            if not update or update.operation.op != "ADD":
+            if not update or not isinstance(update.operation.definition, Add):
                 continue
             terms = [i for i in update.operation.reads if _source(step, i) != step.arguments[place]]
             first, limit = _number(inputs[place]), constant(condition, reads[1])
             stride = constant(body, terms[0]) if len(terms) == 1 else None
             if first is not None and limit is not None and stride and stride > 0:
                 span = (limit - first) / stride
-                bounds.append(
-                    math.ceil(span) if node.operation.op == "LESS" else math.floor(span) + 1
-                )
+                is_strict = isinstance(node.operation.definition, Less)
+                bounds.append(math.ceil(span) if is_strict else math.floor(span) + 1)
     return max(min(bounds), 0) if bounds else None
 
 
@@ -133,7 +133,7 @@ def _joined_tests(condition: Graph) -> Iterator[Node]:
     for node in reversed(condition.nodes):
         if wanted.isdisjoint(node.operation.outputs):
             continue
-        if node.operation.op == "LOGICAL_AND":
+        if isinstance(node.operation.definition, LogicalAnd):
             wanted.update(_source(condition, index) for index in node.operation.reads)
         else:
             yield node
@@ -146,7 +146,7 @@ def _writer(graph: Graph, index: int) -> Node | None:
 def _source(graph: Graph, index: int) -> int:
     """The tensor that this one is only a copy of."""
     while (node := _writer(graph, index)) and (
-        node.operation.op in ("RESHAPE", "SQUEEZE") or node.op == "Identity"
+        isinstance(node.operation.definition, Reshape | Squeeze) or node.op == "Identity"
     ):
         index = node.operation.reads[0]
     return index

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from delegate.device.protocol import Reason
+from delegate.device.protocol import Reason, Verdict
 from delegate.errors import DeviceError, ResultCode
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
 from delegate.graph.value import Padded
 from delegate.ir.insertion import Purpose
+from delegate.ir.model import AcceleratorModel
 from delegate.planner.assembly import Assembler
 from delegate.planner.blame import in_source_terms
 from delegate.planner.limits import past_the_cut
-from delegate.planner.linker import LoweredPartition, side_by_side
+from delegate.planner.linker import LoweredPartition, Origin, side_by_side
 from delegate.planner.partitioning import Cutter, Segment
 from delegate.planner.reasons import about_operation
 from delegate.planner.search import Objection, Search
@@ -29,7 +30,7 @@ _BETWEEN_NODES = (
 
 
 class _DoesNotFitError(Exception):
-    pass
+    """The device ran out of memory on a query."""
 
 
 class Negotiation:
@@ -45,55 +46,71 @@ class Negotiation:
         self.fragments: dict[int, Fragment] = {}
         """The current lowering of each node that still has one."""
         self._running = {node.id for node in assembler.nodes}
-        self._apart: dict[int, set[int]] = {}
-        """For a node, those whose results only the host can convert for it."""
+        self._split_from: dict[int, set[int]] = {}
+        """By node id, the producers that must be in an earlier partition, because the device
+        refuses to convert their results for that node."""
         self.searches = {
             node.id: Search(assembler.inference, node, assembler.native(node), target)
             for node in (*assembler.nodes, *assembler.deferred)
             if node.id not in barred
         }
         for node_id in self.searches:
-            self._follow(node_id)
+            self._take_current_lowering(node_id)
 
     def settle(self) -> list[tuple[Segment, LoweredPartition | None]]:
         """The segments in running order. The device has accepted each partition as it is."""
-        nodes = self._assembler.nodes
-        pending = [node for node in nodes if node.id in self.fragments]
+        pending = [node for node in self._assembler.nodes if node.id in self.fragments]
         while True:
             while pending:
                 pending = self._retry(self._ask_nodes(pending))
-            if (info := self._target.info).prefix_only:
-                graph = self._assembler.inference.graph
-                for node_id, reason in past_the_cut(nodes, self.fragments, graph, info).items():
-                    self.reasons[node_id] = [reason]
-                    del self.fragments[node_id]
+            if self._target.info.prefix_only:
+                self._keep_only_the_prefix()
+            segments = self._segments()
+            partitions = [segment.nodes for segment in segments if segment.on_device]
+            splits_before = self._count_splits()
             refusals: Refusals = {}
-            segments = [
-                s for whole in self._cut(nodes, self.fragments) for s in self._parted(whole)
-            ]
-            parted = sum(map(len, self._apart.values()))
-            pieces = iter(
-                self._fit([segment.nodes for segment in segments if segment.on_device], refusals)
-            )
-            if refusals or parted < sum(map(len, self._apart.values())):
-                pending = self._retry(refusals)
-                continue
-            result: list[tuple[Segment, LoweredPartition | None]] = []
-            for segment in segments:
-                result += next(pieces) if segment.on_device else [(segment, None)]
-            return result
+            pieces = iter(self._fit_in_memory(partitions, refusals))
+            if not refusals and self._count_splits() == splits_before:
+                break
+            pending = self._retry(refusals)
 
-    def _parted(self, segment: Segment) -> Iterator[Segment]:
+        result: list[tuple[Segment, LoweredPartition | None]] = []
+        for segment in segments:
+            result += next(pieces) if segment.on_device else [(segment, None)]
+        return result
+
+    def _keep_only_the_prefix(self) -> None:
+        graph = self._assembler.inference.graph
+        given_up = past_the_cut(self._assembler.nodes, self.fragments, graph, self._target.info)
+        for node_id, reason in given_up.items():
+            self.reasons[node_id] = [reason]
+            del self.fragments[node_id]
+
+    def _count_splits(self) -> int:
+        return sum(map(len, self._split_from.values()))
+
+    def _segments(self) -> list[Segment]:
+        segments: list[Segment] = []
+        for segment in self._cut(self._assembler.nodes, self.fragments):
+            if segment.on_device:
+                segments += self._split_at_conversions(segment.nodes)
+            else:
+                segments.append(segment)
+        return segments
+
+    def _split_at_conversions(self, nodes: Sequence[Node]) -> Iterator[Segment]:
         """Ends a partition wherever the host has to convert a tensor."""
-        start, inside = 0, set[int]()
-        for position, node in enumerate(segment.nodes if segment.on_device else ()):
-            if not inside.isdisjoint(self._apart.get(node.id, ())):
-                yield Segment(segment.nodes[start:position], True)
-                start, inside = position, set()
+        start = 0
+        inside: set[int] = set()
+        for position, node in enumerate(nodes):
+            if not inside.isdisjoint(self._split_from.get(node.id, ())):
+                yield Segment(nodes[start:position], on_device=True)
+                start = position
+                inside.clear()
             inside.add(node.id)
-        yield Segment(segment.nodes[start:], segment.on_device)
+        yield Segment(nodes[start:], on_device=True)
 
-    def _follow(self, node_id: int) -> None:
+    def _take_current_lowering(self, node_id: int) -> None:
         search = self.searches[node_id]
         if search.fragment:
             self.fragments[node_id] = search.fragment
@@ -110,13 +127,13 @@ class Negotiation:
             # A refused feeder becomes a constant, which may be all that the device wanted.
             if not any(feeder.id in refusals for feeder in self._assembler.feeders(node)):
                 self.searches[node.id].refuse(refusals[node.id])
-                self._follow(node.id)
+                self._take_current_lowering(node.id)
             if node.id in self.fragments:
                 again.append(node)
         for node in self._assembler.deferred:
             if node.id in refusals:
                 self.searches[node.id].give_up(refusals[node.id])
-                self._follow(node.id)
+                self._take_current_lowering(node.id)
         return again
 
     def _ask_nodes(self, nodes: Sequence[Node]) -> Refusals:
@@ -126,34 +143,37 @@ class Negotiation:
         except _DoesNotFitError as error:
             if len(nodes) == 1:
                 return _too_large(lowered, error)
-            return self._ask_nodes(nodes[: len(nodes) // 2]) | self._ask_nodes(
-                nodes[len(nodes) // 2 :]
-            )
+            half = len(nodes) // 2
+            return self._ask_nodes(nodes[:half]) | self._ask_nodes(nodes[half:])
 
-    def _fit(
+    def _fit_in_memory(
         self, partitions: Sequence[Sequence[Node]], refusals: Refusals
     ) -> list[list[tuple[Segment, LoweredPartition]]]:
         """For each partition, the pieces that it is split into: one, if it fits."""
         lowered = [self._build(nodes) for nodes in partitions]
         try:
-            refusals.update(self._ask(lowered) if lowered else {})
+            if lowered:
+                refusals.update(self._ask(lowered))
         except _DoesNotFitError:
             if len(partitions) == 1:
-                return [list(self._split(partitions[0], refusals))]
+                return [list(self._longest_prefixes(partitions[0], refusals))]
             half = len(partitions) // 2
-            return self._fit(partitions[:half], refusals) + self._fit(partitions[half:], refusals)
+            first = self._fit_in_memory(partitions[:half], refusals)
+            return first + self._fit_in_memory(partitions[half:], refusals)
         return [
             [(Segment(nodes, True), model)]
             for nodes, model in zip(partitions, lowered, strict=True)
         ]
 
-    def _split(
+    def _longest_prefixes(
         self, nodes: Sequence[Node], refusals: Refusals
     ) -> Iterator[tuple[Segment, LoweredPartition]]:
         """Takes the longest prefix that fits, again and again, by doubling and halving."""
         start = 0
         while start < len(nodes):
-            fits, fails, best = 0, len(nodes) - start + 1, None
+            fits = 0  # the most nodes that are known to fit
+            fails = len(nodes) - start + 1  # the fewest that are known not to
+            best = None
             while fails - fits > 1:
                 count = min(2 * fits + 1, (fits + fails) // 2)
                 lowered = self._build(nodes[start : start + count])
@@ -162,7 +182,8 @@ class Negotiation:
                     fits, best = count, lowered
                 except _DoesNotFitError as error:
                     fails = count
-                    refusals.update(_too_large(lowered, error) if count == 1 else {})
+                    if count == 1:
+                        refusals.update(_too_large(lowered, error))
             if best:
                 yield Segment(nodes[start : start + fits], True), best
             start += max(fits, 1)
@@ -171,48 +192,74 @@ class Negotiation:
         return self._assembler.for_device(nodes, self.fragments, self._target.signedness)
 
     def _ask(self, parts: Sequence[LoweredPartition], *, settled: bool = True) -> Refusals:
-        """One query for all these models, with its verdicts folded back onto source nodes.
+        """One query for all these models, with its verdicts mapped back to source nodes.
 
-        A RESHAPE between two fragments counts only once they have `settled`. If it is refused, the
-        one that is padded leaves the device: padding further would spread from node to node.
-        If a change of layout, scales or type between two is refused, a partition ends there.
+        `settled` says that each node's own lowering has been accepted. Until then, a refused
+        RESHAPE between two nodes is ignored, since another lowering may not need it.
         """
         model = side_by_side([part.model for part in parts])
         op_map = tuple(origin for part in parts for origin in part.op_map)
-        try:
-            verdicts = self._target.verdicts(model)
-        except DeviceError as error:
-            if error.code == ResultCode.OUT_OF_MEMORY:
-                raise _DoesNotFitError(error.message) from None
-            raise in_source_terms(
-                error, LoweredPartition(model, op_map, (), ()), self._assembler.inference.graph
-            ) from None
-        refusals: Refusals = {}
-        writers = {
-            i: o.nodes for op, o in zip(model.operations, op_map, strict=True) for i in op.outputs
-        }
         keys = (key for part in parts for key in part.keys)
+        verdicts = self._verdicts(model, op_map)
+        writers = {
+            index: origin.nodes
+            for operation, origin in zip(model.operations, op_map, strict=True)
+            for index in operation.outputs
+        }
+        refusals: Refusals = {}
         for operation, origin, key, verdict in zip(
             model.operations, op_map, keys, verdicts, strict=True
         ):
             purpose = origin.inserted.purpose if origin.inserted else None
-            blamed, reasons = origin.nodes, verdict.reasons
-            is_bridge, final = purpose is Purpose.OTHER_RANK, purpose in _BETWEEN_NODES
-            if purpose is Purpose.OTHER_SCALES and (wanted := self._target.signedness) != "any":
-                reasons = [Reason("signedness", f"stored values change as they are made {wanted}")]
-            if reasons and final and not is_bridge:
-                makers = {i for i in writers[operation.reads[0]] if i in self._running}
-                blamed = tuple(makers.intersection(origin.nodes)) if makers else origin.nodes
-                for node_id in origin.nodes if settled and not blamed else ():
-                    self._apart.setdefault(node_id, set()).update(makers)
-            if is_bridge and not isinstance(key, Padded):
-                blamed = writers[operation.reads[0]]
-            for reason in reasons if settled or not is_bridge else ():
+            reasons = self._reasons_against(purpose, verdict)
+            if not reasons or (purpose is Purpose.OTHER_RANK and not settled):
+                continue
+            if purpose is Purpose.OTHER_RANK:
+                # The padded side leaves the device. More padding would spread from node to node.
+                blamed = origin.nodes if isinstance(key, Padded) else writers[operation.reads[0]]
+            elif purpose in _BETWEEN_NODES:
+                producers = writers[operation.reads[0]]
+                blamed = self._blame_or_split(origin.nodes, producers, settled=settled)
+            else:
+                blamed = origin.nodes
+            for reason in reasons:
                 reason = about_operation(reason, model, operation, origin.inserted)
-                objection = Objection(reason, operation.op, key, final=final)
+                objection = Objection(reason, operation.op, key, final=purpose in _BETWEEN_NODES)
                 for node_id in blamed:
                     refusals.setdefault(node_id, []).append(objection)
         return refusals
+
+    def _verdicts(self, model: AcceleratorModel, op_map: tuple[Origin, ...]) -> Sequence[Verdict]:
+        try:
+            return self._target.verdicts(model)
+        except DeviceError as error:
+            if error.code == ResultCode.OUT_OF_MEMORY:
+                raise _DoesNotFitError(error.message) from None
+            lowered = LoweredPartition(model, op_map, (), ())
+            raise in_source_terms(error, lowered, self._assembler.inference.graph) from None
+
+    def _reasons_against(self, purpose: Purpose | None, verdict: Verdict) -> Sequence[Reason]:
+        """The device's reasons, unless a change of signedness rules the operation out anyway."""
+        if purpose is Purpose.OTHER_SCALES and (wanted := self._target.signedness) != "any":
+            return [Reason("signedness", f"stored values change as they are made {wanted}")]
+        return verdict.reasons
+
+    def _blame_or_split(
+        self, readers: tuple[int, ...], producers: tuple[int, ...], *, settled: bool
+    ) -> tuple[int, ...]:
+        """The nodes to blame for a refused change of layout, scales or type.
+
+        If it lies between two running nodes, none is blamed: the partition is split there, and
+        the host converts.
+        """
+        running = self._running.intersection(producers)
+        if not running:
+            return readers
+        blamed = tuple(running.intersection(readers))
+        if settled and not blamed:
+            for node_id in readers:
+                self._split_from.setdefault(node_id, set()).update(running)
+        return blamed
 
 
 def _too_large(lowered: LoweredPartition, error: Exception) -> Refusals:

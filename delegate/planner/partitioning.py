@@ -34,7 +34,9 @@ def cut(nodes: Sequence[Node], delegated: Container[int]) -> list[Segment]:
     for node in nodes:
         producers = [level_of_tensor.get(index, 0) for index in node.operation.reads]
         level = max([0, *producers, *(level_of_node[other] for other in after.get(node.id, ()))])
-        level += level % 2 != (node.id in delegated)
+        is_device_level = level % 2 == 1
+        if is_device_level != (node.id in delegated):
+            level += 1
         level_of_node[node.id] = level
         level_of_tensor.update(dict.fromkeys(node.operation.outputs, level))
         levels.setdefault(level, []).append(node)

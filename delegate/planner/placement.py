@@ -1,5 +1,6 @@
 """Places the nodes of one graph: on the device, on the CPU, or nowhere, each with its reasons."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +11,7 @@ from delegate.graph.graph import Node
 from delegate.graph.host.base import HostOp
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import is_static
+from delegate.ops.quantization import Dequantize, Quantize
 from delegate.planner.assembly import Assembler
 from delegate.planner.groups import negotiate
 from delegate.planner.limits import dropped
@@ -50,17 +52,12 @@ def place(
     cutter: Cutter = cut,
 ) -> Schedule:
     """`withheld` says, by id, why the caller keeps nodes off the device."""
-    assembler = Assembler(inference)
-    if (
-        target
-        and target.prefers_qd8
-        and (more := [*find_dynamic_groups(inference, assembler.nodes)])
-    ):
-        obstacles = assembler.obstacles
-        assembler = Assembler(inference, [*assembler.groups.values(), *more])
-        assembler.obstacles = obstacles
-    live = assembler.members
-    barred = {node.id: reason for node in live if (reason := _barred(inference, node, target))}
+    assembler = _assembler_for(inference, target)
+    barred = {
+        node.id: reason
+        for node in assembler.members
+        if (reason := _barred(inference, node, target))
+    }
     barred.update(withheld or {})
     reasons = {node_id: [reason] for node_id, reason in barred.items()}
     segments = [Segment(assembler.nodes, False)] if assembler.nodes else []
@@ -69,7 +66,9 @@ def place(
     attempts: dict[int, tuple[Attempt, ...]] = {}
     if target:
         outcome = negotiate(assembler, target, barred, cutter)
-        assembler, reasons, attempts = outcome.assembler, outcome.reasons, outcome.attempts
+        assembler = outcome.assembler
+        reasons = outcome.reasons
+        attempts = outcome.attempts
         segments, partitions = _within_limits(outcome.segments, target, reasons)
         fragments = dict(outcome.fragments)
         if target.cache:
@@ -84,6 +83,34 @@ def place(
             elif member not in inference.folded:
                 running.add(member)
                 reasons[member] = reasons[node_id]
+    placements = _placements(assembler, delegated, running, reasons, has_device=target is not None)
+    fragments = {node_id: fragments[node_id] for node_id in delegated}
+    return Schedule(assembler, segments, partitions, placements, fragments, attempts)
+
+
+def _assembler_for(inference: ShapeInference, target: Target | None) -> Assembler:
+    """An assembler that also fuses dynamically quantized products, if the device prefers that."""
+    assembler = Assembler(inference)
+    if not (target and target.prefers_qd8):
+        return assembler
+    dynamic_groups = list(find_dynamic_groups(inference, assembler.nodes))
+    if not dynamic_groups:
+        return assembler
+    extended = Assembler(inference, [*assembler.groups.values(), *dynamic_groups])
+    extended.obstacles = assembler.obstacles
+    return extended
+
+
+def _placements(
+    assembler: Assembler,
+    delegated: set[int],
+    running: set[int],
+    reasons: Mapping[int, Sequence[Reason]],
+    *,
+    has_device: bool,
+) -> dict[int, tuple[Placement, Sequence[Reason]]]:
+    """Where each node is and why, by id. `running` are the nodes that compute in each run."""
+    inference = assembler.inference
     computed = inference.folded | {node.id for node in assembler.deferred}
     placements: dict[int, tuple[Placement, Sequence[Reason]]] = {}
     for node in inference.graph.nodes:
@@ -92,27 +119,29 @@ def place(
             placements[node.id] = ("device", ())
         elif node.id in inference.unsupported:
             placements[node.id] = ("unsupported", why)
-        elif node.id in running and partitions and _converts_at_the_edge(inference, node):
+        elif node.id in running and delegated and _converts_at_the_edge(inference, node):
             placements[node.id] = ("host", [Reason("edge", "it converts an input or an output")])
         elif node.id in running:
             op = node.operation.definition
             placements[node.id] = (op.placement if isinstance(op, HostOp) else "cpu", why)
         elif node.id in computed:
             constant = Reason("constant", "it is computed once, at load")
-            placements[node.id] = ("folded", [constant, *why] if target else [constant])
+            placements[node.id] = ("folded", [constant, *why] if has_device else [constant])
         else:
             placements[node.id] = ("folded", [Reason("dead", "no output needs it")])
-    fragments = {node_id: fragments[node_id] for node_id in delegated}
-    return Schedule(assembler, segments, partitions, placements, fragments, attempts)
+    return placements
 
 
 def _converts_at_the_edge(inference: ShapeInference, node: Node) -> bool:
     """An ONNX file can quantize its input or dequantize its output no other way than by a node."""
-    fragment, graph = inference.decomposed.get(node.id), inference.graph
-    ops = [step.op for step in fragment.steps] if fragment and not graph.index else []
-    if ops == ["QUANTIZE"]:
+    graph = inference.graph
+    fragment = inference.decomposed.get(node.id)
+    if graph.index != 0 or fragment is None or len(fragment.steps) != 1:
+        return False
+    op = fragment.steps[0].definition
+    if isinstance(op, Quantize):
         return node.operation.reads[0] in graph.inputs
-    return ops == ["DEQUANTIZE"] and node.operation.outputs[0] in graph.outputs
+    return isinstance(op, Dequantize) and node.operation.outputs[0] in graph.outputs
 
 
 def candidates(inference: ShapeInference, target: Target) -> list[int]:
@@ -132,16 +161,16 @@ def _within_limits(
     given_up = dropped(
         models, target.options.min_partition_nodes, target.options.max_partitions, target.info
     )
-    segments, position = [], 0
+    segments = []
+    positions = itertools.count()
     for segment, lowered in settled:
-        reason = lowered and given_up.get(position)
-        position += lowered is not None
+        reason = given_up.get(next(positions)) if lowered else None
         if reason:
             reasons.update({node.id: [reason] for node in segment.nodes})
-        segments.append(Segment(segment.nodes, False) if reason else segment)
-    return join_neighbours(segments), [
-        lowered for i, lowered in enumerate(models) if i not in given_up
-    ]
+            segment = Segment(segment.nodes, on_device=False)
+        segments.append(segment)
+    kept = [lowered for position, lowered in enumerate(models) if position not in given_up]
+    return join_neighbours(segments), kept
 
 
 def _barred(inference: ShapeInference, node: Node, target: Target | None) -> Reason | None:

@@ -96,7 +96,8 @@ class PlannedConversion:
     """The axes of the source in the order that the target has them, if that is another."""
 
     def __str__(self) -> str:
-        nodes = f"node{'s' * (len(self.nodes) > 1)} {', '.join(map(str, self.nodes))}"
+        noun = "nodes" if len(self.nodes) > 1 else "node"
+        nodes = f"{noun} {', '.join(map(str, self.nodes))}"
         how = f", transposing by {list(self.permutation)}" if self.permutation else ""
         return (
             f"The host converts {self.edge} {quoted(self.tensor)} of {nodes}"
@@ -210,12 +211,13 @@ def _why(node: PlannedNode) -> str:
 
 def _node_rows(nodes: Sequence[PlannedNode]) -> Iterator[Sequence[str]]:
     lowered = any(node.lowering for node in nodes)
-    yield "Node", "Op", "Name", "Output", "Placement", *["Lowering"] * lowered
+    headings = ["Node", "Op", "Name", "Output", "Placement"]
+    yield [*headings, "Lowering"] if lowered else headings
     for node in nodes:
         name = short_name(node.name, node.module, node.source)
-        shapes = " ".join(map(format_shape, node.output_shapes[:2])) + " ..." * (
-            len(node.output_shapes) > 2
-        )
+        shapes = " ".join(map(format_shape, node.output_shapes[:2]))
+        if len(node.output_shapes) > 2:
+            shapes += " ..."
         where = f"{node.placement} {','.join(map(str, node.partitions))}"
         how = " + ".join(node.lowering or ()) + ("" if node.exact else " (not exact)")
         yield str(node.id), node.op, name, shapes, where, *[how] * lowered

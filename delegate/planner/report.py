@@ -44,10 +44,10 @@ def report(
         for index in sorted(schedules)
         for lowered in schedules[index].partitions
     )
-    homes: dict[int, list[int]] = {}
+    partitions_of: dict[int, list[int]] = {}
     for number, partition in enumerate(partitions):
         for node_id in partition.nodes:
-            homes.setdefault(node_id, []).append(number)
+            partitions_of.setdefault(node_id, []).append(number)
     nodes = []
     for graph in model.graphs:
         schedule, tensors = schedules.get(graph.index), symbolic.get(graph.index, graph).tensors
@@ -65,7 +65,7 @@ def report(
                 module=node.module,
                 source=node.source,
                 placement=placement,
-                partitions=tuple(homes.get(node.id, ())),
+                partitions=tuple(partitions_of.get(node.id, ())),
                 reasons=tuple(reasons),
                 output_shapes=tuple(shown(tensors[i].shape) for i in node.operation.outputs),
                 lowering=names or None,

@@ -53,9 +53,12 @@ class Search:
         self._inference, self._target = inference, target
         self._refused: list[tuple[Fragment, Sequence[Objection]]] = []
         self._lacking: set[str] = set()
+        """The ops that the device has said it lacks altogether."""
         self._declined: dict[Reason, None] = {}
         """Why rules did not apply, from those that say."""
-        self._waiting, first = [native], native.steps[0]
+        self._waiting = [native]
+        """The fragments that are yet to be tried."""
+        first = native.steps[0]
         self._is_converted = node.id in inference.decomposed
         self._is_pattern = (
             len(native.nodes) > 1
@@ -63,17 +66,25 @@ class Search:
             and not first.definition.packed_types
         )
         """If the op that was recognised is refused, the file's own nodes are the next way."""
-        if hybrids := {
+        self._lower_hybrids(node, native)
+        self.fragment = self._next()
+        """The lowering to ask about, or the one accepted. None once all were refused."""
+
+    def _lower_hybrids(self, node: Node, native: Fragment) -> None:
+        """An op with a float input and quantized weights is only ever offered in a lowered form."""
+        keys = {
             step.outputs[0].key
             for step in native.steps
             if is_hybrid(step.definition, [x and x.operand for x in step.inputs])
-        }:
-            names = [name for name in hybrid_lowerings() if target.options.hybrid in ("auto", name)]
-            self._waiting, self._is_pattern = self._rewritten(native, names, hybrids), False
-            if not self._waiting:
-                self._refused.append((native, [Objection(_no_hybrid_lowering(node, target))]))
-        self.fragment = self._next()
-        """The lowering to ask about, or the one accepted. None once all were refused."""
+        }
+        if not keys:
+            return
+        chosen = self._target.options.hybrid
+        names = [name for name in hybrid_lowerings() if chosen in ("auto", name)]
+        self._waiting = self._rewritten(native, names, keys)
+        self._is_pattern = False
+        if not self._waiting:
+            self._refused.append((native, [Objection(_no_hybrid_lowering(node, self._target))]))
 
     def refuse(self, objections: Sequence[Objection]) -> None:
         assert self.fragment
@@ -118,11 +129,12 @@ class Search:
         return [objection.reason for objection in first] + later[:_MOST_LATER_REASONS]
 
     def _record(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
-        """A bar is worth telling only if its lowering would have applied."""
+        """Leaves out bars on lowerings. `_branch` reports those whose lowering would apply."""
         refusals = [o for o in objections if not is_bar(o.reason)]
         self._refused.append((fragment, refusals or objections))
 
     def _branch(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
+        """Records a refusal, and queues the fragments that later lowerings make of this one."""
         self._record(fragment, objections)
         self._lacking.update(o.op for o in objections if o.reason.code == _NO_SUCH_OP)
         applied = tuple(name for name in fragment.lowerings if name != "signedness")
@@ -137,13 +149,10 @@ class Search:
                     self._declined[lowering_ruled_out(bar.reason, name)] = None
             else:
                 self._waiting += (
-                    o for o in others if self._lacking.isdisjoint(self._kept(fragment, o))
+                    other
+                    for other in others
+                    if self._lacking.isdisjoint(_common_ops(fragment, other))
                 )
-
-    @staticmethod
-    def _kept(fragment: Fragment, other: Fragment) -> set[str]:
-        """The ops that both have."""
-        return {s.op for s in fragment.steps} & {s.op for s in other.steps}
 
     def _rewritten(
         self, fragment: Fragment, names: Sequence[str], keys: set[Hashable]
@@ -170,7 +179,8 @@ class Search:
 
     def _in_the_devices_types(self, fragment: Fragment) -> tuple[Fragment, list[Objection]]:
         wanted, name = self._target.signedness, self._target.info.name
-        if not (steps := [s for s in fragment.steps if signedness.is_affected(s, wanted)]):
+        steps = [step for step in fragment.steps if signedness.is_affected(step, wanted)]
+        if not steps:
             return fragment, []
         objections = [
             Objection(
@@ -184,6 +194,10 @@ class Search:
         notes = dict.fromkeys((*fragment.notes, *filter(None, map(signedness.difference, steps))))
         names = (*fragment.lowerings, "signedness")
         return replace(fragment, lowerings=names, notes=tuple(notes)), objections
+
+
+def _common_ops(one: Fragment, other: Fragment) -> set[str]:
+    return {step.op for step in one.steps} & {step.op for step in other.steps}
 
 
 def _preference(fragment: Fragment) -> tuple[bool, int, bool]:

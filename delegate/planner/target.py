@@ -45,7 +45,7 @@ class Target:
 
     @property
     def prefers_qd8(self) -> bool:
-        """Whether it is to quantize inputs by its own rule where the file spells out another."""
+        """Whether it is to quantize inputs by its own rule where the file writes out another."""
         hybrid = self.options.hybrid
         return hybrid == "qd8" or (hybrid == "auto" and "qd8" in (self.info.lowerings or ()))
 

@@ -7,6 +7,7 @@ import numpy as np
 from delegate.graph.value import Value
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Quantization
+from delegate.ops.creation import Range
 from delegate.ops.pooling import AveragePool2D
 
 _Q8, _INDEX = "qint8 quint8", "int32 int64"
@@ -75,6 +76,7 @@ def fixed_quantization(op: str, dtype: np.dtype[Any]) -> Quantization | None:
 def wide_parameters(step: Operation[Value]) -> list[int]:
     """The positions of the shapes, axes and counts that are int64, which most kernels misread."""
     op = step.definition
+    if isinstance(op, Range):
+        return []
     steering = {*op.shape_inputs, *op.parameters, *op.per_axis_inputs, op.axis_input}
-    given = enumerate(step.inputs) if step.op != "RANGE" else ()
-    return [i for i, x in given if i in steering and x and x.dtype == np.int64]
+    return [i for i, x in enumerate(step.inputs) if i in steering and x and x.dtype == np.int64]

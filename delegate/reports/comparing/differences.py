@@ -302,7 +302,11 @@ def _figures(error: Difference | None) -> tuple[str, ...]:
         return ("",) * 4
     saturation = "" if error.saturation is None else f"{error.saturation:.1%}"
     if not error.is_comparable:  # `max_abs` and the SQNR leave out the very values that went wrong
-        largest = "NaN" if error.nans else "inf" if error.infinities else ""
+        largest = ""
+        if error.nans:
+            largest = "NaN"
+        elif error.infinities:
+            largest = "inf"
         return str(error), largest, "", saturation
     sqnr = "" if error.sqnr_db is None else f"{error.sqnr_db:.1f} dB"
     return str(error), f"{error.max_abs:.3g}", sqnr, saturation

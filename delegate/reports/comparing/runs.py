@@ -27,7 +27,8 @@ class NamedRun(NamedTuple):
 def runs_on_arrays(inputs: Any) -> Iterator[NamedRun]:
     """A mapping or an array is one run, and any other iterable has an item for each run."""
     is_one_run = isinstance(inputs, Mapping | np.ndarray) or not isinstance(inputs, Iterable)
-    for each in [inputs] if is_one_run else inputs:
+    runs = [inputs] if is_one_run else inputs
+    for each in runs:
         yield NamedRun(None, each)
 
 

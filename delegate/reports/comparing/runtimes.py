@@ -43,7 +43,12 @@ class Runtime:
         self._path = source.path
         self._content = source.file_content()
         is_tflite = self._content[4:8] == IDENTIFIER
-        own = "litert" if is_tflite else "onnxruntime" if self._content[:1] == b"\x08" else "cpu"
+        if is_tflite:
+            own = "litert"
+        elif self._content[:1] == b"\x08":  # the tag of an ONNX file's first field
+            own = "onnxruntime"
+        else:
+            own = "cpu"
         if name != own:
             raise ConfigError(f"{self._title} does not read this model's format; use {own}")
         self._copy = lru_cache(_COPIES_KEPT)(self._litert if is_tflite else self._onnxruntime)

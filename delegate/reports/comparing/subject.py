@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -46,10 +46,13 @@ class RunRecord:
 
     case: Circumstances
     so_far: Tally = field(default_factory=Tally)
+    """Against the reference's own run, so with the errors of all earlier nodes."""
     in_run: Tally = field(default_factory=Tally)
+    """Against the reference on the inputs that the node had in this run."""
     fed: Tally = field(default_factory=Tally)
     """When it is fed the reference's inputs."""
     planned: Tally = field(default_factory=Tally)
+    """The error that its lowering and the device's declared rounding account for."""
 
     @property
     def is_inexact(self) -> bool:
@@ -130,10 +133,8 @@ class Subject:
         run = Run(runners, self._variables, MAX_LOOP_ITERATIONS)
         values = run.execute(self._planning.model.graphs[signature.graph], inputs)
         self._variables = run.variables
-        theirs, tensors = (
-            wanted[signature.graph][-1],
-            self._planning.inferences[signature.graph].tensors,
-        )
+        theirs = wanted[signature.graph][-1]
+        tensors = self._planning.inferences[signature.graph].tensors
         for key, index in signature.outputs.items():
             self.outputs[key].add(values[index], theirs[index], tensors[index].type.quantization)
         self.meter.add(facts, self._real_outputs(values), self._real_outputs(theirs))
@@ -175,65 +176,101 @@ class Subject:
         return prepared
 
     def _measure(self, prepared: _PreparedSegment, values: Values, theirs: Values | None) -> None:
+        """Tallies one call of a graph. `theirs` is the reference's matching call, if it has one."""
         schedule = prepared.trace.schedule
-        graph, tensors = schedule.inference.graph.index, schedule.inference.tensors
         nodes = [*schedule.assembler.nodes, *schedule.assembler.deferred]
         for node in nodes:
             if node.id not in self.records:
                 self.records[node.id] = RunRecord(self._circumstances(schedule, node))
-        parts = self._parts if graph == self._planning.signature.graph else {}
         judged = [node for node in nodes if self._is_judged(node)]
 
-        def add(tally: str, among: Sequence[Node], got: Values, wanted: Values) -> None:
-            for node in among:
-                for i in node.operation.outputs:
-                    if i in got and i in wanted:
-                        own: Tally = getattr(self.records[node.id], tally)
-                        own.add(got[i], wanted[i], tensors[i].type.quantization)
-                        if i in parts:
-                            own.add_parts(i, tensors[i], got[i], wanted[i], parts[i])
-
-        def allow_for_the_plan(among: Sequence[Node], given: Values, wanted: Values) -> None:
-            if foreseen := [node for node in among if self.records[node.id].case.planned]:
-                with suppress(InputError):
-                    planned = dict(_written(prepared.as_declared, given))
-                    add("planned", foreseen, planned, wanted)
-
-        if theirs and values.keys() <= theirs.keys() and not _differ(values, values, theirs):
-            replayed = theirs
-        else:
-            spoiled = _spoiled(nodes, values, theirs) if theirs and self._reference.runtime else ()
-            replayed = self._reference.replay(graph, values, by_cpu=spoiled)
-        add("in_run", judged, values, replayed)
-        differing = [n for n in judged if _differ(n.operation.outputs, values, replayed)]
-        allow_for_the_plan(differing, values, replayed)
+        replayed = self._replay(schedule.inference.graph.index, nodes, values, theirs)
+        self._tally("in_run", schedule, judged, values, replayed)
+        self._tally_planned(prepared, judged, given=values, got=values, wanted=replayed)
         if theirs is None:
             return
-        add("so_far", nodes, values, replayed | theirs)
+        self._tally("so_far", schedule, nodes, values, replayed | theirs)
         if not self._feeds:
             return
-        # A node whose inputs were the reference's anyway is not run again: the real run counts.
-        strayed = {n for n in judged if _differ(n.operation.reads, values, theirs)}
-        add("fed", [node for node in judged if node not in strayed], values, replayed)
-        astray = [n for n in judged if n in strayed and self._can_hold(n, values, theirs)]
-        if astray:
-            given = {index: theirs.get(index, array) for index, array in values.items()}
-            ids = {node.id for node in astray}
-            taps = [tap for tap in prepared.severed if not ids.isdisjoint(tap.lowered.nodes)]
-            try:
-                got = dict(_written(taps, given))
-                wanted = self._reference.replay(graph, given)
-            except (DeviceError, InputError) as error:
-                is_failure = isinstance(error, DeviceError) and error.code not in _REFUSALS
-                if is_failure or isinstance(error, FatalError):
-                    raise
-                self.unfed = str(error)
-            else:
-                add("fed", astray, got, wanted)
-                differing = [n for n in astray if _differ(n.operation.outputs, got, wanted)]
-                allow_for_the_plan(differing, given, wanted)
 
-    def _can_hold(self, node: Node, values: Values, theirs: Values) -> bool:
+        # A node whose inputs were the reference's anyway is not run again: the real run counts.
+        diverged = {node for node in judged if _differ(node.operation.reads, values, theirs)}
+        undisturbed = [node for node in judged if node not in diverged]
+        self._tally("fed", schedule, undisturbed, values, replayed)
+        to_feed = [
+            node for node in judged if node in diverged and self._can_feed(node, values, theirs)
+        ]
+        if to_feed:
+            given = {index: theirs.get(index, array) for index, array in values.items()}
+            self._feed(prepared, to_feed, given)
+
+    def _replay(
+        self, graph: int, nodes: Sequence[Node], values: Values, theirs: Values | None
+    ) -> Values:
+        """What the reference gives for each node, on the inputs that the node had in this run."""
+        if theirs and values.keys() <= theirs.keys() and not _differ(values, values, theirs):
+            return theirs
+        spoiled = _spoiled(nodes, values, theirs) if theirs and self._reference.runtime else ()
+        return self._reference.replay(graph, values, by_cpu=spoiled)
+
+    def _feed(self, prepared: _PreparedSegment, nodes: Sequence[Node], given: Values) -> None:
+        """Runs the nodes again, on the reference's inputs."""
+        schedule = prepared.trace.schedule
+        ids = {node.id for node in nodes}
+        taps = [tap for tap in prepared.severed if not ids.isdisjoint(tap.lowered.nodes)]
+        try:
+            got = dict(_written(taps, given))
+            wanted = self._reference.replay(schedule.inference.graph.index, given)
+        except (DeviceError, InputError) as error:
+            is_failure = isinstance(error, DeviceError) and error.code not in _REFUSALS
+            if is_failure or isinstance(error, FatalError):
+                raise
+            self.unfed = str(error)
+            return
+        self._tally("fed", schedule, nodes, got, wanted)
+        self._tally_planned(prepared, nodes, given=given, got=got, wanted=wanted)
+
+    def _tally(
+        self,
+        which: Literal["so_far", "in_run", "fed", "planned"],
+        schedule: Schedule,
+        nodes: Sequence[Node],
+        got: Values,
+        wanted: Values,
+    ) -> None:
+        """Adds the errors in the nodes' outputs to one tally of each node's record."""
+        tensors = schedule.inference.tensors
+        is_entry = schedule.inference.graph.index == self._planning.signature.graph
+        parts = self._parts if is_entry else {}
+        for node in nodes:
+            tally: Tally = getattr(self.records[node.id], which)
+            for i in node.operation.outputs:
+                if i in got and i in wanted:
+                    tally.add(got[i], wanted[i], tensors[i].type.quantization)
+                    if i in parts:
+                        tally.add_parts(i, tensors[i], got[i], wanted[i], parts[i])
+
+    def _tally_planned(
+        self,
+        prepared: _PreparedSegment,
+        nodes: Sequence[Node],
+        *,
+        given: Values,
+        got: Values,
+        wanted: Values,
+    ) -> None:
+        """For the nodes that differ where the plan foresees it, tallies what the plan explains."""
+        foreseen = [
+            node
+            for node in nodes
+            if self.records[node.id].case.planned and _differ(node.operation.outputs, got, wanted)
+        ]
+        if foreseen:
+            with suppress(InputError):
+                planned = dict(_written(prepared.as_declared, given))
+                self._tally("planned", prepared.trace.schedule, foreseen, planned, wanted)
+
+    def _can_feed(self, node: Node, values: Values, theirs: Values) -> bool:
         """False if the reference's inputs would overflow on entering a node that is in float16.
 
         The node that wrote them answers for that. This one is judged by the real run alone.
@@ -263,7 +300,7 @@ class Subject:
         operands = (*node.operation.reads, *node.operation.outputs)
         return Circumstances(
             numerics=self._numerics if fragment else REFERENCE,
-            note="; ".join(fragment.notes) or None if fragment else None,
+            note="; ".join(fragment.notes) if fragment and fragment.notes else None,
             is_hybrid=bool(fragment and set(fragment.lowerings) & set(hybrid_lowerings())),
             is_fused=node.id in schedule.assembler.groups,
             reads_floats=any(tensors[i].dtype.kind == "f" for i in node.operation.reads),

@@ -58,7 +58,10 @@ class Tally:
             self.signal += float(np.square(sizes).sum())
             self.noise += float(np.square(gaps).sum())
         gap, peak = float(gaps.max(initial=0)), float(sizes.max(initial=0))
-        relative = 0.0 if gap < _SUBNORMAL else gap / peak if peak else 1.0
+        if gap < _SUBNORMAL:
+            relative = 0.0
+        else:
+            relative = gap / peak if peak else 1.0
         self.max_abs, self.relative = max(self.max_abs, gap), max(self.relative, relative)
         if is_float:
             self.float_relative = max(self.float_relative or 0.0, relative)

@@ -16,6 +16,7 @@ from delegate.errors import DeviceError, ModelError, UnsupportedError
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand, TensorType
 from delegate.ops.elementwise import Add
+from delegate.ops.quantization import Dequantize, Quantize
 from delegate.planner import workload
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
@@ -187,7 +188,7 @@ def _left_on_cpu(answer: Answer) -> NodeReasons:
         if node.placement not in workload.OFF_DEVICE or node.subgraph:
             continue
         step = steps[node.id]
-        if step.inserted and step.op in ("QUANTIZE", "DEQUANTIZE"):
+        if step.inserted and isinstance(step.definition, Quantize | Dequantize):
             continue
         for node_id in step.origins:
             reasons.setdefault(node_id, list(node.reasons))

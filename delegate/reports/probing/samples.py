@@ -103,11 +103,13 @@ class Question:
         plain = _tensor_type(kind, shape, 0)
         if (q := plain.quantization) is None or q.axis is not None:
             return plain
-        scale, zero_point = q.scale * (1 + self.rescales), q.zero_point
+        scale = 2 * q.scale if self.rescales else q.scale
+        zero_point = q.zero_point
         if self.op.name in _FIXED_RANGES:
             low, high = _FIXED_RANGES[self.op.name]
             scale = (high - low) / 256 if plain.dtype.itemsize == 1 else 2**-15
-            zero_point -= 128 * (not low and plain.dtype.itemsize == 1)
+            if low == 0 and plain.dtype.itemsize == 1:
+                zero_point -= 128
         elif self.op.name == "LOG_SOFTMAX" and plain.dtype.itemsize == 1:
             zero_point += 127
         return TensorType(plain.dtype, shape, Quantization((scale,), (zero_point,)))
@@ -120,7 +122,8 @@ def _tensor_type(kind: str, shape: Sizes, axis: int) -> TensorType:
         return TensorType(dtype, shape)
     if per_channel and not shape:
         raise OpError("a scalar has no channels")
-    count, middle = shape[axis] if per_channel else 1, 128 * (dtype == np.uint8)
+    count = shape[axis] if per_channel else 1
+    middle = 128 if dtype == np.uint8 else 0
     return TensorType(
         dtype,
         shape,

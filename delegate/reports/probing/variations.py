@@ -84,7 +84,8 @@ def variations(base: Question) -> Iterator[Variation]:
         yield Variation("input.quantization", "output.quantization", replace(base, rescales=True))
     if isinstance(base.op, Convolution) and len(x.shape) == 4:
         yield from _of_filters(base, x.shape[-1])
-    if (position := base.op.axis_input) is not None and (axes := base.inputs[position]):
+    position = base.op.axis_input
+    if position is not None and (axes := base.inputs[position]):
         for axis in range(len(x.shape)):
             given = numbers([axis] if axes.shape else axis)
             yield Variation("along_from_end", axis - len(x.shape), _with(base, position, given))

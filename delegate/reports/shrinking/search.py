@@ -10,6 +10,7 @@ from delegate.graph.value import Value
 from delegate.ir.dims import is_static
 from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import Array, Operand, TensorType
+from delegate.ops.rearranging import Transpose
 from delegate.reports.shrinking.case import Case
 from delegate.reports.shrinking.scrubbing import is_setting
 
@@ -106,7 +107,7 @@ def _resized(
                 is_shape = (
                     position in op.shape_inputs
                     and position != op.axis_input
-                    and step.op != "TRANSPOSE"
+                    and not isinstance(op, Transpose)
                 )
                 if given and (old := given.data) is not None and is_shape:
                     data = np.reshape([sizes.get(n, n) for n in old.flat], old.shape).astype(

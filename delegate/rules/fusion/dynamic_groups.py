@@ -1,4 +1,4 @@
-"""Finds the products that ONNX Runtime's dynamic quantizer spells out, for a device with QD8."""
+"""Finds the products that ONNX Runtime's dynamic quantizer writes, for a device with QD8."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,61 +15,85 @@ from delegate.rules.fusion.groups import FusedGroup, fused_group
 
 def find_dynamic_groups(inference: ShapeInference, live: Sequence[Node]) -> Iterator[FusedGroup]:
     """Each group is a FULLY_CONNECTED of a float input and int8 weights."""
-    tensors = inference.tensors
-    writers = {index: node for node in live for index in node.operation.outputs}
-    readers: dict[int, list[Node | None]] = {index: [None] for index in inference.graph.outputs}
+    finder = _Finder(inference, live)
     for node in live:
-        for index in node.operation.reads:
-            readers.setdefault(index, []).append(node)
+        if node.id not in inference.unsupported and (group := finder.group_at(node)):
+            yield group
 
-    def after(node: Node | None, op: str) -> Node | None:
-        only, *others = readers.get(node.operation.outputs[0], [None]) if node else [None]
-        return only if only and only.op == op and not others else None
 
-    def layer(
-        x: int, operands: Sequence[int | None], own: Sequence[Node], sources: tuple[Node, ...]
-    ) -> Iterator[FusedGroup]:
-        """`operands` are the weights, their scales and zero points, and a bias."""
-        given = [None if index is None else inference.constant(index) for index in operands]
-        stored, scales, points, bias = (*given, None, None)[:4]
-        if not (stored and scales) or any(c and c.data is None for c in given):
-            return
-        if weights := _weights(stored.value, scales.value, points.value if points else 0):
-            y = own[-1].operation.outputs[0]
-            inputs = (
-                Value(x, tensors[x]),
-                Value(("dynamic", own[0].id), weights),
-                bias and constant(bias.value, bias.dtype),
-            )
-            step = Operation(FullyConnected(keep_dims=True), inputs, (Value(y, tensors[y]),))
-            yield from filter(None, [fused_group((step,), own, sources)])
+class _Finder:
+    """Matches ONNX's own nodes, so it goes by the file's names for ops."""
 
-    for node in (n for n in live if n.id not in inference.unsupported):
-        inputs = (*node.operation.inputs, *[None] * 5)
-        first = writers.get(inputs[0]) if inputs[0] is not None else None
+    def __init__(self, inference: ShapeInference, live: Sequence[Node]) -> None:
+        self._inference = inference
+        self._writers = {index: node for node in live for index in node.operation.outputs}
+        self._readers: dict[int, list[Node | None]] = {i: [None] for i in inference.graph.outputs}
+        """None stands for the graph's caller."""
+        for node in live:
+            for index in node.operation.reads:
+                self._readers.setdefault(index, []).append(node)
+
+    def group_at(self, node: Node) -> FusedGroup | None:
+        """The group whose matrix product is this node, if there is one."""
+        inputs = (*node.operation.inputs, *[None] * 5)  # optional inputs may be left off
         if node.op == "DynamicQuantizeMatMul":
-            yield from layer(node.operation.reads[0], inputs[1:5], [node], ())
-        elif not (first and first.op == "DynamicQuantizeLinear"):
-            continue
-        elif (
-            node.op == "MatMulIntegerToFloat"
-            and (inputs[2], inputs[4]) == first.operation.outputs[1:]
-        ):
+            return self._layer(node.operation.reads[0], inputs[1:5], [node], ())
+        quantizer = None if inputs[0] is None else self._writers.get(inputs[0])
+        if quantizer is None or quantizer.op != "DynamicQuantizeLinear":
+            return None
+        scale_and_zero_point = quantizer.operation.outputs[1:]
+        if node.op == "MatMulIntegerToFloat" and (inputs[2], inputs[4]) == scale_and_zero_point:
             operands = inputs[1], inputs[3], inputs[5], inputs[6]
-            yield from layer(first.operation.reads[0], operands, [node], (first,))
-        elif node.op == "MatMulInteger" and inputs[2:3] == first.operation.outputs[2:]:
-            if not ((cast := after(node, "Cast")) and (product := after(cast, "Mul"))):
-                continue
-            factors = (
-                writers.get(i) for i in product.operation.reads if i not in cast.operation.outputs
-            )
-            if (factor := next(factors, None)) and factor.op == "Mul" and after(factor, "Mul"):
-                rest = [i for i in factor.operation.reads if i != first.operation.outputs[1]]
-                if len(rest) == 1:
-                    own = node, cast, factor, product
-                    yield from layer(
-                        first.operation.reads[0], (inputs[1], rest[0], inputs[3]), own, (first,)
-                    )
+            return self._layer(quantizer.operation.reads[0], operands, [node], (quantizer,))
+        if node.op == "MatMulInteger" and inputs[2:3] == scale_and_zero_point[1:]:
+            return self._rescaled_product(quantizer, node, inputs[1], inputs[3])
+        return None
+
+    def _rescaled_product(
+        self, quantizer: Node, matmul: Node, weights: int | None, zero_points: int | None
+    ) -> FusedGroup | None:
+        """Matches Cast(MatMulInteger(...)) * (the input's scale * the weights' scales)."""
+        cast = self._only_reader(matmul, "Cast")
+        product = cast and self._only_reader(cast, "Mul")
+        if cast is None or product is None:
+            return None
+        others = [i for i in product.operation.reads if i not in cast.operation.outputs]
+        factor = self._writers.get(others[0]) if others else None
+        if factor is None or factor.op != "Mul" or not self._only_reader(factor, "Mul"):
+            return None
+        input_scale = quantizer.operation.outputs[1]
+        scales = [i for i in factor.operation.reads if i != input_scale]
+        if len(scales) != 1:
+            return None
+        operands = weights, scales[0], zero_points
+        own = matmul, cast, factor, product
+        return self._layer(quantizer.operation.reads[0], operands, own, (quantizer,))
+
+    def _only_reader(self, node: Node, op: str) -> Node | None:
+        """The one reader of the node's first output, if it has that op."""
+        reader, *others = self._readers.get(node.operation.outputs[0], [None])
+        return reader if reader and reader.op == op and not others else None
+
+    def _layer(
+        self, x: int, operands: Sequence[int | None], own: Sequence[Node], sources: tuple[Node, ...]
+    ) -> FusedGroup | None:
+        """`operands` are the weights, their scales and zero points, and a bias."""
+        given = [None if index is None else self._inference.constant(index) for index in operands]
+        stored, scales, points, bias = (*given, None, None)[:4]
+        if not (stored and scales) or any(each and each.data is None for each in given):
+            return None
+        weights = _weights(stored.value, scales.value, points.value if points else 0)
+        if weights is None:
+            return None
+        tensors = self._inference.tensors
+        y = own[-1].operation.outputs[0]
+        inputs = (
+            Value(x, tensors[x]),
+            Value(("dynamic", own[0].id), weights),
+            bias and constant(bias.value, bias.dtype),
+        )
+        step = Operation(FullyConnected(keep_dims=True), inputs, (Value(y, tensors[y]),))
+        return fused_group((step,), own, sources)
 
 
 def _weights(stored: Array, scales: Array, points: Array | int) -> Operand | None:

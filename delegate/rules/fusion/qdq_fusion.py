@@ -16,7 +16,7 @@ from delegate.kernels.clamp import ACTIVATIONS, Bounds, working_bounds
 from delegate.kernels.working import FLOAT, centred_range
 from delegate.ops import padding, rearranging, shapes
 from delegate.ops.activations import Rectifier
-from delegate.ops.elementwise import Extreme
+from delegate.ops.elementwise import Extreme, Maximum
 from delegate.ops.joining import Concatenation
 from delegate.ops.layers import Weighted
 from delegate.ops.matmul import BatchMatMul
@@ -76,10 +76,11 @@ def keeping_scale(
             return None
         if isinstance(step.definition, Cast) and out.type.dtype in (FLOAT, x.type.dtype):
             values[out.key] = values[given.key]
-        elif _moves(step) and not isinstance(
-            step.definition, padding.Pad
-        ):  # its 0 is not the zero point
-            inputs, values[out.key] = (values[given.key], *step.inputs[1:]), _like(out, x)
+        elif isinstance(step.definition, padding.Pad):  # it pads with 0, not with the zero point
+            return None
+        elif _moves(step):
+            inputs = (values[given.key], *step.inputs[1:])
+            values[out.key] = _like(out, x)
             result.append(replace(step, inputs=inputs, outputs=(values[out.key],)))
         else:
             return None
@@ -93,41 +94,43 @@ def keeping_scale(
 class _Fusion:
     def __init__(self, steps: Sequence[Operation[Value]], stored: Sequence[TensorType]) -> None:
         *body, last = steps
-        self._stored, (self._result,) = stored, last.outputs
+        self._stored = stored
+        (self._result,) = last.outputs
         self._values: dict[Hashable, Value] = {}
         self._rounded: set[Hashable] = set()
         """The values that are past the one rounding."""
         self.steps: list[Operation[Value]] = []
-        real = [
-            s for s in body if _is_float(s.outputs[0]) and not isinstance(s.definition, Dequantize)
-        ]
-        computing = [step for step in real if not _moves(step) and not _clamps(step)]
-        computing = computing or [s for s in real if isinstance(s.definition, Rectifier)][:1]
-        names = " and ".join(step.op for step in computing[:2])
-        _need(len(computing) <= 1, f"nothing is quantized between its {names}")
+        computing = _computing_step(body)
         _need(self._result.type.kind in _ONE_SCALE, "its result needs 8 or 16 bits and one scale")
         for step in body:
             if isinstance(step.definition, Dequantize):
-                (x,) = filter(None, step.inputs)
-                _need(x.type.kind in _ONE_SCALE, "its input needs 8 or 16 bits and one scale")
-                _need(step.outputs[0].type.dtype == FLOAT, "its scales are not float32")
-                self._values[step.outputs[0].key] = x
+                self._skip_dequantize(step)
             elif not _is_float(step.outputs[0]):
-                _need(
-                    isinstance(step.definition, shapes.ShapeOf)
-                    or not any(map(_is_float, step.inputs)),
-                    f"its {step.op} needs the float values",
-                )
-                inputs = tuple(x and self._values.get(x.key, x) for x in step.inputs)
-                self.steps.append(replace(step, inputs=inputs))
-            elif computing and step is computing[0]:
+                self._keep(step)
+            elif step is computing:
                 self._compute(step)
             elif _moves(step):
                 x = self._integer(step.inputs[0])
                 self._emit(replace(step, inputs=(x, *step.inputs[1:])), x)
             else:
-                self._clamp(step, requantize=not computing)
+                self._clamp(step, requantize=computing is None)
         self._finish(self._integer(last.inputs[0]))
+
+    def _skip_dequantize(self, step: Operation[Value]) -> None:
+        (x,) = step.reads
+        _need(x.type.kind in _ONE_SCALE, "its input needs 8 or 16 bits and one scale")
+        _need(step.outputs[0].type.dtype == FLOAT, "its scales are not float32")
+        self._values[step.outputs[0].key] = x
+
+    def _keep(self, step: Operation[Value]) -> None:
+        """Keeps a step whose result is not a float, such as one that computes a shape."""
+        reads_floats = any(map(_is_float, step.inputs))
+        _need(
+            isinstance(step.definition, shapes.ShapeOf) or not reads_floats,
+            f"its {step.op} needs the float values",
+        )
+        inputs = tuple(x and self._values.get(x.key, x) for x in step.inputs)
+        self.steps.append(replace(step, inputs=inputs))
 
     def _integer(self, x: Value | None) -> Value:
         _need(x is not None and x.key in self._values, _NOT_DEQUANTIZED)
@@ -179,7 +182,7 @@ class _Fusion:
         if requantize:
             x = self._requantized(x)
         _need(x.key in self._rounded, f"nothing is quantized after its {step.op}")
-        low, high = _steps(_limits(step), x.operand)
+        low, high = _rounded_limits(_limits(step), x.operand)
         if (low, high) == centred_range(x.type) or self._absorbed(x, _limits(step)):
             self._values[step.outputs[0].key] = x
         elif isinstance(step.definition, Rectifier):
@@ -195,7 +198,7 @@ class _Fusion:
     def _absorbed(self, x: Value, limits: Bounds) -> bool:
         """Makes a clamp the fused activation of the op that rounds, if that is the same."""
         name = next((name for name, own in ACTIVATIONS.items() if own == limits), None)
-        if name is None or working_bounds(limits, x.operand) != _steps(limits, x.operand):
+        if name is None or working_bounds(limits, x.operand) != _rounded_limits(limits, x.operand):
             return False
         for position, step in reversed(list(enumerate(self.steps))):
             op = step.definition
@@ -220,6 +223,21 @@ class _Fusion:
             self.steps[-1] = replace(self.steps[-1], outputs=(self._result,))
         else:
             self.steps.append(Operation(Quantize(round_even=True), (x,), (self._result,)))
+
+
+def _computing_step(steps: Sequence[Operation[Value]]) -> Operation[Value] | None:
+    """The step that is to round: the one that computes, or else the first rectifier."""
+    in_float = [
+        step
+        for step in steps
+        if _is_float(step.outputs[0]) and not isinstance(step.definition, Dequantize)
+    ]
+    computing = [step for step in in_float if not _moves(step) and not _clamps(step)]
+    names = " and ".join(step.op for step in computing[:2])
+    _need(len(computing) <= 1, f"nothing is quantized between its {names}")
+    if computing:
+        return computing[0]
+    return next((step for step in in_float if isinstance(step.definition, Rectifier)), None)
 
 
 def _refusal(steps: Sequence[Operation[Value]]) -> str | None:
@@ -267,10 +285,10 @@ def _limits(step: Operation[Value]) -> Bounds:
         return step.definition.limits
     _, bound = filter(None, step.inputs)
     level = bound.operand.value.item()
-    return (level, np.inf) if step.op == "MAXIMUM" else (-np.inf, level)
+    return (level, np.inf) if isinstance(step.definition, Maximum) else (-np.inf, level)
 
 
-def _steps(limits: Bounds, x: Operand) -> Bounds:
+def _rounded_limits(limits: Bounds, x: Operand) -> Bounds:
     """Real limits as the QUANTIZE would round them."""
     with np.errstate(over="ignore"):
         steps = np.rint(np.array(limits, FLOAT) / np.float32(x.quantization.scale))
@@ -304,7 +322,8 @@ def _recovered(
         return None
     if dtype.itemsize == 1:  # kernels take weights in their input's signedness, or else signed
         wanted = np.dtype(np.uint8 if beside == np.uint8 and axis is None else np.int8)
-        zero_points, dtype = zero_points + (np.iinfo(wanted).min - limits.min), wanted
+        zero_points = zero_points + (np.iinfo(wanted).min - limits.min)
+        dtype = wanted
     data: Array = np.asarray(steps + zero_points, dtype, order="C")
     points = tuple(map(int, zero_points.ravel()))
     return Operand.constant(data, Quantization(quantization.scales, points, axis), real.name)

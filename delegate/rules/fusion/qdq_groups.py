@@ -84,13 +84,12 @@ class _Finder:
                 group = fused_group(x and keeping_scale(steps, x), [node])
             if group:
                 yield group
-            written = (
-                x for step in (group.fragment.steps if group else steps) for x in step.outputs
-            )
+                steps = group.fragment.steps
+            written = (x for step in steps for x in step.outputs)
             quantized.update((x.key, x) for x in written if x.operand.is_quantized)
 
     def _steps(self, node: Node | None) -> tuple[Operation[Value], ...]:
-        """Those of a composite that runs."""
+        """The steps that the node decomposes into. Empty for any other node."""
         is_expanded = node and self._inference.decomposed.get(node.id)
         return self._inference.fragment(node).steps if node and is_expanded else ()
 
@@ -114,7 +113,7 @@ class _Finder:
                     sources.update(dict.fromkeys(self._dequantizers(index)))
                 elif producer and self._ops(producer) == [Dequantize()]:
                     sources[producer] = None
-                elif producer and self._serves_one(producer) and len(own) < _MOST_OWN_NODES:
+                elif producer and self._has_one_reader(producer) and len(own) < _MOST_OWN_NODES:
                     own.append(producer)
                 else:
                     if not self._only_reader(index):
@@ -146,7 +145,7 @@ class _Finder:
             why = f"the float result {name} is an output or has several readers"
             self.obstacles.update(dict.fromkeys(chain, why))
 
-    def _serves_one(self, node: Node) -> bool:
+    def _has_one_reader(self, node: Node) -> bool:
         first, *others = node.operation.outputs
         return bool(self._ops(node) and not others and self._only_reader(first))
 

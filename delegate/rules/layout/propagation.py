@@ -1,7 +1,7 @@
-"""Chooses the order in which a model holds each tensor's axes, so that few TRANSPOSEs are left.
+"""Chooses the order in which a model stores each tensor's axes, so that few TRANSPOSEs are left.
 
 A decomposition wraps a channels-last op in TRANSPOSEs. Here those only rename axes, the ops between
-them work in whatever layout comes, and data is reordered where an op cannot take it as it lies.
+them work in whatever layout comes, and data is reordered where an op cannot take that layout.
 Constants and the model's inputs and outputs can have any layout, since the host arranges them. It
 takes three sweeps: what producers give, what readers prefer, and the choice.
 
@@ -48,8 +48,10 @@ class Layouts:
         """With `lazily`, a Transpose node moves no data until some reader needs that."""
         self._lazily = lazily
         steps = [step for fragment in fragments for step in fragment.steps]
-        self._renaming = {key for fragment in fragments for key in _wrappers(fragment)}
-        self._preferred = self._readers_preferences(steps, self._given(steps))
+        self._free_transposes = {
+            key for fragment in fragments for key in _transposes_without_work(fragment)
+        }
+        self._preferred = self._readers_preferences(steps, self._producers_layouts(steps))
         self._written: set[Hashable] = set()
         self._stored: dict[Hashable, tuple[Value, Layout]] = {}
         self._steps: list[Operation[Value]] = []
@@ -65,12 +67,15 @@ class Layouts:
 
     @property
     def stored_as(self) -> dict[int, tuple[Hashable, Layout]]:
-        """For the graph's tensors that are written here, the value that holds each, and how."""
-        current = self._stored.items()
-        return {key: (x.key, layout) for key, (x, layout) in current if isinstance(key, int)}
+        """For each tensor of the graph that is written here, its stored value's key and layout."""
+        return {
+            key: (x.key, layout)
+            for key, (x, layout) in self._stored.items()
+            if isinstance(key, int)
+        }
 
-    def _given(self, steps: Sequence[Operation[Value]]) -> dict[Hashable, Layout]:
-        """By first output, the layouts that steps would work in by following fixed ops alone."""
+    def _producers_layouts(self, steps: Sequence[Operation[Value]]) -> dict[Hashable, Layout]:
+        """The layout that each step would inherit from its producers, by its first output."""
         known: dict[Hashable, Layout] = {}
         working = {}
         for step in steps:
@@ -78,7 +83,7 @@ class Layouts:
             inputs = (x for x in data_inputs(step) if x.operand.rank == rank)
             layouts = [known[x.key] for x in inputs if x.key in known]
             if order := _permutation(step):
-                if layouts and key in self._renaming:
+                if layouts and key in self._free_transposes:
                     known[key] = tuple(map(order.index, layouts[0]))
                 continue
             layout = max(layouts, default=own_order(rank))
@@ -92,7 +97,7 @@ class Layouts:
     def _readers_preferences(
         self, steps: Sequence[Operation[Value]], given: dict[Hashable, Layout]
     ) -> dict[Hashable, Layout]:
-        """The layout that each value's readers would like. One that is not its own counts first."""
+        """The layout that each value's readers prefer. Any other wins over the file's order."""
         preferences: dict[Hashable, Layout] = {}
 
         def prefer(x: Value, layout: Layout) -> None:
@@ -105,13 +110,15 @@ class Layouts:
                 (preferences[x.key] for x in step.outputs if x.key in preferences), default=None
             )
             if order := _permutation(step):
-                if preferred and key in self._renaming:
+                if preferred and key in self._free_transposes:
                     prefer(data_inputs(step)[0], tuple(order[axis] for axis in preferred))
                 continue
             if isinstance(step.definition, ShapeOf):
                 continue
             options = [preferred and layout_for(step, preferred), given.get(key)]
-            layout = max((o for o in options if o and moved(step, o)), key=own.__ne__, default=None)
+            possible = [option for option in options if option and moved(step, option)]
+            reordered = [option for option in possible if option != own]
+            layout = next(iter(reordered or possible), None)
             if layout:
                 for x in data_inputs(step):
                     prefer(x, layout_of_input(x, layout))
@@ -124,8 +131,8 @@ class Layouts:
         if order := _permutation(step):
             self._transpose(step, order)
         elif isinstance(step.definition, ShapeOf):
-            self._measure(step)
-        elif choice := self._choice(step):
+            self._shape_of(step)
+        elif choice := self._cheapest_layout(step):
             layout, move = choice
             data = [self._read(x, layout_of_input(x, layout)) for x in data_inputs(step)]
             inputs = (*data, *(x and self._read(x) for x in move.parameters))
@@ -133,31 +140,39 @@ class Layouts:
         else:
             self._write(replace(step, inputs=tuple(x and self._read(x) for x in step.inputs)))
 
-    def _choice(self, step: Operation[Value]) -> tuple[Layout, Moved] | None:
-        """The way to run a step that reorders least, unless that is the step as it is."""
+    def _cheapest_layout(self, step: Operation[Value]) -> tuple[Layout, Moved] | None:
+        """The layout in which the step reorders the least data. None if it is best unchanged."""
         out, own = step.outputs[0], own_order(working_rank(step))
         preferred = self._preferred.get(out.key)
-        inside = [(x, layout) for x in data_inputs(step) if (layout := self._layout(x))]
-        options = [layout for _, layout in inside if len(layout) == len(own)]
-        options += filter(None, [preferred and layout_for(step, preferred)])
+        written_here = [(x, layout) for x in data_inputs(step) if (layout := self._layout(x))]
+        options = [layout for _, layout in written_here if len(layout) == len(own)]
+        if preferred and (for_readers := layout_for(step, preferred)):
+            options.append(for_readers)
 
         def cost(choice: tuple[Layout, Moved]) -> int:
             layout, move = choice
-            changes = [(x, current, layout_of_input(x, layout)) for x, current in inside]
-            changes += [(out, move.layout, preferred)] if preferred else []
+            changes = [(x, current, layout_of_input(x, layout)) for x, current in written_here]
+            if preferred:
+                changes.append((out, move.layout, preferred))
             return sum(x.operand.expected_size for x, a, b in changes if _reorders(x, a, b))
 
         choices = (
-            (o, move) for o in dict.fromkeys([*options, own]) if (move := moved(step, o, preferred))
+            (option, move)
+            for option in dict.fromkeys([*options, own])
+            if (move := moved(step, option, preferred))
         )
         best = min(choices, key=cost, default=None)
-        return None if best is None or (best[0] == own and is_own_order(best[1].layout)) else best
+        if best is None:
+            return None
+        layout, move = best
+        is_unchanged = layout == own and is_own_order(move.layout)
+        return None if is_unchanged else best
 
     def _transpose(self, step: Operation[Value], order: Layout) -> None:
         (x,), (out,) = data_inputs(step), step.outputs
         stored, current = self._stored_value(x)
         renamed = tuple(map(order.index, current))
-        if out.key in self._renaming:
+        if out.key in self._free_transposes:
             self._stored[out.key] = stored, renamed
             return
         # The node's own work stays an operation: a mere view, where the layouts cancel it.
@@ -169,8 +184,8 @@ class Layouts:
             op, inputs = _reordering(source, tuple(map(renamed.index, layout)))
             self._write(replace(step, definition=op, inputs=inputs), layout)
 
-    def _measure(self, step: Operation[Value]) -> None:
-        """Takes the shape of a tensor as it lies, and reorders the dims instead of the data."""
+    def _shape_of(self, step: Operation[Value]) -> None:
+        """Takes the shape of the stored tensor, and reorders the dims instead of the data."""
         (x,), (out,) = data_inputs(step), step.outputs
         layout = self._layout(x) or self._preferred.get(x.key, own_order(x.operand.rank))
         measured = replace(step, inputs=(self._read(x, layout),))
@@ -185,7 +200,7 @@ class Layouts:
         return self._stored.get(x.key) or (x, own_order(x.operand.rank))
 
     def _layout(self, x: Value) -> Layout | None:
-        """How a value lies, if it is written here. Any other can be had in any layout."""
+        """The layout of a value that is written here. The host gives the rest in any layout."""
         stored, layout = self._stored_value(x)
         return layout if stored.key in self._written else None
 
@@ -204,9 +219,8 @@ class Layouts:
             if x.key.key not in self._stored:
                 return x
             stored, current = self._stored[x.key.key]
-            return Value(
-                Padded(self._reordered(stored, inverse(current)).key, x.key.rank), x.operand
-            )
+            restored = self._reordered(stored, inverse(current))
+            return Value(Padded(restored.key, x.key.rank), x.operand)
         layout = own_order(x.operand.rank) if layout is None else layout
         stored, current = self._stored_value(x)
         order = tuple(NEW if axis == NEW else current.index(axis) for axis in layout)
@@ -248,11 +262,11 @@ def _permutation(step: Operation[Value]) -> Layout | None:
     return tuple(axis % len(axes) for axis in axes.tolist())
 
 
-def _wrappers(fragment: Fragment) -> Iterator[Hashable]:
+def _transposes_without_work(fragment: Fragment) -> Iterator[Hashable]:
     """The outputs of the TRANSPOSEs that need no operation.
 
-    One that writes a tensor of the graph is among them only if the fragment has made its data, for
-    it alone. So each such tensor has an operand of its own, and each node an operation.
+    One that writes a tensor of the graph counts only if the fragment has computed its data, and no
+    other such TRANSPOSE shares that. So each tensor keeps an operand, and each node an operation.
     """
     made: dict[Hashable, Hashable] = {}
     claimed = set()

@@ -52,14 +52,18 @@ def moved(step: Operation[Value], layout: Layout, preferred: Layout | None = Non
         return _reshaped(step, layout, preferred)
     if (permuted := op.permuted(layout, *(x and x.operand for x in step.inputs))) is None:
         return None
-    inputs, axes = list(step.inputs), [vars(op).get("axis", 0)]
+    inputs = list(step.inputs)
+    axes = [vars(op).get("axis", 0)]
     for position in (op.axis_input, *op.per_axis_inputs):
         if position is None:
             continue
-        if not (rank and (x := inputs[position])) or (listed := x.operand.data) is None:
+        x = inputs[position] if rank else None
+        if x is None or x.operand.data is None:
             return None
+        listed = x.operand.data
         if position == op.axis_input:
-            axes, listed = listed.ravel().tolist(), np.argsort(layout)[listed]
+            axes = listed.ravel().tolist()
+            listed = np.argsort(layout)[listed]
         elif len(listed) == rank:
             listed = listed[list(layout)]
         else:
@@ -90,37 +94,37 @@ def _reshaped(step: Operation[Value], layout: Layout, preferred: Layout | None) 
         return None
     if preferred and data_order(new, preferred) == data_order(new, result):
         result = preferred
-    is_plain = result == own_order(len(new)) and list(order := data_order(old, layout)) == sorted(
-        order
-    )
-    if is_plain and isinstance(op, Reshape):
+    order = list(data_order(old, layout))
+    is_unchanged = result == own_order(len(new)) and order == sorted(order)
+    if is_unchanged and isinstance(op, Reshape):
         return Moved(op, step.inputs[1:], result)
     # A target that is computed as the model runs may hold dims that nothing else knows.
     if any(given and given.operand.data is None for given in step.inputs[1:]):
         return None
     before, after = arranged_shape(old, layout), arranged_shape(new, result)
-    if isinstance(op, Reshape) or reshape_target(after):
-        return Moved(Reshape(), [reshape_target(after)], result) if reshape_target(after) else None
+    if target := reshape_target(after):
+        return Moved(Reshape(), [target], result)
     if isinstance(op, Squeeze) and op.axes is not None:
         dropped = {axis % len(old) for axis in op.axes}
         axes = tuple(sorted(map(layout.index, dropped)))
         return Moved(replace(op, axes=axes), (), _without(layout, dropped))
-    for axis in range(len(after)) if isinstance(op, ExpandDims) else ():
-        if (*before[:axis], 1, *before[axis:]) == after:
-            return Moved(op, [constant(axis, np.int32)], result)
+    if isinstance(op, ExpandDims):
+        for axis in range(len(after)):
+            if (*before[:axis], 1, *before[axis:]) == after:
+                return Moved(op, [constant(axis, np.int32)], result)
     return None
 
 
 def _regrouped(old: Shape, layout: Layout, new: Shape) -> Layout | None:
-    """The layout in which a reshape to `new` leaves data that lies in `layout`.
+    """The layout in which a reshape to `new` leaves data that is stored in `layout`.
 
     There is one if each run of axes that the reshape merges lies side by side and in order.
     """
     if 0 in old or (runs := _runs(old, new)) is None:
         return None
-    current = data_order(old, layout)
-    runs.sort(key=lambda run: current.index(run[0][0]))
-    if tuple(axis for sources, _ in runs for axis in sources) != current:
+    stored_order = data_order(old, layout)
+    runs.sort(key=lambda run: stored_order.index(run[0][0]))
+    if tuple(axis for sources, _ in runs for axis in sources) != stored_order:
         return None
     order = [axis for _, targets in runs for axis in targets]
     for axis in (axis for axis, dim in enumerate(new) if dim == 1):
@@ -135,9 +139,12 @@ def _runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
         dims.product(new[axis] for axis in targets[:count]): count
         for count in range(1, len(targets) + 1)
     }
-    runs, start, target_start = [], 0, 0
+    runs = []
+    start = target_start = 0
     for count in range(1, len(sources) + 1):
-        if (end := ends.get(dims.product(old[axis] for axis in sources[:count]), 0)) > target_start:
+        size = dims.product(old[axis] for axis in sources[:count])
+        end = ends.get(size, 0)
+        if end > target_start:
             runs.append((list(sources[start:count]), list(targets[target_start:end])))
             start, target_start = count, end
     return runs if (start, target_start) == (len(sources), len(targets)) else None

@@ -34,7 +34,7 @@ new carried values, and a row for each stacked result."""
 def _graph(
     nodes: frozenset[int], like: Sequence[Value], rule: Callable[..., Sequence[Value]]
 ) -> Graph:
-    """Of what the rule emits, for inputs that have the types of `like`."""
+    """A graph of what the rule emits, for inputs that have the types of `like`."""
     inputs = tuple(Value(object(), Operand(x.type)) for x in like)
     fragment, outputs = compose(nodes, inputs, rule)
     return Graph.of(inputs, fragment.graph_steps, outputs)
@@ -49,11 +49,13 @@ def loop(
     iteration: Iteration,
 ) -> tuple[Sequence[Value], list[Value]]:
     """Emits a WHILE. Gives the last carried values, and the stacked rows."""
-    number, ends = emit.constant(0, count.dtype), 3 + len(carried)
+    # The WHILE carries the number, the count, whether to go on, `carried`, `fixed` and the stacks.
+    number = emit.constant(0, count.dtype)
+    carried_end = 3 + len(carried)
     start = [number, count, going or emit.constant(True), *carried, *fixed]
 
     def rows(inner: Builder, *values: Value) -> Sequence[Value]:
-        return iteration(inner, values[0], values[3:ends], values[ends:])[2]
+        return iteration(inner, values[0], values[3:carried_end], values[carried_end:])[2]
 
     # Rows are stacked flat, beside their shape, which may be known only in the run. Each stack
     # begins with a zero, since a file cannot hold an empty constant.
@@ -62,8 +64,8 @@ def loop(
     shapes = [emit.ints([0, *dims.static(row.shape)]) for row in first]
 
     def body(inner: Builder, *values: Value) -> list[Value]:
-        same, stacked = values[ends : len(start)], values[len(start) :]
-        go, new, added = iteration(inner, values[0], values[3:ends], same)
+        same, stacked = values[carried_end : len(start)], values[len(start) :]
+        go, new, added = iteration(inner, values[0], values[3:carried_end], same)
         pairs = zip(stacked, added, strict=False)
         grown = [inner.concat([stack, inner.reshape(row, [-1])], 0) for stack, row in pairs]
         length = inner.reshape(inner.cast(values[0], np.int32) + 1, [1])
@@ -77,13 +79,10 @@ def loop(
         is_early = inner(logic.Less(), values[0], values[1], like=bool)
         return [inner(logic.LogicalAnd(), is_early, values[2])]
 
-    open_stacks = [_open(emit, x, [0]) for x in stacks] + shapes
+    open_stacks = [_with_unknown_dims(emit, x, [0]) for x in stacks] + shapes
     test, step = (_graph(emit.nodes, start + open_stacks, rule) for rule in (condition, body))
     changes = zip(start + open_stacks, step.output_values, strict=True)
-    types = [
-        _open(emit, x, [i for i, dim in enumerate(x.shape) if y.shape[i : i + 1] != (dim,)]).type
-        for x, y in changes
-    ]
+    types = [_carried_type(emit, before, after) for before, after in changes]
     op = control_flow.While(carried=len(types), condition=Body(test), body=Body(step))
     results = emit.control(op, [*start, *stacks, *shapes], types)
     stacked = []
@@ -91,10 +90,16 @@ def loop(
         is_known = dims.is_static(row.shape) and 0 not in row.shape
         shape = (-1, *row.shape) if is_known else results[at + len(first)]
         stacked.append(emit(Reshape(), emit.slice(results[at], 0, 1), shape))
-    return results[3:ends], stacked
+    return results[3:carried_end], stacked
 
 
-def _open(emit: Builder, x: Value, axes: Sequence[int]) -> Value:
+def _carried_type(emit: Builder, before: Value, after: Value) -> TensorType:
+    """The type of a carried value. Any dim that an iteration changes is unknown."""
+    changed = [i for i, dim in enumerate(before.shape) if after.shape[i : i + 1] != (dim,)]
+    return _with_unknown_dims(emit, before, changed).type
+
+
+def _with_unknown_dims(emit: Builder, x: Value, axes: Sequence[int]) -> Value:
     shape = (emit.env.unknown() if axis in axes else dim for axis, dim in enumerate(x.shape))
     return Value(object(), Operand(x.type.with_shape(shape)))
 
@@ -112,7 +117,9 @@ class HostTranslator:
         steps = [new for step in graph.steps for new in self._steps(step)]
         recalls = [step for step in graph.steps if isinstance(step.definition, state.Recall)]
         if recalls:
-            first_values = Graph.of((), (new for step in recalls for new in self._first(step)), ())
+            first_values = Graph.of(
+                (), (new for step in recalls for new in self._initial_assignment(step)), ()
+            )
             once = control_flow.CallOnce(body=Body(first_values))
             steps.insert(0, Step(once, (), (), origins=recalls[0].origins))
         return graph.with_steps(steps)
@@ -122,7 +129,8 @@ class HostTranslator:
         if isinstance(op, control_flow.Call | control_flow.While):
             yield replace(step, definition=op.with_callees(self._flat_graph))
         elif isinstance(op, state.Recall):
-            yield (handle := self._handle(step, op.variable))
+            handle = self._handle(step, op.variable)
+            yield handle
             read = resources.ReadVariable(declared=op.initial.shape, candidates=())
             yield replace(step, definition=read, inputs=handle.outputs)
         elif isinstance(op, state.Update):
@@ -149,7 +157,7 @@ class HostTranslator:
         assign = Step(resources.AssignVariable(), (*handle.outputs, x), (), origins=access.origins)
         return [handle, assign]
 
-    def _first(self, recall: Step) -> list[Step]:
+    def _initial_assignment(self, recall: Step) -> list[Step]:
         name, initial = (recall.attributes[key] for key in ("variable", "initial"))
         return self._assignment(recall, name, Value(object(), Operand.constant(initial)))
 
@@ -183,7 +191,8 @@ class HostTranslator:
         fitting = [
             b for b in bodies if [y.rank for y in self._flat_graph(b.graph).output_values] == ranks
         ]
-        if len(bodies := fitting or bodies) == 1:
+        bodies = fitting or bodies
+        if len(bodies) == 1:
             return self._call(bodies[0], emit, (), inputs)
 
         is_open = not all(dims.is_static(x.shape) for x in inputs)
@@ -206,7 +215,8 @@ class HostTranslator:
     def _loop(
         self, op: control_flow.Loop, emit: Builder, inputs: Sequence[Value | None]
     ) -> Sequence[Value]:
-        (most, going, *_), given = inputs, [x for x in inputs[2:] if x]
+        most, going = inputs[:2]
+        given = [x for x in inputs[2:] if x]
         shapes = self._flat_graph(op.body.graph).input_values
 
         def iteration(
@@ -226,7 +236,7 @@ class HostTranslator:
 
     def _scan(self, op: control_flow.Scan, emit: Builder, inputs: list[Value]) -> Sequence[Value]:
         scanned = [
-            _walked(emit, emit.move_axis(x, axis, 0), backwards)
+            _in_direction(emit, emit.move_axis(x, axis, 0), backwards)
             for x, (axis, backwards) in zip(inputs[op.carried :], op.reads, strict=False)
         ]
 
@@ -243,7 +253,7 @@ class HostTranslator:
         walks = zip(stacked, op.writes, strict=True)
         return [
             *last,
-            *(emit.move_axis(_walked(emit, x, back), 0, axis) for x, (axis, back) in walks),
+            *(emit.move_axis(_in_direction(emit, x, back), 0, axis) for x, (axis, back) in walks),
         ]
 
 
@@ -257,12 +267,12 @@ def _prepared_late(nodes: frozenset[int], branch: Graph) -> Graph:
     return branch.with_steps([barrier, *branch.steps])
 
 
-def _walked(emit: Builder, x: Value, backwards: bool) -> Value:
+def _in_direction(emit: Builder, x: Value, backwards: bool) -> Value:
     return emit(Reverse(), x, [0]) if backwards else x
 
 
 def inlined(graph: Graph) -> Graph:
-    """With each call replaced by the operations of the graph that it calls."""
+    """The graph with each call replaced by the operations of the graph that it calls."""
     if not any(type(step.definition) is control_flow.Call for step in graph.steps):
         return graph
     steps: list[Step] = []

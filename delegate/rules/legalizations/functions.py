@@ -162,7 +162,8 @@ def response_by_a_band(
     op, depth = emit.source, x.shape[-1]
     if op.axis != -1 or not isinstance(depth, int) or x.dtype != np.float32:
         return None
-    band = op.alpha * (np.abs(np.subtract.outer(range(depth), range(depth))) <= op.radius)
+    distances = np.abs(np.subtract.outer(range(depth), range(depth)))
+    band = np.where(distances <= op.radius, op.alpha, 0)
     weights, bias = emit.constant(band, x.dtype), emit.constant([op.bias] * depth, x.dtype)
     energy = emit(layers.FullyConnected(keep_dims=True), x * x, weights, bias)
     return x * emit(elementwise.Pow(), energy, x.like(-op.beta))
@@ -170,7 +171,7 @@ def response_by_a_band(
 
 @legalizes(Table, exact=False)
 def straight_table(emit: Builder, x: Value, table: Value) -> Value | None:
-    """One that is a clamped line, as a hard sigmoid's is, is a convolution that any NPU takes."""
+    """Turns a table that is a clamped line, such as a hard sigmoid, into a 1x1 convolution."""
     out, depth = emit.outputs[0].type, x.shape[-1] if x.rank else 1
     if x.dtype.itemsize > 1 or x.dtype != out.dtype or not isinstance(depth, int):
         return None

@@ -70,7 +70,8 @@ def step_by_step(
         inner: Builder, number: Value, old: Sequence[Value], given: Sequence[Value]
     ) -> tuple[None, Sequence[Value], Sequence[Value]]:
         given = list(given)
-        last, limit = given.pop(), given.pop() if lengths else None
+        last = given.pop()
+        limit = given.pop() if lengths else None
         t = last - number if op.backward else number
         if t.data is None:
             row = inner(indexing.Gather(), given[0], t)
@@ -83,7 +84,9 @@ def step_by_step(
         kept = [inner(logic.SelectV2(), live, *pair) for pair in zip(new, old, strict=True)]
         return None, kept, [inner(logic.SelectV2(), live, new[0], new[0].like(0))]
 
-    fixed += [*filter(None, [lengths]), emit.ints(steps - 1)]
+    if lengths:
+        fixed.append(lengths)
+    fixed.append(emit.ints(steps - 1))
     if isinstance(steps, int) and 0 < steps <= _MOST_UNROLLED:
         rows = []
         for number in range(steps):
@@ -113,7 +116,7 @@ def _cell(
         function = _FUNCTIONS[op.activations[position]]
         return function(emit, x, op.alphas[position], op.betas[position])
 
-    def peeped(x: Value, position: int, cell: Value) -> Value:
+    def with_peephole(x: Value, position: int, cell: Value) -> Value:
         if peepholes is None or (peepholes.data is not None and not peepholes.data.any()):
             return x
         return x + emit.slice(peepholes, 0, position, position + 1) * cell
@@ -121,19 +124,19 @@ def _cell(
     h, size = state[0], matrix.shape[1]
     if isinstance(op, sequences.GeneralLstm):
         i, o, f, c = _gates(emit, fed + _dense(emit, h, matrix, bias), 4)
-        i = activated(0, peeped(i, 0, state[1]))
-        f = 1 - i if op.coupled else activated(0, peeped(f, 2, state[1]))
+        i = activated(0, with_peephole(i, 0, state[1]))
+        f = 1 - i if op.coupled else activated(0, with_peephole(f, 2, state[1]))
         cell = f * state[1] + i * activated(1, c)
-        return [activated(0, peeped(o, 1, cell)) * activated(2, cell, is_sum=False), cell]
+        return [activated(0, with_peephole(o, 1, cell)) * activated(2, cell, is_sum=False), cell]
     if isinstance(op, sequences.Gru):
         (z, r, n), own = _gates(emit, fed, 3), _gates(emit, _dense(emit, h, matrix, bias), 3)
         update, reset = activated(0, z + own[0]), activated(0, r + own[1])
         if op.linear_before_reset:
             recalled = reset * own[2]
         else:
-            recalled = _dense(
-                emit, reset * h, *(emit.slice(x, 0, 2 * size) for x in (matrix, bias))
-            )
+            last_matrix = emit.slice(matrix, 0, 2 * size)
+            last_bias = emit.slice(bias, 0, 2 * size)
+            recalled = _dense(emit, reset * h, last_matrix, last_bias)
         return [(1 - update) * activated(1, n + recalled) + update * h]
     return [activated(0, fed + _dense(emit, h, matrix, bias))]
 
@@ -160,7 +163,7 @@ def general_rnn(
 def general_lstm(
     emit: Builder[lstm.SequenceLstm], x: Value, *inputs: Value
 ) -> Sequence[Value] | None:
-    """Of a float one with all four gates, and no projection, normalization or clip."""
+    """Takes a float LSTM with all four gates, and no projection, normalization or clip."""
     op = emit.source
     extras = (*inputs[15:17], *inputs[19:], op.cell_clip)
     if any(extras) or not inputs[0] or inputs[0].dtype != np.float32 or inputs[4].rank != 2:

@@ -28,13 +28,15 @@ def _position(emit: Builder[Gather], x: Value, indices: Value) -> tuple[int, int
 
 @lowers(Gather, name="gather", storable=True, when=When.CONVERTED)
 def slice_one(emit: Builder[Gather], x: Value, indices: Value) -> Value | None:
-    if not (found := _position(emit, x, indices)) or not isinstance(
-        length := x.shape[found[0]], int
-    ):
+    if not (found := _position(emit, x, indices)):
         return None
     axis, index = found
+    length = x.shape[axis]
+    if not isinstance(length, int):
+        return None
     begin = [index % length if i == axis else 0 for i in range(x.rank)]
-    size = [1 if i == axis else d if isinstance(d, int) else -1 for i, d in enumerate(x.shape)]
+    size = [dim if isinstance(dim, int) else -1 for dim in x.shape]
+    size[axis] = 1
     return emit.reshape(emit(Slice(), x, begin, size), emit.outputs[0].shape)
 
 
@@ -43,7 +45,8 @@ def step_to_one(emit: Builder[Gather], x: Value, indices: Value) -> Value | None
     if not (found := _position(emit, x, indices)):
         return None
     axis, index = found
-    begin, end = ([own if i == axis else 0 for i in range(x.rank)] for own in (index, index + 1))
+    begin = [index if i == axis else 0 for i in range(x.rank)]
+    end = [index + 1 if i == axis else 0 for i in range(x.rank)]
     others = 2**x.rank - 1 - 2**axis
     op = StridedSlice(begin_mask=others, end_mask=others, shrink_axis_mask=2**axis)
     return emit.reshape(emit(op, x, begin, end, [1] * x.rank), emit.outputs[0].shape)

@@ -52,7 +52,7 @@ def by_primitives(emit: Builder[Softmax], x: Value) -> Value | None:
 
 def _of_bytes(emit: Builder, op: Softmax, x: Value, top: Value, out: TensorType) -> Value:
     scale, bits = x.operand.quantization.scale, 8 * out.dtype.itemsize
-    # With the type's highest value for a zero point, every gap from -255 to 0 is held exactly.
+    # With the type's highest value for a zero point, every gap from -255 to 0 is exact.
     below_top = Quantization((scale,), (int(np.iinfo(x.type.dtype).max),))
     gaps = emit(Sub(), x, top, like=replace(x.type, quantization=below_top))
     exps = emit(Table(), gaps, emit.constant(softmax.exp_table(op.beta, scale)[::-1], np.int32))

@@ -6,6 +6,7 @@ that writes it and divided in those that read it, which leaves the float result 
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,14 @@ from delegate.graph.value import Value
 from delegate.ir.tensors import Array, Operand
 from delegate.ops.elementwise import Add
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected
+from delegate.ops.reduction import Mean
 from delegate.rules.quantization.statistics import Statistics
 
 _LINEAR = ("PAD", "MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN", "RELU", "RESHAPE", "SQUEEZE", "ADD")
 """These commute with a positive factor for each channel, if they leave the channels last."""
 _MOST_FACTOR = 32
+_WEIGHTS, _BIAS = 1, 2
+"""Positions among a layer's inputs."""
 
 
 def equalized(
@@ -29,50 +33,71 @@ def equalized(
     per_channel: bool,
 ) -> tuple[Graph, dict[Hashable, Statistics]]:
     """`strength` is from 0, for no change, to 1, for equal ranges."""
-    constants: dict[tuple[Hashable, int], Array] = {}
-    updated, seen = dict(statistics), set[Hashable]()
-
-    def current(step: Step, position: int) -> Array:
-        return constants.get((step.id, position), step.reads[position].operand.value)
-
-    for first in graph.steps:
-        if not _is_layer(first) or first.outputs[0].key in seen:
+    constants = _Constants()
+    updated = dict(statistics)
+    seen: set[Hashable] = set()
+    for layer in graph.steps:
+        if not _is_layer(layer) or layer.outputs[0].key in seen:
             continue
-        tensors, sources, sinks = _region(graph, first.outputs[0])
-        seen.update(tensors)
-        if not sinks or any(
-            statistics[k].lows.shape[1] != first.outputs[0].shape[-1] for k in tensors
+        region = _region(graph, layer.outputs[0])
+        seen.update(region.keys)
+        channels = layer.outputs[0].shape[-1]
+        if not region.sinks or any(
+            statistics[key].lows.shape[1] != channels for key in region.keys
         ):
             continue
-        factors = _factors([statistics[key] for key in tensors], strength)
+        factors = _factors([statistics[key] for key in region.keys], strength)
         if not per_channel:  # weights with one scale need it even more than activations do
-            factors = _balanced(
-                factors, [(s, current(s, 1)) for s in sources], [(s, current(s, 1)) for s in sinks]
-            )
-            if any(step.attributes["activation"] == "RELU6" for step in sources):
-                tops = np.max([statistics[s.outputs[0].key].highs.max(0) for s in sources], 0)
-                factors = np.where(tops < 5.99, np.minimum(factors, 6 / tops.clip(1e-6)), 1)
-        elif not all(isinstance(step.definition, DepthwiseConv2D) for step in sinks):
+            factors = _balanced(factors, region, constants)
+            factors = _within_relu6(factors, region.sources, statistics)
+        elif not all(isinstance(step.definition, DepthwiseConv2D) for step in region.sinks):
             factors = factors**0.5  # these share a weight's scale among the channels
         factors = factors.astype(np.float32)
-        for step in sources:
-            key, weights = step.id, current(step, 1)
-            constants[key, 1] = weights * _along(factors, _output_axis(step), weights.ndim)
-            if len(step.reads) > 2:
-                constants[key, 2] = current(step, 2) * factors
-        for step in sinks:
-            weights = current(step, 1)
-            constants[step.id, 1] = weights / np.repeat(factors, weights.shape[-1] // len(factors))
-        updated.update((key, statistics[key].scaled(factors)) for key in tensors)
+        constants.rescale(region, factors)
+        updated.update((key, statistics[key].scaled(factors)) for key in region.keys)
+    return graph.with_steps(map(constants.applied_to, graph.steps)), updated
 
-    def rewritten(step: Step) -> Step:
-        key, inputs = step.id, list(step.inputs)
+
+class _Region(NamedTuple):
+    """Tensors that must be scaled together."""
+
+    keys: list[Hashable]
+    sources: list[Step]
+    """The layers that write them."""
+    sinks: list[Step]
+    """The layers that read them."""
+
+
+class _Constants:
+    """The layers' weights and biases, as they have been rescaled so far."""
+
+    def __init__(self) -> None:
+        self._changed: dict[tuple[Hashable, int], Array] = {}
+        """By the step's id and the input's position."""
+
+    def get(self, step: Step, position: int) -> Array:
+        return self._changed.get((step.id, position), step.reads[position].operand.value)
+
+    def rescale(self, region: _Region, factors: Array) -> None:
+        """Multiplies each channel where it is written, and divides it where it is read."""
+        for step in region.sources:
+            weights = self.get(step, _WEIGHTS)
+            by_output = _along(factors, _output_axis(step), weights.ndim)
+            self._changed[step.id, _WEIGHTS] = weights * by_output
+            if len(step.reads) > _BIAS:
+                self._changed[step.id, _BIAS] = self.get(step, _BIAS) * factors
+        for step in region.sinks:
+            weights = self.get(step, _WEIGHTS)
+            by_input = np.repeat(factors, weights.shape[-1] // len(factors))
+            self._changed[step.id, _WEIGHTS] = weights / by_input
+
+    def applied_to(self, step: Step) -> Step:
+        inputs = list(step.inputs)
         for position, x in enumerate(inputs):
-            if x and (data := constants.get((key, position))) is not None:
+            data = self._changed.get((step.id, position))
+            if x and data is not None:
                 inputs[position] = Value(object(), Operand.constant(data, None, x.operand.name))
         return replace(step, inputs=tuple(inputs))
-
-    return graph.with_steps(map(rewritten, graph.steps)), updated
 
 
 def _output_axis(step: Step) -> int:
@@ -93,8 +118,10 @@ def _is_linear(step: Step) -> bool:
     if step.op not in _LINEAR or step.attributes.get("activation", "NONE") not in ("NONE", "RELU"):
         return False
     x, out = step.reads[0], step.outputs[0]
-    if step.op == "MEAN" and x.rank - 1 in [axis % x.rank for axis in step.reads[1].values or [-1]]:
-        return False
+    if isinstance(step.definition, Mean):
+        axes = step.reads[1].values or [-1]
+        if x.rank - 1 in [axis % x.rank for axis in axes]:
+            return False
     return all(not y.is_constant and y.shape[-1:] == out.shape[-1:] for y in _data_inputs(step))
 
 
@@ -102,10 +129,11 @@ def _data_inputs(step: Step) -> list[Value]:
     return step.reads if isinstance(step.definition, Add) else step.reads[:1]
 
 
-def _region(graph: Graph, start: Value) -> tuple[list[Hashable], list[Step], list[Step]]:
-    """The keys of the tensors that must be scaled together, the layers that write them, and those
-    that read them. There are no layers if anything else is in the way."""
-    tensors, sources, sinks = [start], list[Step](), list[Step]()
+def _region(graph: Graph, start: Value) -> _Region:
+    """The region around `start`. It has no sources or sinks if any op in it cannot be rescaled."""
+    tensors = [start]
+    sources: list[Step] = []
+    sinks: list[Step] = []
     is_blocked = False
     for x in tensors:
         writer = graph.writer(x)
@@ -123,7 +151,7 @@ def _region(graph: Graph, start: Value) -> tuple[list[Hashable], list[Step], lis
             else:
                 is_blocked = True
     keys = [x.key for x in tensors]
-    return (keys, [], []) if is_blocked else (keys, sources, sinks)
+    return _Region(keys, [], []) if is_blocked else _Region(keys, sources, sinks)
 
 
 def _can_scale_outputs(step: Step) -> bool:
@@ -146,15 +174,24 @@ def _factors(statistics: list[Statistics], strength: float) -> Array:
     return np.asarray(room**strength)
 
 
-def _balanced(
-    factors: Array, sources: list[tuple[Step, Array]], sinks: list[tuple[Step, Array]]
-) -> Array:
+def _balanced(factors: Array, region: _Region, constants: _Constants) -> Array:
     """The factors that also even out the weights on both sides."""
 
-    def sizes(weights: Array, axis: int) -> Array:
+    def sizes(step: Step, axis: int) -> Array:
+        weights = constants.get(step, _WEIGHTS)
         peaks = np.abs(np.moveaxis(weights, axis, 0)).reshape(len(factors), -1).max(1)
         return np.asarray(np.maximum(peaks / (peaks.max() or 1), 1 / _MOST_FACTOR**2))
 
-    before = np.max([sizes(w, _output_axis(step)) for step, w in sources], 0)
-    after = np.max([sizes(w, -1) for _, w in sinks], 0)
+    before = np.max([sizes(step, _output_axis(step)) for step in region.sources], 0)
+    after = np.max([sizes(step, -1) for step in region.sinks], 0)
     return np.asarray(np.cbrt(factors * after / before))
+
+
+def _within_relu6(
+    factors: Array, sources: list[Step], statistics: Mapping[Hashable, Statistics]
+) -> Array:
+    """Raises no channel past a RELU6's limit, and leaves alone those that already reach it."""
+    if not any(step.attributes["activation"] == "RELU6" for step in sources):
+        return factors
+    peaks = np.max([statistics[step.outputs[0].key].highs.max(0) for step in sources], 0)
+    return np.where(peaks < 5.99, np.minimum(factors, 6 / peaks.clip(1e-6)), 1)

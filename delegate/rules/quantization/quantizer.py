@@ -19,6 +19,7 @@ from delegate.rules.quantization.weights import quantize_layer, quantize_weights
 
 Precision = Literal["int8", "uint8", "int16", "dynamic range", "float16", "float32"]
 INTEGERS = ("int8", "uint8", "int16")
+_NEVER_IN_INTEGERS = ("DETECTION_POSTPROCESS", "QUANTIZE", "ONE_HOT")
 _LEAST_COMPRESSED = 1024
 """Smaller weights stay float32 where the activations do."""
 _FLOAT = TensorType(np.dtype(np.float32), ())
@@ -55,12 +56,9 @@ def can_take(step: Step, precision: str) -> bool:
         return False
     if isinstance(step.definition, Weighted) and not all(x.is_constant for x in step.reads[1:3]):
         return False
-    is_plain = not step.definition.reads_stored_values and step.op not in (
-        "DETECTION_POSTPROCESS",
-        "QUANTIZE",
-        "ONE_HOT",
-    )
-    return is_plain and litert_operands.takes(step.op, f"q{precision}")
+    if step.definition.reads_stored_values or step.op in _NEVER_IN_INTEGERS:
+        return False
+    return litert_operands.takes(step.op, f"q{precision}")
 
 
 def quantize(graph: Graph, recipe: Recipe) -> Graph:
@@ -75,6 +73,7 @@ class _Quantizer:
         self._forms: dict[Hashable, dict[TensorType, Value]] = {}
         """Each tensor in the types that it has so far. The first is the one that is written."""
         self._parents: dict[Hashable, Hashable] = {}
+        """A union-find forest of the (key, precision) pairs that share one quantization."""
         self._types = self._shared_types()
 
     def run(self) -> Graph:
@@ -107,33 +106,45 @@ class _Quantizer:
         return key
 
     def _shared_types(self) -> dict[Hashable, TensorType]:
-        """Tensors that an op moves between share one quantization, which must cover them all."""
-        passed: set[Hashable] = set()
-        fixed: dict[Hashable, TensorType] = {}
-        members: dict[tuple[Hashable, str], Value] = {}
+        """The type of each set of tensors that must be quantized alike, by the set's root."""
+        tensors: dict[tuple[Hashable, str], Value] = {}
+        copies: set[Hashable] = set()  # their values come from other tensors of their set
+        fixed: dict[Hashable, TensorType] = {}  # LiteRT prescribes their quantization
         for step in self._graph.steps:
-            if (precision := self._recipe.precision_of(step)) not in INTEGERS:
+            precision = self._recipe.precision_of(step)
+            if precision not in INTEGERS:
                 continue
-            real = [x for x in (*step.reads, *step.outputs) if is_float32(x)]
-            members.update(((x.key, precision), x) for x in real)
-            if q := litert_operands.fixed_quantization(step.op, np.dtype(precision)):
-                fixed[step.outputs[0].key, precision] = TensorType(np.dtype(precision), (), q)
+            floats = [x for x in (*step.reads, *step.outputs) if is_float32(x)]
+            tensors.update(((x.key, precision), x) for x in floats)
+            dtype = np.dtype(precision)
+            if prescribed := litert_operands.fixed_quantization(step.op, dtype):
+                fixed[step.outputs[0].key, precision] = TensorType(dtype, (), prescribed)
             elif litert_operands.keeps_quantization(step):
-                passed.update((x.key, precision) for x in step.outputs)
-                for x in real[1:]:
-                    self._parents[self._root((x.key, precision))] = self._root(
-                        (real[0].key, precision)
-                    )
-        sources: dict[Hashable, list[tuple[Hashable, str]]] = {}
-        for member in members.keys() - passed:
-            sources.setdefault(self._root(member), []).append(member)
+                copies.update((x.key, precision) for x in step.outputs)
+                for x in floats[1:]:
+                    self._join((x.key, precision), (floats[0].key, precision))
+
+        sets: dict[Hashable, list[tuple[Hashable, str]]] = {}
+        for member in tensors.keys() - copies:
+            sets.setdefault(self._root(member), []).append(member)
         types = {}
-        for root, listed in sources.items():
-            dtype, spans = np.dtype(listed[0][1]), [self._range(members[m]) for m in listed]
-            q = quantization_for((min(a for a, _ in spans), max(b for _, b in spans)), dtype)
-            is_fixed = all(m in fixed for m in listed) and len({fixed[m] for m in listed}) == 1
-            types[root] = fixed[listed[0]] if is_fixed else TensorType(dtype, (), q)
+        for root, members in sets.items():
+            first = members[0]
+            if first in fixed and all(fixed.get(member) == fixed[first] for member in members):
+                types[root] = fixed[first]
+            else:
+                _, name = first
+                types[root] = self._covering([tensors[member] for member in members], name)
         return types
+
+    def _join(self, one: Hashable, other: Hashable) -> None:
+        self._parents[self._root(one)] = self._root(other)
+
+    def _covering(self, tensors: list[Value], precision: str) -> TensorType:
+        """The integer type whose range covers those of all the tensors."""
+        lows, highs = zip(*map(self._range, tensors), strict=True)
+        dtype = np.dtype(precision)
+        return TensorType(dtype, (), quantization_for((min(lows), max(highs)), dtype))
 
     def _range(self, x: Value) -> Range:
         if x.data is None:
@@ -142,7 +153,9 @@ class _Quantizer:
         return float(usual.min(initial=0)), float(usual.max(initial=0))
 
     def _type(self, x: Value, precision: str) -> TensorType:
-        return self._types[self._root((x.key, precision))] if is_float32(x) else _FLOAT
+        if precision not in INTEGERS or not is_float32(x):
+            return _FLOAT
+        return self._types[self._root((x.key, precision))]
 
     def _written(self, x: Value, kind: TensorType) -> Value:
         y = Value(x.key, replace(x.operand, type=kind.with_shape(x.shape))) if is_float32(x) else x
@@ -167,53 +180,56 @@ class _Quantizer:
         return forms[kind]
 
     def _add(self, step: Step) -> None:
-        nodes = step.origins
         op, precision, inputs = step.definition, self._recipe.precision_of(step), list(step.inputs)
         is_integer = precision in INTEGERS
-        kinds = [self._type(y, precision) if is_integer else _FLOAT for y in step.outputs]
+        kinds = [self._type(y, precision) for y in step.outputs]
         if is_integer and (q := litert_operands.fixed_quantization(step.op, np.dtype(precision))):
             kinds[0] = replace(kinds[0], quantization=q)
+        weights_and_bias = (1, 2) if is_integer and isinstance(op, Weighted) else ()
         for position, x in enumerate(step.inputs):
-            if x and not (is_integer and isinstance(op, Weighted) and position in (1, 2)):
-                inputs[position] = self._read(
-                    nodes, x, self._type(x, precision) if is_integer else _FLOAT
-                )
+            if x and position not in weights_and_bias:
+                inputs[position] = self._read(step.origins, x, self._type(x, precision))
         if isinstance(op, Weighted) and is_integer:
             inputs[1:3] = self._layer(step, op, self._type(step.reads[0], precision), kinds[0])
         elif precision in ("float16", "dynamic range"):
-            inputs = [
-                x and self._compressed(nodes, step, i, x, precision) for i, x in enumerate(inputs)
-            ]
+            inputs = [x and self._compressed(step, i, x, precision) for i, x in enumerate(inputs)]
         outputs = tuple(self._written(y, kind) for y, kind in zip(step.outputs, kinds, strict=True))
         self._steps.append(replace(step, inputs=tuple(inputs), outputs=outputs))
 
     def _layer(self, step: Step, op: Weighted, x: TensorType, out: TensorType) -> list[Value]:
-        weights, bias = step.reads[1], (*step.inputs, None)[2]
-        axis, recipe = op.channel_axis % weights.rank, self._recipe
-        means = recipe.means.get(step.reads[0].key) if not isinstance(op, TransposeConv) else None
-        if (
-            means is not None
-            and not isinstance(op, DepthwiseConv2D)
-            and weights.shape[-1] != len(means)
-        ):
-            means = None
+        """The layer's weights and bias in integers. A missing bias becomes zeros."""
+        weights = step.reads[1]
+        axis = op.channel_axis % weights.rank
+        if len(step.inputs) > 2 and step.inputs[2]:
+            bias = step.inputs[2].operand.value
+        else:
+            bias = np.zeros(weights.operand.expected_shape[axis], np.float32)
         assert out.quantization
         operands = quantize_layer(
             weights.operand,
-            bias.operand.value
-            if bias
-            else np.zeros(weights.operand.expected_shape[axis], np.float32),
+            bias,
             x,
             out.quantization,
             axis,
-            per_channel=recipe.per_channel and step.id not in recipe.per_tensor,
-            means=means,
+            per_channel=self._is_per_channel(step),
+            means=self._input_means(step),
         )
         return [Value(object(), operand) for operand in operands]
 
-    def _compressed(
-        self, nodes: frozenset[int], step: Step, position: int, x: Value, precision: Precision
-    ) -> Value:
+    def _is_per_channel(self, step: Step) -> bool:
+        return self._recipe.per_channel and step.id not in self._recipe.per_tensor
+
+    def _input_means(self, layer: Step) -> Array | None:
+        """The means of the layer's input channels, if its bias can be corrected with them."""
+        x, weights = layer.reads[:2]
+        means = self._recipe.means.get(x.key)
+        if means is None or isinstance(layer.definition, TransposeConv):
+            return None
+        if isinstance(layer.definition, DepthwiseConv2D) or weights.shape[-1] == len(means):
+            return means
+        return None
+
+    def _compressed(self, step: Step, position: int, x: Value, precision: Precision) -> Value:
         """Weights in fewer bits, beside float activations."""
         op = step.definition
         if not (is_float32(x) and x.data is not None and x.data.size >= _LEAST_COMPRESSED):
@@ -221,17 +237,13 @@ class _Quantizer:
         if precision == "dynamic range":
             if position != 1 or not isinstance(op, Conv2D | DepthwiseConv2D | FullyConnected):
                 return x
-            is_shared = not self._recipe.per_channel or step.id in self._recipe.per_tensor
-            axis = (
-                None
-                if is_shared and not isinstance(op, DepthwiseConv2D)
-                else op.channel_axis % x.rank
-            )
+            has_several_scales = self._is_per_channel(step) or isinstance(op, DepthwiseConv2D)
+            axis = op.channel_axis % x.rank if has_several_scales else None
             return Value(object(), quantize_weights(x.operand, axis))
         if np.abs(x.data).max() > np.finfo(np.float16).max:
             return x
         half = Value(object(), Operand.constant(x.data.astype(np.float16), None, x.operand.name))
         real = Value(object(), Operand(x.type))
         why = Insertion(Purpose.FLOAT16_WEIGHTS)
-        self._steps.append(Step(Dequantize(), (half,), (real,), why, origins=nodes))
+        self._steps.append(Step(Dequantize(), (half,), (real,), why, origins=step.origins))
         return real

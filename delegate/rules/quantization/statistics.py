@@ -1,5 +1,6 @@
 """What calibration keeps of each tensor."""
 
+import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,11 +14,12 @@ _MOST_CHANNELS = 8192
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of one tensor. Each array has a column for each channel, which is the last axis."""
+    """What was seen of one tensor. Each array has a column for each channel of the last axis."""
 
     lows: Array
+    """The minima, with a row for each sample."""
     highs: Array
-    """With `lows`, each sample's extremes."""
+    """The maxima, likewise."""
     values: Array
     """Some rows of each sample."""
     rows: float
@@ -35,38 +37,40 @@ Summary = dict[Hashable, Statistics]
 
 
 def summarized(
-    tensors: Mapping[Hashable, Array], softened: Collection[Hashable], seed: int
+    tensors: Mapping[Hashable, Array], softmax_inputs: Collection[Hashable], seed: int
 ) -> Summary:
-    """Of one sample. `softened` are the tensors that a softmax reads."""
+    """The statistics of one sample's tensors."""
     rng, summary = np.random.default_rng(seed), {}
     for key, x in tensors.items():
         channels = x.shape[-1] if x.ndim and 0 < x.shape[-1] <= _MOST_CHANNELS else 1
         rows = x.reshape(-1, channels) if x.size else np.zeros((1, channels), np.float32)
         low, high = _extremes(rows)
-        if not np.isfinite([low, high]).all():  # a mask's, which no range can hold
+        if not np.isfinite([low, high]).all():  # a mask has infinities, which no range can cover
             rows = np.where(np.isfinite(rows), rows, 0)
             low, high = _extremes(rows)
-        count = -(-_VALUES_A_SAMPLE // channels)
-        some = rows[rng.integers(len(rows), size=count)] if len(rows) > count else rows.copy()
-        least = float(rows.max(1).min()) if key in softened else -np.inf
-        summary[key] = Statistics(low[np.newaxis], high[np.newaxis], some, len(rows), least)
+        count = math.ceil(_VALUES_A_SAMPLE / channels)
+        sampled = rows[rng.integers(len(rows), size=count)] if len(rows) > count else rows.copy()
+        least_peak = float(rows.max(1).min()) if key in softmax_inputs else -np.inf
+        summary[key] = Statistics(low[np.newaxis], high[np.newaxis], sampled, len(rows), least_peak)
     return summary
 
 
 def _extremes(rows: Array) -> tuple[Array, Array]:
-    """By column. NumPy reduces long rows faster, so several are first laid side by side."""
+    """Each column's minimum and maximum."""
+    # NumPy reduces long rows faster, so several are first laid side by side.
     fold = next(n for n in (64, 49, 16, 7, 4, 1) if len(rows) % n == 0)
     wide = rows.reshape(len(rows) // fold, -1)
     return wide.min(0).reshape(fold, -1).min(0), wide.max(0).reshape(fold, -1).max(0)
 
 
 def joined(summaries: Sequence[Summary]) -> Summary:
-    """Of all the samples together."""
+    """The statistics of all the samples together."""
     return {key: _joined([summary[key] for summary in summaries]) for key in summaries[0]}
 
 
 def _joined(parts: Sequence[Statistics]) -> Statistics:
-    width = 1 if len({part.lows.shape[1] for part in parts}) > 1 else parts[0].lows.shape[1]
+    widths = {part.lows.shape[1] for part in parts}
+    width = widths.pop() if len(widths) == 1 else 1  # channels that vary count as one
     lows = [p.lows.min(keepdims=True) if width == 1 else p.lows for p in parts]
     highs = [p.highs.max(keepdims=True) if width == 1 else p.highs for p in parts]
     return Statistics(

@@ -6,17 +6,15 @@ from delegate.ir.tensors import Array, Operand, Quantization, TensorType, dequan
 from delegate.rules.quantization.ranges import quantization_for, stored_scale
 
 _LEAST_MULTIPLIER = 2.0**-28
-"""Of a sum, to the output. Runtimes hold it in 32 bits with a shift."""
+"""The smallest factor from a sum to the output. Runtimes store it as 32 bits and a shift."""
 
 
 def quantized(values: Array, kind: TensorType, name: str = "") -> Operand:
     q, limits = kind.quantization, np.iinfo(kind.dtype)
     assert q
     along = [-1 if axis == q.axis else 1 for axis in range(values.ndim)]
-    scales, points = (
-        np.reshape(x, along)
-        for x in (np.array(q.scales, np.float32), np.array(q.zero_points, np.float32))
-    )
+    scales = np.array(q.scales, np.float32).reshape(along)
+    points = np.array(q.zero_points, np.float32).reshape(along)
     with np.errstate(over="ignore"):  # a value that stands for an infinity saturates
         steps = np.rint(np.nan_to_num(values) / scales + points).clip(limits.min, limits.max)
     return Operand.constant(np.asarray(steps, kind.dtype, order="C"), q, name)
@@ -27,19 +25,19 @@ def dequantized(x: Operand) -> Array:
 
 
 def quantize_weights(
-    weights: Operand, axis: int | None, *, unsigned: bool = False, least: Array | float = 0
+    weights: Operand, axis: int | None, *, unsigned: bool = False, least_scale: Array | float = 0
 ) -> Operand:
-    """With a scale along `axis`, or one for all. No scale is below `least`."""
+    """With a scale along `axis`, or one for all. No scale is below `least_scale`."""
     values = weights.value
     if unsigned:
         low, high = min(float(values.min()), 0), max(float(values.max()), 0)
-        span = low, max(high, low + 255 * float(np.max(least)))
+        span = low, max(high, low + 255 * float(np.max(least_scale)))
         q = quantization_for(span, np.dtype(np.uint8))
         return quantized(values, TensorType(np.dtype(np.uint8), (), q), weights.name)
-    others = tuple(each for each in range(values.ndim) if each != axis)
-    peaks = np.atleast_1d(np.maximum(values.max(others), -values.min(others)))
+    other_axes = tuple(each for each in range(values.ndim) if each != axis)
+    peaks = np.atleast_1d(np.maximum(values.max(other_axes), -values.min(other_axes)))
     peaks = np.where(peaks > 0, peaks, peaks.max() or 1)  # a dead channel takes any scale
-    floors = np.max(least) if axis is None else least
+    floors = np.max(least_scale) if axis is None else least_scale
     scales = tuple(map(stored_scale, np.maximum(peaks / 127, floors)))
     q = Quantization(scales, (0,) * len(scales), axis if len(scales) > 1 else None)
     return quantized(values, TensorType(np.dtype(np.int8), (), q), weights.name)
@@ -57,15 +55,15 @@ def quantize_layer(
 ) -> tuple[Operand, Operand]:
     """With the input channels' `means`, the bias makes up for the mean error of the weights."""
     assert x.quantization
-    scale, is_wide = x.quantization.scale, x.dtype.itemsize == 2
-    # A huge bias must fit its type, with room for the sum. NPUs hold 40 bits of a wide one.
-    least = (
-        np.maximum(np.abs(bias) / 2.0 ** (38 if is_wide else 30), _LEAST_MULTIPLIER * out.scale)
-        / scale
-    )
+    scale = x.quantization.scale
+    is_wide = x.dtype.itemsize == 2
+    # A huge bias must fit its type, with room for the sum. NPUs keep 40 bits of an int64 bias.
+    bias_bits = 38 if is_wide else 30
+    least_sum_scale = np.maximum(np.abs(bias) / 2.0**bias_bits, _LEAST_MULTIPLIER * out.scale)
+    least_scale = least_sum_scale / scale
     is_unsigned = x.dtype == np.uint8
     stored = quantize_weights(
-        weights, axis if per_channel else None, unsigned=is_unsigned, least=least
+        weights, axis if per_channel else None, unsigned=is_unsigned, least_scale=least_scale
     )
     if means is not None:
         errors = dequantized(stored) - weights.value
