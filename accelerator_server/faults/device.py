@@ -101,9 +101,11 @@ class FaultyDevice:
         script = self._script
         model: AcceleratorModel | None
         if isinstance(subject, _Recorded):
-            model, death = subject.model, subject.death
+            model = subject.model
+            death = subject.death
         else:
-            model, death = subject, script.death
+            model = subject
+            death = script.death
         sent = {key: value for key, value in options.items() if key not in ("abandoned", "budget")}
         call = RecordedCall(
             name, model, tuple(map(np.array, inputs)) if script.record else (), sent

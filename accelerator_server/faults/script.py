@@ -95,7 +95,8 @@ class Script:
         die: Callable[[], None] = _kill_this_process,
         record: Callable[[RecordedCall], None] | None = None,
     ) -> None:
-        self.die, self.record = die, record
+        self.die = die
+        self.record = record
         self.armed: list[Armed] = []
         self.death = threading.Event()
         """Set when a server's death is only acted. Its next life has an event of its own."""

@@ -32,7 +32,8 @@ def accelerator(request: pytest.FixtureRequest) -> Iterator[Accelerator]:
 
     stash = request.node.stash
     with Accelerator(_chosen_device(request)) as running:
-        stash[_RUNNING], stash[_PASSED] = running, False
+        stash[_RUNNING] = running
+        stash[_PASSED] = False
         yield running
         del stash[_RUNNING]  # items last as long as the run, and the records can be large
     if stash[_PASSED] and (report := unfired_faults(running)):

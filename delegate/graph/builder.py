@@ -72,8 +72,11 @@ class Builder(Generic[_Source]):
         spend: Callable[[int], None] | None = None,
         match: Matcher | None = None,
     ) -> None:
-        self.nodes, self._scope = frozenset(nodes), object() if scope is None else scope
-        self._computed, self._spend, self._count = computed or {}, spend, 0
+        self.nodes = frozenset(nodes)
+        self._scope = object() if scope is None else scope
+        self._computed = computed or {}
+        self._spend = spend
+        self._count = 0
         self._steps: list[Operation[Value]] = []
         self._materializer = ShapeMaterializer(self)
         self.env = env
@@ -166,7 +169,8 @@ class Builder(Generic[_Source]):
 
     def distinct(self, results: Iterable[Value]) -> list[Value]:
         """The results, with a copy in place of any that is an input or comes twice."""
-        taken, listed = {x.key for x in self.inputs if x}, []
+        taken = {x.key for x in self.inputs if x}
+        listed = []
         for x in results:
             listed.append(self.copy(x) if x.key in taken and not x.is_constant else x)
             taken.add(x.key)
@@ -176,7 +180,8 @@ class Builder(Generic[_Source]):
         """The operations that compute these `distinct` results, as the source's outputs."""
         pairs = zip(results, self.outputs, strict=True)
         keys = {x.key: out.key for x, out in pairs if not x.is_constant}
-        needed, steps = set(keys), []
+        needed = set(keys)
+        steps = []
         for step in reversed(self._steps):
             if any(_unpadded(x) in needed for x in step.outputs):
                 steps.append(step)
@@ -259,7 +264,8 @@ class Builder(Generic[_Source]):
 
     def unsqueeze(self, x: Value, axes: Sequence[int]) -> Value:
         """The axes are positions in the result."""
-        shape, rank = list(x.shape), x.rank + len(axes)
+        shape = list(x.shape)
+        rank = x.rank + len(axes)
         if len(resolved := {resolve_axis(axis, rank) for axis in axes}) < len(axes):
             raise OpError(f"the axes {format_shape(axes)} name one axis twice")
         for axis in sorted(resolved):

@@ -44,7 +44,8 @@ class DefinedComposite(Composite):
         return sum(o.definition.work(PrepareContext(*o.operands(tensors))) for o in operations)
 
     def prepare(self, prep: PrepareContext, *inputs: Operand) -> Kernel:
-        graph, tensors = self.graph, self._inferred(ShapeEnv(), [Operand(x.type) for x in inputs])
+        graph = self.graph
+        tensors = self._inferred(ShapeEnv(), [Operand(x.type) for x in inputs])
         operands = [
             replace(x, data=own.data) for x, own in zip(tensors, graph.tensors, strict=True)
         ]

@@ -27,7 +27,8 @@ class Matcher:
         self, writers: Mapping[Hashable, Operation[Value]], reads: Mapping[Hashable, int]
     ) -> None:
         """`reads` counts how often each value is read, by operations and as an output."""
-        self._writers, self._reads = writers, reads
+        self._writers = writers
+        self._reads = reads
         self.passed: list[Operation[Value]] = []
 
     def writer(self, y: Value, kind: type[_Op]) -> tuple[_Op, Operation[Value]]:

@@ -50,7 +50,8 @@ class ShapeInference:
         assumed: Mapping[int, int] | None = None,
         counting: bool = False,
     ) -> None:
-        self.graph, self._memo = graph, memo(graph)
+        self.graph = graph
+        self._memo = memo(graph)
         self.tensors = [
             self._memo.arguments.get(i, tensor) for i, tensor in enumerate(graph.tensors)
         ]
@@ -70,7 +71,8 @@ class ShapeInference:
         """The tensors whose types are not known at all, and the unsupported node at fault."""
         if cause := self._memo.untyped_by:
             self.unknown_types = dict.fromkeys(graph.undeclared.intersection(graph.inputs), cause)
-        self._fold, self._shapes = fold, shapes
+        self._fold = fold
+        self._shapes = shapes
         self._assumed = dict(assumed or {})
         """By node id, the candidate that is taken where an output's rank is in doubt."""
         self._trials = 0 if assumed else _MOST_TRIALS
@@ -149,7 +151,9 @@ class ShapeInference:
 
     def plan_for(self, sizes: Mapping[str, int]) -> None:
         """Gives each symbolic tensor its planned shape, for these values of the unknowns."""
-        self._sizes, self._dim_sizes, self._planned = dict(sizes), {}, {}
+        self._sizes = dict(sizes)
+        self._dim_sizes = {}
+        self._planned = {}
         if any(not dims.symbols(d) <= sizes.keys() for t in self.tensors for d in t.shape):
             # A long expression has become a bare name, whose value only the shape rules can tell.
             with suppress(OpError):
@@ -182,7 +186,8 @@ class ShapeInference:
 
     def fragment(self, node: Node) -> Fragment:
         """The node before any lowering: its own op, or the operations that it decomposes into."""
-        operation, tensors = node.operation, self.tensors
+        operation = node.operation
+        tensors = self.tensors
         if fragment := self.decomposed.get(node.id):
             return fragment.with_values(self.planned_value)
         inputs = tuple(None if i is None else Value(i, tensors[i]) for i in operation.inputs)
@@ -217,7 +222,8 @@ class ShapeInference:
         return self.graph.node(min(ids)) if ids else None
 
     def _visit(self, node: Node) -> None:
-        operation, op = node.operation, node.operation.definition
+        operation = node.operation
+        op = node.operation.definition
         inputs = [
             None if i is None else self._traced.get(i, self.tensors[i]) for i in operation.inputs
         ]
@@ -309,7 +315,8 @@ class ShapeInference:
             spend=self._spend,
         ) as emit:
             result = op.apply(emit, is_wanted, operations=self._fold)
-        self.decomposed[node.id], self.dequantized[node.id] = result.fragment, result.dequantized
+        self.decomposed[node.id] = result.fragment
+        self.dequantized[node.id] = result.dequantized
         if self._fold:
             self._memo.derived[node.id] = result.constants
         return result.outputs

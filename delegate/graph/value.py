@@ -38,7 +38,8 @@ class Value:
         stable: bool = False,
         compute: Callable[[], Array] | None = None,
     ) -> None:
-        self.key, self._compute = key, compute
+        self.key = key
+        self._compute = compute
         self.operand = operand
         """What shape rules see: the type, and the values if they are computed or traced."""
         self.stable = stable
@@ -71,7 +72,8 @@ class Value:
     def data(self) -> Array | None:
         """The values of a constant. One that the builder folds is computed when first needed."""
         if self._compute:
-            self.operand, self._compute = replace(self.operand, data=self._compute()), None
+            self.operand = replace(self.operand, data=self._compute())
+            self._compute = None
         return self.operand.data if self.is_constant else None
 
     @property
@@ -111,7 +113,8 @@ class Value:
     def __neg__(self) -> Value:
         return self._builder(unary.Neg(), self)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
 
 @dataclass(frozen=True, slots=True)

@@ -266,7 +266,8 @@ def _divided_by_constant(a: Dim, b: int) -> Dim:
     constant = rest.pop((), 0)
     common = math.gcd(b, *rest.values())
     varying = _polynomial({factors: c // common for factors, c in rest.items()})
-    constant, b = constant // common, b // common
+    constant = constant // common
+    b = b // common
     if varying == 0:
         return whole
     inner = _only_factor(varying)

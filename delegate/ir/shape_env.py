@@ -26,7 +26,9 @@ class ShapeEnv:
 
     def enter(self, position: int, declared: Sequence[Operand]) -> None:
         """Moves on to the op at `position`, whose outputs the model declares as given."""
-        self._position, self._declared, self._count = position, declared, 0
+        self._position = position
+        self._declared = declared
+        self._count = 0
 
     def declare(self, declared: Sequence[Operand]) -> None:
         """Moves on to another op at the same position, as those of one composite are."""

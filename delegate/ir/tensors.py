@@ -139,7 +139,8 @@ class TensorType:
             return
         if self.dtype.kind not in "iu":
             raise OpError(f"a {self.dtype} tensor cannot be quantized")
-        scales, axis = quantization.scales, quantization.axis
+        scales = quantization.scales
+        axis = quantization.axis
         # Pruned channels are stored with a scale of 0, and so are some biases.
         may_be_zero = axis is not None or self.dtype.itemsize > 2
         if not math.isfinite(sum(scales)) or min(scales) < 0 or not (may_be_zero or scales[0]):

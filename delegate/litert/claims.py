@@ -39,7 +39,9 @@ class Placer:
     """Places one subgraph. Under "fallback", the nodes of a query that fails are left to LiteRT."""
 
     def __init__(self, inference: ShapeInference, link: Link, log: FallbackLog) -> None:
-        self._inference, self._link, self._log = inference, link, log
+        self._inference = inference
+        self._link = link
+        self._log = log
         self.is_provisional = False
         """Whether a failure that may pass has shaped any of its schedules."""
         self.first = self.place({}, cut)
@@ -55,7 +57,8 @@ class Placer:
 
 def constant_nodes(inference: ShapeInference) -> list[Node]:
     """The nodes whose results follow from the file's constants alone, whatever the shapes."""
-    graph, found = inference.graph, []
+    graph = inference.graph
+    found = []
     known = {index for index, tensor in enumerate(graph.tensors) if tensor.data is not None}
     computed = inference.folded | {node.id for node in inference.deferred.values()}
     for node in graph.nodes:
@@ -92,7 +95,9 @@ class Chooser:
         available: frozenset[int],
         preview: Preview,
     ) -> None:
-        self._placer, self._available, self._preview = placer, available, preview
+        self._placer = placer
+        self._available = available
+        self._preview = preview
         self._first = first = placer.first
         self._graph = first.inference.graph
         self._stored = file.nodes[self._graph.index]
@@ -149,9 +154,11 @@ class Chooser:
         return [], []
 
     def _claimed(self, delegated: set[int], left: set[int]) -> list[int]:
-        needed, claimed = set(self._graph.outputs), []
+        needed = set(self._graph.outputs)
+        claimed = []
         for at in reversed(range(len(self._stored))):
-            node, stored = self._graph.nodes[at], self._stored[at]
+            node = self._graph.nodes[at]
+            stored = self._stored[at]
             if at not in self._available or isinstance(node.operation.definition, HostOp):
                 take = False
             elif node.id in self._constant:

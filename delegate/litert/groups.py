@@ -70,7 +70,9 @@ class NodeSubset:
         log: FallbackLog,
     ) -> None:
         """`constants` has the node behind each tensor that is computed from constants alone."""
-        self._whole, self._link, self._log = whole, link, log
+        self._whole = whole
+        self._link = link
+        self._log = log
         graph = whole.graph
         nodes = [graph.nodes[at] for at in subset.nodes]
         self.own = frozenset(node.id for node in nodes)
@@ -111,7 +113,8 @@ class NodeSubset:
         with self._lock:
             self.check_open()
             setting = self._settings.pop(key, None) or self._work_out(key)
-            self._settings[key], self.latest = setting, setting.deployment
+            self._settings[key] = setting
+            self.latest = setting.deployment
             if len(self._settings) > SHAPES_PREPARED:
                 del self._settings[next(iter(self._settings))]
             return setting
@@ -127,7 +130,8 @@ class NodeSubset:
                 deployment.close()
 
     def _work_out(self, key: _Key) -> Setting:
-        tensors, shapes = list(self._graph.tensors), {}
+        tensors = list(self._graph.tensors)
+        shapes = {}
         for index, (shape, data) in zip(self._graph.inputs, key, strict=True):
             tensor = tensors[index]
             if data is None:
@@ -155,7 +159,8 @@ class NodeSubset:
             for i in self._graph.inputs
             if i in needed and planned.tensors[i].data is None
         ]
-        results, fixed = {}, {}
+        results = {}
+        fixed = {}
         for index in self._outputs:
             tensor = actual.constant(index)
             # Only a shape may be taken from the CPU when the device computes it too.
@@ -232,7 +237,10 @@ class GroupKernel:
         failed: Callable[[BaseException], None],
         invocation: SubgraphRun,
     ) -> None:
-        self._group, self._used, self._failed, self._invocation = group, used, failed, invocation
+        self._group = group
+        self._used = used
+        self._failed = failed
+        self._invocation = invocation
         self._setting: Setting | None = None
 
     def failed(self, error: BaseException) -> None:
@@ -252,7 +260,8 @@ class GroupKernel:
         self._setting = setting
 
     def invoke(self, subgraph: Subgraph) -> None:
-        group, setting = self._group, self._setting
+        group = self._group
+        setting = self._setting
         group.check_open()
         if setting is None:
             raise DelegateError("allocate_tensors() has not succeeded")

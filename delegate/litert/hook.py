@@ -47,7 +47,8 @@ def undelegated(interpreter: Any) -> list[str]:
     # A delegate's kernel has the inputs and outputs of all that it replaces, and comes after them.
     producers = {int(index): op for op in operators for index in op["outputs"]}
     wanted = [int(details["index"]) for details in interpreter.get_output_details()]
-    left, seen = [], set(wanted)
+    left = []
+    seen = set(wanted)
     for index in wanted:
         if op := producers.get(index):
             left += [] if op["op_name"] == "DELEGATE" else [op["op_name"]]

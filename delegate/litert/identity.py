@@ -25,7 +25,8 @@ class FileIdentity:
     """A well-formed TFLite file in LiteRT's terms, before any import has changed its operands."""
 
     def __init__(self, content: bytes, name: str) -> None:
-        self._content, self._name = content, name
+        self._content = content
+        self._name = name
         model = unpack(content)
         codes = [max(c.builtinCode, c.deprecatedBuiltinCode) for c in model.operatorCodes or []]
         self.tensors = [graph.tensors or [] for graph in model.subgraphs]
@@ -69,7 +70,8 @@ class FileIdentity:
         if offer.tensor_count < len(self.tensors[graph]):  # LiteRT's kernels add some of their own
             yield f"there are {offer.tensor_count} tensors, not {len(self.tensors[graph])}"
         for index, stored in enumerate(self.tensors[graph]):
-            tensor, wanted = offer.tensor(index), TENSOR_TYPES.get(stored.type, "").lower()
+            tensor = offer.tensor(index)
+            wanted = TENSOR_TYPES.get(stored.type, "").lower()
             if tensor.type != (wanted if wanted in abi.TYPES else None):
                 yield f"tensor {index} is of type {tensor.type}, not {wanted}"
             if tensor.is_variable != bool(stored.isVariable):

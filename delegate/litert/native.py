@@ -31,8 +31,10 @@ _CHUNK = 16384
 """What any pipe holds without blocking."""
 _ffi = cffi.FFI()
 _libc = ctypes.CDLL(None)
-_libc.malloc.restype, _libc.malloc.argtypes = c_void_p, [c_size_t]
-_libc.write.restype, _libc.write.argtypes = ctypes.c_ssize_t, [c_int, c_void_p, c_size_t]
+_libc.malloc.restype = c_void_p
+_libc.malloc.argtypes = [c_size_t]
+_libc.write.restype = ctypes.c_ssize_t
+_libc.write.argtypes = [c_int, c_void_p, c_size_t]
 
 
 class LayoutError(UnsupportedError):
@@ -93,7 +95,8 @@ class Subgraph:
         tensor = self._tensor(index)
         if tensor.allocation_type == abi.DYNAMIC:
             self.resize(index, array.shape)
-        size, shape = array.nbytes, _ints(tensor.dims)
+        size = array.nbytes
+        shape = _ints(tensor.dims)
         if shape != array.shape or (size and (size > tensor.bytes or not tensor.data)):
             raise InputError(
                 f"tensor {index} comes out as {format_shape(array.shape)}, but LiteRT has"
@@ -147,7 +150,9 @@ class Offer:
     """
 
     def __init__(self, address: int, delegate: int, pipe: tuple[int, int]) -> None:
-        self._address, self._delegate, self._pipe = address, delegate, pipe
+        self._address = address
+        self._delegate = delegate
+        self._pipe = pipe
         self._context = self._struct(abi.TfLiteContext, address)
         if not abi.looks_like_context(self._context):
             raise LayoutError("TfLiteContext does not hold functions where they are expected")
@@ -175,7 +180,9 @@ class Offer:
 
     def nodes(self) -> dict[int, NodeFacts]:
         """Those in the execution plan, by index."""
-        plan, node, registration = c_void_p(), c_void_p(), c_void_p()
+        plan = c_void_p()
+        node = c_void_p()
+        registration = c_void_p()
         _require(self._context.GetExecutionPlan(self._address, byref(plan)), "list its nodes")
         found = {}
         for index in self._ints(plan.value):
@@ -194,7 +201,8 @@ class Offer:
 
     def preview(self, nodes: Sequence[int]) -> list[Subset]:
         """How LiteRT would group these nodes, in running order."""
-        first, count = c_void_p(), c_int()
+        first = c_void_p()
+        count = c_int()
         preview = self._context.PreviewPartitioning
         _require(preview(self._address, _int_array(nodes), byref(first), byref(count)), "group")
         addresses = (
@@ -344,7 +352,8 @@ def _claim(claimant: Claimant | None, context: int, delegate: int) -> None:
 
 def _init(context: int, params: int, length: int) -> int:
     """Returns the key that LiteRT keeps as the node's `user_data`. It has no way to fail."""
-    fields, key = abi.TfLiteDelegateParams.from_address(params), next(_keys)
+    fields = abi.TfLiteDelegateParams.from_address(params)
+    key = next(_keys)
     if kernel := _replacing[context].get(Subset(_ints(fields.nodes), _ints(fields.outputs))):
         _kernels[key] = kernel
     return key

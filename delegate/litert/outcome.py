@@ -15,8 +15,10 @@ def as_run(
     claimed: Schedule, groups: Sequence[NodeSubset], symbolic: ShapeInference
 ) -> tuple[Schedule, ShapeInference]:
     """The schedule, and the shapes to show. A group that LiteRT has not prepared is as claimed."""
-    placements, fragments = dict(claimed.placements), dict(claimed.fragments)
-    attempts, shown = dict(claimed.attempts), copy.copy(symbolic)
+    placements = dict(claimed.placements)
+    fragments = dict(claimed.fragments)
+    attempts = dict(claimed.attempts)
+    shown = copy.copy(symbolic)
     shown.tensors = list(symbolic.tensors)
     running = {node.id for node in claimed.assembler.nodes}
     partitions: list[LoweredPartition] = []

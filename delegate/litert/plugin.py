@@ -147,7 +147,8 @@ class _ModelClaimant:
         offer.replace(claim.nodes, dict(zip(claim.subsets, kernels, strict=True)))
 
     def plan(self) -> Plan:
-        schedules, shown = {}, dict(self._planning.inferences)
+        schedules = {}
+        shown = dict(self._planning.inferences)
         for index, placer in self._placers.items():
             if choice := self._used.get(index):
                 claim, groups = choice
@@ -164,7 +165,8 @@ class _ModelClaimant:
 
     def _choose(self, index: int, available: frozenset[int], offer: native.Offer) -> _ChosenNodes:
         placer = self._placers[index]
-        first, claim = placer.first, Chooser(placer, self._file, available, offer.preview).choose()
+        first = placer.first
+        claim = Chooser(placer, self._file, available, offer.preview).choose()
         self._planning.check_placement([claim.schedule])
         constants = {i: n for n in constant_nodes(first.inference) for i in n.operation.outputs}
         groups = [

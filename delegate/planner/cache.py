@@ -57,7 +57,8 @@ class QueryCache:
     """`context` is all that an answer depends on besides the model. `refresh` reads none."""
 
     def __init__(self, folder: str, context: object, *, refresh: bool = False) -> None:
-        self._folder, self._refresh = Path(folder), refresh
+        self._folder = Path(folder)
+        self._refresh = refresh
         self._context = repr((_FORMAT_VERSION, context)).encode()
         self._has_written = False
         self.hits = 0

@@ -48,19 +48,22 @@ class Conversion:
 
 
 def conversions(lowered: LoweredPartition, inference: ShapeInference) -> list[Conversion]:
-    model, found = lowered.model, []
+    model = lowered.model
+    found = []
     readers: dict[int, list[int]] = {}
     for number, operation in enumerate(model.operations):
         for index in operation.reads:
             readers.setdefault(index, []).append(number)
     writers = {i: [n] for n, operation in enumerate(model.operations) for i in operation.outputs}
     for position, (own, index) in enumerate(zip(lowered.inputs, model.inputs, strict=True)):
-        host, device = inference.tensors[own], model.operands[index].type
+        host = inference.tensors[own]
+        device = model.operands[index].type
         if _differ(form := OperandForm(index, lowered.layouts[position], host.type), device):
             nodes = tuple(lowered.nodes_of(readers[index]))
             found.append(Conversion("input", position, host.name, host.type, device, nodes, form))
     for position, (own, index) in enumerate(zip(lowered.outputs, model.outputs, strict=True)):
-        host, device = inference.tensors[own], model.operands[index].type
+        host = inference.tensors[own]
+        device = model.operands[index].type
         if _differ(form := lowered.forms[own], device):
             nodes = tuple(lowered.nodes_of(writers[index]))
             found.append(Conversion("output", position, host.name, device, host.type, nodes, form))

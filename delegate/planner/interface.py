@@ -49,7 +49,8 @@ def find_signature(model: Model, name: str | None) -> Signature:
     # Tools that cut a graph leave its signatures stale, which harms only those who use one.
     signature = model.signatures[name]
     graph = model.graphs[signature.graph]
-    takes, gives = sorted(signature.inputs.values()), set(signature.outputs.values())
+    takes = sorted(signature.inputs.values())
+    gives = set(signature.outputs.values())
     if takes != sorted(graph.arguments) or not gives.issubset(graph.results):
         raise ModelError(f"{model.name}: the signature {quoted(name)} does not match its graph")
     return signature
@@ -206,7 +207,9 @@ def _expected(name: str, tensor: Operand, given: str) -> str:
 
 def unique_names(names: Sequence[str], kind: str) -> list[str]:
     """An unnamed tensor is called `kind_POSITION`, and a repeated name gets `_1`, `_2`, ...."""
-    taken, unclaimed, result = set(names), set(names) - {""}, []
+    taken = set(names)
+    unclaimed = set(names) - {""}
+    result = []
     suffixes: Counter[str] = Counter()
     for position, name in enumerate(names):
         base = candidate = name or f"{kind}_{position}"

@@ -43,7 +43,8 @@ def run_counts(
         index: {g.index for _, op in own for g in op.callees} & calls.keys()
         for index, own in calls.items()
     }
-    runs, loops = Counter({entry: 1}), []
+    runs = Counter({entry: 1})
+    loops = []
     for index in reversed([*TopologicalSorter(callees).static_order()]):
         for node, op in calls[index]:
             # A branch that its constant condition rules out has no schedule.
@@ -101,14 +102,16 @@ def _counted(inputs: list[Operand | None], condition: Schedule, body: Schedule) 
         graph = schedule.inference.graph
         if index not in graph.arguments:
             return _number(schedule.inference.tensors[index])
-        place, carried = graph.arguments.index(index), body.inference.graph
+        place = graph.arguments.index(index)
+        carried = body.inference.graph
         return (
             _number(inputs[place])
             if _source(carried, carried.outputs[place]) == carried.arguments[place]
             else None
         )
 
-    test, step = condition.inference.graph, body.inference.graph
+    test = condition.inference.graph
+    step = body.inference.graph
     bounds = []
     for node in _joined_tests(test):
         reads = [_source(test, index) for index in node.operation.reads]
@@ -118,7 +121,8 @@ def _counted(inputs: list[Operand | None], condition: Schedule, body: Schedule) 
             if not update or not isinstance(update.operation.definition, Add):
                 continue
             terms = [i for i in update.operation.reads if _source(step, i) != step.arguments[place]]
-            first, limit = _number(inputs[place]), constant(condition, reads[1])
+            first = _number(inputs[place])
+            limit = constant(condition, reads[1])
             stride = constant(body, terms[0]) if len(terms) == 1 else None
             if first is not None and limit is not None and stride and stride > 0:
                 span = (limit - first) / stride

@@ -82,7 +82,9 @@ def _patched(
     refused: Collection[Hashable],
 ) -> Fragment | Reason | None:
     steps: list[Operation[Value]] = []
-    notes, has_changed, reason = list(fragment.notes), False, None
+    notes = list(fragment.notes)
+    has_changed = False
+    reason = None
     for step in fragment.steps:
         # An inserted step may be shared with other nodes, so it is never one node's to change.
         may_change = step.outputs[0].key in refused and not step.inserted

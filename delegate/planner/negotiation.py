@@ -40,7 +40,9 @@ class Negotiation:
     def __init__(
         self, assembler: Assembler, target: Target, barred: Mapping[int, Reason], cutter: Cutter
     ) -> None:
-        self._assembler, self._target, self._cut = assembler, target, cutter
+        self._assembler = assembler
+        self._target = target
+        self._cut = cutter
         self.reasons = {node_id: [reason] for node_id, reason in barred.items()}
         """Why each node that has no lowering left is not on the device."""
         self.fragments: dict[int, Fragment] = {}

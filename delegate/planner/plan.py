@@ -220,7 +220,8 @@ def _node_rows(nodes: Sequence[PlannedNode]) -> Iterator[Sequence[str]]:
             shapes += " ..."
         where = f"{node.placement} {','.join(map(str, node.partitions))}"
         how = " + ".join(node.lowering or ()) + ("" if node.exact else " (not exact)")
-        yield str(node.id), node.op, name, shapes, where, *[how] * lowered
+        cells = [str(node.id), node.op, name, shapes, where]
+        yield [*cells, how] if lowered else cells
 
 
 def _operation_rows(operations: Sequence[PlannedOperation]) -> Iterator[Sequence[str]]:

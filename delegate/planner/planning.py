@@ -33,7 +33,8 @@ class Planning:
         input_shapes: ShapesByName | None = None,
         max_shapes: ShapesByName | None = None,
     ) -> None:
-        self.model, self.target = model, target
+        self.model = model
+        self.target = target
         self.signature = find_signature(model, signature)
         self.per_shape = target is not None and not target.info.dynamic_shapes
         shaping = Shaping(

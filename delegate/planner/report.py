@@ -50,11 +50,13 @@ def report(
             partitions_of.setdefault(node_id, []).append(number)
     nodes = []
     for graph in model.graphs:
-        schedule, tensors = schedules.get(graph.index), symbolic.get(graph.index, graph).tensors
+        schedule = schedules.get(graph.index)
+        tensors = symbolic.get(graph.index, graph).tensors
         for node in graph.nodes:
             placement, reasons = schedule.placements[node.id] if schedule else _NEVER_CALLED
             fragment = schedule.fragments.get(node.id) if schedule else None
-            names, notes = (fragment.lowerings, fragment.notes) if fragment else ((), ())
+            names = fragment.lowerings if fragment else ()
+            notes = fragment.notes if fragment else ()
             planned = PlannedNode(
                 id=node.id,
                 subgraph=graph.index,

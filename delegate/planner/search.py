@@ -50,7 +50,8 @@ class Search:
     def __init__(
         self, inference: ShapeInference, node: Node, native: Fragment, target: Target
     ) -> None:
-        self._inference, self._target = inference, target
+        self._inference = inference
+        self._target = target
         self._refused: list[tuple[Fragment, Sequence[Objection]]] = []
         self._lacking: set[str] = set()
         """The ops that the device has said it lacks altogether."""
@@ -120,7 +121,8 @@ class Search:
         for fragment, objections in others:
             is_alternative = fragment.lowerings[-1] in hybrid_lowerings()
             for objection in objections:
-                reason, code = objection.reason, objection.reason.code
+                reason = objection.reason
+                code = objection.reason.code
                 if (objection.op, code) not in seen and (is_alternative or code not in limits):
                     seen.add((objection.op, code))
                     if not is_alternative:
@@ -178,7 +180,8 @@ class Search:
         return None
 
     def _in_the_devices_types(self, fragment: Fragment) -> tuple[Fragment, list[Objection]]:
-        wanted, name = self._target.signedness, self._target.info.name
+        wanted = self._target.signedness
+        name = self._target.info.name
         steps = [step for step in fragment.steps if signedness.is_affected(step, wanted)]
         if not steps:
             return fragment, []

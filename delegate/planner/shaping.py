@@ -127,7 +127,8 @@ def _covering(symbolic: ShapeInference, sizes: dict[str, int]) -> dict[str, int]
 def _rounded_up(symbolic: ShapeInference, sizes: dict[str, int]) -> dict[str, int]:
     """Sizes at which every division is exact, and unknowns that broadcast together are equal."""
     lengths = dict.fromkeys(dim for tensor in symbolic.tensors for dim in tensor.shape)
-    steps, sizes = dict.fromkeys(sizes, 1), dict(sizes)
+    steps = dict.fromkeys(sizes, 1)
+    sizes = dict(sizes)
     for dim in lengths:
         for top, bottom in dims.calls(dim, operator.floordiv):
             if isinstance(bottom, int) and bottom > 0:

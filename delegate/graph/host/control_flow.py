@@ -33,7 +33,8 @@ from delegate.ir.tensors import (
 )
 from delegate.ops.base import Inputs
 
-_INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
+_INT64 = np.dtype(np.int64)
+_BOOL = np.dtype(bool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +143,8 @@ class If(ControlFlow):
         return calls
 
     def results(self, env: ShapeEnv, inputs: Inputs, declared: Sequence[Operand]) -> list[Operand]:
-        outcomes, errors = [], []
+        outcomes = []
+        errors = []
         for body in self._possible(inputs):
             try:
                 outcomes.append(body.results((), inputs))
@@ -309,10 +311,13 @@ class Loop(_Repeating):
         most, condition = inputs[:2]
         if most is not None and most.size != 1:
             raise OpError(f"the count has {most.size} elements, not 1")
-        values, rows = list(inputs[2 : 2 + self.carried]), list[Sequence[Array]]()
+        values = list(inputs[2 : 2 + self.carried])
+        rows = list[Sequence[Array]]()
         number_shape, condition_shape = map(dims.static, self.counter_shapes)
-        growth, length = Growth(values), math.inf if most is None else most.item()
-        for number in count() if most is None else range(most.item()):
+        growth = Growth(values)
+        length = math.inf if most is None else most.item()
+        numbers = count() if most is None else range(most.item())
+        for number in numbers:
             if inputs[1] is not None and not is_true(condition):
                 break
             context.count_iteration()
@@ -356,14 +361,16 @@ class Scan(_Repeating):
         return _operands(env, results, declared)
 
     def run(self, context: HostContext, *inputs: Array) -> list[Array]:
-        values, rows = list(inputs[: self.carried]), list[Sequence[Array]]()
+        values = list(inputs[: self.carried])
+        rows = list[Sequence[Array]]()
         scanned = [
             np.moveaxis(x, axis, 0)[:: -1 if backwards else 1]
             for x, (axis, backwards) in zip(inputs[self.carried :], self.reads, strict=False)
         ]
         if len({len(x) for x in scanned}) > 1:
             raise OpError("the scanned inputs differ in length")
-        growth, length = Growth(values), len(scanned[0])
+        growth = Growth(values)
+        length = len(scanned[0])
         for number in range(length):
             context.count_iteration()
             growth.check(values, length - number)

@@ -9,7 +9,8 @@ from delegate.ir.tensors import MAX_TENSOR_BYTES, Array, format_shape
 _SMALL = 2**24
 """Bytes that a tensor may reach at any rate."""
 # Appending rows, or rows and columns, slows to less than this factor in fewer iterations.
-_FACTOR, _IN_A_ROW = 1.75, 4
+_FACTOR = 1.75
+_IN_A_ROW = 4
 
 
 class Growth:
@@ -22,9 +23,11 @@ class Growth:
     def check(self, values: Sequence[Array], remaining: float = math.inf) -> None:
         """Call it before each iteration. `remaining` is the most that may come, with this one."""
         for position, x in enumerate(values):
-            before, size = self._sizes[position], x.nbytes
+            before = self._sizes[position]
+            size = x.nbytes
             streak = self._streaks[position] + 1 if 0 < _FACTOR * before <= size else 0
-            self._sizes[position], self._streaks[position] = size, streak
+            self._sizes[position] = size
+            self._streaks[position] = streak
             if (
                 streak >= _IN_A_ROW
                 and size > _SMALL

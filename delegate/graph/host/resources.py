@@ -81,7 +81,8 @@ def effect_order(nodes: Iterable[Node]) -> dict[int, list[int]]:
     barrier: list[int] = []
     order = {}
     for node in nodes:
-        operation, op = node.operation, node.operation.definition
+        operation = node.operation
+        op = node.operation.definition
         if isinstance(op, VarHandle):
             variable_of.update(dict.fromkeys(operation.outputs, op.number))
         elif isinstance(op, _StateAccess) and operation.reads[0] in variable_of:
@@ -90,7 +91,8 @@ def effect_order(nodes: Iterable[Node]) -> dict[int, list[int]]:
             latest[variable] = node.id
         elif has_effects(node):
             order[node.id] = [*barrier, *latest.values()]
-            barrier, latest = [node.id], {}
+            barrier = [node.id]
+            latest = {}
     return order
 
 

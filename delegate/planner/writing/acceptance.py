@@ -56,7 +56,8 @@ def ask(graph: Graph, target: Target) -> Answer:
     )
     planning = Planning(model_of(graph), free)
     schedules = planning.schedules()
-    plan, work = planning.report(schedules), workload.work_in_a_run(schedules, 0)
+    plan = planning.report(schedules)
+    work = workload.work_in_a_run(schedules, 0)
     for node_id, step in enumerate(graph.steps):
         if step.is_inserted_for(Purpose.CONVERSION) and plan.nodes[node_id].placement == "device":
             del work[node_id]

@@ -53,7 +53,8 @@ class ModelConversion:
         """A model `is_native` if TFLite can hold it as it is, as one that was read from TFLite is.
         With `keeps_operators`, such a model's operators are neither fused nor merged."""
         self.model = model = planning.model
-        self._planning, self._schedules = planning, schedules or {}
+        self._planning = planning
+        self._schedules = schedules or {}
         self._is_native = is_native or model.tflite is not None
         self._keeps_operators = keeps_operators and self._is_native
         self._nodes = [node for graph in model.graphs for node in graph.nodes]
@@ -109,7 +110,8 @@ class ModelConversion:
 
     def whole(self) -> Model:
         """As TFLite can hold it. A model that has no signature gets one."""
-        model, signatures = self.model, {}
+        model = self.model
+        signatures = {}
         for key in model.signatures:
             with suppress(ModelError):  # a stale one
                 signatures[key] = find_signature(model, key)

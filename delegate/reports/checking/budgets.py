@@ -27,7 +27,7 @@ def memory_budget(planning: Planning, plan: Plan, most: int) -> Budgets:
     peak = max(needs)
     found = f"partition {needs.index(peak)} needs {counted(peak, 'byte')} of working memory"
     has_batch = any(isinstance(d, str) for n in plan.nodes for s in n.output_shapes for d in s)
-    notes = ["the model has dynamic dims, and larger inputs need more"] * has_batch
+    notes = ["the model has dynamic dims, and larger inputs need more"] if has_batch else []
     return _judged("max_memory", found, peak, most, list(_open_shapes(planning, plan)), notes)
 
 

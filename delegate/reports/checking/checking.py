@@ -196,7 +196,8 @@ def _changes(earlier: StoredPlan, plan: Plan, pairs: Mapping[int, int]) -> Itera
 
 def _change(was: StoredNode | None, node: PlannedNode) -> tuple[str, str] | None:
     """A finding's code, and the words that follow the node's name."""
-    now, lowering = _PLACES[node.placement], node.lowering or ()
+    now = _PLACES[node.placement]
+    lowering = node.lowering or ()
     moved = f"was {_PLACES[was.placement]}, and is now {now}" if was else f"is new, and {now}"
     before = was.placement if was else None
     if node.placement in OFF_DEVICE and before not in (node.placement, "unsupported"):

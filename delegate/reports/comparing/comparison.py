@@ -143,7 +143,9 @@ class Comparer:
         sweep: bool,
     ) -> None:
         _check(device, against, allowed, sweep)
-        self._against, self._allowed, self._runs = against, allowed, 0
+        self._against = against
+        self._allowed = allowed
+        self._runs = 0
         self._parsed = parsed
         target = target_of(device)
         self.planning = planning = parsed.planning(target)
@@ -178,8 +180,10 @@ class Comparer:
     def result(self, data_name: str) -> Comparison:
         if not self._runs:
             raise InputError("there are no inputs to compare on")
-        main, plan = self._main, self.planning.report(self._main.schedules)
-        verdicts, fused = self._verdicts(main), dict(_fused(main))
+        main = self._main
+        plan = self.planning.report(self._main.schedules)
+        verdicts = self._verdicts(main)
+        fused = dict(_fused(main))
         nodes = []
         for node in plan.nodes:
             record = main.records.get(node.id)
@@ -263,7 +267,8 @@ class Comparer:
         if not has_partitions and self._against == "cpu":
             yield "no node runs on a device, so the CPU path is compared with itself"
         if runtime := self._reference.runtime:
-            title, entry = REFERENCES[self._against], self.planning.signature.graph
+            title = REFERENCES[self._against]
+            entry = self.planning.signature.graph
             if any(node.tolerance and node.subgraph != entry for node in nodes):
                 yield f"{title} hides subgraphs, so their nodes are compared with the CPU path"
             for op in sorted(runtime.lacked):

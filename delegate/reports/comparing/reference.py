@@ -64,7 +64,8 @@ class Reference:
 
         The tensors in `by_cpu` are the CPU path's, even if there is another runtime.
         """
-        trace, values = self._traces[graph], dict(given)
+        trace = self._traces[graph]
+        values = dict(given)
         inference = trace.schedule.inference
         own = {i: inference.constant(i).value for i in inference.deferred if i in given}
         for tap in trace.taps:
@@ -81,7 +82,8 @@ def _overlaid(ours: Values, theirs: Values) -> Values:
     """LiteRT clamps even an op with no activation, and so gives the largest float for infinity."""
     values = ours | theirs
     for index in ours.keys() & theirs.keys():
-        own, other = ours[index], theirs[index]
+        own = ours[index]
+        other = theirs[index]
         if own.dtype.kind == "f" and own.shape == other.shape and np.isinf(own).any():
             limits = np.finfo(own.dtype)
             values[index] = np.where(own.clip(limits.min, limits.max) == other, own, other)

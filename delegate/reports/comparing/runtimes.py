@@ -39,7 +39,9 @@ class Runtime:
         written: Collection[int],
     ) -> None:
         """`written` has the tensors that the graph computes at each run."""
-        self._title, self._inference, self._written = REFERENCES[name], inference, written
+        self._title = REFERENCES[name]
+        self._inference = inference
+        self._written = written
         self._path = source.path
         self._content = source.file_content()
         is_tflite = self._content[4:8] == IDENTIFIER
@@ -69,11 +71,16 @@ class Runtime:
         with needs_extra("litert", "comparing with LiteRT"):
             from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        model, graph = unpack(self._content), self._inference.graph
-        table, codes = model.subgraphs[graph.index], [Code(c) for c in model.operatorCodes or []]
-        fed, shown, operators = list(graph.inputs), {}, []
+        model = unpack(self._content)
+        graph = self._inference.graph
+        table = model.subgraphs[graph.index]
+        codes = [Code(c) for c in model.operatorCodes or []]
+        fed = list(graph.inputs)
+        exposed = {}
+        operators = []
         for operator in table.operators or []:
-            code, outputs = codes[operator.opcodeIndex], list(map(int, operator.outputs))
+            code = codes[operator.opcodeIndex]
+            outputs = list(map(int, operator.outputs))
             if code.is_custom and code.name not in _LITERT_CUSTOM_OPS:
                 self.lacked.add(code.name)
                 fed += (index for index in outputs if index in self._written)
@@ -85,16 +92,19 @@ class Runtime:
                         fed.append(index)
                         outputs[position] = len(table.tensors)
                         table.tensors.append(copy.copy(tensor))
-                    shown[index] = outputs[position]
+                    exposed[index] = outputs[position]
             operator.outputs = outputs
             operators.append(operator)
-        if not shown:
+        if not exposed:
             return lambda values: {}
-        table.operators, table.inputs, table.outputs = operators, fed, list(shown.values())
+        table.operators = operators
+        table.inputs = fed
+        table.outputs = list(exposed.values())
         signature = schema.SignatureDefT()
-        signature.signatureKey, signature.subgraphIndex = "copy", graph.index
+        signature.signatureKey = "copy"
+        signature.subgraphIndex = graph.index
         signature.inputs = [schema.TensorMapT(str(index), index) for index in fed]
-        signature.outputs = [schema.TensorMapT(str(index), own) for index, own in shown.items()]
+        signature.outputs = [schema.TensorMapT(str(index), own) for index, own in exposed.items()]
         model.signatureDefs = [signature]
         interpreter = Interpreter(
             model_content=self._packed(model),
@@ -105,7 +115,7 @@ class Runtime:
 
         def run(values: Values) -> Values:
             results = runner(**{str(index): values[index] for index in fed})
-            return {index: results[str(index)] for index in shown}
+            return {index: results[str(index)] for index in exposed}
 
         return run
 
@@ -136,16 +146,18 @@ class Runtime:
             element = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
             return onnx.helper.make_tensor_value_info(tensor.name, element, [None] * tensor.rank)
 
-        model, tensors = onnx.ModelProto.FromString(self._content), self._inference.tensors
-        graph, fed = model.graph, [*self._inference.graph.inputs, *cut]
-        shown = {index: tensors[index].name for index in self._written if tensors[index].name}
-        if not shown:
+        model = onnx.ModelProto.FromString(self._content)
+        tensors = self._inference.tensors
+        graph = model.graph
+        fed = [*self._inference.graph.inputs, *cut]
+        exposed = {index: tensors[index].name for index in self._written if tensors[index].name}
+        if not exposed:
             return lambda values: {}
         suffix = "'" * (1 + max(tensor.name.count("'") for tensor in tensors))
         renamed = {tensors[index].name: tensors[index].name + suffix for index in cut}
         for node in graph.node:
             node.output[:] = [renamed.get(name, name) for name in node.output]
-        names = [renamed.get(name, name) for name in shown.values()]
+        names = [renamed.get(name, name) for name in exposed.values()]
         stored = {tensor.name for tensor in graph.initializer}
         inputs = [info for info in graph.input if info.name in stored]
         inputs += (declared(tensors[index]) for index in fed)
@@ -155,12 +167,13 @@ class Runtime:
         # ONNX's own inference cannot tell the types that ONNX Runtime's ops write.
         graph.value_info.extend(
             declared(tensors[index])
-            for index in shown
+            for index in exposed
             if index not in cut and tensors[index].dtype in (np.int8, np.uint8)
         )
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
         if self._path:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(self._path.parent))
@@ -170,6 +183,6 @@ class Runtime:
 
         def run(values: Values) -> Values:
             results = session.run(names, {tensors[index].name: values[index] for index in fed})
-            return dict(zip(shown, results, strict=True))
+            return dict(zip(exposed, results, strict=True))
 
         return run

@@ -105,8 +105,12 @@ class Subject:
         *,
         feeds: bool,
     ) -> None:
-        self._planning, self._target, self._reference = planning, target, reference
-        self._launcher, self._numerics, self._feeds = launcher, numerics, feeds
+        self._planning = planning
+        self._target = target
+        self._reference = reference
+        self._launcher = launcher
+        self._numerics = numerics
+        self._feeds = feeds
         self._prepared: dict[int, dict[Hashable, _PreparedSegment]] = defaultdict(dict)
         self._variables: dict[Hashable, Any] = {}
         self._calls: Counter[int] = Counter()
@@ -160,7 +164,8 @@ class Subject:
         return values
 
     def _prepare(self, index: int, inputs: Values) -> _PreparedSegment:
-        by_shape, schedule = self._prepared[index], self.schedules[index]
+        by_shape = self._prepared[index]
+        schedule = self.schedules[index]
         graph = schedule.inference.graph
         shapes = {i: inputs[i].shape for i in graph.inputs} if self._planning.per_shape else {}
         key = tuple(shapes.values())
@@ -170,7 +175,8 @@ class Subject:
                 schedule = place(at_shapes(graph, shapes), self._target)
                 self._planning.check_placement([schedule])
             prepared = _PreparedSegment(schedule, self._launcher, self._numerics)
-        by_shape[key], self.schedules[index] = prepared, prepared.trace.schedule
+        by_shape[key] = prepared
+        self.schedules[index] = prepared.trace.schedule
         if len(by_shape) > SHAPES_PREPARED:
             by_shape.pop(next(iter(by_shape))).stack.close()
         return prepared
@@ -296,7 +302,8 @@ class Subject:
         )
 
     def _circumstances(self, schedule: Schedule, node: Node) -> Circumstances:
-        tensors, fragment = schedule.inference.tensors, schedule.fragments.get(node.id)
+        tensors = schedule.inference.tensors
+        fragment = schedule.fragments.get(node.id)
         operands = (*node.operation.reads, *node.operation.outputs)
         return Circumstances(
             numerics=self._numerics if fragment else REFERENCE,

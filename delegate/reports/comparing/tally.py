@@ -57,12 +57,11 @@ class Tally:
             )
             self.signal += float(np.square(sizes).sum())
             self.noise += float(np.square(gaps).sum())
-        gap, peak = float(gaps.max(initial=0)), float(sizes.max(initial=0))
-        if gap < _SUBNORMAL:
-            relative = 0.0
-        else:
-            relative = gap / peak if peak else 1.0
-        self.max_abs, self.relative = max(self.max_abs, gap), max(self.relative, relative)
+        gap = float(gaps.max(initial=0))
+        peak = float(sizes.max(initial=0))
+        relative = _relative(gap, peak)
+        self.max_abs = max(self.max_abs, gap)
+        self.relative = max(self.relative, relative)
         if is_float:
             self.float_relative = max(self.float_relative or 0.0, relative)
 
@@ -111,11 +110,13 @@ class Tally:
     def _floats(self, got: Array, wanted: Array) -> tuple[Array, Array]:
         """The sizes of the differences, and of the reference's values, where they are finite."""
         wide = np.result_type(got, wanted, np.float64)
-        gaps, sizes = np.abs(np.subtract(got, wanted, dtype=wide)), np.abs(wanted.astype(wide))
+        gaps = np.abs(np.subtract(got, wanted, dtype=wide))
+        sizes = np.abs(wanted.astype(wide))
         if np.isfinite(gaps).all():
             return gaps, sizes
         finite = np.isfinite(got) & np.isfinite(wanted)
-        ours, theirs = np.isnan(got), np.isnan(wanted)
+        ours = np.isnan(got)
+        theirs = np.isnan(wanted)
         self.nans += int(np.count_nonzero(ours != theirs))
         self.infinities += int(np.count_nonzero(~(finite | ours | theirs) & (got != wanted)))
         return gaps[finite], sizes[np.isfinite(wanted)]
@@ -141,3 +142,10 @@ class Tally:
             self.reference_saturated += int(np.count_nonzero((wanted == low) | (wanted == high)))
             self.peak_steps = max(self.peak_steps, int(sizes.max(initial=0)))
         return steps * scales, sizes * scales
+
+
+def _relative(gap: float, peak: float) -> float:
+    """The gap as a share of the reference's peak. Against all zeros, any gap counts as 1."""
+    if gap < _SUBNORMAL:
+        return 0.0
+    return gap / peak if peak else 1.0

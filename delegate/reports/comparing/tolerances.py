@@ -62,13 +62,16 @@ def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstanc
     """`planned` is the error of the node's emitted operations, computed here as planned."""
     reasons = []
     if given is not None:
-        steps, relative = int(given if given >= 1 else given * own.peak_steps), given
+        steps = int(given if given >= 1 else given * own.peak_steps)
+        relative = given
         reasons.append("as given")
     else:
-        steps, relative = 0, FLOAT32
+        steps = 0
+        relative = FLOAT32
         has_floats = case.reads_floats or own.float_relative is not None
         if case.has_float16 or (case.numerics.half and has_floats):
-            steps, relative = max(int(FLOAT16 * own.peak_steps), bool(own.narrow)), FLOAT16
+            steps = max(int(FLOAT16 * own.peak_steps), bool(own.narrow))
+            relative = FLOAT16
             reasons.append("it computes in float16")
         elif own.narrow and case.is_fused:
             steps = 1

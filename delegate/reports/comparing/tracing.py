@@ -65,7 +65,8 @@ class Capture:
 
     def __call__(self, values: Values) -> Values:
         """All the tensors that it writes. `values` has those that it reads."""
-        lowered, graph = self.lowered, self.inference.graph
+        lowered = self.lowered
+        graph = self.inference.graph
         inputs = []
         for tensor, layout, index in zip(
             lowered.inputs, lowered.layouts, lowered.model.inputs, strict=True
@@ -94,7 +95,8 @@ class Capture:
 
         So one call feeds every node values of the caller's choice.
         """
-        lowered, model = self.lowered, self.lowered.model
+        lowered = self.lowered
+        model = self.lowered.model
         tensors = {
             form.operand: tensor
             for tensor, form in lowered.forms.items()
@@ -130,7 +132,8 @@ class Capture:
 
     @cached_property
     def _captures(self) -> list[list[int]]:
-        model, size = self.lowered.model, 0
+        model = self.lowered.model
+        size = 0
         batches: list[list[int]] = [[]]
         for index in sorted(
             {h.operand for h in self.lowered.forms.values()}.difference(model.outputs)

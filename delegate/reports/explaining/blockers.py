@@ -98,7 +98,10 @@ class _BlockedGraph:
     def __init__(
         self, schedule: Schedule, target: Target, work: Mapping[int, int], times: Mapping[int, int]
     ) -> None:
-        self._schedule, self._target, self._work, self._times = schedule, target, work, times
+        self._schedule = schedule
+        self._target = target
+        self._work = work
+        self._times = times
         assembler = schedule.assembler
         self._members = {i: assembler.native(g.node).nodes for i, g in assembler.groups.items()}
         self._accepted: set[int] = set()
@@ -127,7 +130,9 @@ class _BlockedGraph:
     def plan_again(self, fix: Fix) -> _Gain:
         if not self.freed(fix):
             return _Gain()
-        info, options, before = self._target.info, self._target.options, self._schedule
+        info = self._target.info
+        options = self._target.options
+        before = self._schedule
         codes = {code for code, _ in fix}
         if "excluded" in codes:
             options = replace(options, exclude=frozenset())
@@ -161,11 +166,9 @@ class _BlockedGraph:
 
     def _partitioned(self, freed: set[int]) -> _Gain:
         """What would be on the device. This follows `limits.dropped`, with no model to build."""
-        nodes, info, options = (
-            self._schedule.assembler.nodes,
-            self._target.info,
-            self._target.options,
-        )
+        nodes = self._schedule.assembler.nodes
+        info = self._target.info
+        options = self._target.options
         accepted = self._accepted | freed
         if info.prefix_only:
             accepted -= past_the_cut(nodes, accepted, self._schedule.inference.graph, info).keys()
@@ -186,11 +189,13 @@ def rank(
 ) -> tuple[Blocker, ...]:
     """By time where the device states a host core, and else by work."""
     timing = checked_timing(target.info.timing) if target.info.timing else None
-    times, crossing = {}, None
+    times = {}
+    crossing = None
     if timing and timing.host:
         by_graph = {schedule.inference.graph.index: schedule for schedule in schedules}
         runs = dict.fromkeys(by_graph, 1) | run_counts(by_graph, entry)[0]
-        times, crossing = host_cycles(by_graph, runs, timing), round(timing.crossing_cycles)
+        times = host_cycles(by_graph, runs, timing)
+        crossing = round(timing.crossing_cycles)
     graphs = [graph for s in schedules if (graph := _BlockedGraph(s, target, work, times)).ways]
     size = sum(len(schedule.placements) for schedule in schedules) or 1
     gains = {

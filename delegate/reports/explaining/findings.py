@@ -436,7 +436,8 @@ def _some(words: Sequence[str]) -> str:
 
 def _short(text: str, most: int = _LONGEST_MESSAGE) -> str:
     """Cuts the middle, since a message ends with what is allowed."""
-    text, half = printable(text), (most - 3) // 2
+    text = printable(text)
+    half = (most - 3) // 2
     return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
 
 

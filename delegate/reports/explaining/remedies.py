@@ -154,7 +154,8 @@ def _for_operand(reason: Reason) -> str | None:
 
 
 def _for_attribute(reason: Reason) -> str | None:
-    quantity, setting = reason.quantity, _flag_setting(reason)
+    quantity = reason.quantity
+    setting = _flag_setting(reason)
     if setting and quantity == "keep dims":
         return f"export it with {setting}, and reshape its result"
     if setting and quantity in ("half pixel centers", "align corners"):
@@ -223,7 +224,8 @@ def _for_any_limit(reason: Reason) -> str | None:
 
 def _exceeded_maximum(reason: Reason) -> float | None:
     """The maximum, unless the reason gives a range and the value found is below that."""
-    found, least = reason.found, reason.minimum
+    found = reason.found
+    least = reason.minimum
     is_too_small = least is not None and isinstance(found, int | float) and found < least
     return None if is_too_small else reason.maximum
 

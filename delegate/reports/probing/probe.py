@@ -63,8 +63,10 @@ def probe(device: Delegate | None, *, progress: bool = False) -> Probed:
     """A profile that predicts which operations the device takes. Nothing is run."""
     if (target := target_of(device)) is None:
         raise ConfigError("probe needs a device, and the CPU path takes every op")
-    asker, info = _Asker(target), target.info
-    ops, unasked = [], []
+    asker = _Asker(target)
+    info = target.info
+    ops = []
+    unasked = []
     rules: dict[bytes, tuple[_Table, list[str]]] = {}
     dtypes: set[str] = set()
     for name in tracked(OPS, "Probing", len(OPS), progress):
@@ -107,7 +109,8 @@ def probe(device: Delegate | None, *, progress: bool = False) -> Probed:
 
 class _Asker:
     def __init__(self, target: Target) -> None:
-        self._target, self.questions = target, 0
+        self._target = target
+        self.questions = 0
 
     def accepts(self, samples: Sequence[Question]) -> list[bool | None]:
         """None for a sample that is no valid operation."""

@@ -140,7 +140,8 @@ def numbers(values: Any) -> Given:
 
 
 def _lstm(s: Sizes) -> list[Given | None]:
-    units, state = 4, Given((s[0], 4))
+    units = 4
+    state = Given((s[0], 4))
     weights = [*[ones(units, s[-1])] * 4, *[ones(units, units)] * 4]
     return [*weights, *[None] * 3, *[ones(units)] * 4, None, None, state, state, *[None] * 4]
 
@@ -205,7 +206,9 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
 
 def plain_use(name: str, rank: int) -> Question | None:
     """The op on an input of that rank, as yet without kinds. None if we know no such use."""
-    definition, shape, attributes = OPS[name], SHAPES[rank], _ATTRIBUTES.get(name, {})
+    definition = OPS[name]
+    shape = SHAPES[rank]
+    attributes = _ATTRIBUTES.get(name, {})
     others: Sequence[Given | None] = []
     slots = definition.signatures.rows()[0][0]
     if name in _OTHERS:
@@ -213,7 +216,8 @@ def plain_use(name: str, rank: int) -> Question | None:
             return None
         others = _OTHERS[name](shape)
     elif issubclass(definition, Reduction):
-        others, attributes = [numbers([1, 2] if rank == 4 else [rank - 1])], {"keep_dims": True}
+        others = [numbers([1, 2] if rank == 4 else [rank - 1])]
+        attributes = {"keep_dims": True}
     elif issubclass(definition, Pool):
         attributes = {"size": (2, 2), "padding": "SAME"}
     elif issubclass(definition, Elementwise):
@@ -221,8 +225,6 @@ def plain_use(name: str, rank: int) -> Question | None:
     elif len(slots) > 1 or name.startswith(("STABLEHLO", "RANDOM")):
         return None
     if name == "TRANSPOSE_CONV":
-        others, attributes = (
-            [*others, numbers([1, 16, 16, 4])],
-            {"stride": (2, 2), "padding": "SAME"},
-        )
+        others = [*others, numbers([1, 16, 16, 4])]
+        attributes = {"stride": (2, 2), "padding": "SAME"}
     return Question(definition(**attributes), (Given(shape), *others))

@@ -46,7 +46,8 @@ def in_each_type(name: str) -> Iterator[Question]:
 
 
 def _kinds(use: Question) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
-    count, seen = len(use.inputs), set()
+    count = len(use.inputs)
+    seen = set()
     for inputs, outputs in use.op.signatures.rows():
         slots = [*(inputs[min(i, len(inputs) - 1)] for i in range(count)), *outputs]
         choices = [[kind for kind in KINDS if kind in slot.kinds] for slot in slots]
@@ -121,7 +122,8 @@ def _of_inputs(base: Question, x: Given) -> Iterator[Variation]:
 def _of_attributes(base: Question) -> Iterator[Variation]:
     hints = typing.get_type_hints(OPS[base.op.name])
     for field in dataclasses.fields(base.op):
-        name, now = field.name, getattr(base.op, field.name)
+        name = field.name
+        now = getattr(base.op, field.name)
         values: Any = [word for word in _words(hints[name]) if word != now]
         if isinstance(now, bool):
             values = [] if name == "round_even" else [not now]

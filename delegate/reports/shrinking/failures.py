@@ -33,7 +33,8 @@ class Failure:
 
 class Judge:
     def __init__(self, delegate: Delegate) -> None:
-        self._delegate, self.trials = delegate, 0
+        self._delegate = delegate
+        self.trials = 0
 
     def failure(self, case: Case) -> Failure | None:
         self.trials += 1
@@ -42,7 +43,8 @@ class Judge:
             if (first := found.first_divergence) is not None:
                 return Failure(WRONG, found.nodes[first].op, (first,))
             # To show each tensor, a device must undo its fusions, and so may hide a fault in one.
-            plain, wanted = self.outputs(case), Session(case.file).run(case.inputs)
+            plain = self.outputs(case)
+            wanted = Session(case.file).run(case.inputs)
         except DeviceError as error:
             if error.code not in _GONE:
                 return Failure(f"the error {error.code}", suspects=error.nodes)

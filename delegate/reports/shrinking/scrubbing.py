@@ -16,7 +16,8 @@ from delegate.rules.quantization.ranges import stored_scale
 
 def is_setting(step: Operation[Value], position: int) -> bool:
     """Whether an input is a constant shape, axis or margin, which belongs to the op."""
-    x, op = step.inputs[position], step.definition
+    x = step.inputs[position]
+    op = step.definition
     if (
         x is None
         or not x.is_constant
@@ -28,7 +29,8 @@ def is_setting(step: Operation[Value], position: int) -> bool:
 
 
 def scrubbed(case: Case, seed: int) -> Case:
-    rng, changed = np.random.default_rng(seed), dict[Hashable, Value]()
+    rng = np.random.default_rng(seed)
+    changed = dict[Hashable, Value]()
     indices = {
         x.key
         for s in case.steps

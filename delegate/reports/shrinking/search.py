@@ -20,7 +20,8 @@ _MOST_SHAPE_TRIALS = 200
 
 def fewest_steps(case: Case, suspects: Sequence[int], fails: Fails) -> Case:
     """Delta debugging, after a look at the suspects and their neighbours."""
-    traced, kept = case.traced(), list(range(len(case.steps)))
+    traced = case.traced()
+    kept = list(range(len(case.steps)))
     for last in [i for i in suspects if i < len(kept)][-1:]:
         for reach in (0, 1, 3):
             if fails(traced.part(near := kept[max(last - reach, 0) : last + 1 + reach // 3])):
@@ -34,7 +35,8 @@ def fewest_steps(case: Case, suspects: Sequence[int], fails: Fails) -> Case:
         )
         trials = (*chunks, *others) if len(chunks) > 1 else ()
         if found := next((each for each in trials if fails(traced.part(each))), None):
-            kept, size = found, min(size, len(found) // 2)
+            kept = found
+            size = min(size, len(found) // 2)
         else:
             size //= 2
     return case if len(kept) == len(case.steps) else traced.part(kept)

@@ -83,7 +83,8 @@ def shrink(
                 " ops, so there is nothing to shrink"
             )
         case = _smallest(whole, failure, judge, keep_values)
-        expected, actual = Session(case.file).run(case.inputs), None
+        expected = Session(case.file).run(case.inputs)
+        actual = None
         with suppress(DeviceError):
             actual = judge.outputs(case)
     return Reproducer(
@@ -118,7 +119,8 @@ def _whole(parsed: ParsedModel, planning: Planning, inputs: Any) -> Case:
     arrays = arrays_by_tensor(inputs, entry, planning.inferences[entry.graph].tensors)
     shapes = {name: arrays[index].shape for name, index in entry.inputs.items()}
     fixed = parsed.with_shapes(shapes).planning(None)
-    conversion, graph = ModelConversion(fixed), loaded.graphs[entry.graph]
+    conversion = ModelConversion(fixed)
+    graph = loaded.graphs[entry.graph]
     (legal,) = conversion.legalized([conversion.flat_graph(graph)], folds=False)
     return Case(
         legal, {x.key: arrays[i] for x, i in zip(legal.input_values, graph.arguments, strict=False)}

@@ -46,7 +46,8 @@ class _Formulas:
     """Matches float32 arithmetic, in the several ways that exporters write it."""
 
     def __init__(self, match: Matcher) -> None:
-        self.first, self._match = match.first, match
+        self.first = match.first
+        self._match = match
 
     def op(self, y: Value, kind: type[Op], **attributes: object) -> list[Value]:
         """The inputs of the float32 operation of that kind that writes y."""

@@ -54,7 +54,8 @@ def in_parts(
     (x,) = filter(None, dequantize.inputs)
     if not isinstance(split.definition, Split | SplitV | Unpack) or x.type.kind not in _ONE_SCALE:
         return None
-    parts, rescaling = [], []
+    parts = []
+    rescaling = []
     for real, step in zip(split.outputs, quantizes, strict=True):
         parts.append(step.outputs[0] if _alike(x, step.outputs[0]) else _like(real, x))
         if parts[-1] is not step.outputs[0]:
@@ -69,9 +70,11 @@ def keeping_scale(
 
     A decomposition may go through float32 for an op that has no kernel on plain integers.
     """
-    values, result = {x.key: x}, []
+    values = {x.key: x}
+    result = []
     for step in steps:
-        given, out = step.inputs[0], step.outputs[0]
+        given = step.inputs[0]
+        out = step.outputs[0]
         if given is None or given.key not in values:
             return None
         if isinstance(step.definition, Cast) and out.type.dtype in (FLOAT, x.type.dtype):
@@ -147,7 +150,8 @@ class _Fusion:
         return result
 
     def _compute(self, step: Operation[Value]) -> None:
-        op, inputs = step.definition, list(step.inputs)
+        op = step.definition
+        inputs = list(step.inputs)
         if isinstance(op, Weighted):
             x, weights, bias, *rest = (*inputs, None)[: max(len(inputs), 3)]
             x = self._integer(x)
@@ -304,10 +308,12 @@ def _recovered(
     A decomposition has transposed or regrouped the constant by now. Working back from its values
     needs no record of that, and fails by itself for scales along any axis but the output channels.
     """
-    quantization, dtype = stored.quantization, stored.dtype
+    quantization = stored.quantization
+    dtype = stored.dtype
     if quantization is None or dtype.itemsize > 2:
         return None
-    shape, count = [1] * real.rank, len(quantization.scales)
+    shape = [1] * real.rank
+    count = len(quantization.scales)
     if count == 1:
         axis = None
     elif axis is None or real.shape[axis] != count:

@@ -60,7 +60,8 @@ def find_qdq_groups(
 
 class _Finder:
     def __init__(self, inference: ShapeInference, live: Sequence[Node]) -> None:
-        self._inference, self._live = inference, live
+        self._inference = inference
+        self._live = live
         self.obstacles: dict[int, str] = {}
         self._producers = {
             i: node for node in inference.graph.nodes for i in node.operation.outputs
@@ -106,7 +107,8 @@ class _Finder:
         sources: dict[Node, None] = {}
         for node in own:
             for index in dict.fromkeys(node.operation.reads):
-                tensor, producer = self._inference.tensors[index], self._producers.get(index)
+                tensor = self._inference.tensors[index]
+                producer = self._producers.get(index)
                 if tensor.dtype.kind != "f":
                     continue
                 if tensor.data is not None:
@@ -134,7 +136,8 @@ class _Finder:
 
     def _blame_readers(self, result: int) -> None:
         """Blames the nodes from a DEQUANTIZE to this tensor. With none, they are meant as float."""
-        chain, index = list[int](), result
+        chain = list[int]()
+        index = result
         while (node := self._producers.get(index)) and self._ops(node) != [Dequantize()]:
             if not node.operation.reads or len(chain) == _MOST_OWN_NODES:
                 return

@@ -18,7 +18,8 @@ def as_table(steps: Sequence[Operation[Value]]) -> tuple[Operation[Value]] | Non
     """`steps` run from a DEQUANTIZE to a QUANTIZE. Their constants must be single numbers."""
     written = {y.key for step in steps for y in step.outputs}
     given = {x.key: x for step in steps for x in step.reads if x.key not in written}
-    varying, out = [x for x in given.values() if not x.is_constant], steps[-1].outputs[0]
+    varying = [x for x in given.values() if not x.is_constant]
+    out = steps[-1].outputs[0]
     if len(varying) != 1 or (x := varying[0]).type.kind not in ("qint8", "quint8"):
         return None
     if x.shape != out.shape or any(
@@ -35,7 +36,8 @@ def as_table(steps: Sequence[Operation[Value]]) -> tuple[Operation[Value]] | Non
         for key, y in given.items()
     }
     for step in steps:
-        (y,), inputs = step.outputs, [each and known[each.key] for each in step.inputs]
+        (y,) = step.outputs
+        inputs = [each and known[each.key] for each in step.inputs]
         try:
             (values,) = evaluate(step.definition, inputs, [Operand(y.type.with_shape((256,)))])
         except OpError:  # some input is an error, which no entry can say

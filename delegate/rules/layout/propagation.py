@@ -79,7 +79,8 @@ class Layouts:
         known: dict[Hashable, Layout] = {}
         working = {}
         for step in steps:
-            key, rank = step.outputs[0].key, working_rank(step)
+            key = step.outputs[0].key
+            rank = working_rank(step)
             inputs = (x for x in data_inputs(step) if x.operand.rank == rank)
             layouts = [known[x.key] for x in inputs if x.key in known]
             if order := _permutation(step):
@@ -105,7 +106,8 @@ class Layouts:
                 preferences[x.key] = tuple(axis for axis in layout if axis != NEW)
 
         for step in reversed(steps):
-            key, own = step.outputs[0].key, own_order(working_rank(step))
+            key = step.outputs[0].key
+            own = own_order(working_rank(step))
             preferred = max(
                 (preferences[x.key] for x in step.outputs if x.key in preferences), default=None
             )
@@ -142,7 +144,8 @@ class Layouts:
 
     def _cheapest_layout(self, step: Operation[Value]) -> tuple[Layout, Moved] | None:
         """The layout in which the step reorders the least data. None if it is best unchanged."""
-        out, own = step.outputs[0], own_order(working_rank(step))
+        out = step.outputs[0]
+        own = own_order(working_rank(step))
         preferred = self._preferred.get(out.key)
         written_here = [(x, layout) for x in data_inputs(step) if (layout := self._layout(x))]
         options = [layout for _, layout in written_here if len(layout) == len(own)]
@@ -169,7 +172,8 @@ class Layouts:
         return None if is_unchanged else best
 
     def _transpose(self, step: Operation[Value], order: Layout) -> None:
-        (x,), (out,) = data_inputs(step), step.outputs
+        (x,) = data_inputs(step)
+        (out,) = step.outputs
         stored, current = self._stored_value(x)
         renamed = tuple(map(order.index, current))
         if out.key in self._free_transposes:
@@ -186,7 +190,8 @@ class Layouts:
 
     def _shape_of(self, step: Operation[Value]) -> None:
         """Takes the shape of the stored tensor, and reorders the dims instead of the data."""
-        (x,), (out,) = data_inputs(step), step.outputs
+        (x,) = data_inputs(step)
+        (out,) = step.outputs
         layout = self._layout(x) or self._preferred.get(x.key, own_order(x.operand.rank))
         measured = replace(step, inputs=(self._read(x, layout),))
         if is_own_order(layout):
@@ -236,7 +241,8 @@ class Layouts:
         if NEW in order and isinstance(op, Transpose):
             axis = order.index(NEW)
             rest = self._reordered(x, order[:axis] + order[axis + 1 :])
-            op, inputs = ExpandDims(), (rest, constant(axis, np.int32))
+            op = ExpandDims()
+            inputs = (rest, constant(axis, np.int32))
         self._steps.append(Operation(op, inputs, (result,), Insertion(Purpose.OTHER_LAYOUT)))
         return result
 

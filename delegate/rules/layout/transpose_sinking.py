@@ -45,7 +45,8 @@ def layout_of_input(x: Value, layout: Layout) -> Layout:
 
 def moved(step: Operation[Value], layout: Layout, preferred: Layout | None = None) -> Moved | None:
     """The step on data in `layout`, if it can be. A reshape gives `preferred` if that is free."""
-    op, rank = step.definition, len(layout)
+    op = step.definition
+    rank = len(layout)
     if any(x and isinstance(x.key, Padded) for x in (*step.inputs, *step.outputs)):
         return None
     if isinstance(op, View):
@@ -77,7 +78,8 @@ def moved(step: Operation[Value], layout: Layout, preferred: Layout | None = Non
 def layout_for(step: Operation[Value], preferred: Layout) -> Layout | None:
     """The layout for the step to work in, so that its outputs come in the one that is preferred."""
     if isinstance(step.definition, View):
-        (x,), (out,) = data_inputs(step), step.outputs
+        (x,) = data_inputs(step)
+        (out,) = step.outputs
         return _regrouped(out.type.shape, preferred, x.type.shape)
     return preferred if len(preferred) == working_rank(step) else None
 
@@ -88,7 +90,9 @@ def _without(layout: Layout, dropped: set[int]) -> Layout:
 
 
 def _reshaped(step: Operation[Value], layout: Layout, preferred: Layout | None) -> Moved | None:
-    op, (x,), (out,) = step.definition, data_inputs(step), step.outputs
+    op = step.definition
+    (x,) = data_inputs(step)
+    (out,) = step.outputs
     old, new = x.type.shape, out.type.shape
     if (result := _regrouped(old, layout, new)) is None:
         return None
@@ -146,5 +150,6 @@ def _runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
         end = ends.get(size, 0)
         if end > target_start:
             runs.append((list(sources[start:count]), list(targets[target_start:end])))
-            start, target_start = count, end
+            start = count
+            target_start = end
     return runs if (start, target_start) == (len(sources), len(targets)) else None

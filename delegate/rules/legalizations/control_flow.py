@@ -64,7 +64,8 @@ def loop(
     shapes = [emit.ints([0, *dims.static(row.shape)]) for row in first]
 
     def body(inner: Builder, *values: Value) -> list[Value]:
-        same, stacked = values[carried_end : len(start)], values[len(start) :]
+        same = values[carried_end : len(start)]
+        stacked = values[len(start) :]
         go, new, added = iteration(inner, values[0], values[3:carried_end], same)
         pairs = zip(stacked, added, strict=False)
         grown = [inner.concat([stack, inner.reshape(row, [-1])], 0) for stack, row in pairs]
@@ -165,12 +166,14 @@ class HostTranslator:
         self, body: Body, emit: Builder, own: Sequence[Value], inputs: Sequence[Value | None]
     ) -> tuple[Value, ...]:
         captured = filter(None, (inputs[position] for position in body.captures))
-        arguments, graph = [*own, *captured], self._flat_graph(body.graph)
+        arguments = [*own, *captured]
+        graph = self._flat_graph(body.graph)
         op = control_flow.Call(body=Body(graph, tuple(range(len(arguments)))))
         return emit.control(op, arguments, [x.type for x in graph.output_values])
 
     def _control_flow(self, emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
-        op, given = emit.source, [x for x in inputs if x]
+        op = emit.source
+        given = [x for x in inputs if x]
         if isinstance(op, control_flow.If):
             results = self._branch(op, emit, given)
         elif isinstance(op, control_flow.Loop):
@@ -262,7 +265,8 @@ def _prepared_late(nodes: frozenset[int], branch: Graph) -> Graph:
     at an operator whose shape depends on data, so the branch begins with one, on the condition."""
     condition = branch.input_values[0]
     kind = TensorType(np.dtype(np.int64), (dims.symbol("hits"), condition.rank))
-    hits, why = Value(object(), Operand(kind)), Insertion(Purpose.LATE_PREPARATION)
+    hits = Value(object(), Operand(kind))
+    why = Insertion(Purpose.LATE_PREPARATION)
     barrier = Step(Where(), (condition,), (hits,), why, origins=nodes)
     return branch.with_steps([barrier, *branch.steps])
 
@@ -281,7 +285,8 @@ def inlined(graph: Graph) -> Graph:
         if type(op) is not control_flow.Call:
             steps.append(step)
             continue
-        callee, scope = inlined(op.body.graph), object()
+        callee = inlined(op.body.graph)
+        scope = object()
         values = {x.key: Value((scope, x.key), x.operand) for x in callee.values}
         values.update(zip((x.key for x in callee.input_values), step.reads, strict=True))
         callee = callee.substituted(values)

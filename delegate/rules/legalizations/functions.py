@@ -159,12 +159,14 @@ def along_the_last_axis(emit: Builder[normalization.AlongAxis], x: Value) -> Val
 def response_by_a_band(
     emit: Builder[normalization.LocalResponseNormalization], x: Value
 ) -> Value | None:
-    op, depth = emit.source, x.shape[-1]
+    op = emit.source
+    depth = x.shape[-1]
     if op.axis != -1 or not isinstance(depth, int) or x.dtype != np.float32:
         return None
     distances = np.abs(np.subtract.outer(range(depth), range(depth)))
     band = np.where(distances <= op.radius, op.alpha, 0)
-    weights, bias = emit.constant(band, x.dtype), emit.constant([op.bias] * depth, x.dtype)
+    weights = emit.constant(band, x.dtype)
+    bias = emit.constant([op.bias] * depth, x.dtype)
     energy = emit(layers.FullyConnected(keep_dims=True), x * x, weights, bias)
     return x * emit(elementwise.Pow(), energy, x.like(-op.beta))
 
@@ -172,10 +174,12 @@ def response_by_a_band(
 @legalizes(Table, exact=False)
 def straight_table(emit: Builder, x: Value, table: Value) -> Value | None:
     """Turns a table that is a clamped line, such as a hard sigmoid, into a 1x1 convolution."""
-    out, depth = emit.outputs[0].type, x.shape[-1] if x.rank else 1
+    out = emit.outputs[0].type
+    depth = x.shape[-1] if x.rank else 1
     if x.dtype.itemsize > 1 or x.dtype != out.dtype or not isinstance(depth, int):
         return None
-    entries, limits = table.need("the table").astype(float), np.iinfo(x.dtype)
+    entries = table.need("the table").astype(float)
+    limits = np.iinfo(x.dtype)
     old, new = x.operand.quantization, table.operand.quantization
     steps = np.arange(256) + limits.min - old.zero_point
     sloping = (entries.min() < entries) & (entries < entries.max())

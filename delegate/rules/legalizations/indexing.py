@@ -72,7 +72,8 @@ def scatter_elements(
 def scatter_into(
     emit: Builder[scattering.ScatterNdUpdate], x: Value, indices: Value, updates: Value
 ) -> Value | None:
-    combine, depth = emit.source.combine, indices.shape[-1]
+    combine = emit.source.combine
+    depth = indices.shape[-1]
     if combine not in ("none", "add") or not isinstance(depth, int):
         return None
     indices = _from_start(emit, indices, x.shape[:depth])
@@ -98,7 +99,8 @@ def split_by_sizes(emit: Builder, x: Value, axis: Value) -> Sequence[Value] | No
     """SPLIT_V takes int64, which SPLIT does not."""
     if x.dtype != np.int64 or axis.data is None:
         return None
-    sizes, types = [y.shape[axis.data.item()] for y in emit.outputs], [y.type for y in emit.outputs]
+    sizes = [y.shape[axis.data.item()] for y in emit.outputs]
+    types = [y.type for y in emit.outputs]
     return emit.several(splitting.SplitV(count=len(sizes)), x, sizes, axis, like=types)
 
 
@@ -110,19 +112,22 @@ def resample_by_matrices(
     sizes: Value | None = None,
     *rest: Value,
 ) -> Value | None:
-    """Each axis is resized by itself, and the op's own kernel says how, on a unit matrix."""
-    op, amounts = emit.source, scales or sizes
+    """Resizes one axis at a time, by the matrix that the op makes of an identity matrix."""
+    op = emit.source
+    amounts = scales or sizes
     is_plain = op.aspect == "stretch" and op.coordinates != "tf_crop_and_resize"
     if not (is_plain and amounts and amounts.is_constant and x.dtype == np.float32):
         emit.needs("constant sizes, and neither a region nor an aspect ratio")
         return None
     for position, axis in enumerate(op.axes):
-        if not isinstance(old := x.shape[axis], int):
+        old = x.shape[axis]
+        if not isinstance(old, int):
             if x.shape[axis] == emit.outputs[0].shape[axis]:
                 continue
             emit.needs("a static shape")
             return None
-        amount, unit = emit.slice(amounts, 0, position, position + 1), np.eye(old, dtype=np.float32)
+        amount = emit.slice(amounts, 0, position, position + 1)
+        unit = np.eye(old, dtype=np.float32)
         given = (amount, None) if scales else (None, amount)
         matrix = emit(replace(op, axes=(0,)), emit.constant(unit), *given).need("it")
         if np.array_equal(matrix, unit):
@@ -138,7 +143,8 @@ def resample_by_matrices(
 
 @legalizes(indexing.OneHot)
 def axis_from_the_start(emit: Builder[indexing.OneHot], *inputs: Value) -> Value | None:
-    axis, out = emit.source.axis, emit.outputs[0]
+    axis = emit.source.axis
+    out = emit.outputs[0]
     return (
         emit(indexing.OneHot(axis=axis % out.rank), *inputs, like=out.type) if axis < -1 else None
     )

@@ -32,7 +32,8 @@ def pad_first(emit: Builder[layers.Convolution], x: Value, *others: Value | None
 @legalizes(pooling.MaxPool2D, pooling.AveragePool2D)
 def pad_a_pool(emit: Builder[pooling.Pool], x: Value) -> Value | None:
     """The padding counts towards neither a maximum nor an average."""
-    op, out = emit.source, emit.outputs[0].type
+    op = emit.source
+    out = emit.outputs[0].type
     if isinstance(op.padding, str):
         return None
     valid = replace(op, padding="VALID")
@@ -56,26 +57,18 @@ def plain_transpose_conv(
     bias: Value | None = None,
     shape: Value | None = None,
 ) -> Value | None:
-    """One that has no groups, no dilation and no padding of its own, and is given its shape."""
-    op, out = emit.source, emit.outputs[0].type
-    outputs, height, width, depth = dims.static(weights.shape)
+    """TFLite's has no groups, dilation or explicit padding, and is given its output's shape.
+
+    Each application of this rule removes one of those differences.
+    """
+    op = emit.source
+    out = emit.outputs[0].type
+    outputs, _, _, depth = dims.static(weights.shape)
     if (groups := x.operand.expected_shape[-1] // depth) > 1:
-        if weights.operand.is_quantized:
-            return None
-        parts, size = [], outputs // groups
-        for i in range(groups):
-            own = (y and emit.slice(y, 0, i * size, (i + 1) * size) for y in (weights, bias))
-            inputs = emit.slice(x, 3, i * depth, (i + 1) * depth), *own, (*out.shape[:3], size)
-            parts.append(emit(op, *inputs))
-        return emit.concat(parts, 3)
+        return None if weights.operand.is_quantized else _by_group(emit, x, weights, bias, groups)
     if op.dilation != (1, 1):
-        if weights.data is None or any(getattr(weights.type.quantization, "zero_points", ())):
-            return None
-        down, across = op.dilation
-        spread = np.zeros((outputs, (height - 1) * down + 1, (width - 1) * across + 1, depth))
-        spread[:, ::down, ::across] = weights.data
-        wide = emit.constant(spread, weights.dtype, weights.type.quantization)
-        return emit(replace(op, dilation=(1, 1)), x, wide, bias, shape, like=out)
+        dilated = _dilated(emit, weights, op.dilation)
+        return dilated and emit(replace(op, dilation=(1, 1)), x, dilated, bias, shape, like=out)
     if isinstance(op.padding, str):
         return None if shape else emit(op, x, weights, bias, out.shape, like=out)
     top, bottom, left, right = op.padding
@@ -83,6 +76,32 @@ def plain_transpose_conv(
     y = emit(replace(op, padding="VALID"), x, weights, bias, whole, like=out)
     y = emit.slice(y, 1, top, -bottom) if bottom else emit.slice(y, 1, top)
     return emit.slice(y, 2, left, -right) if right else emit.slice(y, 2, left)
+
+
+def _by_group(emit: Builder, x: Value, weights: Value, bias: Value | None, groups: int) -> Value:
+    """The source convolution on each group of channels, with the results joined."""
+    outputs, _, _, depth = dims.static(weights.shape)
+    size = outputs // groups
+    shape = (*emit.outputs[0].shape[:3], size)
+    parts = []
+    for i in range(groups):
+        channels = emit.slice(x, 3, i * depth, (i + 1) * depth)
+        own_weights = emit.slice(weights, 0, i * size, (i + 1) * size)
+        own_bias = bias and emit.slice(bias, 0, i * size, (i + 1) * size)
+        parts.append(emit(emit.source, channels, own_weights, own_bias, shape))
+    return emit.concat(parts, 3)
+
+
+def _dilated(emit: Builder, weights: Value, dilation: tuple[int, ...]) -> Value | None:
+    """The weights with zeros between them. None unless they are constant and 0 is stored as 0."""
+    quantization = weights.type.quantization
+    if weights.data is None or (quantization and any(quantization.zero_points)):
+        return None
+    outputs, height, width, depth = dims.static(weights.shape)
+    down, across = dilation
+    spread = np.zeros((outputs, (height - 1) * down + 1, (width - 1) * across + 1, depth))
+    spread[:, ::down, ::across] = weights.data
+    return emit.constant(spread, weights.dtype, quantization)
 
 
 @legalizes(matmul.BatchMatMul)

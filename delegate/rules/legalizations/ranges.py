@@ -1,4 +1,4 @@
-"""Rewrites that depend on what a tensor may hold, which only its ancestors tell.
+"""Rewrites that depend on the values that a tensor can have, as traced from its producers.
 
 LiteRT's ADD and its reductions turn an infinity into the largest float, so a mask of -inf would be
 lost. And it divides no int64, although a graph computes its shapes in that type.
@@ -25,11 +25,12 @@ _WITHOUT_INT64 = (elementwise.Div, elementwise.FloorDiv, elementwise.Pow)
 
 
 def with_known_ranges(graph: Graph) -> Graph:
-    infinite: set[Hashable] = set()
-    sizes: set[Hashable] = set()
+    infinite: set[Hashable] = set()  # tensors that may contain an infinity
+    sizes: set[Hashable] = set()  # tensors computed from shapes, which fit int32
     steps: list[Step] = []
     for step in graph.steps:
-        op, rule = step.definition, None
+        op = step.definition
+        rule = None
         masks = [i for i, x in enumerate(step.reads) if x.key in infinite or _has_infinity(x)]
         if masks and (op.moves_data or isinstance(op, _KEEP_INFINITIES)):
             infinite.update(x.key for x in step.outputs)

@@ -62,7 +62,8 @@ def step_by_step(
     op = emit.source
     if x.dtype != np.float32 or not _FUNCTIONS.keys() >= set(op.activations):
         return None
-    fed, steps = _dense(emit, x, weights, bias), x.shape[0]
+    fed = _dense(emit, x, weights, bias)
+    steps = x.shape[0]
     state: Sequence[Value] = rest[: op.states]
     fixed = [fed, matrix, matrix_bias, *rest[op.states :]]
 
@@ -121,7 +122,8 @@ def _cell(
             return x
         return x + emit.slice(peepholes, 0, position, position + 1) * cell
 
-    h, size = state[0], matrix.shape[1]
+    h = state[0]
+    size = matrix.shape[1]
     if isinstance(op, sequences.GeneralLstm):
         i, o, f, c = _gates(emit, fed + _dense(emit, h, matrix, bias), 4)
         i = activated(0, with_peephole(i, 0, state[1]))
@@ -129,8 +131,10 @@ def _cell(
         cell = f * state[1] + i * activated(1, c)
         return [activated(0, with_peephole(o, 1, cell)) * activated(2, cell, is_sum=False), cell]
     if isinstance(op, sequences.Gru):
-        (z, r, n), own = _gates(emit, fed, 3), _gates(emit, _dense(emit, h, matrix, bias), 3)
-        update, reset = activated(0, z + own[0]), activated(0, r + own[1])
+        (z, r, n) = _gates(emit, fed, 3)
+        own = _gates(emit, _dense(emit, h, matrix, bias), 3)
+        update = activated(0, z + own[0])
+        reset = activated(0, r + own[1])
         if op.linear_before_reset:
             recalled = reset * own[2]
         else:
@@ -150,10 +154,12 @@ def _general(kind: type[sequences.Sequential], *names: str) -> sequences.Sequent
 def general_rnn(
     emit: Builder[recurrent.SequenceRnn], x: Value, *inputs: Value
 ) -> Sequence[Value] | None:
-    op, (weights, matrix, bias, state) = emit.source, inputs
+    op = emit.source
+    (weights, matrix, bias, state) = inputs
     if weights.dtype != np.float32:
         return None
-    general, zeros = _general(sequences.GeneralRnn, op.activation), emit(unary.ZerosLike(), bias)
+    general = _general(sequences.GeneralRnn, op.activation)
+    zeros = emit(unary.ZerosLike(), bias)
     x = x if op.time_major else emit.move_axis(x, 0, 1)
     y, last = emit.several(general, x, weights, matrix, bias, zeros, None, state)
     return y if op.time_major else emit.move_axis(y, 0, 1), last

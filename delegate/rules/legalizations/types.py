@@ -38,7 +38,8 @@ def with_litert_rounding(emit: Builder, *inputs: Value | None) -> Sequence[Value
 @legalizes(Op)
 def narrow_parameters(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     """A bound past int32 means "to the end", and still does once it is clamped."""
-    if not (wide := litert_operands.wide_parameters(Operation(emit.source, inputs, emit.outputs))):
+    wide = litert_operands.wide_parameters(Operation(emit.source, inputs, emit.outputs))
+    if not wide:
         return None
 
     def narrowed(x: Value) -> Value:
@@ -106,12 +107,12 @@ def _in_types(
 @legalizes(Op, exact=False)
 def with_the_fixed_output(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     out = emit.outputs[0]
-    fixed = out.operand.is_quantized and litert_operands.fixed_quantization(
-        emit.source.name, out.dtype
-    )
+    if not out.operand.is_quantized:
+        return None
+    fixed = litert_operands.fixed_quantization(emit.source.name, out.dtype)
     if not fixed or fixed == out.type.quantization:
         return None
-    if fixed.scale > 1.01 * out.operand.quantization.scale:  # it would lose what the output holds
+    if fixed.scale > 1.01 * out.operand.quantization.scale:  # coarser than the output's steps
         return None
     return _in_types(emit, lambda x: x.type, lambda y: replace(y.type, quantization=fixed))
 
@@ -119,11 +120,11 @@ def with_the_fixed_output(emit: Builder, *inputs: Value | None) -> Sequence[Valu
 @legalizes(Op, exact=False)
 def quantized_alike(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
     """A move gives the same whether it is rounded before or after. An average does not."""
-    op, quantized = emit.source, _quantized(emit)
+    op = emit.source
+    quantized = _quantized(emit)
     step = Operation(op, inputs, emit.outputs)
-    if len({x.type.quantization for x in quantized}) < 2 or not litert_operands.keeps_quantization(
-        step
-    ):
+    is_alike = len({x.type.quantization for x in quantized}) < 2
+    if is_alike or not litert_operands.keeps_quantization(step):
         return None
     out = quantized[-1].type
     if op.moves_data or op.all_inputs_are_data:

@@ -18,7 +18,8 @@ def within_one_step(emit: Builder, x: Value, chain: Callable[[Value], Value]) ->
     """Emits a chain of elementwise ops on x, unless for some x it is 2 steps from the source."""
     limits = np.iinfo(x.dtype)
     every = emit.constant(np.arange(limits.min, limits.max + 1), x.dtype, x.type.quantization)
-    wanted, got = emit(emit.source, every, like=emit.outputs[0].type), chain(every)
+    wanted = emit(emit.source, every, like=emit.outputs[0].type)
+    got = chain(every)
     if np.abs(got.need("it").astype(np.int32) - wanted.need("it")).max() > 1:
         return None
     emit.inexact(f"up to 1 step off, measured on all {every.shape[0]:,} inputs")

@@ -84,7 +84,8 @@ def _number(value: float, beside: Value, steps: int = 1) -> Value:
 
     A factor of many steps keeps MUL's rescaling below 1, as NNAPI demands.
     """
-    dtype, shape = beside.type.dtype, [1] * min(beside.operand.rank, 1)
+    dtype = beside.type.dtype
+    shape = [1] * min(beside.operand.rank, 1)
     if not beside.operand.is_quantized:
         return constant(np.full(shape, value), dtype)
     zero_point = 128 if dtype == np.uint8 else 0

@@ -54,13 +54,15 @@ def quantize_rows(emit: Builder, x: Value, *inputs: Value | None) -> Value | Non
     op = emit.source
     others: tuple[Value | None, ...] = (bias,)
     if isinstance(op, BatchMatMul):
-        axes, others = op.row_axes, ()
+        axes = op.row_axes
+        others = ()
     elif isinstance(op, Conv2D):
         grouped = op.is_grouped(x.operand, weights.operand)
         op = replace(op, per_pixel=is_pointwise(op.window(weights.operand)) and not grouped)
         axes = op.row_axes(x.operand, weights.operand)
     elif isinstance(op, FullyConnected) and dims.is_static(weights.type.shape):
-        axes, (_, depth) = (-1,), dims.static(weights.type.shape)
+        axes = (-1,)
+        (_, depth) = dims.static(weights.type.shape)
         if x.type.shape[-1] != depth and not op.keep_dims:
             (x,) = emit.insert(Purpose.ROWS, Reshape(), x, emit.constant([-1, depth], np.int32))
     else:

@@ -22,7 +22,8 @@ def _position(emit: Builder[Gather], x: Value, indices: Value) -> tuple[int, int
     op = emit.source
     if op.batch_dims or indices.data is None or indices.data.size != 1:
         return None
-    axis, index = op.axis % x.rank, int(indices.data.item())
+    axis = op.axis % x.rank
+    index = int(indices.data.item())
     return (axis, index) if index >= 0 or op.from_end else None
 
 

@@ -26,7 +26,8 @@ def rows_then_reshape(emit: Builder[FullyConnected], *inputs: Value | None) -> V
 def bias_of_zeros(
     emit: Builder, x: Value, weights: Value, bias: Value | None = None, *rest: Value
 ) -> tuple[Value, ...] | None:
-    op, out = emit.source, emit.outputs[0].type
+    op = emit.source
+    out = emit.outputs[0].type
     if bias or not isinstance(channels := out.shape[-1], int):
         return None
     if not x.operand.is_quantized:

@@ -34,7 +34,8 @@ def mean_then_add_zero(emit: Builder, x: Value, axes: Value) -> Value | None:
 @lowers(Mean, name="requantize", exact=False, storable=True)
 def convolve_with_ones(emit: Builder, x: Value, axes: Value) -> Value | None:
     """Over an 8-bit image's height or width. The weights' scale does the division."""
-    out, listed = emit.outputs[0].type, known_ints(axes.operand)
+    out = emit.outputs[0].type
+    listed = known_ints(axes.operand)
     if not (_requantizes(emit, x) and listed and x.type.dtype.itemsize == 1):
         return None
     if x.operand.rank != 4 or not dims.is_static(x.type.shape[1:]) or 0 in x.type.shape:

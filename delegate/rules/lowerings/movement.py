@@ -30,8 +30,11 @@ def concatenate_and_reshape(emit: Builder[Pack], *parts: Value) -> Value | None:
 
 @lowers(Unpack, name="unpack", storable=True)
 def reshape_and_split(emit: Builder[Unpack], x: Value) -> tuple[Value, ...] | None:
-    types, axis = [out.type for out in emit.outputs], emit.source.axis % x.operand.rank
-    split, along, part = Split(count=len(types)), emit.constant(axis, np.int32), types[0].shape
+    types = [out.type for out in emit.outputs]
+    axis = emit.source.axis % x.operand.rank
+    split = Split(count=len(types))
+    along = emit.constant(axis, np.int32)
+    part = types[0].shape
     if axis < len(part):
         merged = (*part[:axis], len(types) * part[axis], *part[axis + 1 :])
         if reshape_target(merged):
@@ -50,7 +53,8 @@ def slice_each_part(emit: Builder, x: Value, sizes: Value, axis: Value) -> tuple
 
 
 def _part(emit: Builder, x: Value, out: Value, axis: int, start: Dim, end: Dim) -> Value:
-    rank, dim = x.operand.rank, x.type.shape[axis]
+    rank = x.operand.rank
+    dim = x.type.shape[axis]
 
     def on_axis(value: Dim, others: int) -> Value:
         return emit.constant(static(value if i == axis else others for i in range(rank)), np.int32)

@@ -47,7 +47,8 @@ def _from_int8(
 ) -> Value | None:
     """Each block becomes a channel of an int8 tensor."""
     op = emit.source
-    size, factors = min(op.block_size, op.depth), scales.need("the scales")
+    size = min(op.block_size, op.depth)
+    factors = scales.need("the scales")
     if (
         "int" not in op.element
         or op.depth % size

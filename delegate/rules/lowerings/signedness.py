@@ -62,7 +62,8 @@ def obstacle(step: Operation[Value], signedness: Signedness) -> str | None:
 
 def difference(step: Operation[Value]) -> str | None:
     """How an affected step's results differ in the other type, if they do."""
-    op, out = step.definition, step.outputs[0].type
+    op = step.definition
+    out = step.outputs[0].type
     if op.round_even:
         return None
     if isinstance(op, AveragePool2D):
@@ -78,7 +79,8 @@ def _has_the_same_samples(op: ResizeBilinear, step: Operation[Value]) -> bool:
     """int8 samples are placed in fixed point, and drift across the image unless that is exact."""
     if op.round_even:
         return True
-    image, grid = step.inputs[0], Sampling(op.align_corners, op.half_pixel_centers)
+    image = step.inputs[0]
+    grid = Sampling(op.align_corners, op.half_pixel_centers)
     assert image
     for old, new in zip(image.type.shape[1:3], step.outputs[0].type.shape[1:3], strict=True):
         if not (isinstance(old, int) and isinstance(new, int) and 0 < new <= _LONGEST_COMPARED):
@@ -95,7 +97,8 @@ def _has_the_same_samples(op: ResizeBilinear, step: Operation[Value]) -> bool:
 def _converted(operand: Operand, signedness: Signedness) -> Operand:
     if operand.type.kind != _LACKING.get(signedness):
         return operand
-    old, shift = operand.quantization, 128 if signedness == "unsigned" else -128
+    old = operand.quantization
+    shift = 128 if signedness == "unsigned" else -128
     quantization = Quantization(
         old.scales, (old.zero_point + shift,), source_type=old.source_type or operand.dtype.name
     )

@@ -32,12 +32,14 @@ _Q15 = TensorType(np.dtype(np.int16), (), Quantization((2.0**-15,), (0,)))
 
 @lowers(Softmax, name="softmax")
 def by_primitives(emit: Builder[Softmax], x: Value) -> Value | None:
-    op, (out,) = emit.source, emit.outputs
+    op = emit.source
+    (out,) = emit.outputs
     if not x.operand.is_quantized or op.refusal([x.operand], [out.operand]):
         return None
     if op.round_even:
         # The passes count in steps of 2**-bits from the type's lowest value, whatever is declared.
-        scale, (lowest, _) = out.operand.quantization.scale, centred_range(out.type)
+        scale = out.operand.quantization.scale
+        (lowest, _) = centred_range(out.type)
         if x.type.dtype.itemsize > 1 or out.type.dtype.itemsize > 1 or lowest or scale != 2.0**-8:
             is_wide = x.dtype.itemsize > 1 or out.dtype.itemsize > 1
             wrong = (
@@ -51,7 +53,8 @@ def by_primitives(emit: Builder[Softmax], x: Value) -> Value | None:
 
 
 def _of_bytes(emit: Builder, op: Softmax, x: Value, top: Value, out: TensorType) -> Value:
-    scale, bits = x.operand.quantization.scale, 8 * out.dtype.itemsize
+    scale = x.operand.quantization.scale
+    bits = 8 * out.dtype.itemsize
     # With the type's highest value for a zero point, every gap from -255 to 0 is exact.
     below_top = Quantization((scale,), (int(np.iinfo(x.type.dtype).max),))
     gaps = emit(Sub(), x, top, like=replace(x.type, quantization=below_top))
@@ -111,7 +114,8 @@ def _interpolated(emit: Builder, samples: Array, x: Value, offset: int) -> Value
 
 def _mark_deep_rows(emit: Builder, op: Softmax, x: Value, largest_addend: int) -> None:
     """The CPU path sums in 64 bits, so it differs once a total passes int32. LiteRT's overflows."""
-    depth, most = x.type.shape[op.axis], INT32_MAX // largest_addend
+    depth = x.type.shape[op.axis]
+    most = INT32_MAX // largest_addend
     if not isinstance(depth, int) or depth > most:
         emit.inexact(f"the total of a row of more than {most:,} scores can saturate")
 

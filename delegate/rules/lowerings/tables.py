@@ -35,7 +35,8 @@ def look_up(emit: Builder, *inputs: Value | None) -> Value | None:
     varying = {value.key: value for value in inputs if value and value.operand.data is None}
     if len(varying) != 1:
         return None
-    (x,), (out,) = varying.values(), emit.outputs
+    (x,) = varying.values()
+    (out,) = emit.outputs
     is_direct = x.type.kind in _BYTES and out.type.kind in (*_BYTES, "qint16", "quint16")
     if not (is_direct or x.type.kind == out.type.kind == "qint16"):
         return None
@@ -62,7 +63,8 @@ def packed(bases: Array, slopes: Array) -> Array:
 
 def _on_every_input(emit: Builder, x: Value) -> Array | None:
     """The source op's result for each value of x, in ascending order, if it is a function of x."""
-    limits, (out,) = np.iinfo(x.type.dtype), emit.outputs
+    limits = np.iinfo(x.type.dtype)
+    (out,) = emit.outputs
     every = np.arange(limits.min, limits.max + 1).astype(x.type.dtype)
     operands: list[Operand | None] = []
     for value in emit.inputs:
@@ -98,14 +100,16 @@ def _fitted(results: Array) -> tuple[Array, int]:
     itself, as LiteRT's EXP does, one of them is that table's own line, and the error is 0.
     """
     wanted = results.astype(np.int64).reshape(-1, _SEGMENT)
-    first, offsets = wanted[:, :1], np.arange(_SEGMENT)
+    first = wanted[:, :1]
+    offsets = np.arange(_SEGMENT)
     rise = wanted[:, -1:] - first
     # A slope has 16 bits. LiteRT lets a steeper one wrap; otherwise the steepest that fits is best.
     chord, wrapped = (
         np.rint(r * (_SEGMENT / (_SEGMENT - 1))).astype(np.int64)
         for r in (rise, rise.astype(np.int16))
     )
-    words, errors = [], []
+    words = []
+    errors = []
     for guess in (wrapped, wrapped - 1, wrapped + 1, chord):
         slope = np.clip(guess, -32768, 32767)
         misses = wanted - Table.interpolate(first, slope, offsets)

@@ -49,7 +49,8 @@ def _without_conversions(
         if not is_conversion(step) or step.reads[0].is_constant:
             kept.append(step)
             continue
-        x, y = step.reads[0], step.outputs[0]
+        x = step.reads[0]
+        y = step.outputs[0]
         is_only_use_of_input = x.key in inputs and len(graph.readers(x)) == 1
         is_only_an_output = (
             y.key in outputs and not graph.readers(y) and outputs.isdisjoint([x.key])

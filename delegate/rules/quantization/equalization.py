@@ -117,7 +117,8 @@ def _is_layer(step: Step) -> bool:
 def _is_linear(step: Step) -> bool:
     if step.op not in _LINEAR or step.attributes.get("activation", "NONE") not in ("NONE", "RELU"):
         return False
-    x, out = step.reads[0], step.outputs[0]
+    x = step.reads[0]
+    out = step.outputs[0]
     if isinstance(step.definition, Mean):
         axes = step.reads[1].values or [-1]
         if x.rank - 1 in [axis % x.rank for axis in axes]:

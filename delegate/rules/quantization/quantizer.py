@@ -68,7 +68,8 @@ def quantize(graph: Graph, recipe: Recipe) -> Graph:
 
 class _Quantizer:
     def __init__(self, graph: Graph, recipe: Recipe) -> None:
-        self._graph, self._recipe = graph, recipe
+        self._graph = graph
+        self._recipe = recipe
         self._steps: list[Step] = []
         self._forms: dict[Hashable, dict[TensorType, Value]] = {}
         """Each tensor in the types that it has so far. The first is the one that is written."""
@@ -86,7 +87,8 @@ class _Quantizer:
 
     def _input(self, position: int, x: Value) -> Value:
         """An input is in integers if all its readers are. A variable stays in float."""
-        graph, recipe = self._graph, self._recipe
+        graph = self._graph
+        recipe = self._recipe
         wanted = {recipe.precision_of(step) for step in graph.readers(x)}
         stays_float = recipe.float_io or position >= len(graph.arguments) or graph.is_output(x)
         if stays_float or not wanted or not wanted.issubset(INTEGERS):
@@ -180,7 +182,9 @@ class _Quantizer:
         return forms[kind]
 
     def _add(self, step: Step) -> None:
-        op, precision, inputs = step.definition, self._recipe.precision_of(step), list(step.inputs)
+        op = step.definition
+        precision = self._recipe.precision_of(step)
+        inputs = list(step.inputs)
         is_integer = precision in INTEGERS
         kinds = [self._type(y, precision) for y in step.outputs]
         if is_integer and (q := litert_operands.fixed_quantization(step.op, np.dtype(precision))):

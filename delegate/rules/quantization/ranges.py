@@ -27,7 +27,8 @@ _SOFTMAX_DEPTH = 7.0
 """A score this far below its row's best has less than a quarter of a step."""
 _TAIL_SAMPLES = 5
 _FEW_VALUES_TAILS = 2
-_MOST_HEADROOM, _MOST_HEADROOM_FOR_FEW = 0.25, 0.6
+_MOST_HEADROOM = 0.25
+_MOST_HEADROOM_FOR_FEW = 0.6
 
 
 def choose_ranges(
@@ -74,7 +75,8 @@ def with_headroom(
     """Widens the ranges for the extremes of fresh samples, as far as their readers see those."""
     widened = dict(ranges)
     for x in (x for x in graph.values if x.key in ranges):
-        seen, (low, high) = statistics[x.key], ranges[x.key]
+        seen = statistics[x.key]
+        (low, high) = ranges[x.key]
         lowest = -_past(-low, -seen.lows.min(1), high - low, seen)
         highest = _past(high, seen.highs.max(1), high - low, seen)
         floor, ceiling = _visible(graph, x, statistics)
@@ -92,7 +94,8 @@ def _past(end: float, extremes: Array, span: float, seen: Statistics) -> float:
     highest = np.sort(extremes)[-_TAIL_SAMPLES - 1 :]
     if end <= 0 or len(highest) < 2 or highest[-1] == highest[0]:
         return end
-    record, excess = float(highest[-1]), float(np.mean(highest[1:] - highest[0]))
+    record = float(highest[-1])
+    excess = float(np.mean(highest[1:] - highest[0]))
     # The highest few may lie close by chance, so the tail is at least as long as a normal one.
     tail = max(excess, float(seen.values.var(dtype=np.float64)) / record)
     odds = 12 * 255**2 * (len(highest) - 1) * tail / (seen.rows * seen.lows.size * span)
@@ -105,7 +108,8 @@ def _past(end: float, extremes: Array, span: float, seen: Statistics) -> float:
 def _final_readers(graph: Graph, x: Value) -> tuple[list[Step], bool]:
     """Those that compute with a tensor, once the ops that only move it are passed, and whether it
     is moved to an output."""
-    readers, tensors = [], [x]
+    readers = []
+    tensors = [x]
     for tensor in tensors:
         for step in graph.readers(tensor):
             if only_moves(step):
@@ -122,7 +126,8 @@ def _least_error(seen: Statistics, low: float, high: float, caution: float) -> R
     step = (high - low) / 255
     if np.abs(values / step - np.rint(values / step)).mean() < 0.1:  # as pixels are
         return low, high
-    busy, total = values.size / seen.values.size, seen.rows * seen.lows.size
+    busy = values.size / seen.values.size
+    total = seen.rows * seen.lows.size
 
     def clipped(ends: Array, extremes: Array, limits: Array) -> Array:
         """The mean square of what lies past each limit. The extremes show a tail that the values
@@ -131,7 +136,8 @@ def _least_error(seen: Statistics, low: float, high: float, caution: float) -> R
         some, rare = (np.square((tail - limits).clip(0)).sum(0) for tail in tails)
         return np.asarray(np.maximum(some / seen.values.size, rare / total))
 
-    lows, highs = low * _SHARES, high * _SHARES
+    lows = low * _SHARES
+    highs = high * _SHARES
     clipping = clipped(-values, -seen.lows, -lows)[:, np.newaxis] + clipped(
         values, seen.highs, highs
     )

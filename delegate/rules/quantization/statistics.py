@@ -40,7 +40,8 @@ def summarized(
     tensors: Mapping[Hashable, Array], softmax_inputs: Collection[Hashable], seed: int
 ) -> Summary:
     """The statistics of one sample's tensors."""
-    rng, summary = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    summary = {}
     for key, x in tensors.items():
         channels = x.shape[-1] if x.ndim and 0 < x.shape[-1] <= _MOST_CHANNELS else 1
         rows = x.reshape(-1, channels) if x.size else np.zeros((1, channels), np.float32)

@@ -10,7 +10,8 @@ _LEAST_MULTIPLIER = 2.0**-28
 
 
 def quantized(values: Array, kind: TensorType, name: str = "") -> Operand:
-    q, limits = kind.quantization, np.iinfo(kind.dtype)
+    q = kind.quantization
+    limits = np.iinfo(kind.dtype)
     assert q
     along = [-1 if axis == q.axis else 1 for axis in range(values.ndim)]
     scales = np.array(q.scales, np.float32).reshape(along)
