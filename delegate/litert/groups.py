@@ -16,7 +16,7 @@ from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import Symbolic, is_static, static
 from delegate.ir.tensors import Array, DType, Operand
 from delegate.litert.native import Dims, Subgraph, Subset
-from delegate.planner.demands import require_kernels
+from delegate.planner.planning import require_kernels
 from delegate.planner.shaping import at_shapes
 from delegate.runtime.stage import check_dims
 from delegate.session.deployment import Deployment

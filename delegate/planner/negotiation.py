@@ -10,11 +10,9 @@ from delegate.graph.value import Padded
 from delegate.ir.insertion import Purpose
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.assembly import Assembler
-from delegate.planner.blame import in_source_terms
-from delegate.planner.limits import past_the_cut
 from delegate.planner.linker import LoweredPartition, Origin, side_by_side
-from delegate.planner.partitioning import Cutter, Segment
-from delegate.planner.reasons import about_operation
+from delegate.planner.partitioning import Cutter, Segment, past_the_cut
+from delegate.planner.reasons import about_operation, in_source_terms
 from delegate.planner.search import Objection, Search
 from delegate.planner.target import Target
 

@@ -14,9 +14,8 @@ from delegate.ir.dims import is_static
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.planner.assembly import Assembler
 from delegate.planner.groups import negotiate
-from delegate.planner.limits import dropped
 from delegate.planner.linker import LoweredPartition
-from delegate.planner.partitioning import Cutter, Segment, cut, join_neighbours
+from delegate.planner.partitioning import Cutter, Segment, cut, dropped, join_neighbours
 from delegate.planner.search import Attempt
 from delegate.planner.target import Target
 from delegate.rules.fusion.dynamic_groups import find_dynamic_groups

@@ -1,13 +1,11 @@
-"""Plans a whole model for a caller's choice of signature and shapes."""
+"""Plans a whole model for a signature and shapes, and refuses one that cannot run as asked."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from delegate.errors import ModelError
+from delegate.errors import ModelError, PlacementError, UnsupportedError
 from delegate.graph.graph import Model
 from delegate.graph.shape_inference import ShapeInference
-from delegate.planner.calls import infer_all
-from delegate.planner.demands import require_full, require_kernels
 from delegate.planner.interface import (
     ShapesByName,
     TensorInfo,
@@ -18,8 +16,9 @@ from delegate.planner.interface import (
 from delegate.planner.placement import Schedule, place
 from delegate.planner.plan import Plan
 from delegate.planner.report import report
-from delegate.planner.shaping import Shaping, at_stored_shapes
+from delegate.planner.shaping import Shaping, at_stored_shapes, infer_all
 from delegate.planner.target import Target
+from delegate.text import counted, printable
 
 
 class Planning:
@@ -81,3 +80,29 @@ class Planning:
 
     def report(self, schedules: Mapping[int, Schedule]) -> Plan:
         return report(self.target, self.model, schedules, self.inferences)
+
+
+def require_kernels(model_name: str, inferences: Iterable[ShapeInference]) -> None:
+    """Raises one UnsupportedError that lists every node without a kernel."""
+    lines = [
+        f"  {inference.graph.node(node_id)}: {problem}"
+        for inference in inferences
+        for node_id, problem in inference.unsupported.items()
+    ]
+    if lines:
+        raise UnsupportedError(
+            "\n".join([f"{model_name} has {counted(len(lines), 'unsupported node')}:", *lines])
+        )
+
+
+def require_full(schedules: Iterable[Schedule]) -> None:
+    lines = [
+        f"  {schedule.inference.graph.node(node_id)}: "
+        + "; ".join(printable(reason.message) for reason in reasons)
+        for schedule in schedules
+        for node_id, (placement, reasons) in schedule.placements.items()
+        if placement == "cpu"
+    ]
+    if lines:
+        heading = f"require_full is set, but the CPU would run {counted(len(lines), 'node')}:"
+        raise PlacementError("\n".join([heading, *lines]))

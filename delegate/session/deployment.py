@@ -16,10 +16,10 @@ from delegate.device.client.health import pause
 from delegate.device.protocol import Reason
 from delegate.errors import DeviceError
 from delegate.graph.shape_inference import ShapeInference
-from delegate.planner.demands import require_full
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.partitioning import Cutter, cut
 from delegate.planner.placement import Schedule, candidates, place
+from delegate.planner.planning import require_full
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe
 from delegate.session.link import Link
 from delegate.session.pipeline import Pipeline, RunContext, Values

@@ -13,10 +13,10 @@ from delegate.errors import DelegateError, InputError, ModelError, OpError
 from delegate.graph.graph import Node
 from delegate.graph.host.base import HostContext, HostOp
 from delegate.ir.tensors import Array
-from delegate.planner.blame import name_nodes
 from delegate.planner.edges import Conversion, conversions
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
+from delegate.planner.reasons import name_nodes
 from delegate.runtime import Program
 from delegate.runtime.stage import check_dims
 from delegate.session.progress import Progress

@@ -75,8 +75,8 @@ from delegate.device.protocol import Execution
 from delegate.errors import DelegateError, DeviceError, ResultCode
 from delegate.graph.graph import Graph
 from delegate.ir.tensors import Array
-from delegate.planner.blame import in_source_terms
 from delegate.planner.linker import LoweredPartition
+from delegate.planner.reasons import in_source_terms
 from delegate.runtime import Program
 from delegate.runtime.budget import expected_bytes
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe, differences

@@ -16,9 +16,9 @@ from delegate.ir.layout import arranged_values, flipped
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.numerics import REFERENCE, Numerics
 from delegate.ir.tensors import Array, Operand
-from delegate.planner.blame import in_source_terms, name_nodes
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
+from delegate.planner.reasons import in_source_terms, name_nodes
 from delegate.runtime import Program
 from delegate.session.link import Link
 from delegate.session.pipeline import RunContext, Values, host_step, is_on_host

@@ -16,13 +16,12 @@ from delegate.graph.host.custom import CustomOps
 from delegate.ir.dims import is_static
 from delegate.ir.model import AcceleratorModel
 from delegate.planner import workload
-from delegate.planner.demands import require_kernels
 from delegate.planner.interface import ShapesByName
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.loops import run_counts
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import PlannedNode
-from delegate.planner.planning import Planning
+from delegate.planner.planning import Planning, require_kernels
 from delegate.planner.target import Target
 from delegate.reports.estimating.answers import checked_cost, checked_timing
 from delegate.reports.estimating.figures import (

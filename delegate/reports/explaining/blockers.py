@@ -24,9 +24,8 @@ from typing import NamedTuple
 
 from delegate.device.protocol import Reason, Verdict, is_bar
 from delegate.ir.model import AcceleratorModel
-from delegate.planner.limits import past_the_cut
 from delegate.planner.loops import run_counts
-from delegate.planner.partitioning import cut
+from delegate.planner.partitioning import cut, past_the_cut
 from delegate.planner.placement import Schedule, place
 from delegate.planner.reasons import about_operation
 from delegate.planner.target import Target
