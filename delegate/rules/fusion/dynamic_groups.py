@@ -15,13 +15,13 @@ from delegate.rules.fusion.groups import FusedGroup, fused_group
 
 def find_dynamic_groups(inference: ShapeInference, live: Sequence[Node]) -> Iterator[FusedGroup]:
     """Each group is a FULLY_CONNECTED of a float input and int8 weights."""
-    finder = _Finder(inference, live)
+    finder = _ProductFinder(inference, live)
     for node in live:
         if node.id not in inference.unsupported and (group := finder.group_at(node)):
             yield group
 
 
-class _Finder:
+class _ProductFinder:
     """Matches ONNX's own nodes, so it goes by the file's names for ops."""
 
     def __init__(self, inference: ShapeInference, live: Sequence[Node]) -> None:
