@@ -309,7 +309,7 @@ def test_only_the_integers_of_a_group_can_be_captured():
     fragments = {node.id: assembler.native(node) for node in assembler.nodes}
     built = assembler.for_device(assembler.nodes, fragments, "signed")
     assert sorted(built.forms) == [graph.nodes[i].operation.outputs[0] for i in (5, 8)]
-    held, x = built.forms[min(built.held)], integers(SHAPE, "uint8")
+    held, x = built.forms[min(built.forms)], integers(SHAPE, "uint8")
     given = conversions(built, assembler.inference)[0](x)
     captured = Program(built.model).run([given], [held.operand])[1][held.operand]
     (wanted,) = run_onnxruntime(g.build(first), {"x": x})
