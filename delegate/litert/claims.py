@@ -110,7 +110,7 @@ class Chooser:
         self._live = {node.id for node in first.assembler.nodes}
 
     def choose(self) -> Claim:
-        """The first schedule stands if LiteRT keeps each of its partitions in one piece."""
+        """The first schedule is kept if LiteRT keeps each of its partitions in one piece."""
         nodes = self._graph.nodes
         withheld = {n.id: _TAKEN for at, n in enumerate(nodes) if at not in self._available}
         for index in self._users.keys() & self._graph.arguments:
@@ -130,7 +130,8 @@ class Chooser:
                 # Nodes that a limit has dropped can change how LiteRT groups the others.
                 for node_id in self._live - delegated:
                     withheld.setdefault(node_id, schedule.placements[node_id][1][0])
-                withheld |= dict.fromkeys(delegated, reason) if reason else {}
+            if reason:
+                withheld |= dict.fromkeys(delegated, reason)
             schedule = self._placer.place(withheld, self._cut)
 
     def _cut(self, nodes: Sequence[Node], delegated: Container[int]) -> list[Segment]:
@@ -141,6 +142,10 @@ class Chooser:
         return [Segment(part, on_device=True) for part in parts if part]
 
     def _grouped(self, delegated: set[int]) -> tuple[list[int], list[Subset]]:
+        """The positions to claim, and LiteRT's subsets of them.
+
+        Constant nodes that would form a subset with no delegated node are left to LiteRT.
+        """
         nodes = self._graph.nodes
         left: set[int] = set()
         while delegated:

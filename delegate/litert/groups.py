@@ -76,12 +76,7 @@ class NodeSubset:
         graph = whole.graph
         nodes = [graph.nodes[at] for at in subset.nodes]
         self.own = frozenset(node.id for node in nodes)
-        feeders: set[Node] = set()
-        for node in (pending := nodes.copy()):
-            found = {constants[i] for i in node.operation.reads if i in constants} - feeders
-            feeders |= found
-            pending += found
-        nodes = sorted({*nodes, *feeders}, key=lambda node: node.id)
+        nodes = _with_feeders(nodes, constants)
         written = {index for node in nodes for index in node.operation.outputs}
         read = {i for n in nodes for i in n.operation.reads if graph.tensors[i].data is None}
         state = zip(
@@ -112,7 +107,7 @@ class NodeSubset:
         key = tuple((subgraph.shape(i), subgraph.fixed_bytes(i)) for i in self._graph.inputs)
         with self._lock:
             self.check_open()
-            setting = self._settings.pop(key, None) or self._work_out(key)
+            setting = self._settings.pop(key, None) or self._new_setting(key)
             self._settings[key] = setting
             self.latest = setting.deployment
             if len(self._settings) > SHAPES_PREPARED:
@@ -129,7 +124,8 @@ class NodeSubset:
             for deployment in list(self._deployments):
                 deployment.close()
 
-    def _work_out(self, key: _Key) -> Setting:
+    def _infer(self, key: _Key) -> ShapeInference:
+        """Shape inference on the shapes and the fixed data that LiteRT gives."""
         tensors = list(self._graph.tensors)
         shapes = {}
         for index, (shape, data) in zip(self._graph.inputs, key, strict=True):
@@ -144,6 +140,11 @@ class NodeSubset:
         memo(graph).folded = self._folded.copy()
         actual = at_shapes(graph, shapes)
         require_kernels("at these shapes, the model", [actual])
+        return actual
+
+    def _new_setting(self, key: _Key) -> Setting:
+        actual = self._infer(key)
+        graph = actual.graph
         # Of a tensor that only folded nodes read, the shape is enough, if they can still be folded.
         unknown = [
             i for i in self._outputs if i not in graph.outputs and _is_open(actual.tensors[i])
@@ -155,7 +156,7 @@ class NodeSubset:
         planned = deployment.schedule.inference
         needed = {i for node in deployment.schedule.assembler.nodes for i in node.operation.reads}
         reads = [
-            (i, tensors[i].dtype)
+            (i, graph.tensors[i].dtype)
             for i in self._graph.inputs
             if i in needed and planned.tensors[i].data is None
         ]
@@ -200,6 +201,18 @@ class NodeSubset:
         deployment.prepare()
         self._deployments.add(deployment)
         return deployment
+
+
+def _with_feeders(nodes: Sequence[Node], constants: Mapping[int, Node]) -> list[Node]:
+    """The nodes, and all those that compute the constants that they read, in order."""
+    found = set(nodes)
+    pending = list(nodes)
+    while pending:
+        reads = pending.pop().operation.reads
+        feeders = {constants[index] for index in reads if index in constants} - found
+        found |= feeders
+        pending += feeders
+    return sorted(found, key=lambda node: node.id)
 
 
 def _may_be_a_shape(tensor: Operand) -> bool:

@@ -33,10 +33,12 @@ class Assembler:
         self.inference = inference
         live = live_nodes(inference)
         deferred = {node.id for node in inference.deferred.values()}
-        chosen, obstacles = _find_groups(inference, live) if groups is None else (groups, {})
+        obstacles: dict[int, str] = {}
+        if groups is None:
+            groups, obstacles = _find_groups(inference, live)
         self.obstacles = obstacles
         """By id, why nodes between DEQUANTIZEs and a QUANTIZE were not found to be a group."""
-        self.groups = {group.node.id: group for group in chosen}
+        self.groups = {group.node.id: group for group in groups}
         """By the id of the node that stands for each."""
         self.nodes = self._fused([node for node in live if node.id not in deferred])
         """The nodes that run each time the graph does, with one node for each group."""
@@ -53,7 +55,10 @@ class Assembler:
                 self._readers.setdefault(index, []).append(node.id)
 
     def native(self, node: Node) -> Fragment:
-        """A node's operations before any lowering. A shared node that runs anyway owns its own."""
+        """A node's operations before any lowering.
+
+        A group's do not belong to a member that also runs by itself, for other readers.
+        """
         if (group := self.groups.get(node.id)) is None:
             return self.inference.fragment(node)
         owners = {member for member in group.fragment.nodes if member not in self._running}
@@ -99,7 +104,7 @@ class Assembler:
             leaves = index in self._outputs or not inside.issuperset(self._readers.get(index, ()))
             return leaves and index not in self.inference.deferred
 
-        if not self.inference.decomposed:  # only decompositions transpose of their own accord
+        if not self.inference.decomposed:  # only decompositions add TRANSPOSEs of their own
             return build(fragments, self.inference, is_output, {})
         layouts = Layouts(fragments)
         return build(layouts.fragments, self.inference, is_output, layouts.stored_as)

@@ -101,7 +101,7 @@ def choose(graph: Graph, target: Target, *, calibrated: bool = True) -> tuple[Re
 
 
 def _with_per_tensor_layers(graph: Graph, target: Target, recipe: Recipe) -> tuple[Recipe, Answer]:
-    """Gives one scale to the weights of each layer that the device takes only so."""
+    """Gives one scale to the weights of each layer that the device refuses with several."""
     answer = ask(quantize(graph, recipe), target)
     layers = {step.id for step in graph.steps if isinstance(step.definition, Weighted)}
     refused = answer.refused & layers
@@ -115,7 +115,7 @@ def _with_per_tensor_layers(graph: Graph, target: Target, recipe: Recipe) -> tup
 def _with_float_islands(
     graph: Graph, target: Target, recipe: Recipe, answer: Answer
 ) -> tuple[Recipe, Answer]:
-    """Leaves in float the operations that the device takes only so."""
+    """Leaves in float the operations that the device refuses in integers and takes in float."""
     raised = answer.refused
     for _ in range(2):
         trial = replace(recipe, raised=dict.fromkeys(raised, "float32"))

@@ -34,7 +34,7 @@ _STALE_METADATA = (
     b"model_control_dependencies",
     b"debug_metadata",
 )
-"""These speak of tensors and operators by number."""
+"""These refer to tensors and operators by number."""
 _MOST_ATTACHED_BYTES = 2**28
 
 
@@ -160,12 +160,11 @@ class ModelConversion:
 
     def originals(self, ids: Iterable[int]) -> Sequence[OriginalNode]:
         """A file that was itself exported passes its own originals on."""
-        nodes = (self._nodes[node_id] for node_id in ids)
-        found = (
-            o
-            for n in nodes
-            for o in n.originals or [OriginalNode(n.id, n.op, n.name, n.module, n.source)]
-        )
+        found: list[OriginalNode] = []
+        for node_id in ids:
+            node = self._nodes[node_id]
+            itself = OriginalNode(node.id, node.op, node.name, node.module, node.source)
+            found += node.originals or [itself]
         return list(dict.fromkeys(found))
 
     def _record_layout(self, graph: Graph, moved: frozenset[int]) -> None:
@@ -178,16 +177,9 @@ class ModelConversion:
         self.added_metadata |= metadata_for(self.layout)
 
     def _assembler(self, inference: ShapeInference, schedule: Schedule | None) -> Assembler:
-        """LiteRT allocates a model at the shapes that it stores, so those must be valid ones."""
-        with suppress(InputError):
-            if not schedule and (sized := at_stored_shapes(inference)) is not inference:
-                inputs = (
-                    (inference.tensors[i].shape, sized.tensors[i].shape) for i in sized.graph.inputs
-                )
-                pairs = (pair for shapes in inputs for pair in zip(*shapes, strict=True))
-                inference.plan_for(
-                    {str(d): dims.static([n])[0] for d, n in pairs if not isinstance(d, int)}
-                )
+        if not schedule:
+            with suppress(InputError):
+                _plan_for_stored_shapes(inference)
         if self._keeps_operators and not schedule:
             return Assembler(inference, ())
         found = (schedule.assembler if schedule else Assembler(inference)).groups.values()
@@ -198,6 +190,21 @@ class ModelConversion:
             lines = (f"  {self._nodes[i]}: {problem}" for i, problem in sorted(problems.items()))
             heading = f"{self.model.name}: TFLite cannot express {counted(len(problems), 'node')}:"
             raise UnsupportedError("\n".join([heading, *lines]))
+
+
+def _plan_for_stored_shapes(inference: ShapeInference) -> None:
+    """LiteRT allocates a model at the shapes that it stores, so those must be valid ones."""
+    sized = at_stored_shapes(inference)
+    if sized is inference:
+        return
+    sizes = {}
+    for index in sized.graph.inputs:
+        for dim, size in zip(
+            inference.tensors[index].shape, sized.tensors[index].shape, strict=True
+        ):
+            if not isinstance(dim, int):
+                sizes[str(dim)] = dims.static([size])[0]
+    inference.plan_for(sizes)
 
 
 def _is_writable(fragment: Fragment) -> bool:

@@ -70,7 +70,7 @@ def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstanc
         relative = FLOAT32
         has_floats = case.reads_floats or own.float_relative is not None
         if case.has_float16 or (case.numerics.half and has_floats):
-            steps = max(int(FLOAT16 * own.peak_steps), bool(own.narrow))
+            steps = max(int(FLOAT16 * own.peak_steps), 1 if own.narrow else 0)
             relative = FLOAT16
             reasons.append("it computes in float16")
         elif own.narrow and case.is_fused:

@@ -73,7 +73,7 @@ class _Gain(NamedTuple):
 
 @dataclass(frozen=True)
 class _Waiving(Target):
-    """The device, were it rid of some limits."""
+    """The device as it would be without the limits that are `waived`."""
 
     waived: Fix = frozenset()
 
@@ -158,13 +158,16 @@ class _BlockedGraph:
             if reasons and is_about_a_group(reasons[0]):
                 yield node.id, real_reasons(reasons)
                 continue
-            attempts = () if node.id in self._accepted else schedule.attempts.get(node.id, ())
-            if reasons and not attempts and node.id not in self._accepted:
+            if node.id in self._accepted:
+                continue
+            attempts = schedule.attempts.get(node.id, ())
+            if reasons and not attempts:
                 yield node.id, reasons
-            yield from ((node.id, attempt.reasons) for attempt in attempts)
+            for attempt in attempts:
+                yield node.id, attempt.reasons
 
     def _partitioned(self, freed: set[int]) -> _Gain:
-        """What would be on the device. This follows `limits.dropped`, with no model to build."""
+        """What would be on the device. It follows `partitioning.dropped`, but builds no model."""
         nodes = self._schedule.assembler.nodes
         info = self._target.info
         options = self._target.options

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -48,26 +49,26 @@ def scrubbed(case: Case, seed: int) -> Case:
                 changed[x.key] = Value(
                     x.key, Operand(_rounded(x.type), None if x.data is None else made_up(x, x.data))
                 )
-        if (
-            isinstance(step.definition, Weighted)
-            and len(step.inputs) > 2
-            and (bias := step.inputs[2])
-        ):
-            given, weights, old = (changed[x.key] for x in (*step.reads[:2], bias))
-            if (q := old.type.quantization) and given.operand.is_quantized:
-                products = [
-                    stored_scale(given.operand.quantization.scale * s)
-                    for s in weights.operand.quantization.scales
-                ]
-                q = replace(q, scales=tuple(products * len(q.scales))[: len(q.scales)])
-                changed[bias.key] = Value(
-                    bias.key, Operand(replace(old.type, quantization=q), old.data)
-                )
+        if isinstance(step.definition, Weighted) and len(step.inputs) > 2 and step.inputs[2]:
+            image, weights, bias = (changed[x.key] for x in step.reads[:3])
+            changed[bias.key] = _with_matching_scales(bias, image, weights)
     for x in (*case.graph.input_values, *case.graph.output_values):  # some belong to no step
         data = None if x.data is None else made_up(x, x.data)
         changed.setdefault(x.key, Value(x.key, Operand(_rounded(x.type), data)))
     values = {x.key: made_up(x, case.values[x.key]) for x in case.arguments}
     return Case(case.graph.substituted(changed), values)
+
+
+def _with_matching_scales(bias: Value, x: Value, weights: Value) -> Value:
+    """A quantized bias must have the scale of the input times that of the weights."""
+    quantization = bias.type.quantization
+    if not (quantization and x.operand.is_quantized):
+        return bias
+    input_scale = x.operand.quantization.scale
+    products = [stored_scale(input_scale * scale) for scale in weights.operand.quantization.scales]
+    scales = tuple(islice(cycle(products), len(quantization.scales)))
+    kind = replace(bias.type, quantization=replace(quantization, scales=scales))
+    return Value(bias.key, Operand(kind, bias.data))
 
 
 def _rounded(kind: TensorType) -> TensorType:
@@ -90,7 +91,7 @@ def _like(data: Array, kind: TensorType, rng: np.random.Generator) -> Array:
     """All that it takes from `data` is a power of two, and whether every value is positive."""
     if data.dtype.kind == "b":
         return np.asarray(rng.random(data.shape) < 0.5)
-    centre = 128 * (kind.kind.startswith("quint8"))
+    centre = 128 if kind.kind.startswith("quint8") else 0
     real = np.nan_to_num(
         np.abs(data) if data.dtype.kind == "c" else data.astype(float) - centre, posinf=0, neginf=0
     )
@@ -99,7 +100,8 @@ def _like(data: Array, kind: TensorType, rng: np.random.Generator) -> Array:
     values = rng.uniform(low, reach, data.shape)
     if data.dtype.kind in "iu":
         limits = np.iinfo(data.dtype)
-        values = (np.trunc(values) + centre).clip(limits.min + (limits.min < 0), limits.max)
+        lowest = limits.min + 1 if limits.min < 0 else 0
+        values = (np.trunc(values) + centre).clip(lowest, limits.max)
     elif data.dtype == np.float16:
         values = values.clip(-6e4, 6e4)
     return np.asarray(values, data.dtype)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from delegate.errors import OpError
+from delegate.graph.graph import Step
 from delegate.graph.value import Value
 from delegate.ir.dims import is_static
 from delegate.ir.shape_env import ShapeEnv
@@ -22,24 +23,32 @@ def fewest_steps(case: Case, suspects: Sequence[int], fails: Fails) -> Case:
     """Delta debugging, after a look at the suspects and their neighbours."""
     traced = case.traced()
     kept = list(range(len(case.steps)))
-    for last in [i for i in suspects if i < len(kept)][-1:]:
-        for reach in (0, 1, 3):
-            if fails(traced.part(near := kept[max(last - reach, 0) : last + 1 + reach // 3])):
+    known_suspects = [position for position in suspects if position < len(kept)]
+    if known_suspects:
+        last = known_suspects[-1]
+        for before, after in ((0, 0), (1, 0), (3, 1)):
+            near = kept[max(last - before, 0) : last + 1 + after]
+            if fails(traced.part(near)):
                 kept = near
                 break
     size = len(kept) // 2
     while size:
-        chunks = [kept[i : i + size] for i in range(0, len(kept), size)]
-        others = (
-            [i for i in kept if i not in gone] for gone in map(set, chunks) if len(chunks) > 2
-        )
-        trials = (*chunks, *others) if len(chunks) > 1 else ()
-        if found := next((each for each in trials if fails(traced.part(each))), None):
+        if found := next((each for each in _trials(kept, size) if fails(traced.part(each))), None):
             kept = found
             size = min(size, len(found) // 2)
         else:
             size //= 2
     return case if len(kept) == len(case.steps) else traced.part(kept)
+
+
+def _trials(kept: list[int], size: int) -> Iterator[list[int]]:
+    """Each chunk of that size alone, and then everything but each chunk."""
+    chunks = [kept[start : start + size] for start in range(0, len(kept), size)]
+    if len(chunks) > 1:
+        yield from chunks
+    if len(chunks) > 2:  # of two chunks, each is the other's complement
+        for removed in map(set, chunks):
+            yield [position for position in kept if position not in removed]
 
 
 def smallest_shapes(case: Case, fails: Fails) -> Case:
@@ -68,7 +77,8 @@ def _smaller(case: Case) -> Iterator[Case | None]:
             }
             yield _resized(case, shapes, {size: new})
     for x in given:
-        for axis, size in enumerate(shape := x.operand.expected_shape):
+        shape = x.operand.expected_shape
+        for axis, size in enumerate(shape):
             for new in _below(size):
                 yield _resized(case, {x.key: (*shape[:axis], new, *shape[axis + 1 :])}, {})
 
@@ -97,25 +107,16 @@ def _resized(
     changed: dict[Hashable, Value] = {}
     values = dict(case.values)
     for x in _sources(case):
-        corner = tuple(map(slice, shape := shapes.get(x.key, x.operand.expected_shape)))
+        shape = shapes.get(x.key, x.operand.expected_shape)
+        corner = tuple(map(slice, shape))
         data = None if x.data is None else _corner(x.data, corner)
         changed[x.key] = Value(x.key, Operand(_cut_type(x.type, shape), data))
         if x.key in values:
             values[x.key] = _corner(values[x.key], corner)
     try:
         for step in case.steps:
-            for position, given in enumerate(step.inputs):
-                op = step.definition
-                is_shape = (
-                    position in op.shape_inputs
-                    and position != op.axis_input
-                    and not isinstance(op, Transpose)
-                )
-                if given and (old := given.data) is not None and is_shape:
-                    data = np.reshape([sizes.get(n, n) for n in old.flat], old.shape).astype(
-                        old.dtype
-                    )
-                    changed.setdefault(given.key, Value(given.key, Operand.constant(data)))
+            for target in _resized_shape_inputs(step, sizes):
+                changed.setdefault(target.key, target)
             inputs = [changed.get(x.key, x).operand if x else None for x in step.inputs]
             results = step.definition.results(ShapeEnv(), inputs, [y.operand for y in step.outputs])
             for y, result in zip(step.outputs, results, strict=True):
@@ -125,6 +126,18 @@ def _resized(
     except OpError:
         return None
     return Case(case.graph.substituted(changed), values)
+
+
+def _resized_shape_inputs(step: Step, sizes: dict[int, int]) -> Iterator[Value]:
+    """The step's constant shapes, with each old size replaced by its new one."""
+    op = step.definition
+    if isinstance(op, Transpose):  # its input lists axes, not sizes
+        return
+    for position, x in enumerate(step.inputs):
+        is_shape = position in op.shape_inputs and position != op.axis_input
+        if x and (old := x.data) is not None and is_shape:
+            new = np.reshape([sizes.get(size, size) for size in old.flat], old.shape)
+            yield Value(x.key, Operand.constant(new.astype(old.dtype)))
 
 
 def _corner(array: Array, corner: tuple[slice, ...]) -> Array:

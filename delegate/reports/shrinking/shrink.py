@@ -75,13 +75,7 @@ def shrink(
         max_partitions=None,
     ) as npu:
         judge = Judge(npu)
-        if (failure := judge.failure(whole)) is None:
-            if not npu.plan(whole.file).partitions:
-                raise NoReproducerError("the device takes none of the model; `explain` says why")
-            raise NoReproducerError(
-                "the device computes this input as the CPU path does, with the model in TFLite's"
-                " ops, so there is nothing to shrink"
-            )
+        failure = _failure_of(whole, judge, npu)
         case = _smallest(whole, failure, judge, keep_values)
         expected = Session(case.file).run(case.inputs)
         actual = None
@@ -105,8 +99,20 @@ def shrink(
     )
 
 
+def _failure_of(whole: Case, judge: Judge, device: Delegate) -> Failure:
+    """How the whole model fails. Raises NoReproducerError if it does not."""
+    if failure := judge.failure(whole):
+        return failure
+    if not device.plan(whole.file).partitions:
+        raise NoReproducerError("the device takes none of the model; `explain` says why")
+    raise NoReproducerError(
+        "the device computes this input as the CPU path does, with the model in TFLite's"
+        " ops, so there is nothing to shrink"
+    )
+
+
 def _built_in_name(device: DeviceSpec) -> str | None:
-    """Only such a name means the same to others, and tells nothing of the user's machines."""
+    """The device's name if it is a built-in one. A path or an address must not be shared."""
     if isinstance(device, str) and re.fullmatch(r"[\w.-]+", device):
         return None if device.lower().endswith(".toml") else device
     return None
@@ -165,10 +171,9 @@ def _called(case: Case) -> Iterator[Case]:
 def _margin(expected: Array, actual: Array, failure: Failure) -> float:
     """How far the test lets an output be off. Where a node diverges, `compare` is the judge."""
     if failure != Failure(WRONG):
-        return (
-            float(np.abs(np.nan_to_num(expected.astype(complex))).max(initial=0)) / 50
-            + (expected.dtype.kind in "iu") * 2
-        )
+        peak = float(np.abs(np.nan_to_num(expected.astype(complex))).max(initial=0))
+        extra_steps = 2 if expected.dtype.kind in "iu" else 0
+        return peak / 50 + extra_steps
     if actual.shape != expected.shape:
         return 0
     return float(np.abs(np.nan_to_num(actual.astype(complex) - expected)).max(initial=0)) / 2

@@ -37,8 +37,9 @@ from delegate.rules.fusion.groups import FusedGroup, fused_group
 from delegate.rules.registry import When, rule, rules_for
 
 _Found = TypeVar("_Found")
-_Whole = tuple[Op, Sequence[Value | None]]
-_TELLTALES = (Mean, Softmax, unary.Erf, activations.Relu0To1, BlockDequantize)
+_Recognized = tuple[Op, Sequence[Value | None]]
+"""The op that a formula computes, and its inputs."""
+_KEY_OPS = (Mean, Softmax, unary.Erf, activations.Relu0To1, BlockDequantize)
 """Each pattern has one of these. A graph with none is not searched."""
 
 
@@ -78,6 +79,7 @@ class _Formulas:
         return self.first(lambda: self.pair(y, kind, lambda x, c: (x, _number(c, x))), quotient)
 
     def without(self, y: Value, kind: type[Op], number: float) -> Value:
+        """x, for x + number or x * number."""
         x, found = self.with_number(y, kind)
         need(math.isclose(found, number, rel_tol=1e-6))
         return x
@@ -111,7 +113,7 @@ class _Formulas:
         return self.first(lambda: self.op(y, unary.Rsqrt)[0], reciprocal)
 
 
-_Pattern = Callable[[_Formulas, Value], _Whole]
+_Pattern = Callable[[_Formulas, Value], _Recognized]
 
 
 def _number(c: Value, beside: Value) -> float:
@@ -139,7 +141,7 @@ def _recognizes(*last_ops: type[Op]) -> Callable[[_Pattern], None]:
 
 
 @_recognizes(BatchMatMul)
-def _packed_layer(m: _Formulas, y: Value) -> _Whole:
+def _packed_layer(m: _Formulas, y: Value) -> _Recognized:
     x, weights = m.op(y, BatchMatMul, transpose_a=False)[:2]
     need(weights.rank == 2)
     if not m.last_attributes["transpose_b"]:
@@ -150,10 +152,10 @@ def _packed_layer(m: _Formulas, y: Value) -> _Whole:
 
 
 @_recognizes(Add)
-def _keras_norm(m: _Formulas, y: Value) -> _Whole:
+def _keras_norm(m: _Formulas, y: Value) -> _Recognized:
     """x * factor + (bias - mean * factor), where factor = rsqrt(variance + epsilon) * scale."""
 
-    def parts(product: Value, shift: Value) -> _Whole:
+    def parts(product: Value, shift: Value) -> _Recognized:
         bias, moved = m.op(shift, Sub)
         (x, axis), mean, factor = m.pair(moved, Mul, lambda a, b: (m.mean(a), a, b))
         need({v.key for v in m.op(product, Mul)} == {x.key, factor.key})
@@ -168,7 +170,7 @@ def _keras_norm(m: _Formulas, y: Value) -> _Whole:
 
 
 @_recognizes(Add, Mul, Div)
-def _norm(m: _Formulas, y: Value) -> _Whole:
+def _norm(m: _Formulas, y: Value) -> _Recognized:
     """As PyTorch writes it: centred, divided by the root, and then scaled and shifted."""
 
     def divided(y: Value) -> tuple[Value, Value]:
@@ -178,7 +180,7 @@ def _norm(m: _Formulas, y: Value) -> _Whole:
 
         return m.first(by_root, lambda: m.pair(y, Mul, lambda x, r: (x, m.inverse_root(r))))
 
-    def plain(y: Value, *factors: Value | None) -> _Whole:
+    def plain(y: Value, *factors: Value | None) -> _Recognized:
         x, total = divided(y)
         energy, epsilon = m.with_number(total, Add)
         squares, axis = m.mean(energy)
@@ -196,7 +198,7 @@ def _norm(m: _Formulas, y: Value) -> _Whole:
         kind, source = m.first(centred, as_it_is)
         return kind(axis=axis, epsilon=epsilon), (source, *factors)
 
-    def scaled(y: Value, *bias: Value) -> _Whole:
+    def scaled(y: Value, *bias: Value) -> _Recognized:
         return m.pair(y, Mul, lambda z, scale: plain(z, _constant(scale), *bias))
 
     return m.first(
@@ -207,10 +209,10 @@ def _norm(m: _Formulas, y: Value) -> _Whole:
 
 
 @_recognizes(Mul, Div)
-def _gelu(m: _Formulas, y: Value) -> _Whole:
+def _gelu(m: _Formulas, y: Value) -> _Recognized:
     """The product of x, 1/2 and 1 + erf(x / sqrt(2)), in any order."""
 
-    def gated(x: Value, gate: Value) -> _Whole:
+    def gated(x: Value, gate: Value) -> _Recognized:
         (argument,) = m.op(m.without(gate, Add, 1), unary.Erf)
         need(m.without(argument, Mul, math.sqrt(0.5)).key == x.key)
         return activations.Gelu(), (x,)
@@ -223,8 +225,8 @@ def _gelu(m: _Formulas, y: Value) -> _Whole:
 
 
 @_recognizes(Mul)
-def _hard_swish(m: _Formulas, y: Value) -> _Whole:
-    def gated(x: Value, gate: Value) -> _Whole:
+def _hard_swish(m: _Formulas, y: Value) -> _Recognized:
+    def gated(x: Value, gate: Value) -> _Recognized:
         (line,) = m.op(gate, activations.Relu0To1)
         need(m.without(m.without(line, Add, 0.5), Mul, 1 / 6).key == x.key)
         return activations.HardSwish(), (x,)
@@ -233,16 +235,16 @@ def _hard_swish(m: _Formulas, y: Value) -> _Whole:
 
 
 @_recognizes(BatchMatMul)
-def _attention(m: _Formulas, y: Value) -> _Whole:
+def _attention(m: _Formulas, y: Value) -> _Recognized:
     weights, values = m.op(y, BatchMatMul, transpose_a=False, transpose_b=False)[:2]
     (scores,) = m.op(weights, Softmax, axis=-1, beta=1.0)
 
-    def product(z: Value, scale: float, mask: Value | None) -> _Whole:
+    def product(z: Value, scale: float, mask: Value | None) -> _Recognized:
         queries, keys = m.op(z, BatchMatMul, transpose_a=False)[:2]
         is_transposed = not m.last_attributes["transpose_b"]
         return Attention(scale=scale, transposed_keys=is_transposed), (queries, keys, values, mask)
 
-    def scaled(z: Value, mask: Value | None) -> _Whole:
+    def scaled(z: Value, mask: Value | None) -> _Recognized:
         return m.first(lambda: product(*m.with_number(z, Mul), mask), lambda: product(z, 1, mask))
 
     return m.first(lambda: m.pair(scores, Add, scaled), lambda: scaled(scores, None))
@@ -257,7 +259,7 @@ def find_patterns(inference: ShapeInference, live: Sequence[Node]) -> Iterator[F
         and node.id not in inference.untyped
         and not isinstance(node.operation.definition, HostOp)
     ]
-    if not any(isinstance(op, _TELLTALES) for node in known for op in inference.ops(node)):
+    if not any(isinstance(op, _KEY_OPS) for node in known for op in inference.ops(node)):
         return
     steps = {node: inference.fragment(node).steps for node in known}
     owners = {x.key: node for node in known for step in steps[node] for x in step.outputs}
@@ -268,25 +270,31 @@ def find_patterns(inference: ShapeInference, live: Sequence[Node]) -> Iterator[F
             readers.setdefault(index, set()).add(node)
     patterns = rules_for(When.PATTERN)
     for node in reversed(known):
-        if not steps[node] or (y := steps[node][-1].outputs[0]).key not in writers:
+        if not steps[node]:
+            continue
+        last = steps[node][-1]
+        result = last.outputs[0].key
+        if result not in writers:  # an earlier group has taken it
             continue
         for pattern in patterns:
-            patch = pattern.patch(frozenset([node.id]), steps[node][-1], Matcher(writers, {}))
+            patch = pattern.patch(frozenset([node.id]), last, Matcher(writers, {}))
             if not isinstance(patch, Patch):
                 continue
             keys = {step.outputs[0].key for step in patch.absorbed}
-            own = Counter(owners[key] for key in keys)
-            is_closed = all(own.keys() >= readers.get(key, set()) for key in keys - {y.key})
-            is_whole = all(len(steps[member]) == count for member, count in own.items())
-            if is_closed and is_whole and len(own) > 1:
-                members = sorted(own, key=lambda member: member.id)
-                yield from filter(None, [fused_group(patch.steps, members)])
+            absorbed = Counter(owners[key] for key in keys)  # how many steps of each node
+            is_closed = all(absorbed.keys() >= readers.get(key, set()) for key in keys - {result})
+            is_whole = all(len(steps[member]) == count for member, count in absorbed.items())
+            if is_closed and is_whole and len(absorbed) > 1:
+                members = sorted(absorbed, key=lambda member: member.id)
+                if group := fused_group(patch.steps, members):
+                    yield group
                 for key in keys:
                     del writers[key]
                 break
 
 
 def _gives(op: Op, inputs: Sequence[Value | None], y: Value) -> bool:
+    """Whether the op takes these inputs, and its result has the shape of `y`."""
     operands = [x and x.operand for x in inputs]
     try:
         shape = op.infer(ShapeEnv(), *operands)

@@ -74,17 +74,19 @@ def with_headroom(
 ) -> dict[Hashable, Range]:
     """Widens the ranges for the extremes of fresh samples, as far as their readers see those."""
     widened = dict(ranges)
-    for x in (x for x in graph.values if x.key in ranges):
+    for x in graph.values:
+        if x.key not in ranges:
+            continue
         seen = statistics[x.key]
         (low, high) = ranges[x.key]
-        lowest = -_past(-low, -seen.lows.min(1), high - low, seen)
-        highest = _past(high, seen.highs.max(1), high - low, seen)
+        lowest = -_extended_end(-low, -seen.lows.min(1), high - low, seen)
+        highest = _extended_end(high, seen.highs.max(1), high - low, seen)
         floor, ceiling = _visible(graph, x, statistics)
         widened[x.key] = min(max(lowest, floor), low), max(min(highest, ceiling), high)
     return widened
 
 
-def _past(end: float, extremes: Array, span: float, seen: Statistics) -> float:
+def _extended_end(end: float, extremes: Array, span: float, seen: Statistics) -> float:
     """A further end for a range, from each sample's extreme at that end.
 
     The highest few extremes are taken for an exponential tail. A new record passes the old one by
@@ -106,8 +108,8 @@ def _past(end: float, extremes: Array, span: float, seen: Statistics) -> float:
 
 
 def _final_readers(graph: Graph, x: Value) -> tuple[list[Step], bool]:
-    """Those that compute with a tensor, once the ops that only move it are passed, and whether it
-    is moved to an output."""
+    """The steps that compute with a tensor, looking through those that only move it, and whether
+    it reaches an output that way."""
     readers = []
     tensors = [x]
     for tensor in tensors:
@@ -124,9 +126,11 @@ def _least_error(seen: Statistics, low: float, high: float, caution: float) -> R
     if not values.size:
         return low, high
     step = (high - low) / 255
-    if np.abs(values / step - np.rint(values / step)).mean() < 0.1:  # as pixels are
+    if (
+        np.abs(values / step - np.rint(values / step)).mean() < 0.1
+    ):  # already on the grid, like pixels
         return low, high
-    busy = values.size / seen.values.size
+    nonzero_share = values.size / seen.values.size
     total = seen.rows * seen.lows.size
 
     def clipped(ends: Array, extremes: Array, limits: Array) -> Array:
@@ -138,10 +142,10 @@ def _least_error(seen: Statistics, low: float, high: float, caution: float) -> R
 
     lows = low * _SHARES
     highs = high * _SHARES
-    clipping = clipped(-values, -seen.lows, -lows)[:, np.newaxis] + clipped(
-        values, seen.highs, highs
-    )
-    rounding = busy * np.square((highs - lows[:, np.newaxis]) / 255) / 12
+    below = clipped(-values, -seen.lows, -lows)
+    above = clipped(values, seen.highs, highs)
+    clipping = below[:, np.newaxis] + above  # a row for each low, a column for each high
+    rounding = nonzero_share * np.square((highs - lows[:, np.newaxis]) / 255) / 12
     i, j = np.unravel_index(np.argmin(rounding + caution * clipping), rounding.shape)
     return float(lows[i]), float(highs[j])
 
