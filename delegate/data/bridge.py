@@ -110,7 +110,11 @@ def _pairs(
 def _axes(
     original: TensorInfo, own: TensorInfo, was_last: bool, is_last: bool
 ) -> tuple[int, ...] | None:
-    """As the files record it. Another tool's file has no record, and then the shapes tell."""
+    """The transpose from the original's layout to the model's, or None to leave a tensor as it is.
+
+    The files' record comes first. Another tool's file has none, and then the shapes tell. If no
+    layout fits, running or comparing the tensor reports its shape.
+    """
     rank = len(original.shape)
     if rank < 3 or len(own.shape) != rank:
         return None

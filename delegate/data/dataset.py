@@ -45,12 +45,9 @@ class Preparation:
 
 
 def image_reader(mean: Scaling, std: Scaling) -> ImageReader:
-    reader = ImageReader.from_flags(
+    return ImageReader.from_flags(
         *(x if x is None else ",".join(map(str, np.ravel(x))) for x in (mean, std))
     )
-    if reader.mean and reader.std and max(*reader.mean, *reader.std) < 1:
-        raise ConfigError("pixels go up to 255, so multiply --mean and --std by that")
-    return reader
 
 
 class Dataset:

@@ -94,6 +94,11 @@ class ImageReader:
     def _given(self) -> PixelScaling | None:
         return PixelScaling(self.mean or (0,), self.std or (1,)) if self.mean or self.std else None
 
+    def check_plausible(self) -> None:
+        """Before a verdict rests on the scaling. Recipes often give it for pixels from 0 to 1."""
+        if self.mean and self.std and max(*self.mean, *self.std) < 1:
+            raise ConfigError("pixels go up to 255, so multiply --mean and --std by that")
+
     def check_used(self) -> None:
         if self._given and not self._said:
             raise ConfigError("--mean and --std apply to images, and no input is one")

@@ -48,7 +48,7 @@ _FEW_VALUES = 4
 """An output of no more is a few results, each of which must follow the input."""
 _MOST_MAP_CLASSES = 256
 _LEAST_MAP_VALUES = 16
-_LEAST_CLASS_SHARE = 1 / 200
+_LEAST_CLASS_SHARE, _LEAST_CLASS_VALUES = 1 / 200, 32
 _LEAST_PROBABILITY_SPREAD = 0.02
 
 
@@ -215,7 +215,7 @@ class TensorNoise:
             self._missed_classes.update(dict(enumerate(np.bincount(classes, errors.ravel()))))
 
     def _lost(self) -> Iterator[str]:
-        least = max(_LEAST_CLASS_SHARE * self._classes.total(), _LEAST_VALUES**2)
+        least = max(_LEAST_CLASS_SHARE * self._classes.total(), _LEAST_CLASS_VALUES)
         for index, count in self._classes.items():
             if count >= least and self._missed_classes[index] > _LOST_SHARE * count:
                 yield f"{self._name}, class {index}"

@@ -87,6 +87,7 @@ def fit(
     has_state = any(is_stateful(each.graph) for each in planning.inferences.values())
 
     preparation = Preparation(image_reader(mean, std), labels, truth)
+    preparation.images.check_plausible()
     labelled = None if data is None else LabelledData(data, reference, preparation)
     samples = None
     if calibration is not None:

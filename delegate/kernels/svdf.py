@@ -44,10 +44,10 @@ class Filters:
         activation: CellActivation,
         rounding: Rounding,
     ) -> Kernel:
-        scale, step = state.quantization.scale, out.quantization.scale
-        extract = rescaled_product([self.features], x.quantization.scale, [scale], rounding)
-        unit = scale * self.time.quantization.scale
-        rule = Multiplier.of(np.float32(scale) * self.time.quantization.scale / step)
+        state_scale, out_scale = state.quantization.scale, out.quantization.scale
+        extract = rescaled_product([self.features], x.quantization.scale, [state_scale], rounding)
+        sum_scale = state_scale * self.time.quantization.scale
+        rule = Multiplier.of(np.float32(state_scale) * self.time.quantization.scale / out_scale)
         bias = self.bias.value if self.bias else 0
         activate = FUNCTIONS[activation]
         state_range = centred_range(state.type)
@@ -55,7 +55,7 @@ class Filters:
 
         def finish(sums: Array) -> Array:
             sums = sums + bias
-            steps = round_half_away(activate(sums * unit) / step)
+            steps = round_half_away(activate(sums * sum_scale) / out_scale)
             if activation in ACTIVATIONS:  # LiteRT's rule, for the sums that its 32 bits hold
                 narrow = saturate(sums.astype(np.int64))
                 steps = np.where(narrow == sums, rule.apply(narrow, rounding), steps)

@@ -106,7 +106,7 @@ class QueryCache:
 
 
 def _read(path: Path) -> _Answer:
-    """No reasons at all if the entry is missing or damaged."""
+    """An empty list, which answers for no operation, if the entry is missing or damaged."""
     with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
         if path.is_file() and path.stat().st_size <= MAX_BYTES:
             entry = msgspec.json.decode(path.read_bytes(), type=_Entry)

@@ -238,8 +238,8 @@ class Partition:
         self._on_device.clear()
 
     def _prepared(self) -> Prepared:
-        for prepared in self._on_device:
-            return prepared
+        if existing := self._on_device[:1]:  # one read, since another thread may clear the list
+            return existing[0]
         # Threads that get here together each prepare, so that none waits out another's timeout.
         self._check_usable()
         fresh = self._link.prepare(self._lowered.model)

@@ -33,7 +33,7 @@ NOT_RUN = {
     "delegate shrink": "it needs the reader's own faulty device; see test_shrink.py",
     "delegate probe": "it needs the reader's own device; see test_probe.py",
     "accelerator-server --listen 127.0.0.1:50051": "it takes fixed ports; see test_balancer.py",
-    "file ─import─▶": "it is a diagram",
+    "file ─read─▶": "it is a diagram",
 }
 """Reasons, by how a block begins. The flags in these blocks are still checked."""
 

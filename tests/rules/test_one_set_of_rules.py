@@ -12,6 +12,7 @@ from delegate.formats.tflite import model as tflite_reader
 from delegate.graph.linking import model_of
 from delegate.planner.planning import Planning
 from delegate.planner.writing.fittable import Fittable
+from tests.support.litert import LiteRt
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 from tests.support.onnx_models import floats
 
@@ -81,3 +82,13 @@ def test_a_fit_parses_only_its_source_and_its_result(mocker, tmp_path):
     fitted = fit(tmp_path / "m.tflite", npu, floats(20, 1, 3, 6, 6))
     parsed = [bytes(call.args[0]) for call in parse.call_args_list]
     assert parsed == [(tmp_path / "m.tflite").read_bytes(), fitted.content]
+
+
+@pytest.mark.parametrize(("weight", "op", "number"), [(10, "Mul", -3.4e38), (1e-10, "Div", 1e-39)])
+def test_a_fold_that_would_overflow_is_not_made(weight, op, number, tmp_path):
+    g, x = OnnxGraph(), np.float32([[0, 1e-3]])
+    product = g.op("MatMul", g.input("x", [1, 2]), np.eye(2, dtype="f") * weight)
+    model = g.build(g.op(op, product, np.float32(number)))
+    export(model, tmp_path / "m.tflite")
+    (got,) = LiteRt(tmp_path / "m.tflite").run([x])
+    np.testing.assert_allclose(got, run_onnxruntime(model, {"x": x})[0], rtol=1e-4)

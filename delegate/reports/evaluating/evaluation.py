@@ -88,6 +88,7 @@ def evaluate(
         for position, info in enumerate(reference.inputs)
     ]
     images = image_reader(mean, std)
+    images.check_plausible()
     classes = reference.scored.classes if reference.scored else None
     dataset = Dataset(data, inputs, Preparation(images, labels, truth), classes, labelled=True)
     images.check_used()

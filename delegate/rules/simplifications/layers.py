@@ -46,6 +46,7 @@ def fold_by_channel(emit: Builder[_Arithmetic], a: Value, b: Value) -> Sequence[
     return _fold(emit, a, b)
 
 
+@np.errstate(all="ignore")  # a fold that overflows is not made
 def _fold(emit: Builder[_Arithmetic], result: Value, by_channel: Value) -> Sequence[Value]:
     layer_op, layer = emit.match.private_writer(result, Weighted)
     x, weights = layer.reads[:2]
@@ -66,8 +67,11 @@ def _fold(emit: Builder[_Arithmetic], result: Value, by_channel: Value) -> Seque
         factors = 1 / values if is_division else values
         axis = layer_op.channel_axis % weights.rank
         along = [-1 if each == axis else 1 for each in range(weights.rank)]
-        weights = _constant(weights.operand.value * factors.reshape(along), weights)
+        scaled = weights.operand.value * factors.reshape(along)
+        need(np.isfinite(scaled).all())
+        weights = _constant(scaled, weights)
         shift = shift * factors
+    need(np.isfinite(shift).all())
     return emit.in_place(fused, x, weights, _constant(shift, bias), *layer.inputs[3:])
 
 
