@@ -16,7 +16,7 @@ from delegate.data.images import ImageReader
 from delegate.data.stacks import SUFFIXES, Stack, stacks_in
 from delegate.data.truth import Classes
 from delegate.data.truth_table import read_truth
-from delegate.errors import ConfigError, InputError
+from delegate.errors import InputError
 from delegate.ir.tensors import Array, DType, format_shape
 from delegate.planner.interface import TensorInfo, check_names
 from delegate.text import counted, printable, quoted
