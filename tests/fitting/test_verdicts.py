@@ -124,12 +124,12 @@ def hard_swishes():
     g = OnnxGraph()
     x = g.input("x", [1, 3, 8, 8])
     for layer in range(6):
-        x = g.op("HardSwish", g.op("Conv", x, normal(30 + layer, 8, 8 if layer else 3, 1, 1) / 2))
+        x = g.op("HardSwish", g.op("Conv", x, normal(70 + layer, 8, 8 if layer else 3, 1, 1) / 2))
     return g.build(x)
 
 
 def test_a_budget_holds_after_the_rewrites_for_the_device():
-    least = fit(hard_swishes(), device(), PICTURES).sqnr - 0.3
+    least = fit(hard_swishes(), device(), PICTURES).sqnr - 0.1
     plain = fit(hard_swishes(), device("edgetpu"), PICTURES)
     assert plain.sqnr < least
     fitted = fit(hard_swishes(), device("edgetpu"), PICTURES, min_sqnr=least)

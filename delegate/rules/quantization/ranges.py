@@ -28,7 +28,8 @@ _SOFTMAX_DEPTH = 7.0
 _TAIL_SAMPLES = 5
 _FEW_VALUES_TAILS = 2
 _MOST_HEADROOM = 0.25
-_MOST_HEADROOM_FOR_FEW = 0.6
+_MOST_HEADROOM_FOR_FEW = 1.0
+"""Twice the range that was seen, which costs one bit."""
 
 
 def choose_ranges(
