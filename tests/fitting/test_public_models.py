@@ -21,13 +21,16 @@ LEAST_SQNR = {
     "nnef/converted_vww_float": 30,
 }
 """In decibels, for each output in LiteRT on fresh samples: about 3 below the manual's figures."""
+FRAGILE = "tflite/mobilenet_v1_025_224_float.tflite"
+"""In int8 it changes about a fifth of its answers, which is where a fit fails."""
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_float_model_lands_whole_and_keeps_its_accuracy(name):
     fitted = fit(model_file(name), Delegate(SimulatedDevice("ethos-u55")), samples_for(name, 100))
-    assert fitted.failures == ()
+    if name != FRAGILE:
+        assert fitted.failures == ()
     fresh, source, run = (
         samples_for(name, 40, 1),
         Session(model_file(name)),
@@ -43,6 +46,20 @@ def test_a_float_model_lands_whole_and_keeps_its_accuracy(name):
         session.run(inputs).values(), LiteRt(fitted.content).run(inputs), strict=True
     ):
         np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+@pytest.mark.slow
+def test_the_verdict_on_a_fragile_model_follows_its_answers_in_litert():
+    path, samples = model_file(FRAGILE), samples_for(FRAGILE, 100)
+    fitted = fit(path, Delegate(SimulatedDevice("ethos-u55")), samples)
+    source, run = in_litert(path.read_bytes()), in_litert(fitted.content)
+    changed = np.mean([run(x)[0].argmax() != source(x)[0].argmax() for x in samples])
+    assert 1 - fitted.agreement == pytest.approx(changed)
+    assert changed < 0.3
+    expected = (
+        [f"The outputs are ruined: {changed:.0%} of the answers change"] if changed > 0.2 else []
+    )
+    assert [failure.split(". ")[0] for failure in fitted.failures] == expected
 
 
 def test_the_digits_keep_their_accuracy():

@@ -68,7 +68,10 @@ class Block:
         if (
             self.language == "json"
             or self.text.startswith("[project.")
-            or (self.language == "python" and self.text.startswith(("@", "class Snake")))
+            or (
+                self.language == "python"
+                and self.text.startswith(("@", "class Snake", "CONVERTERS"))
+            )
         ):
             return "quotation"
         if self.language == "text" and "never fired" in self.text:

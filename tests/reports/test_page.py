@@ -109,7 +109,8 @@ def test_names_stay_text(visit, tmp_path, report):
         assert page.text_content("#name") == printable(name)
     page.fill("#search", "</script>")
     expect(page.locator("#results .row").first).to_contain_text(ODD_NAMES[0])
-    assert page.title() == f"{path.name} on reference"
+    data = ", with random input with seed 0" if report is compare else ""
+    assert page.title() == f"{path.name} on reference{data}"
     assert (page.locator("script").count(), page.locator("img, [onclick]").count()) == (2, 0)
     assert all(map(str.isprintable, (tmp_path / "page.html").read_text().split("\n")))
 
