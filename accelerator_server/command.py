@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 from threadpoolctl import threadpool_limits
 
+from accelerator_server.backends.litert.worker import Kernels, LiteRtSetup
 from accelerator_server.devices import open_device
-from accelerator_server.litert.worker import Kernels, LiteRtSetup
 from accelerator_server.pool import PooledDevice
 from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc.limits import make_limits, parse_limits

@@ -2,7 +2,7 @@
 
 import os
 
-from accelerator_server.litert.worker import LiteRtSetup
+from accelerator_server.backends.litert.worker import LiteRtSetup
 from accelerator_server.simulator.device import SimulatedDevice
 from delegate import extensions
 from delegate.device.protocol import Device, is_device
@@ -13,7 +13,7 @@ def open_device(spec: str | os.PathLike[str], runtime: LiteRtSetup | None = None
     """LiteRT on that `runtime`, an extension's device, or a simulated one for a profile."""
     extensions.load()
     if os.fspath(spec).lower() == "litert":
-        from accelerator_server.litert.device import LiteRtDevice
+        from accelerator_server.backends.litert.device import LiteRtDevice
 
         return LiteRtDevice(runtime or LiteRtSetup())
     if (make := extensions.DEVICES.get(os.fspath(spec).lower())) is None:

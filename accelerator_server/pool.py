@@ -9,13 +9,22 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from threadpoolctl import threadpool_limits
 
+from accelerator_server.backends.worker_process import WorkerProcess
 from accelerator_server.rpc.limits import Limits
-from accelerator_server.worker_process import WorkerProcess
-from delegate.device.protocol import Device, DeviceInfo, Handle, Verdict, runs_many
+from delegate.device.protocol import (
+    Compilation,
+    CompilingDevice,
+    Device,
+    DeviceInfo,
+    Handle,
+    Verdict,
+    as_offered,
+    runs_many,
+)
 from delegate.errors import ConfigError, DeviceError, ResultCode
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
@@ -66,10 +75,16 @@ class PooledDevice:
         self._numbers = itertools.count(1)
 
     def info(self) -> DeviceInfo:
-        return self._local.info()
+        return as_offered(self._local.info(), self._local)
 
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         return self._local.supported_operations(model, **options)
+
+    def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        return cast(CompilingDevice, self._local).host_operations(model, **options)
+
+    def compile(self, content: bytes, **options: Any) -> Compilation:
+        return cast(CompilingDevice, self._local).compile(content, **options)
 
     def prepare(self, model: AcceleratorModel, **options: Any) -> int:
         abandoned, number = options.pop("abandoned", None), next(self._numbers)

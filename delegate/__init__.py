@@ -14,9 +14,11 @@ __version__ = VERSION
 
 if TYPE_CHECKING:
     from delegate.device.protocol import (
+        Compilation,
         Cost,
         Device,
         DeviceInfo,
+        DeviceTolerance,
         Execution,
         Handle,
         Reason,
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AcceleratorModel",
+    "Compilation",
     "ConfigError",
     "Cost",
     "Delegate",
@@ -64,6 +67,7 @@ __all__ = [
     "DeviceError",
     "DeviceInfo",
     "DeviceList",
+    "DeviceTolerance",
     "Evaluation",
     "Execution",
     "Exported",

@@ -90,7 +90,7 @@ PAGES = {
             "Logs": "accelerator_server.rpc.logs",
             "Metrics": "accelerator_server.rpc.metrics",
             "Workers": "accelerator_server.pool",
-            "LiteRT": "accelerator_server.litert.device",
+            "LiteRT": "accelerator_server.backends.litert.device",
             "Faults": "accelerator_server.faults.data",
             "The fixture": "accelerator_server.testing.fixture",
             "Conformance": "delegate.testing.contract.suite",

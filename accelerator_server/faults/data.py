@@ -1,7 +1,7 @@
 """What a fault is, and how one is read from keywords or from a TOML file.
 
-`on` is the call to strike: `info`, `supported_operations`, `prepare`, `execute` or `release`. Names
-may be in any letter case. A wrong name or key raises `ConfigError` at once.
+`on` is the call to strike: `info`, `supported_operations`, `prepare`, `execute`, `release` or
+`compile`. Names may be in any letter case. A wrong name or key raises `ConfigError` at once.
 
 - `fail(on, code="OP_FAILED", message=)`: the call fails with that NNAPI result code. With `op=`,
   the error names those operations, so `fail("prepare", op="GREATER")` accepts an op and then
@@ -50,7 +50,7 @@ from delegate.ops.names import all_op_names
 from delegate.text import known_name, quoted, suggestion
 
 FORMAT_VERSION = 1
-CALLS = ("info", "supported_operations", "prepare", "execute", "release")
+CALLS = ("info", "supported_operations", "prepare", "execute", "release", "compile")
 CORRUPTIONS = ("values", "shape", "dtype", "count")
 
 _COMMON_KEYS = ("kind", "on", "call", "first", "probability", "seed", "op")
@@ -179,8 +179,8 @@ def _check_keys(keys: Mapping[str, Any]) -> None:
         raise ConfigError(f"on: {kind} applies to {only} alone")
     if not only and "on" not in keys:
         raise ConfigError(f"on is missing; name the call to strike, one of {', '.join(CALLS)}")
-    if "op" in keys and keys.get("on") == "info":
-        raise ConfigError("op does not apply to info, which has no model")
+    if "op" in keys and keys.get("on") in ("info", "compile"):
+        raise ConfigError(f"op does not apply to {keys['on']}, which is sent no operations")
     if "call" in keys and "first" in keys:
         raise ConfigError("call and first exclude each other")
     if "seed" in keys and "probability" not in keys:

@@ -5,13 +5,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from accelerator_server.faults.data import Fault
 from accelerator_server.faults.script import Armed, DropConnection, RecordedCall, Script, wait_out
-from delegate.device.protocol import Device, DeviceInfo, Execution, Handle, Reason, Verdict
+from delegate.device.protocol import (
+    Compilation,
+    CompilingDevice,
+    Device,
+    DeviceInfo,
+    Execution,
+    Handle,
+    Reason,
+    Verdict,
+    as_offered,
+)
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
@@ -52,7 +62,7 @@ class FaultyDevice:
 
     def info(self) -> DeviceInfo:
         self._begin("info", None, {})
-        return self.wrapped.info()
+        return as_offered(self.wrapped.info(), self.wrapped)
 
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         call, due = self._begin("supported_operations", model, options)
@@ -66,6 +76,14 @@ class FaultyDevice:
             by = armed.fault.by
             verdicts = verdicts[:by] if by < 0 else verdicts + [Verdict()] * by
         return verdicts
+
+    def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        """The host is not the device, so no fault strikes this."""
+        return cast(CompilingDevice, self.wrapped).host_operations(model, **options)
+
+    def compile(self, content: bytes, **options: Any) -> Compilation:
+        self._begin("compile", None, options)
+        return cast(CompilingDevice, self.wrapped).compile(content, **options)
 
     def prepare(self, model: AcceleratorModel, **options: Any) -> Handle:
         death = self._script.death

@@ -34,7 +34,7 @@ class RecordedCall:
 
     name: str
     model: AcceleratorModel | None = field(default=None, repr=False)
-    """For `execute` and `release`, the model that was prepared. None for `info`."""
+    """For `execute` and `release`, the prepared model. None for `info` and `compile`."""
     inputs: tuple[Array, ...] = field(default=(), repr=False)
     options: Mapping[str, Any] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)

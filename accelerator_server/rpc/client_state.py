@@ -61,6 +61,8 @@ class ClientState:
                 return request.query.options.priority
             case "prepare":
                 return request.prepare.options.priority
+            case "compile":
+                return request.compile.options.priority
         return None
 
     def answer(self, job: Job) -> pb.Reply | DeviceError:
@@ -72,9 +74,11 @@ class ClientState:
                 case "execute":
                     self._execute(request.execute, job, reply)
                 case "query":
-                    self._compile(request.query, job, reply)
+                    self._answer_about_model(request.query, job, reply)
                 case "prepare":
-                    self._compile(request.prepare, job, reply)
+                    self._answer_about_model(request.prepare, job, reply)
+                case "compile":
+                    self._compile(request.compile, job, reply)
                 case "upload":
                     self._constants.upload(request.upload)
                     reply.done.SetInParent()
@@ -103,10 +107,29 @@ class ClientState:
                 event("release_failed", message=_as_device_error(error).message)
         self._constants.close()
 
-    def _compile(self, call: pb.Query | pb.Prepare, job: Job, reply: pb.Reply) -> None:
-        if (device := self._devices.get(call.device)) is None:
-            name = quoted(call.device[:_MOST_NAME_CHARACTERS])
-            raise DeviceError(ResultCode.UNAVAILABLE_DEVICE, f"there is no device {name}")
+    def _device(self, name: str) -> Device:
+        if (device := self._devices.get(name)) is None:
+            shown = quoted(name[:_MOST_NAME_CHARACTERS])
+            raise DeviceError(ResultCode.UNAVAILABLE_DEVICE, f"there is no device {shown}")
+        return device
+
+    def _compile(self, call: pb.Compile, job: Job, reply: pb.Reply) -> None:
+        compile_file = _optional_method(self._device(call.device), "compile")
+        options = answers.decode_options(call.options)
+        files = self._constants.take([call.sha256])
+        try:
+            if not files:
+                reply.missing.sha256.append(call.sha256)
+                return
+            content = bytes(files[call.sha256])
+            compilation = compile_file(content, abandoned=job.abandoned, **options)
+        finally:
+            self._constants.give_back(list(files))
+        self._limits.check("message_bytes", len(compilation.content), "bytes in the compiled file")
+        answers.encode_compilation(compilation, reply.compiled)
+
+    def _answer_about_model(self, call: pb.Query | pb.Prepare, job: Job, reply: pb.Reply) -> None:
+        device = self._device(call.device)
         options = {**answers.decode_options(call.options), "abandoned": job.abandoned}
         self._limits.check_counts(call.model)
         named = named_sizes(call.model)
@@ -122,9 +145,10 @@ class ClientState:
             model.validate()
             self._limits.check_sizes(model)
             if isinstance(call, pb.Query):
-                answers.encode_verdicts(
-                    device.supported_operations(model, **options), reply.verdicts
-                )
+                ask = device.supported_operations
+                if call.for_host:
+                    ask = _optional_method(device, "host_operations")
+                answers.encode_verdicts(ask(model, **options), reply.verdicts)
             else:
                 handle = self._prepare(device, model, options)
                 reply.prepared.handle = number = next(self._numbers)
@@ -219,6 +243,12 @@ class ClientState:
         self._models.give_back()
         self._capacity.models.give_back()
         return prepared
+
+
+def _optional_method(device: Device, name: str) -> Any:
+    if not hasattr(device, name):
+        raise DeviceError(ResultCode.BAD_DATA, f"the device has no {name}")
+    return getattr(device, name)
 
 
 def _no_such_model(number: int) -> DeviceError:

@@ -15,7 +15,7 @@ from accelerator_server.rpc.capacity import Capacity
 from accelerator_server.rpc.client_state import ClientState
 from accelerator_server.rpc.logs import event
 from accelerator_server.rpc.stream_handler import StreamHandler
-from delegate.device.protocol import Device, runs_many
+from delegate.device.protocol import Device, as_offered, runs_many
 from delegate.device.wire.answers import encode_info
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.errors import DeviceError
@@ -73,7 +73,10 @@ class Service:
     def _list_devices(self, request: bytes, context: grpc.ServicerContext) -> pb.ListDevicesReply:
         try:
             return pb.ListDevicesReply(
-                devices=[encode_info(d.info(), runs_many(d)) for d in self._devices.values()]
+                devices=[
+                    encode_info(as_offered(device.info(), device), runs_many(device))
+                    for device in self._devices.values()
+                ]
             )
         except DeviceError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

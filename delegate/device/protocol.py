@@ -1,7 +1,7 @@
 """The Device protocol, and the values that cross it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
 import numpy as np
@@ -46,7 +46,9 @@ class Timing:
     macs_per_cycle: float = 0
     """Its size, by which chips are put in order."""
     basis: str = ""
-    """What its figures follow, such as "Vela's estimate"."""
+    """What its costs follow, such as "the data sheet"."""
+    stands_in_for: str = ""
+    """A compiler, if the verdicts' costs only stand in for its own. They then meet no budget."""
     host: str = ""
     """The core that runs the other nodes. Without one, the next four are not used."""
     host_mac_cycles: float = 0
@@ -81,6 +83,18 @@ class Cost:
         return max(self.compute_cycles, self.memory_cycles)
 
 
+@dataclass(frozen=True, kw_only=True)
+class DeviceTolerance:
+    """How far a healthy device's result for one operation may be from the simulator's."""
+
+    steps: int = 0
+    """For an 8-bit result."""
+    wide_steps: int = 0
+    """For a 16-bit result."""
+    relative: float = 0
+    """For a float result, as a share of its peak."""
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     """A device's name, and the traits that no verdict on a single operation can tell."""
@@ -106,6 +120,11 @@ class DeviceInfo:
     """How integer results are rescaled. "reference" is LiteRT's rule for each op."""
     timing: Timing | None = None
     """None if the device gives no estimates."""
+    tolerance: DeviceTolerance = DeviceTolerance()
+    compiler: str = field(default="", compare=False)
+    """The name and version of the toolchain behind its `compile`, if it has that method."""
+    host_runtime: str = ""
+    """What runs the nodes that it does not, if its `host_operations` answers for that."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,6 +215,24 @@ class Execution:
     """How many times the prepared model's working memory has been laid out so far."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Compilation:
+    """What a toolchain made of a whole model file."""
+
+    verdicts: Sequence[Verdict]
+    """One for each of the file's operators, graph by graph. One with reasons is left to the host.
+    The costs add up to the toolchain's total."""
+    content: bytes = field(default=b"", repr=False)
+    """The toolchain's file. It may be empty if `figures_only` was set."""
+    sram_bytes: int = 0
+    flash_bytes: int = 0
+    """The constants as they are stored, in whichever memory holds them."""
+    dram_bytes: int = 0
+    """All the DRAM in use, with any constants that are there."""
+    arguments: Sequence[str] = ()
+    """The options with which the toolchain's own command gives the same."""
+
+
 @runtime_checkable
 class Device(Protocol):
     """An accelerator. Calls may come from several threads, and fail with DeviceError.
@@ -229,6 +266,30 @@ class Device(Protocol):
 
     def release(self, handle: Handle) -> None:
         """Frees a prepared model."""
+
+
+class CompilingDevice(Device, Protocol):
+    """A device with both optional methods. `DeviceInfo` says which of them it has."""
+
+    def compile(self, content: bytes, **options: Any) -> Compilation:
+        """Compiles a whole TFLite file with the chip's own toolchain.
+
+        `sram_bytes` is the SRAM to aim for, `least_sram` aims for the least instead of for speed,
+        and `figures_only` says that the caller does not need the compiled file. If the toolchain
+        fails, the DeviceError's `operations` are the operators that it fails on.
+        """
+
+    def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        """As `supported_operations`, but for the runtime that gets what the device leaves."""
+
+
+def as_offered(info: DeviceInfo, device: object) -> DeviceInfo:
+    """A wrapper of five methods may pass on the info of a device that has more."""
+    return replace(
+        info,
+        compiler=info.compiler if hasattr(device, "compile") else "",
+        host_runtime=info.host_runtime if hasattr(device, "host_operations") else "",
+    )
 
 
 def is_device(candidate: object) -> TypeGuard[Device]:

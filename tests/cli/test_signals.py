@@ -114,7 +114,7 @@ def test_busy_workers_end_with_the_command(tmp_path, send, number):
 def test_a_busy_worker_ends_with_a_server_that_is_killed(tmp_path):
     code = """
         import time
-        from accelerator_server.worker_process import WorkerProcess
+        from accelerator_server.backends.worker_process import WorkerProcess
 
         class Hanging:
             def __init__(self, abandoned):

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from accelerator_server.litert.device import LiteRtDevice
-from accelerator_server.litert.worker import LiteRtSetup
+from accelerator_server.backends.litert.device import LiteRtDevice
+from accelerator_server.backends.litert.worker import LiteRtSetup
 from delegate import Delegate, DeviceError, Session, reports
 from delegate.testing import assert_delegated
 from delegate.testing.contract.device_checks import DEVICE_CHECKS

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from delegate.device.client.failures import FatalError
 from delegate.device.protocol import (
+    Compilation,
+    CompilingDevice,
     Device,
     DeviceInfo,
     Execution,
@@ -15,6 +17,7 @@ from delegate.device.protocol import (
     Scalar,
     Signedness,
     Verdict,
+    as_offered,
 )
 from delegate.errors import DeviceError, OpError, ResultCode
 from delegate.ir.dims import Symbolic
@@ -47,17 +50,32 @@ def info(device: Device) -> DeviceInfo:
     for trait, known in _TRAITS.items():
         if getattr(answer, trait) not in get_args(known):
             raise malformed(f"{quoted(getattr(answer, trait))} is not a kind of {trait}")
-    return answer
+    return as_offered(answer, device)
 
 
 def verdicts(device: Device, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
-    answer: object = device.supported_operations(model, **options)
+    answer = device.supported_operations(model, **options)
+    return _checked_verdicts("supported_operations", answer, len(model.operations))
+
+
+def compilation(device: Device, content: bytes, operators: int, **options: Any) -> Compilation:
+    """`operators` is how many the file has."""
+    answer: object = cast(CompilingDevice, device).compile(content, **options)
+    if not isinstance(answer, Compilation):
+        raise malformed(f"compile gave a {type(answer).__name__}, not a Compilation")
+    _checked_verdicts("compile", answer.verdicts, operators)
+    for name in ("sram_bytes", "flash_bytes", "dram_bytes"):
+        size = getattr(answer, name)
+        if not isinstance(size, int) or size < 0:
+            raise malformed(f"a Compilation's {name} is not a number of bytes")
+    return answer
+
+
+def _checked_verdicts(method: str, answer: object, count: int) -> Sequence[Verdict]:
     if not isinstance(answer, Sequence) or not all(map(_is_verdict, answer)):
-        raise malformed("supported_operations did not give a list of Verdicts, each with Reasons")
-    if len(answer) != len(model.operations):
-        raise malformed(
-            f"{counted(len(answer), 'verdict')} for {counted(len(model.operations), 'operation')}"
-        )
+        raise malformed(f"{method} did not give a list of Verdicts, each with Reasons")
+    if len(answer) != count:
+        raise malformed(f"{counted(len(answer), 'verdict')} for {counted(count, 'operation')}")
     for verdict in answer:
         for reason in verdict.reasons:
             _check_reason(reason)

@@ -15,7 +15,7 @@ from delegate.device.client.constants import digest, upload
 from delegate.device.client.failures import LOST, Deadline, InterruptedStreamError, ReplayError
 from delegate.device.client.server_tensors import ServerTensor
 from delegate.device.client.stream import Stream
-from delegate.device.protocol import DeviceInfo, Execution, Verdict
+from delegate.device.protocol import Compilation, DeviceInfo, Execution, Verdict
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import encode_model
@@ -79,8 +79,23 @@ class RemoteDevice:
         self, model: AcceleratorModel, *, deadline: Deadline | None = None, **options: Any
     ) -> Sequence[Verdict]:
         deadline = deadline or Deadline("supported_operations", self._prepare_timeout)
-        _, reply = _with_resending(self._send_model, "query", model, options, deadline)
-        return answers.decode_verdicts(_expect(reply, "verdicts").verdicts)
+        return self._query(pb.Query(), model, options, deadline)
+
+    def host_operations(
+        self, model: AcceleratorModel, *, deadline: Deadline | None = None, **options: Any
+    ) -> Sequence[Verdict]:
+        deadline = deadline or Deadline("host_operations", self._prepare_timeout)
+        return self._query(pb.Query(for_host=True), model, options, deadline)
+
+    def compile(
+        self, content: bytes, *, deadline: Deadline | None = None, **options: Any
+    ) -> Compilation:
+        deadline = deadline or Deadline("compile", self._prepare_timeout)
+        file = np.frombuffer(content, np.uint8)
+        request = pb.Request(compile=pb.Compile(device=self._info.name, sha256=digest(file)))
+        answers.encode_options(options, request.compile.options)
+        _, reply = _with_resending(self._send, request, {digest(file): file}, deadline)
+        return answers.decode_compilation(_expect(reply, "compiled").compiled)
 
     def prepare(
         self, model: AcceleratorModel, *, deadline: Deadline | None = None, **options: Any
@@ -196,21 +211,39 @@ class RemoteDevice:
     def _prepare(
         self, model: AcceleratorModel, options: Mapping[str, Any], deadline: Deadline
     ) -> _Location:
-        stream, reply = self._send_model("prepare", model, options, deadline)
+        request = pb.Request()
+        constants = self._fill_in(request.prepare, model, options)
+        stream, reply = self._send(request, constants, deadline)
         return _Location(stream, _expect(reply, "prepared").prepared.handle)
 
-    def _send_model(
-        self, call: str, model: AcceleratorModel, options: Mapping[str, Any], deadline: Deadline
-    ) -> tuple[Stream, pb.Reply]:
-        stream = self._connection.stream(deadline)
-        request = pb.Request()
-        body = getattr(request, call)
-        body.device = self._info.name
-        answers.encode_options(options, body.options)
+    def _query(
+        self,
+        query: pb.Query,
+        model: AcceleratorModel,
+        options: Mapping[str, Any],
+        deadline: Deadline,
+    ) -> Sequence[Verdict]:
+        request = pb.Request(query=query)
+        constants = self._fill_in(request.query, model, options)
+        _, reply = _with_resending(self._send, request, constants, deadline)
+        return answers.decode_verdicts(_expect(reply, "verdicts").verdicts)
+
+    def _fill_in(
+        self, call: pb.Query | pb.Prepare, model: AcceleratorModel, options: Mapping[str, Any]
+    ) -> Mapping[bytes, Array]:
+        """Returns the constants that the call names by their hashes."""
+        call.device = self._info.name
+        answers.encode_options(options, call.options)
         try:
-            constants = encode_model(model, digest, body.model)
+            return encode_model(model, digest, call.model)
         except ModelError as error:
             raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
+
+    def _send(
+        self, request: pb.Request, constants: Mapping[bytes, Array], deadline: Deadline
+    ) -> tuple[Stream, pb.Reply]:
+        """Uploads those of the constants that the server lacks."""
+        stream = self._connection.stream(deadline)
         for _ in range(_UPLOAD_ROUNDS):
             reply = stream.call(request, deadline)
             if not reply.HasField("missing"):

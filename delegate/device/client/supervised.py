@@ -2,12 +2,21 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from delegate.device.client.failures import LOST, TRANSIENT, Deadline, DeadlineError, FatalError
 from delegate.device.client.health import Health
 from delegate.device.client.remote import RELEASE_SECONDS, RemoteDevice
-from delegate.device.protocol import Device, DeviceInfo, Execution, Handle, Verdict, runs_many
+from delegate.device.protocol import (
+    Compilation,
+    CompilingDevice,
+    Device,
+    DeviceInfo,
+    Execution,
+    Handle,
+    Verdict,
+    runs_many,
+)
 from delegate.errors import DeviceError
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
@@ -33,6 +42,16 @@ class Supervised:
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         deadline = Deadline("supported_operations", self._prepare_timeout)
         return self._call(self._device.supported_operations, (model,), options, deadline)
+
+    def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        deadline = Deadline("host_operations", self._prepare_timeout)
+        device = cast(CompilingDevice, self._device)
+        return self._call(device.host_operations, (model,), options, deadline)
+
+    def compile(self, content: bytes, **options: Any) -> Compilation:
+        deadline = Deadline("compile", self._prepare_timeout)
+        device = cast(CompilingDevice, self._device)
+        return self._call(device.compile, (content,), options, deadline)
 
     def prepare(self, model: AcceleratorModel, **options: Any) -> Handle:
         deadline = Deadline("prepare", self._prepare_timeout)

@@ -7,8 +7,10 @@ from typing import Any, TypeVar, cast, get_args
 import grpc
 
 from delegate.device.protocol import (
+    Compilation,
     Cost,
     DeviceInfo,
+    DeviceTolerance,
     Execution,
     FloatPrecision,
     Preference,
@@ -25,7 +27,7 @@ from delegate.device.wire.tensors import decode_tensor, encode_dtype, encode_ten
 from delegate.errors import DeviceError, ResultCode
 from delegate.text import printable, quoted
 
-_Record = TypeVar("_Record", Timing, Cost)
+_Record = TypeVar("_Record", Timing, Cost, DeviceTolerance)
 
 _CODES: dict[int, ResultCode] = {getattr(pb, code): code for code in ResultCode}
 _CHOICES = {"preference": get_args(Preference), "priority": get_args(Priority)}
@@ -51,6 +53,9 @@ def encode_info(info: DeviceInfo, runs_many: bool = False) -> pb.DeviceInfo:
         float_precision=info.float_precision.removeprefix("float32"),
         rounding=info.rounding.removeprefix("reference"),
         timing=pb.Timing(**vars(info.timing)) if info.timing else None,
+        tolerance=pb.Tolerance(**vars(info.tolerance)),
+        compiler=info.compiler,
+        host_runtime=info.host_runtime,
     )
 
 
@@ -68,6 +73,9 @@ def decode_info(message: pb.DeviceInfo) -> DeviceInfo:
         float_precision=cast(FloatPrecision, message.float_precision or "float32"),
         rounding=cast(Rounding, message.rounding or "reference"),
         timing=_record(Timing, message.timing) if message.HasField("timing") else None,
+        tolerance=_record(DeviceTolerance, message.tolerance),
+        compiler=message.compiler,
+        host_runtime=message.host_runtime,
     )
 
 
@@ -90,6 +98,26 @@ def decode_verdicts(message: pb.Verdicts) -> list[Verdict]:
         )
         for verdict in message.verdicts
     ]
+
+
+def encode_compilation(compilation: Compilation, message: pb.Compiled) -> None:
+    encode_verdicts(compilation.verdicts, message.verdicts)
+    message.content = compilation.content
+    message.sram_bytes = compilation.sram_bytes
+    message.flash_bytes = compilation.flash_bytes
+    message.dram_bytes = compilation.dram_bytes
+    message.arguments.extend(compilation.arguments)
+
+
+def decode_compilation(message: pb.Compiled) -> Compilation:
+    return Compilation(
+        verdicts=decode_verdicts(message.verdicts),
+        content=message.content,
+        sram_bytes=message.sram_bytes,
+        flash_bytes=message.flash_bytes,
+        dram_bytes=message.dram_bytes,
+        arguments=tuple(message.arguments),
+    )
 
 
 def _encode_reason(reason: Reason) -> pb.Reason:
@@ -154,7 +182,7 @@ def decode_options(message: pb.CompileOptions) -> dict[str, Any]:
     return options
 
 
-def _record(kind: type[_Record], message: pb.Timing | pb.Cost) -> _Record:
+def _record(kind: type[_Record], message: pb.Timing | pb.Cost | pb.Tolerance) -> _Record:
     return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})
 
 

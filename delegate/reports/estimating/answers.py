@@ -10,6 +10,7 @@ from delegate.device.protocol import Cost, Timing, Verdict
 
 _LARGEST_FIGURE = 1e38
 """Far above any real cost, and low enough that sums and products of figures stay finite."""
+_NOT_FIGURES = ("basis", "stands_in_for", "host", "shares_sram")
 
 
 def checked_timing(timing: object) -> Timing:
@@ -42,7 +43,7 @@ def checked_cost(verdict: Verdict) -> Cost | None:
 
 def _figures(record: Cost | Timing) -> dict[str, Any]:
     """The fields as Python's own floats, whatever kind of number the device gave."""
-    numbers = {k: v for k, v in vars(record).items() if k not in ("basis", "host", "shares_sram")}
+    numbers = {name: value for name, value in vars(record).items() if name not in _NOT_FIGURES}
     for name, value in numbers.items():
         if not isinstance(value, int | float | np.integer | np.floating):
             raise checked.malformed(f"{name} is a {type(value).__name__}, not a number")

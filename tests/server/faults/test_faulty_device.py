@@ -8,12 +8,13 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from accelerator_server.faults import DropConnection, FaultyDevice, parse_fault, script, suspended
-from accelerator_server.faults.data import CALLS
 from delegate import Device, DeviceError, Execution, ResultCode
 from delegate.ir.tensors import DTYPES
 from tests.server.faults.samples import RELU_OF_X, X, chain, make_call
 
 RELU = chain("RELU")
+CALLS = ("info", "supported_operations", "prepare", "execute", "release")
+"""Those that every device has."""
 
 
 def faulty(*faults, device=None, **keys):

@@ -105,7 +105,7 @@ class ListDevicesReply(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many")
+    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many", "tolerance", "compiler", "host_runtime")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_SHAPES_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,9 @@ class DeviceInfo(_message.Message):
     TIMING_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     RUNS_MANY_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    COMPILER_FIELD_NUMBER: _ClassVar[int]
+    HOST_RUNTIME_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     dynamic_shapes: bool
@@ -132,7 +135,20 @@ class DeviceInfo(_message.Message):
     timing: Timing
     version: str
     runs_many: bool
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ..., runs_many: bool = ...) -> None: ...
+    tolerance: Tolerance
+    compiler: str
+    host_runtime: str
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ..., runs_many: bool = ..., tolerance: _Optional[_Union[Tolerance, _Mapping]] = ..., compiler: _Optional[str] = ..., host_runtime: _Optional[str] = ...) -> None: ...
+
+class Tolerance(_message.Message):
+    __slots__ = ("steps", "wide_steps", "relative")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    WIDE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RELATIVE_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    wide_steps: int
+    relative: float
+    def __init__(self, steps: _Optional[int] = ..., wide_steps: _Optional[int] = ..., relative: _Optional[float] = ...) -> None: ...
 
 class Names(_message.Message):
     __slots__ = ("names",)
@@ -141,7 +157,7 @@ class Names(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("clock_hz", "launch_cycles", "transfer_cycles_per_byte", "macs_per_cycle", "basis", "host", "host_mac_cycles", "host_float_mac_cycles", "host_element_cycles", "crossing_cycles", "shares_sram")
+    __slots__ = ("clock_hz", "launch_cycles", "transfer_cycles_per_byte", "macs_per_cycle", "basis", "host", "host_mac_cycles", "host_float_mac_cycles", "host_element_cycles", "crossing_cycles", "shares_sram", "stands_in_for")
     CLOCK_HZ_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_CYCLES_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_CYCLES_PER_BYTE_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +169,7 @@ class Timing(_message.Message):
     HOST_ELEMENT_CYCLES_FIELD_NUMBER: _ClassVar[int]
     CROSSING_CYCLES_FIELD_NUMBER: _ClassVar[int]
     SHARES_SRAM_FIELD_NUMBER: _ClassVar[int]
+    STANDS_IN_FOR_FIELD_NUMBER: _ClassVar[int]
     clock_hz: float
     launch_cycles: float
     transfer_cycles_per_byte: float
@@ -164,10 +181,11 @@ class Timing(_message.Message):
     host_element_cycles: float
     crossing_cycles: float
     shares_sram: bool
-    def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ..., macs_per_cycle: _Optional[float] = ..., basis: _Optional[str] = ..., host: _Optional[str] = ..., host_mac_cycles: _Optional[float] = ..., host_float_mac_cycles: _Optional[float] = ..., host_element_cycles: _Optional[float] = ..., crossing_cycles: _Optional[float] = ..., shares_sram: bool = ...) -> None: ...
+    stands_in_for: str
+    def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ..., macs_per_cycle: _Optional[float] = ..., basis: _Optional[str] = ..., host: _Optional[str] = ..., host_mac_cycles: _Optional[float] = ..., host_float_mac_cycles: _Optional[float] = ..., host_element_cycles: _Optional[float] = ..., crossing_cycles: _Optional[float] = ..., shares_sram: bool = ..., stands_in_for: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel")
+    __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel", "compile")
     ID_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +194,7 @@ class Request(_message.Message):
     EXECUTE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    COMPILE_FIELD_NUMBER: _ClassVar[int]
     id: int
     timeout_seconds: float
     query: Query
@@ -184,10 +203,11 @@ class Request(_message.Message):
     execute: Execute
     release: Release
     cancel: Cancel
-    def __init__(self, id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., execute: _Optional[_Union[Execute, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    compile: Compile
+    def __init__(self, id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., execute: _Optional[_Union[Execute, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "error", "missing", "verdicts", "prepared", "executed", "done")
+    __slots__ = ("id", "error", "missing", "verdicts", "prepared", "executed", "done", "compiled")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +215,7 @@ class Reply(_message.Message):
     PREPARED_FIELD_NUMBER: _ClassVar[int]
     EXECUTED_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    COMPILED_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: Error
     missing: MissingConstants
@@ -202,29 +223,36 @@ class Reply(_message.Message):
     prepared: Prepared
     executed: Executed
     done: Done
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[_Union[MissingConstants, _Mapping]] = ..., verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., executed: _Optional[_Union[Executed, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ...) -> None: ...
+    compiled: Compiled
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[_Union[MissingConstants, _Mapping]] = ..., verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., executed: _Optional[_Union[Executed, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("device", "model", "options")
+    __slots__ = ("device", "model", "options", "for_host")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FOR_HOST_FIELD_NUMBER: _ClassVar[int]
     device: str
     model: Model
     options: CompileOptions
-    def __init__(self, device: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
+    for_host: bool
+    def __init__(self, device: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ..., for_host: bool = ...) -> None: ...
 
 class CompileOptions(_message.Message):
-    __slots__ = ("allow_fp16", "preference", "priority", "sram_bytes")
+    __slots__ = ("allow_fp16", "preference", "priority", "sram_bytes", "least_sram", "figures_only")
     ALLOW_FP16_FIELD_NUMBER: _ClassVar[int]
     PREFERENCE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEAST_SRAM_FIELD_NUMBER: _ClassVar[int]
+    FIGURES_ONLY_FIELD_NUMBER: _ClassVar[int]
     allow_fp16: bool
     preference: str
     priority: str
     sram_bytes: int
-    def __init__(self, allow_fp16: bool = ..., preference: _Optional[str] = ..., priority: _Optional[str] = ..., sram_bytes: _Optional[int] = ...) -> None: ...
+    least_sram: bool
+    figures_only: bool
+    def __init__(self, allow_fp16: bool = ..., preference: _Optional[str] = ..., priority: _Optional[str] = ..., sram_bytes: _Optional[int] = ..., least_sram: bool = ..., figures_only: bool = ...) -> None: ...
 
 class Verdicts(_message.Message):
     __slots__ = ("verdicts",)
@@ -327,6 +355,32 @@ class Prepared(_message.Message):
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     handle: int
     def __init__(self, handle: _Optional[int] = ...) -> None: ...
+
+class Compile(_message.Message):
+    __slots__ = ("device", "sha256", "options")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    sha256: bytes
+    options: CompileOptions
+    def __init__(self, device: _Optional[str] = ..., sha256: _Optional[bytes] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
+
+class Compiled(_message.Message):
+    __slots__ = ("verdicts", "content", "sram_bytes", "flash_bytes", "dram_bytes", "arguments")
+    VERDICTS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FLASH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    verdicts: Verdicts
+    content: bytes
+    sram_bytes: int
+    flash_bytes: int
+    dram_bytes: int
+    arguments: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Execute(_message.Message):
     __slots__ = ("handle", "inputs", "capture", "runs", "hold")

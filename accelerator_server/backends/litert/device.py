@@ -12,9 +12,9 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
-from accelerator_server.litert.worker import LiteRtSetup, open_runtime
+from accelerator_server.backends.litert.worker import LiteRtSetup, open_runtime
+from accelerator_server.backends.worker_process import WorkerProcess
 from accelerator_server.simulator.device import device_error
-from accelerator_server.worker_process import WorkerProcess
 from delegate.device.protocol import DeviceInfo, Execution, Reason, Verdict
 from delegate.errors import ConfigError, DeviceError, OpError, ResultCode
 from delegate.extras import needs_extra
