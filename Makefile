@@ -95,7 +95,7 @@ $(BIN)/pip:
 
 $(VENV)-oldest/.test: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	sed -n '/^dependencies/,/^bench/p' $< | sed 's/\[toml]//' | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' = >$(@D)/floors.txt
+	sed -n '/^dependencies/,/^bench/p' $< | sed 's/\[toml]//' | grep -o '[a-z0-9-]*>=[0-9][0-9a-z.]*' | tr '>' = >$(@D)/floors.txt
 	grep -vE 'litert|runtime' $(@D)/floors.txt >$(@D)/constraints.txt
 	$(@D)/bin/pip install $(PIP_FLAGS) --constraint $(@D)/constraints.txt --editable ".[test]"
 	$(@D)/bin/pip install $(PIP_FLAGS) --no-deps --target $(@D)/runtimes $$(grep -E 'litert|runtime' $(@D)/floors.txt)

@@ -44,7 +44,7 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="D",
-            help="A profile's name or path, or litert. Repeat it to host several."
+            help="A profile's name or path, litert or tflite-micro. Repeat it to host several."
             "  [default: reference]",
         ),
     ] = None,

@@ -8,14 +8,27 @@ from delegate import extensions
 from delegate.device.protocol import Device, is_device
 from delegate.errors import ConfigError
 
+RUNTIMES = {
+    "litert": "LiteRT itself, with XNNPACK, its reference kernels or a vendor's delegate",
+    "tflite-micro": "TFLite Micro itself, as on a microcontroller with no NPU",
+}
+"""The devices that are real runtimes, and what each is. Each needs the extra of its name."""
+
 
 def open_device(spec: str | os.PathLike[str], runtime: LiteRtSetup | None = None) -> Device:
-    """LiteRT on that `runtime`, an extension's device, or a simulated one for a profile."""
+    """A real runtime, an extension's device, or a simulated one for a profile.
+
+    `runtime` sets up LiteRT.
+    """
     extensions.load()
     if os.fspath(spec).lower() == "litert":
         from accelerator_server.backends.litert.device import LiteRtDevice
 
         return LiteRtDevice(runtime or LiteRtSetup())
+    if os.fspath(spec).lower() == "tflite-micro":
+        from accelerator_server.backends.tflite_micro.device import TfliteMicroDevice
+
+        return TfliteMicroDevice()
     if (make := extensions.DEVICES.get(os.fspath(spec).lower())) is None:
         return SimulatedDevice(spec)
     if not is_device(device := make()):

@@ -95,6 +95,6 @@ def provides_device(name: str) -> Callable[[_Factory], _Factory]:
 
 
 def _free(name: str) -> str:
-    if name.lower() in (*extensions.PROFILES, *extensions.DEVICES, "cpu", "litert"):
+    if name.lower() in (*extensions.PROFILES, *extensions.DEVICES, "cpu", "litert", "tflite-micro"):
         raise ConfigError(f"there is a device called {name} already")
     return name.lower()

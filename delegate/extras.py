@@ -9,6 +9,7 @@ _PACKAGES = {
     "onnx": ("onnx",),
     "nnef": ("nnef",),
     "litert": ("ai_edge_litert", "cffi"),
+    "tflite-micro": ("tflite_micro",),
     "onnxruntime": ("onnxruntime",),
     "html": ("jinja2", "fast_sugiyama"),
     "dask": ("dask", "distributed"),

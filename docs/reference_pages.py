@@ -91,6 +91,7 @@ PAGES = {
             "Metrics": "accelerator_server.rpc.metrics",
             "Workers": "accelerator_server.pool",
             "LiteRT": "accelerator_server.backends.litert.device",
+            "TFLite Micro": "accelerator_server.backends.tflite_micro.device",
             "Faults": "accelerator_server.faults.data",
             "The fixture": "accelerator_server.testing.fixture",
             "Conformance": "delegate.testing.contract.suite",

@@ -119,7 +119,7 @@ def _locate(spec: str) -> Path:
         return Path(spec)
     raise ConfigError(
         f"there is no device {quoted(spec)}; give a built-in one"
-        f" ({', '.join([*named, 'litert', *extensions.DEVICES])}), a profile's path"
+        f" ({', '.join([*named, 'litert', 'tflite-micro', *extensions.DEVICES])}), a profile's path"
         f" ending in .toml, or a server's address as grpc://HOST:PORT{suggestion(spec, named)}"
     )
 

@@ -11,7 +11,7 @@ from delegate.testing import ModelBuilder
 
 OPTIONAL = [
     *("ai_edge_litert", "cffi", "onnx", "onnxruntime", "nnef"),
-    *("jinja2", "fast_sugiyama", "prometheus_client"),
+    *("jinja2", "fast_sugiyama", "prometheus_client", "tflite_micro"),
 ]
 
 
@@ -49,6 +49,7 @@ def test_a_model_runs_through_grpc(bare):
         ("nnef", "delegate run graph.nnef --device cpu"),
         ("html", "delegate explain m.tflite --device cpu --html m.html"),
         ("litert", "delegate compare m.tflite --device cpu --against litert"),
+        ("tflite-micro", "delegate explain m.tflite --device tflite-micro"),
         ("metrics", "accelerator_server --listen 127.0.0.1:0 --metrics 127.0.0.1:0"),
     ],
 )

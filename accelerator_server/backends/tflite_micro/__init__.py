@@ -1,0 +1,1 @@
+"""A Device that is a real runtime: TFLite Micro, with its reference kernels."""
