@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from accelerator_server.backends.worker_process import WorkerProcess
 from accelerator_server.rpc.limits import Limits
+from delegate.device.promises import passed_on
 from delegate.device.protocol import (
     Compilation,
     CompilingDevice,
@@ -78,7 +79,7 @@ class PooledDevice:
         return as_offered(self._local.info(), self._local)
 
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
-        return self._local.supported_operations(model, **options)
+        return passed_on(self._local, self._local.supported_operations(model, **options))
 
     def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         return cast(CompilingDevice, self._local).host_operations(model, **options)

@@ -5,7 +5,8 @@
 
 - `fail(on, code="OP_FAILED", message=)`: the call fails with that NNAPI result code. With `op=`,
   the error names those operations, so `fail("prepare", op="GREATER")` accepts an op and then
-  refuses it.
+  refuses it. `plan`, `explain` and `check` meet that too, unless it has another trigger or a
+  code that may pass.
 - `refuse(*ops, message=)`: `supported_operations` refuses the ops. Unless there is a trigger, so
   does `prepare`.
 - `delay(on, seconds)`: the call is answered late. At most a day.

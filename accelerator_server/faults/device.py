@@ -11,6 +11,7 @@ import numpy as np
 
 from accelerator_server.faults.data import Fault
 from accelerator_server.faults.script import Armed, DropConnection, RecordedCall, Script, wait_out
+from delegate.device.promises import keeps_promises, without_promises
 from delegate.device.protocol import (
     Compilation,
     CompilingDevice,
@@ -67,6 +68,8 @@ class FaultyDevice:
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         call, due = self._begin("supported_operations", model, options)
         verdicts = list(self.wrapped.supported_operations(model, **options))
+        if self._script.always_fails_to_prepare(call) or not keeps_promises(self.wrapped):
+            verdicts = without_promises(verdicts)
         for armed in _of_kind(due, "refuse"):
             armed.fire(call)
             for position in call.positions(armed.fault.op):

@@ -19,6 +19,12 @@ from delegate.ops.names import ops_named
 UNWATCHED_HANG_SECONDS = 60
 """A hang ends after this long if its caller has no way to say that it has given up."""
 _POLL_SECONDS = 0.01
+_PASSING = (
+    ResultCode.DEAD_OBJECT,
+    ResultCode.UNAVAILABLE_DEVICE,
+    ResultCode.MISSED_DEADLINE_TRANSIENT,
+    ResultCode.RESOURCE_EXHAUSTED_TRANSIENT,
+)
 
 
 class DropConnection(DeviceError):
@@ -115,6 +121,18 @@ class Script:
         with self._lock:
             for armed in self.armed:
                 armed.lifted = True
+
+    def always_fails_to_prepare(self, query: RecordedCall) -> bool:
+        """Whether preparing what a query asks about would fail, whenever it were tried."""
+        with self._lock:
+            faults = [armed.fault for armed in self.armed if not armed.lifted]
+        return any(
+            (fault.kind, fault.on) == ("fail", "prepare")
+            and fault.code not in _PASSING
+            and (fault.call, fault.first, fault.probability) == (None, None, None)
+            and (fault.op is None or query.positions(fault.op))
+            for fault in faults
+        )
 
     @contextmanager
     def dying(self) -> Iterator[None]:

@@ -6,13 +6,16 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from accelerator_server.faults import DropConnection
 from accelerator_server.rpc.capacity import Capacity, Job, Quota
 from accelerator_server.rpc.constants import ConstantStore
 from accelerator_server.rpc.logs import event
+from accelerator_server.rpc.screening import require_known_operations, screened_verdicts
 from accelerator_server.simulator.device import device_error
+from delegate.device.promises import passed_on
 from delegate.device.protocol import Device, Execution, Handle, runs_many
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
@@ -21,6 +24,7 @@ from delegate.device.wire.tensors import decode_tensor, in_runs
 from delegate.errors import DeviceError, ModelError, OpError, ResultCode
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
+from delegate.runtime.program import check_inputs
 from delegate.text import quoted
 
 _MOST_NAME_CHARACTERS = 200
@@ -31,6 +35,7 @@ _MOST_FRAMING_BYTES = 192  # for a tensor's type, shape and place in a reply
 class _ClientModel:
     device: Device
     handle: Handle
+    model: AcceleratorModel
     constants: list[bytes]
     priority: str
     kept_outputs: dict[int, Array] = field(default_factory=dict)
@@ -148,12 +153,14 @@ class ClientState:
                 ask = device.supported_operations
                 if call.for_host:
                     ask = _optional_method(device, "host_operations")
-                answers.encode_verdicts(ask(model, **options), reply.verdicts)
+                verdicts = screened_verdicts(model, partial(ask, **options))
+                answers.encode_verdicts(passed_on(device, verdicts), reply.verdicts)
             else:
+                require_known_operations(model)
                 handle = self._prepare(device, model, options)
                 reply.prepared.handle = number = next(self._numbers)
                 priority = call.options.priority
-                self._prepared[number] = _ClientModel(device, handle, borrowed, priority)
+                self._prepared[number] = _ClientModel(device, handle, model, borrowed, priority)
                 borrowed = []  # the model gives them back when it is released
         finally:
             self._constants.give_back(borrowed)
@@ -179,11 +186,14 @@ class ClientState:
             options["capture"] = list(call.capture)
         device: Any = prepared.device
         if not call.runs:
+            check_inputs(prepared.model, inputs, call.capture)
             execution = device.execute(prepared.handle, inputs, abandoned=job.abandoned, **options)
         elif options or not runs_many(device):
             raise DeviceError(ResultCode.BAD_DATA, "the device takes one run at a time here")
         else:
             runs = in_runs(inputs, call.runs)
+            for run in runs:
+                check_inputs(prepared.model, run, ())
             executions = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
             execution = Execution([y for run in executions for y in run.outputs])
         kept = {}

@@ -137,6 +137,22 @@ class AcceleratorModel:
                 )
 
 
+def part_of(model: AcceleratorModel, positions: Sequence[int]) -> AcceleratorModel:
+    """Those operations as a model. Each operand keeps its index.
+
+    What they read from other operations becomes an input, and what others read an output.
+    """
+    chosen = set(positions)
+    operations = tuple(model.operations[position] for position in positions)
+    others = (op for position, op in enumerate(model.operations) if position not in chosen)
+    needed = {*model.outputs, *(index for op in others for index in op.reads)}
+    written = dict.fromkeys(index for op in operations for index in op.outputs)
+    read = dict.fromkeys(index for op in operations for index in op.reads)
+    inputs = tuple(i for i in read if i not in written and model.operands[i].data is None)
+    outputs = tuple(index for index in written if index in needed)
+    return AcceleratorModel(model.operands, operations, inputs, outputs)
+
+
 def _validate_operand(operand: Operand) -> None:
     operand.type.validate()
     if (data := operand.data) is not None and (data.dtype, data.shape) != (

@@ -11,8 +11,8 @@ from delegate.litert.identity import FileIdentity
 from delegate.litert.native import Subset
 from delegate.planner.partitioning import Cutter, Segment, cut
 from delegate.planner.placement import Schedule
-from delegate.session.deployment import Draft
-from delegate.session.fallbacks import FallbackLog
+from delegate.planner.replanning import Replanning
+from delegate.session.fallbacks import FallbackLog, events_of
 from delegate.session.link import Link
 from delegate.text import quoted
 
@@ -47,10 +47,10 @@ class Placer:
         self.first = self.place({}, cut)
 
     def place(self, withheld: Mapping[int, Reason], cutter: Cutter) -> Schedule:
-        draft = Draft(self._inference, self._link, dict(withheld))
+        draft = Replanning(self._inference, self._link.target, withheld, is_for_session=True)
         schedule = draft.place(cutter)
-        self.is_provisional |= bool(draft.passing)
-        for event in draft.events:
+        self.is_provisional |= any(failure.may_pass for failure in draft.failures)
+        for event in events_of(draft):
             self._log.add(event)
         return schedule
 

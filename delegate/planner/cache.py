@@ -13,8 +13,8 @@ format.
   replaced.
 - The device refuses an operation: kept only if the `Verdict` is `permanent`, as a profile's rules
   are and a lack of memory is not.
-- `plan`, `explain`, `check` and `estimate`: always ask, since they prepare nothing that would show
-  a stale answer.
+- `plan`, `explain`, `check` and `estimate`: always ask, since they may prepare nothing that would
+  show a stale answer.
 - A file is damaged, or from another version: the device is asked, and the answer is stored.
 - Several processes share the folder: Safe: files are written aside and renamed.
 - The folder cannot be written: planning goes on without storing.

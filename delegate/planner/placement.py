@@ -1,11 +1,12 @@
 """Places the nodes of one graph: on the device, on the CPU, or nowhere, each with its reasons."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from delegate.device.protocol import Reason
+from delegate.errors import PlacementError
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
 from delegate.graph.host.base import HostOp
@@ -19,7 +20,7 @@ from delegate.planner.partitioning import Cutter, Segment, cut, dropped, join_ne
 from delegate.planner.search import Attempt
 from delegate.planner.target import Target
 from delegate.rules.fusion.dynamic_groups import find_dynamic_groups
-from delegate.text import quoted
+from delegate.text import counted, printable, quoted
 
 Placement = Literal["device", "cpu", "host", "folded", "unsupported"]
 
@@ -64,7 +65,7 @@ def place(
     fragments: dict[int, Fragment] = {}
     attempts: dict[int, tuple[Attempt, ...]] = {}
     if target:
-        outcome = negotiate(assembler, target, barred, cutter)
+        outcome = negotiate(assembler, target.remembering(), barred, cutter)
         assembler = outcome.assembler
         reasons = outcome.reasons
         attempts = outcome.attempts
@@ -85,6 +86,19 @@ def place(
     placements = _placements(assembler, delegated, running, reasons, has_device=target is not None)
     fragments = {node_id: fragments[node_id] for node_id in delegated}
     return Schedule(assembler, segments, partitions, placements, fragments, attempts)
+
+
+def require_full(schedules: Iterable[Schedule]) -> None:
+    lines = [
+        f"  {schedule.inference.graph.node(node_id)}: "
+        + "; ".join(printable(reason.message) for reason in reasons)
+        for schedule in schedules
+        for node_id, (placement, reasons) in schedule.placements.items()
+        if placement == "cpu"
+    ]
+    if lines:
+        heading = f"require_full is set, but the CPU would run {counted(len(lines), 'node')}:"
+        raise PlacementError("\n".join([heading, *lines]))
 
 
 def _assembler_for(inference: ShapeInference, target: Target | None) -> Assembler:

@@ -1,9 +1,10 @@
 """Plans a whole model for a signature and shapes, and refuses one that cannot run as asked."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
-from delegate.errors import ModelError, PlacementError, UnsupportedError
+from delegate.errors import ModelError, UnsupportedError
 from delegate.graph.graph import Model
 from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.interface import (
@@ -13,12 +14,14 @@ from delegate.planner.interface import (
     find_signature,
     shapes_by_tensor,
 )
-from delegate.planner.placement import Schedule, place
+from delegate.planner.placement import Schedule, place, require_full
 from delegate.planner.plan import Plan
+from delegate.planner.rehearsal import Rehearsal
+from delegate.planner.replanning import Replanning
 from delegate.planner.report import report
 from delegate.planner.shaping import Shaping, at_stored_shapes, infer_all
 from delegate.planner.target import Target
-from delegate.text import counted, printable
+from delegate.text import counted
 
 
 class Planning:
@@ -33,7 +36,7 @@ class Planning:
         max_shapes: ShapesByName | None = None,
     ) -> None:
         self.model = model
-        self.target = target
+        self.target = target.remembering() if target else None
         self.signature = find_signature(model, signature)
         self.per_shape = target is not None and not target.info.dynamic_shapes
         shaping = Shaping(
@@ -66,11 +69,39 @@ class Planning:
         return {i: at_stored_shapes(a) if self.per_shape else a for i, a in self.inferences.items()}
 
     def schedules(self) -> dict[int, Schedule]:
-        """A schedule for each graph. A device's failure is raised, whatever `on_error` says.
+        """A schedule for each graph, from queries alone, so a search can afford many.
 
-        The cache is not used: nothing is prepared here, so nothing would notice a stale answer.
+        Nodes that a failed query blames are on the CPU, unless `on_error` is "raise". Any other
+        failure is raised.
         """
-        schedules = {index: place(a, self.target) for index, a in self.first_inferences().items()}
+        if self.target is None:
+            return {index: place(each, None) for index, each in self.first_inferences().items()}
+        return self._placed(self._replannings(self.target))
+
+    def rehearsed_schedules(self) -> dict[int, Schedule]:
+        """The schedules that a session would end up with: also around what fails to prepare.
+
+        Each partition is prepared and released, unless the device has promised to prepare it.
+        """
+        target = self.target
+        if target is None or self.model.lacking:
+            return self.schedules()
+        replannings = self._replannings(target)
+        schedules = self._placed(replannings)
+        if target.has_promised_to_prepare:
+            return schedules
+        with ExitStack() as stack:
+            for index, replanning in replannings.items():
+                rehearsal = Rehearsal(replanning.inference.graph, target)
+                stack.callback(rehearsal.close)
+                schedules[index] = replanning.prepare(schedules[index], rehearsal)
+        return schedules
+
+    def _replannings(self, target: Target) -> dict[int, Replanning]:
+        return {index: Replanning(each, target) for index, each in self.first_inferences().items()}
+
+    def _placed(self, replannings: Mapping[int, Replanning]) -> dict[int, Schedule]:
+        schedules = {index: replanning.place() for index, replanning in replannings.items()}
         self.check_placement(schedules.values())
         return schedules
 
@@ -93,16 +124,3 @@ def require_kernels(model_name: str, inferences: Iterable[ShapeInference]) -> No
         raise UnsupportedError(
             "\n".join([f"{model_name} has {counted(len(lines), 'unsupported node')}:", *lines])
         )
-
-
-def require_full(schedules: Iterable[Schedule]) -> None:
-    lines = [
-        f"  {schedule.inference.graph.node(node_id)}: "
-        + "; ".join(printable(reason.message) for reason in reasons)
-        for schedule in schedules
-        for node_id, (placement, reasons) in schedule.placements.items()
-        if placement == "cpu"
-    ]
-    if lines:
-        heading = f"require_full is set, but the CPU would run {counted(len(lines), 'node')}:"
-        raise PlacementError("\n".join([heading, *lines]))

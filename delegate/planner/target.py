@@ -1,7 +1,7 @@
 """A device, what it says of itself, and the user's options for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from delegate.device.client import checked
@@ -9,6 +9,7 @@ from delegate.device.protocol import Device, DeviceInfo, FloatPrecision, Signedn
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.cache import QueryCache
 from delegate.planner.options import Options
+from delegate.planner.query_memory import QueryMemory
 from delegate.rules.registry import rules_named
 
 
@@ -18,6 +19,22 @@ class Target:
     info: DeviceInfo
     options: Options
     cache: QueryCache | None = None
+    memory: QueryMemory | None = field(default=None, kw_only=True)
+    keeps_promises: bool = field(default=False, kw_only=True)
+    """Whether the device prepares whatever it has permanently accepted."""
+
+    def remembering(self) -> "Target":
+        """The target for one planning, which sends no query twice."""
+        return self if self.memory else replace(self, memory=QueryMemory())
+
+    def raising(self) -> "Target":
+        """The target for a caller that plans around no failure."""
+        return replace(self, options=replace(self.options, on_error="raise"))
+
+    @property
+    def has_promised_to_prepare(self) -> bool:
+        """Whether all that it has accepted in this planning is known to prepare."""
+        return bool(self.keeps_promises and self.memory and self.memory.are_acceptances_permanent)
 
     def with_cache(self, *, refresh: bool = False) -> "Target":
         """The target to plan one graph with. Its verdicts may come from `cache_dir`."""
@@ -56,7 +73,13 @@ class Target:
         return any(rule.is_default for rule in rules_named(lowering))
 
     def verdicts(self, model: AcceleratorModel) -> Sequence[Verdict]:
-        return self.cache.verdicts(model, self._ask) if self.cache else self._ask(model)
+        return self.cache.verdicts(model, self._recall) if self.cache else self._recall(model)
+
+    def _recall(self, model: AcceleratorModel) -> Sequence[Verdict]:
+        if self.memory is None:
+            return self._ask(model)
+        context = (id(self.device), *self.compile_options.items())
+        return self.memory.verdicts(model, context, self._ask)
 
     def _ask(self, model: AcceleratorModel) -> Sequence[Verdict]:
         return checked.verdicts(self.device, model, **self.compile_options)

@@ -109,13 +109,14 @@ class Delegate:
         input_shapes: ShapesByName | None = None,
         custom_ops: CustomOps | None = None,
     ) -> Plan:
-        """Plans a model without preparing it. Nodes that have no kernel are shown, not raised.
+        """Plans a model as a Session would. Nodes that have no kernel are shown, not raised.
 
-        A device failure is raised, whatever `on_error` says.
+        Unless the device is a simulated one, each partition is prepared and released. A failure
+        that may pass, or a query's that blames no node, is raised whatever `on_error` says.
         """
         parsed = parse(model, custom_ops=custom_ops, signature=signature, input_shapes=input_shapes)
         planning = parsed.planning(self._link.target)
-        return planning.report(planning.schedules())
+        return planning.report(planning.rehearsed_schedules())
 
     def wait_for_device(self, timeout: float = 60) -> None:
         """Sleeps until the device answers, after which the next run tries it.

@@ -8,6 +8,7 @@ from typing import Literal
 
 from delegate.errors import DeviceError, FallbackWarning, ResultCode
 from delegate.ir.tensors import Operand
+from delegate.planner.replanning import Replanning
 from delegate.planner.target import Target
 
 Call = Literal["supported_operations", "prepare", "execute"]
@@ -47,6 +48,16 @@ def describe(
     if ways := differences(target, tensors):
         message += f"; results may differ, as the CPU computes {' and '.join(ways)}"
     return Fallback(code=error.code, call=call, nodes=error.nodes, message=message)
+
+
+def events_of(replanning: Replanning, *, only_passing: bool = False) -> list[Fallback]:
+    """The event for each failure that a graph was planned around."""
+    tensors = tuple(replanning.inference.tensors)
+    return [
+        describe(failure.call, failure.error, replanning.target, tensors)
+        for failure in replanning.failures
+        if failure.may_pass or not only_passing
+    ]
 
 
 class FallbackLog:

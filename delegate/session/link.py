@@ -17,6 +17,7 @@ from delegate.device.client.failures import Deadline, StillLostError
 from delegate.device.client.health import Health
 from delegate.device.client.remote import RemoteDevice
 from delegate.device.client.supervised import Supervised
+from delegate.device.promises import keeps_promises
 from delegate.device.protocol import Device, Execution, is_device
 from delegate.device.wire.addresses import is_address
 from delegate.errors import ConfigError, DelegateError, DeviceError, ResultCode
@@ -84,7 +85,9 @@ class Link:
             stack.callback(self.health.close)
             device = Supervised(spec, self.health, *timeouts)
             self.runs_many = device.runs_many
-            self._target = Target(device, checked.info(spec), options)
+            self._target = Target(
+                device, checked.info(spec), options, keeps_promises=keeps_promises(spec)
+            )
             self._stack = stack.pop_all()
         if self.address:
             redirect.watch(self.address, self.health)

@@ -145,6 +145,15 @@ def first_input_only(execute):
     return lambda self, handle, inputs, **options: execute(self, handle, inputs[:1], **options)
 
 
+def unchecked_inputs(monkeypatch):
+    patched(client_state, "check_inputs", ignored)(monkeypatch)
+    return patched(SimulatedDevice, "execute", first_input_only)(monkeypatch)
+
+
+def accepting_all(screen):
+    return lambda model, ask: [Verdict()] * len(model.operations)
+
+
 def without_priority(prepare):
     def picky(self, model, **options):
         if "priority" in options:
@@ -168,7 +177,7 @@ def answering_cancels(admit):
 
 BROKEN = [
     ("options", "what is a priority", patched(SimulatedDevice, "prepare", without_priority)),
-    ("bad_inputs", "an input too many", patched(SimulatedDevice, "execute", first_input_only)),
+    ("bad_inputs", "an input too many", unchecked_inputs),
     ("bad_requests", "must get BAD_DATA", patched(client_state, "_as_device_error", one_code)),
     ("vast_models", "OP_FAILED", patched(client_state, "_as_device_error", one_code)),
     ("threads", "wrong|BAD_STATE", answering("prepare", lambda *_: 1)),
@@ -191,7 +200,7 @@ BROKEN = [
         "is wrong in",
         answering("execute", lambda e, *_: replace(e, outputs=[e.outputs[0] + 1])),
     ),
-    ("unknown_ops", "accepted", answering("supported_operations", lambda v, _: [Verdict()] * 2)),
+    ("unknown_ops", "accepted", patched(client_state, "screened_verdicts", accepting_all)),
     ("invalid_models", "out of order", patched(AcceleratorModel, "validate", ignored)),
     ("statelessness", "is wrong in", answering("execute", stale({}))),
     ("capture", r"gave \[\]", answering("execute", lambda e, *_: replace(e, captured={}))),

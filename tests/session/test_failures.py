@@ -15,7 +15,8 @@ from delegate import (
     Session,
 )
 from delegate.device.client import supervised
-from delegate.session import deployment, fallbacks
+from delegate.planner import replanning
+from delegate.session import fallbacks
 from delegate.testing import ModelBuilder
 from tests.planner.devices import chain
 from tests.server.samples import X, eventually, relu_file
@@ -194,7 +195,7 @@ def test_a_failure_that_names_no_op_moves_only_its_partition(accelerator):
 
 
 def test_planning_again_is_bounded(accelerator, mocker):
-    mocker.patch.object(deployment, "_MOST_ROUNDS", 2)
+    mocker.patch.object(replanning, "_MOST_ROUNDS", 2)
     failure = DeviceError("OP_FAILED", operations=[0])
     prepare = mocker.patch.object(accelerator.device, "prepare", side_effect=failure)
     with Delegate(accelerator.address) as npu:

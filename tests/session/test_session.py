@@ -111,9 +111,9 @@ def test_a_forgotten_session_is_freed_by_the_next_prepare():
         assert [len(model.operations) for model in device.held.values()] == [1]
 
 
-def test_planning_prepares_nothing(device):
+def test_planning_leaves_nothing_prepared(device):
     assert len(Delegate(device).plan(SPLIT).partitions) == 1
-    device.prepare.assert_not_called()
+    assert device.prepare.call_count == device.release.call_count == 1
 
 
 def test_a_failed_prepare_frees_the_partitions_before_it(device):

@@ -113,7 +113,7 @@ def check(
         PLAN.check(expect, [parsed.path])
     earlier = None if expect is None else _earlier(expect, update)
     planning = parsed.planning(target)
-    schedules = planning.schedules()
+    schedules = planning.rehearsed_schedules()
     plan = planning.report(schedules)
     pairs = match(earlier.nodes, planfile.stored(plan).nodes) if earlier else {}
 

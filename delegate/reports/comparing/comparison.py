@@ -148,6 +148,7 @@ class Comparer:
         self._runs = 0
         self._parsed = parsed
         target = target_of(device)
+        target = target.raising() if target else None
         self.planning = planning = parsed.planning(target)
         planning.check_runnable()
         self._tensors = planning.inferences[planning.signature.graph].tensors

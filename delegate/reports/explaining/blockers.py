@@ -26,8 +26,9 @@ from delegate.device.protocol import Reason, Verdict, is_bar
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.loops import run_counts
 from delegate.planner.partitioning import cut, past_the_cut
-from delegate.planner.placement import Schedule, place
+from delegate.planner.placement import Schedule
 from delegate.planner.reasons import about_operation
+from delegate.planner.replanning import place_again
 from delegate.planner.target import Target
 from delegate.planner.workload import OFF_DEVICE, delegated, total
 from delegate.reports.estimating.answers import checked_timing
@@ -53,7 +54,9 @@ _NODES_TO_REPLAN = 6_000
 
 _LIMITS = frozenset({"prefix_only", "max_partitions", "min_partition_nodes"})
 """The codes of nodes that the device accepts, and that fall to a limit on partitions."""
-_NOT_A_VERDICT = frozenset({"unsupported", "unknown_shape", "custom", "memory", "fusion"})
+_NOT_A_VERDICT = frozenset(
+    {"unsupported", "unknown_shape", "custom", "memory", "fusion", "device_failed"}
+)
 """The planner's own codes, which are not in the device's answers unless it uses them too."""
 _NEVER_WAIVED = frozenset({"no_lowering", "signedness", "no_kernel"})
 """The codes of nodes that would not run even if the device accepted them."""
@@ -137,7 +140,10 @@ class _BlockedGraph:
             options = replace(options, exclude=frozenset())
         if "dynamic_shape" in codes:
             info = replace(info, dynamic_shapes=True)
-        after = place(before.inference, _Waiving(self._target.device, info, options, waived=fix))
+        waiving = _Waiving(
+            self._target.device, info, options, memory=self._target.memory, waived=fix
+        )
+        after = place_again(before, waiving)
         old, new = delegated(before), delegated(after)
         return _Gain(
             total(self._work, new) - total(self._work, old),

@@ -24,7 +24,7 @@ def explain(
     custom_ops: CustomOps | None = None,
     example_inputs: Any = None,
 ) -> Explanation:
-    """Where each node would run and why. Nothing is prepared or run. None stands for the CPU."""
+    """Where each node would run and why. Nothing is run. None stands for the CPU."""
     target = target_of(device)
     parsed = parse(
         model,
@@ -35,7 +35,7 @@ def explain(
     )
     parsed.check_not_compiled()
     planning = parsed.planning(target)
-    schedules = planning.schedules()
+    schedules = planning.rehearsed_schedules()
     plan = planning.report(schedules)
     work = workload.work_in_a_run(schedules, planning.signature.graph)
     advice = forecast(planning, schedules.values(), plan, work)

@@ -29,6 +29,7 @@ _FIXED_REMEDIES = {
         "give the inputs fixed shapes with --shape, and keep later shapes independent of data"
     ),
     "memory": "use smaller inputs or fewer channels, or split it into parts",
+    "device_failed": "replace it, or report it to the vendor with what `delegate shrink` writes",
     "excluded": "take it out of --exclude",
     "no_kernel": _OTHER_FORM,
     "tflite": _OTHER_FORM,
