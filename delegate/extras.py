@@ -18,6 +18,13 @@ _PACKAGES = {
 }
 
 
+RUNTIMES = {
+    "litert": "LiteRT itself, with XNNPACK, its reference kernels or a vendor's delegate",
+    "tflite-micro": "TFLite Micro itself, as on a microcontroller with no NPU",
+}
+"""The devices that are real runtimes, and what each is. Each needs the extra of its name."""
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Wraps the import of what an extra installs."""

@@ -19,6 +19,7 @@ from accelerator_server.rpc.listening import bind
 from accelerator_server.rpc.logs import event
 from accelerator_server.rpc.threads import DaemonThreads
 from delegate.device.protocol import Device
+from delegate.device.tolerance import tolerance_problem
 from delegate.device.wire.addresses import is_loopback, socket_path, uses_tls
 from delegate.errors import ConfigError
 from delegate.text import quoted
@@ -113,7 +114,7 @@ def serve(
         metrics: `PORT` on loopback, or `HOST:PORT`, on which to serve Prometheus metrics.
         insecure: Allows an address beyond loopback without both TLS and a token.
     """
-    by_name = {device.info().name: device for device in devices}
+    by_name = {_checked_name(device): device for device in devices}
     if not devices or len({name.lower() for name in by_name}) < len(devices):
         raise ConfigError(
             "a server needs at least one device, and each must have a name of its own"
@@ -136,6 +137,14 @@ def serve(
                 " pass --insecure to serve them there all the same"
             )
     return Server(by_name, listen, make_limits(limits or {}), credentials, token, metrics)
+
+
+def _checked_name(device: Device) -> str:
+    """The wire could not carry a tolerance that is out of range, for a client to refuse."""
+    info = device.info()
+    if problem := tolerance_problem(info.tolerance):
+        raise ConfigError(f"the device {quoted(info.name)} cannot be served: {problem}")
+    return info.name
 
 
 def _credentials(

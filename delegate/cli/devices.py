@@ -17,5 +17,5 @@ def devices(
     ca_file: CaFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the built-in devices, or show one's limits."""
+    """List the devices, or show one's limits."""
     print_result(device_list.devices(name, ca_file=ca_file), as_json)

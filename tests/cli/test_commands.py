@@ -247,7 +247,8 @@ def test_names_stay_text(cli, profile):
 
 def test_devices(cli, profile):
     status, out, _ = cli("devices")
-    assert (status, "\nreference " in out) == (0, True)
+    assert status == 0
+    assert {"reference", "litert", "tflite-micro"} <= {line.split()[0] for line in out.splitlines()}
     status, out, _ = cli("devices", profile(without=["SIN"], max_rank=4))
     assert status == 0
     assert {"small", "  ops: all but SIN", "  rank: at most 4"} <= set(out.splitlines())

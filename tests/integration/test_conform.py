@@ -102,6 +102,10 @@ def stale(seen):
     return lambda execution, handle, inputs: seen.setdefault(handle, execution)
 
 
+def one_more_capture(execution, handle, inputs):
+    return replace(execution, captured={**execution.captured, 2: execution.outputs[0]})
+
+
 def one_shape(execution, handle, inputs):
     return replace(execution, outputs=[y[..., :1, :] for y in execution.outputs])
 
@@ -203,7 +207,7 @@ BROKEN = [
     ("unknown_ops", "accepted", patched(client_state, "screened_verdicts", accepting_all)),
     ("invalid_models", "out of order", patched(AcceleratorModel, "validate", ignored)),
     ("statelessness", "is wrong in", answering("execute", stale({}))),
-    ("capture", r"gave \[\]", answering("execute", lambda e, *_: replace(e, captured={}))),
+    ("capture", r"gave \[1, 2\]", answering("execute", one_more_capture)),
     ("dynamic_shapes", r"not float32\[1, 1, 3, 16\]", answering("execute", one_shape)),
     ("large_tensors", "not float32", answering("execute", one_shape)),
     ("handles", "wrong|BAD_STATE", answering("prepare", lambda *_: 1)),

@@ -82,3 +82,20 @@ def test_a_device_is_found_by_the_embedded_server(installed):
 def test_the_example_is_short():
     files = [p for kind in ("py", "toml") for p in ROOT.glob(f"examples/extension/**/*.{kind}")]
     assert 0 < sum(len(path.read_text().splitlines()) for path in files) < 150
+
+
+@pytest.mark.slow
+def test_devices_lists_an_extensions_devices_even_if_one_cannot_be_opened(installed):
+    source = """
+        from accelerator_server import SimulatedDevice
+
+        extend.provides_device("acme")(SimulatedDevice)
+
+        @extend.provides_device("unplugged")
+        def unplugged():
+            raise OSError("there is no board")
+    """
+    done = installed(source, "devices")
+    rows = dict(line.split(None, 1) for line in done.stdout.splitlines())
+    assert rows["acme"] == rows["reference"]
+    assert "there is no board" in rows["unplugged"]

@@ -19,6 +19,7 @@ from delegate.device.protocol import (
     Verdict,
     as_offered,
 )
+from delegate.device.tolerance import tolerance_problem
 from delegate.errors import DeviceError, OpError, ResultCode
 from delegate.ir.dims import Symbolic
 from delegate.ir.model import AcceleratorModel
@@ -50,6 +51,8 @@ def info(device: Device) -> DeviceInfo:
     for trait, known in _TRAITS.items():
         if getattr(answer, trait) not in get_args(known):
             raise malformed(f"{quoted(getattr(answer, trait))} is not a kind of {trait}")
+    if problem := tolerance_problem(answer.tolerance):
+        raise malformed(problem)
     return as_offered(answer, device)
 
 

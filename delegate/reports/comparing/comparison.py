@@ -33,6 +33,7 @@ from delegate.graph.host.base import callees_of
 from delegate.graph.host.custom import CustomOps
 from delegate.ir.numerics import REFERENCE, Numerics
 from delegate.planner.interface import ShapesByName, arrays_by_tensor
+from delegate.reports.comparing.capturing import CapturingDevice
 from delegate.reports.comparing.differences import (
     REFERENCES,
     Against,
@@ -51,7 +52,7 @@ from delegate.reports.comparing.runs import (
 )
 from delegate.reports.comparing.subject import Subject
 from delegate.reports.comparing.tolerances import exceeds, tolerance
-from delegate.reports.comparing.tracing import Launch, in_process, on_device
+from delegate.reports.comparing.tracing import Launch, in_process
 from delegate.reports.wiring import wiring
 from delegate.session.delegate import Delegate, link_of, target_of
 from delegate.session.loading import ModelLike, parse
@@ -156,9 +157,11 @@ class Comparer:
         self._reference = Reference(planning, against, parsed)
         facts = ReferenceModel(planning, None)
         subject = partial(Subject, planning, target, planning.schedules(), self._reference, facts)
-        if device and target:
+        self._device = CapturingDevice(link_of(device)) if device else None
+        if self._device and target:
             numerics = Numerics(target.info.rounding, target.float_precision == "float16")
-            self._main = subject(partial(on_device, link_of(device)), numerics, feeds=True)
+            stated = target.info.tolerance
+            self._main = subject(self._device.launcher, numerics, feeds=True, stated=stated)
         else:
             self._main = subject(partial(_here, REFERENCE), REFERENCE, feeds=True)
         self._swept = {
@@ -267,6 +270,8 @@ class Comparer:
     def _notes(self, *, has_partitions: bool, nodes: Iterable[ComparedNode]) -> Iterator[str]:
         if not has_partitions and self._against == "cpu":
             yield "no node runs on a device, so the CPU path is compared with itself"
+        if self._device and self._device.note:
+            yield self._device.note
         if runtime := self._reference.runtime:
             title = REFERENCES[self._against]
             entry = self.planning.signature.graph

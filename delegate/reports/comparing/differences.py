@@ -1,7 +1,8 @@
 """What `compare` finds: each node's error against a reference, and the first that is too large.
 
-The partitions that a `Session` would prepare are run with `execute(capture=...)`, so any `Device`
-or server will do.
+The partitions that a `Session` would prepare are run with `execute(capture=...)`. A device that
+cannot capture gets the inner tensors as further outputs, or else runs growing prefixes, so any
+`Device` or server will do.
 
 Each node has three errors:
 

@@ -13,6 +13,7 @@ from delegate.data.bridge import Bridge
 from delegate.data.fidelity import FidelityMeter, ReferenceModel
 from delegate.data.parts import Part
 from delegate.device.client.failures import FatalError
+from delegate.device.protocol import DeviceTolerance
 from delegate.errors import DeviceError, InputError, ResultCode
 from delegate.graph.graph import Node
 from delegate.graph.host.base import callees_of, has_effects
@@ -24,7 +25,7 @@ from delegate.planner.shaping import at_shapes
 from delegate.planner.target import Target
 from delegate.reports.comparing.reference import Reference
 from delegate.reports.comparing.tally import Tally
-from delegate.reports.comparing.tolerances import Circumstances
+from delegate.reports.comparing.tolerances import Circumstances, with_stated
 from delegate.reports.comparing.tracing import Capture, Launch, Trace, in_process
 from delegate.rules.lowerings.hybrid import hybrid_lowerings
 from delegate.runtime.half import to_half
@@ -90,7 +91,8 @@ class _Runner:
 class Subject:
     """`launcher` prepares partitions, which compute by `numerics`, until a stack is closed.
 
-    Only with `feeds` are the nodes run a second time, on the reference's inputs.
+    Only with `feeds` are the nodes run a second time, on the reference's inputs. `stated` is the
+    tolerance of the device that runs the partitions, if one does.
     """
 
     def __init__(
@@ -104,6 +106,7 @@ class Subject:
         numerics: Numerics,
         *,
         feeds: bool,
+        stated: DeviceTolerance | None = None,
     ) -> None:
         self._planning = planning
         self._target = target
@@ -111,6 +114,7 @@ class Subject:
         self._launcher = launcher
         self._numerics = numerics
         self._feeds = feeds
+        self._stated = stated
         self._prepared: dict[int, dict[Hashable, _PreparedSegment]] = defaultdict(dict)
         self._variables: dict[Hashable, Any] = {}
         self._calls: Counter[int] = Counter()
@@ -305,7 +309,7 @@ class Subject:
         tensors = schedule.inference.tensors
         fragment = schedule.fragments.get(node.id)
         operands = (*node.operation.reads, *node.operation.outputs)
-        return Circumstances(
+        case = Circumstances(
             numerics=self._numerics if fragment else REFERENCE,
             note="; ".join(fragment.notes) if fragment and fragment.notes else None,
             is_hybrid=bool(fragment and set(fragment.lowerings) & set(hybrid_lowerings())),
@@ -316,6 +320,10 @@ class Subject:
             ),
             is_outside=self._reference.runtime is not None,
         )
+        if fragment is None or self._stated is None:
+            return case
+        outputs = [tensors[index] for index in node.operation.outputs]
+        return with_stated(case, self._stated, fragment, outputs)
 
 
 def _written(taps: Sequence[Capture], given: Values) -> Iterator[tuple[int, Array]]:

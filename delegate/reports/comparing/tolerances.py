@@ -10,6 +10,8 @@ differs from the reference's always diverges.
 - A lowering that the plan marks inexact, or a device that declares other rounding, gets 1 step if
   it costs any.
 - A hybrid gets what it costs, up to 0.1 of the peak, on top of those.
+- On a device that states a `tolerance`, a node gets that on top, for each of its operations that
+  computes. An own error starts from equal inputs, so what a node inherits does not count.
 
 In the tensors that an output is put together from, each part is allowed the same share of its own
 size, so that a detector's boxes do not hide an error in its scores.
@@ -21,9 +23,17 @@ the worst even when all are within tolerance. `--tolerance 0` finds the first no
 all.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from delegate.device.protocol import DeviceTolerance
+from delegate.device.tolerance import allowed_steps
+from delegate.graph.fragment import Fragment
+from delegate.graph.value import Value
+from delegate.ir.model import Operation
 from delegate.ir.numerics import Numerics
+from delegate.ir.tensors import Operand
+from delegate.ops.base import Movement
 from delegate.reports.comparing.differences import Tolerance
 from delegate.reports.comparing.tally import Tally
 
@@ -49,6 +59,9 @@ class Circumstances:
     """Whether the model itself gives it a float16 operand."""
     is_outside: bool
     """Whether the reference is another runtime."""
+    stated_steps: int = 0
+    stated_relative: float = 0
+    """What the device's stated tolerance comes to for this node."""
 
     @property
     def planned(self) -> str | None:
@@ -56,6 +69,22 @@ class Circumstances:
         if self.note or self.numerics.rounding == "reference":
             return self.note
         return f"the device uses {self.numerics.rounding} rounding"
+
+
+def with_stated(
+    case: Circumstances, stated: DeviceTolerance, fragment: Fragment, outputs: Sequence[Operand]
+) -> Circumstances:
+    """The circumstances of a node that runs as `fragment` on a device with that tolerance."""
+    count = max(sum(map(_computes, fragment.steps)), 1)
+    steps = max((allowed_steps(stated, output.dtype) for output in outputs), default=0)
+    has_floats = any(output.dtype.kind in "fc" for output in outputs)
+    relative = float(stated.relative) if has_floats else 0
+    return replace(case, stated_steps=count * steps, stated_relative=count * relative)
+
+
+def _computes(step: Operation[Value]) -> bool:
+    op = step.definition
+    return not (isinstance(op, Movement) or op.moves_data or op.storage == "view")
 
 
 def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstances) -> Tolerance:
@@ -85,6 +114,10 @@ def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstanc
             if case.is_hybrid:
                 relative += min(planned.float_error, MOST_HYBRID)
             reasons.append(case.planned)
+        if case.stated_steps or case.stated_relative:
+            steps += case.stated_steps
+            relative += case.stated_relative
+            reasons.append("the device states its tolerance")
     plain = "integer arithmetic is exact" if own.float_relative is None else "float32 rounding"
     return Tolerance(
         steps=None if own.steps is None else int(steps),

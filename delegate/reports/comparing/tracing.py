@@ -1,7 +1,6 @@
 """Runs a graph as a session would, and keeps every tensor that its nodes write."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -20,7 +19,6 @@ from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
 from delegate.planner.reasons import in_source_terms, name_nodes
 from delegate.runtime import Program
-from delegate.session.link import Link
 from delegate.session.pipeline import RunContext, Values, host_step, is_on_host
 
 Execute = Callable[[Sequence[Array], Sequence[int]], Execution]
@@ -40,17 +38,6 @@ def in_process(numerics: Numerics = REFERENCE) -> Launch:
             return Execution(outputs, captured=captured)
 
         return execute
-
-    return launch
-
-
-def on_device(link: Link, stack: ExitStack) -> Launch:
-    """Nothing falls back. `stack` frees the models."""
-
-    def launch(model: AcceleratorModel) -> Execute:
-        prepared = link.prepare(model)
-        stack.callback(link.release, [prepared])
-        return lambda inputs, capture: link.execute(prepared, inputs, capture)
 
     return launch
 

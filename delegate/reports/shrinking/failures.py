@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from delegate.device.tolerance import allowed_error
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir.tensors import Array
 from delegate.reports.comparing.comparison import compare
 from delegate.reports.comparing.tolerances import FLOAT32
 from delegate.reports.shrinking.case import Case
-from delegate.session.delegate import Delegate
+from delegate.session.delegate import Delegate, link_of
 from delegate.session.session import Session
 
 WRONG = "a wrong value"
@@ -34,6 +35,7 @@ class Failure:
 class Judge:
     def __init__(self, delegate: Delegate) -> None:
         self._delegate = delegate
+        self.tolerance = link_of(delegate).target.info.tolerance
         self.trials = 0
 
     def failure(self, case: Case) -> Failure | None:
@@ -53,7 +55,8 @@ class Judge:
         for output in found.outputs:
             seen = output.error.max_abs if output.error.steps is None else output.error.steps
             expected = wanted[output.name]
-            if not is_close(plain[output.name], expected, 2 * seen + rounding(expected)):
+            margin = 2 * seen + rounding(expected) + allowed_error(self.tolerance, expected)
+            if not is_close(plain[output.name], expected, margin):
                 return Failure(WRONG)
         return None
 

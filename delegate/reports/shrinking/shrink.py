@@ -9,6 +9,7 @@ import numpy as np
 
 from delegate.data.dataset import Scaling, image_reader
 from delegate.data.run_inputs import inputs_for_run
+from delegate.device.tolerance import allowed_error
 from delegate.errors import ConfigError, DeviceError, InputError, ModelError, NoReproducerError
 from delegate.graph.host.base import HostOp
 from delegate.ir.tensors import Array
@@ -81,6 +82,12 @@ def shrink(
         actual = None
         with suppress(DeviceError):
             actual = judge.outputs(case)
+    margins = {
+        name: max(
+            _margin(y, actual[name] if actual else y, failure), allowed_error(judge.tolerance, y)
+        )
+        for name, y in expected.items()
+    }
     return Reproducer(
         device=link_of(device).target.info.name,
         failure=str(failure),
@@ -92,7 +99,7 @@ def shrink(
         inputs=case.inputs,
         expected=expected,
         actual=actual,
-        _margins={k: _margin(y, actual[k] if actual else y, failure) for k, y in expected.items()},
+        _margins=margins,
         _built_in=_built_in_name(recipe.device),
         _options=options,
         _source=parsed.path,

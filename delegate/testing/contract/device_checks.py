@@ -1,6 +1,7 @@
 """What every Device must do, in process and through gRPC alike. Each function is a check."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, get_args
@@ -8,66 +9,92 @@ from typing import Any, get_args
 import numpy as np
 
 from delegate.device.client import checked
-from delegate.device.client.failures import DeadlineError
-from delegate.device.protocol import Preference, Priority
+from delegate.device.client.failures import LOST, TRANSIENT, FatalError
+from delegate.device.protocol import Handle, Preference, Priority
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir import dims
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Operand, Quantization, TensorType
 from delegate.ops.base import UnknownOp
-from delegate.testing.contract.samples import Sample, samples
+from delegate.testing.contract.samples import Sample
 from delegate.testing.contract.subject import (
     NO_ROOM,
     BreachError,
     Check,
     DeviceUnderTest,
     InapplicableError,
+    are_amounts,
     compare,
     compare_outputs,
     failing,
+    naming,
     require,
+    require_sound,
 )
 
 _DEFAULT_MESSAGE_BYTES = 2**22  # gRPC's, which a server must raise
 _THREADS = 4
+_MOST_NAMED = 12
 
 
 def info(subject: DeviceUnderTest) -> None:
     answer = checked.info(subject.device)
     require(answer.name, "the device has no name")
     if timing := answer.timing:
-        require(timing.clock_hz > 0 and _are_amounts(timing), f"{timing} is out of range")
+        require(timing.clock_hz > 0 and are_amounts(timing), f"{timing} is out of range")
 
 
 def verdicts(subject: DeviceUnderTest) -> None:
-    for sample in samples():
+    for sample in subject.samples():
         try:
             answer = checked.verdicts(subject.device, sample.model)
         except DeviceError as error:
             if error.code in NO_ROOM:
                 continue
             raise
-        for verdict in answer:
-            is_explained = all(reason.code and reason.message for reason in verdict.reasons)
-            require(is_explained, f"a reason against {sample} lacks its code or its message")
-            cost = verdict.cost
-            require(not cost or _are_amounts(cost), f"{cost} of {sample} is out of range")
+        require_sound(answer, sample)
         is_steady = subject.accepts(sample.model) == all(v.accepted for v in answer)
         require(is_steady, f"two queries about {sample} got different verdicts")
 
 
 def accepted_models_run(subject: DeviceUnderTest) -> None:
-    accepted = [sample for sample in samples() if subject.accepts(sample.model)]
+    """It goes on after a failure, so that one report says which ops and types are affected."""
+    accepted = 0
+    breaches: dict[Sample, str] = {}
+    for sample in subject.samples():
+        if subject.accepts(sample.model):
+            accepted += 1
+            if breach := _breach_in_running(subject, sample):
+                breaches[sample] = breach
     require(accepted, "the device accepts none of the sample models, so little can be checked")
-    for sample in accepted:
+    if breaches:
+        first, *others = breaches
+        raise BreachError(breaches[first] + _also(others))
+
+
+def _breach_in_running(subject: DeviceUnderTest, sample: Sample) -> str | None:
+    stage = "prepared"
+    try:
+        handle = subject.device.prepare(sample.model)
+        stage = "run"
         try:
-            handle = subject.device.prepare(sample.model)
-        except DeadlineError:
+            subject.run(handle, sample)
+        finally:
+            subject.device.release(handle)
+    except DeviceError as error:
+        if error.code in (*LOST, *TRANSIENT):
             raise
-        except DeviceError as error:
-            raise BreachError(f"{sample} was accepted, but not prepared: {error}") from None
-        subject.run(handle, sample)
-        subject.device.release(handle)
+        return f"{sample} was accepted, but not {stage}: {error}"
+    except BreachError as error:
+        return naming(sample, str(error))
+    return None
+
+
+def _also(failing_too: Sequence[Sample]) -> str:
+    kinds = list(dict.fromkeys(f"{sample.op} of {sample.kind}" for sample in failing_too))
+    if len(kinds) > _MOST_NAMED:
+        kinds[_MOST_NAMED:] = [f"{len(kinds) - _MOST_NAMED} more"]
+    return f"; it also fails with {', '.join(kinds)}" if kinds else ""
 
 
 def unknown_ops(subject: DeviceUnderTest) -> None:
@@ -131,11 +158,24 @@ def statelessness(subject: DeviceUnderTest) -> None:
 def capture(subject: DeviceUnderTest) -> None:
     sample = subject.sample
     handle, values = subject.device.prepare(sample.model), sample.run(0)
+    if not _captures(subject, handle):
+        subject.run(handle, sample)
+        raise InapplicableError("the device cannot capture, so compare asks it for more outputs")
     for wanted in ([1], list(range(len(values))), []):
         captured = subject.run(handle, sample, capture=wanted).captured
         require(sorted(captured) == wanted, f"capturing {wanted} gave {sorted(captured)}")
         for index in wanted:
-            compare(f"captured operand {index}", captured[index], values[index], sample.tolerance)
+            margin = sample.margin(index, values)
+            compare(f"captured operand {index}", captured[index], values[index], margin)
+
+
+def _captures(subject: DeviceUnderTest, handle: Handle) -> bool:
+    try:
+        return bool(subject.run(handle, subject.sample, capture=[1]).captured)
+    except DeviceError as error:
+        if isinstance(error, FatalError) or error.code in (*LOST, *TRANSIENT):
+            raise
+        return False
 
 
 def handles(subject: DeviceUnderTest) -> None:
@@ -194,11 +234,6 @@ def threads(subject: DeviceUnderTest) -> None:
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(work, range(_THREADS)))
-
-
-def _are_amounts(record: object) -> bool:
-    numbers = (value for value in vars(record).values() if not isinstance(value, str))
-    return all(0 <= value < math.inf for value in numbers)
 
 
 def _invalid(sample: Sample) -> dict[str, AcceleratorModel]:

@@ -1,13 +1,15 @@
 """Two-operation models with known results, in enough forms that a device takes one of them."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from delegate.device.protocol import DeviceTolerance
+from delegate.device.tolerance import allowed_error
 from delegate.ir.dims import Dim
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Array, Operand, Quantization, TensorType
@@ -52,6 +54,8 @@ class Sample:
     rows: Dim = 1
     channels: int = 16
     seed: int = 0
+    stated: DeviceTolerance = field(default_factory=DeviceTolerance)
+    """The tolerance of the device that it is for."""
 
     def __str__(self) -> str:
         return f"{self.op} of {self.kind} at rank {self.rank}"
@@ -60,9 +64,15 @@ class Sample:
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.kind.removeprefix("q"))
 
-    @property
-    def tolerance(self) -> float:
-        return _CURVE_TOLERANCE if self.op in _CURVES else 0
+    def margin(self, operand: int, values: Sequence[Array]) -> float:
+        """How far that operand may be off. The second operation scales the first's error."""
+        if operand not in (1, 2):
+            return 0
+        margin = allowed_error(self.stated, values[operand])
+        if operand == 2:
+            gain = float(np.abs(self._factors).max()) if self.op in ("MUL", *_WEIGHTED) else 1
+            margin += gain * allowed_error(self.stated, values[1])
+        return margin + (_CURVE_TOLERANCE if self.op in _CURVES else 0)
 
     @cached_property
     def model(self) -> AcceleratorModel:

@@ -4,9 +4,10 @@ After two checks have run out of time, the rest are skipped. `--json` prints `fo
 `device`, `passed` and `checks`, each with `name`, `status` and `message`. The suite asks about
 small models of 17 common ops in 6 types, and builds its checks on the first that the device
 accepts. A check is skipped if the device refuses what it needs; a device that accepts no model
-fails. It tests the protocol, and not each op's arithmetic.
+fails. It tests the protocol, and not each op's arithmetic. A result may be off by the device's
+stated `tolerance`. A failure names the model's op, type and rank.
 
-- `info`: the device has a name, known traits, and timing figures in range.
+- `info`: the device has a name, known traits, and a tolerance and timing figures in range.
 - `verdicts`: there is one for each operation, the same each time. Reasons have a code and a
   message, and costs are finite and not negative.
 - `accepted_models_run`: every model that is accepted can be prepared, and gives the right result.
@@ -17,7 +18,8 @@ fails. It tests the protocol, and not each op's arithmetic.
 - `options`: each `preference` and `priority`, and `allow_fp16`, is taken.
 - `statelessness`, `threads`, `reply_ids`: no run affects another, in turn or at once. Each request
   gets one reply with its id, in any order.
-- `capture`: exactly the operands asked for come back, with their values.
+- `capture`: exactly the operands asked for come back, with their values. It is skipped if the
+  device captures nothing.
 - `handles`, `released_handles`: a handle that is released or unknown gets `BAD_STATE`, and others
   go on.
 - `bad_inputs`, `bad_requests`: they get `BAD_DATA`, or `UNAVAILABLE_DEVICE` for an unknown device,
@@ -29,6 +31,9 @@ fails. It tests the protocol, and not each op's arithmetic.
 - `private_models`, `private_constants`: a stream cannot use another's.
 - `deadlines`, `cancelling`: a run past its deadline fails, and a release does not. A cancel gets no
   reply, and its request gets one.
+- `compile`, if the device names a `compiler`: it gives a file and a verdict for each operator, and
+  the same figures with `figures_only`. It takes each option, and fails on what is no model.
+- `host_operations`, if it names a `host_runtime`: as `verdicts`, and the host runs some model.
 """
 
 from collections.abc import Callable, Iterator
@@ -43,8 +48,14 @@ from delegate.errors import DelegateError, DeviceError
 from delegate.testing.contract.device_checks import DEVICE_CHECKS
 from delegate.testing.contract.samples import Sample
 from delegate.testing.contract.stream_checks import STREAM_CHECKS
-from delegate.testing.contract.subject import BreachError, DeviceUnderTest, InapplicableError
+from delegate.testing.contract.subject import (
+    BreachError,
+    DeviceUnderTest,
+    InapplicableError,
+    naming,
+)
 from delegate.testing.contract.talk import Talk
+from delegate.testing.contract.toolchain_checks import declared_checks
 from delegate.text import printable
 
 _ON_DEVICE = {check.__name__: check for check in DEVICE_CHECKS}
@@ -75,13 +86,15 @@ class Suite:
     def __init__(self, dial: Callable[[], Connection], device: str | None, timeout: float) -> None:
         self._dial, self._timeout = dial, timeout
         with closing(dial()) as connection:
-            self.device = connection.use(device).name
+            info = connection.use(device)
+        self.device = info.name
+        self._declared = declared_checks(info)
         self._sample: Sample | None = None
         self._timeouts = 0
 
     def results(self) -> Iterator[CheckResult]:
         last = None
-        for name in CHECKS:
+        for name in (*CHECKS, *self._declared):
             try:
                 result = self.check(name)
             except DeviceError as error:
@@ -95,22 +108,21 @@ class Suite:
         if self._timeouts >= _MOST_TIMEOUTS:
             return CheckResult(name, "skipped", f"{_MOST_TIMEOUTS} checks have run out of time")
         with closing(self._dial()) as connection:
+            device = RemoteDevice(connection, self.device, self._timeout, self._timeout)
+            subject = DeviceUnderTest(device, self._sample)
             try:
-                self._run(name, connection)
+                self._run(name, subject, connection)
             except InapplicableError as error:
                 return CheckResult(name, "skipped", str(error))
             except (BreachError, DelegateError) as error:
                 self._timeouts += isinstance(error, DeadlineError)
-                return CheckResult(name, "failed", str(error))
+                return CheckResult(name, "failed", naming(subject.in_use, str(error)))
+            finally:
+                self._sample = subject.found
         return CheckResult(name, "passed")
 
-    def _run(self, name: str, connection: Connection) -> None:
-        device = RemoteDevice(connection, self.device, self._timeout, self._timeout)
-        subject = DeviceUnderTest(device, self._sample)
-        try:
-            if name in _ON_DEVICE:
-                _ON_DEVICE[name](subject)
-            else:
-                _ON_STREAM[name](Talk(connection, self.device, subject.sample, self._timeout))
-        finally:
-            self._sample = subject.found
+    def _run(self, name: str, subject: DeviceUnderTest, connection: Connection) -> None:
+        if check := (_ON_DEVICE | self._declared).get(name):
+            check(subject)
+        else:
+            _ON_STREAM[name](Talk(connection, self.device, subject.sample, self._timeout))
