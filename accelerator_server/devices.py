@@ -8,12 +8,6 @@ from delegate import extensions
 from delegate.device.protocol import Device, is_device
 from delegate.errors import ConfigError
 
-RUNTIMES = {
-    "litert": "LiteRT itself, with XNNPACK, its reference kernels or a vendor's delegate",
-    "tflite-micro": "TFLite Micro itself, as on a microcontroller with no NPU",
-}
-"""The devices that are real runtimes, and what each is. Each needs the extra of its name."""
-
 
 def open_device(spec: str | os.PathLike[str], runtime: LiteRtSetup | None = None) -> Device:
     """A real runtime, an extension's device, or a simulated one for a profile.

@@ -4,8 +4,10 @@ The runtime is in a child process. The object there has the methods `ready`, `lo
 `drop`, and whichever its device's `_objection` calls.
 """
 
+import hashlib
 import itertools
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,6 +29,7 @@ from delegate.runtime.budget import Abandoned
 from delegate.runtime.program import check_inputs
 from delegate.text import printable
 
+_MOST_REMEMBERED = 8
 _MOST_VARIANTS = 4
 """How many files a prepared model keeps. Each set of captured operands needs its own."""
 
@@ -44,6 +47,8 @@ class TfliteRuntimeDevice(ABC):
         """`label` begins the error if the runtime does not start."""
         self._worker = worker
         self._prepared: dict[int, _LoadedPartition] = {}
+        self._taken: deque[bytes] = deque(maxlen=_MOST_REMEMBERED)
+        """The hashes of the latest files that the runtime had no objection to."""
         self._handles = itertools.count(1)
         try:
             self._worker.call("ready")
@@ -97,12 +102,22 @@ class TfliteRuntimeDevice(ABC):
         waiting = [asked]
         for positions in filter(None, waiting):
             content = self._file(graph.part([graph.steps[i] for i in positions]))
-            problem = self._objection(content, abandoned)
+            problem = self._objection_unless_just_taken(content, abandoned)
             if problem and len(positions) == 1:
                 objections[positions[0]] = problem
             elif problem:
                 waiting += positions[: len(positions) // 2], positions[len(positions) // 2 :]
         return objections
+
+    def _objection_unless_just_taken(self, content: bytes, abandoned: Abandoned) -> str | None:
+        """A prepare follows its query, and would otherwise have the runtime compile twice."""
+        digest = hashlib.sha256(content).digest()
+        if digest in self._taken:
+            return None
+        problem = self._objection(content, abandoned)
+        if not problem:
+            self._taken.append(digest)
+        return problem
 
     def prepare(self, model: AcceleratorModel, **options: Any) -> int:
         for position, verdict in enumerate(self.supported_operations(model, **options)):

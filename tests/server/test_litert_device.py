@@ -97,3 +97,10 @@ def test_a_library_that_does_not_load_is_named():
     )
     assert (done.returncode, "error: missing.so" in done.stderr) == (2, True)
     assert "Traceback" not in done.stderr
+
+
+def test_a_prepare_does_not_put_its_query_to_the_runtime_again(device, mocker):
+    objection = mocker.spy(device, "_objection")
+    with Delegate(device) as npu, Session(chain("NEG", "ABS", "NEG", "ABS"), npu) as session:
+        assert_delegated(session.plan)
+    assert objection.call_count == 1
