@@ -1,9 +1,10 @@
 """Device profiles: TOML files that say what a simulated device can do.
 
 - `name`, `description` (default: the file's name, and none). Not inherited.
-- `format_version` (default: 1).
+- `format_version` (default: 1). The present one is 2. Version 1 had more keys in `[cost]`, which
+  tuned an imitation of Vela. They now have no effect, as `delegate devices` says.
 - `extends` (default: none). A built-in name, or a path from this file's folder. A key given here
-  replaces the inherited one; `rules` and `cost` merge by name.
+  replaces the inherited one; `rules`, `cost` and `vela` merge by name.
 - `only`, `also`, `without` (default: all ops). The ops; ops added to those; ops then removed. An op
   with parts goes too if one of those is removed or has a rule, unless `only` or `also` names it.
 - `dtypes` (default: all). Element types, including those of weights and biases, but not of constant
@@ -21,8 +22,11 @@
 - `lowerings` (default: all). The lowerings that the chip's toolchain would apply.
 - `float_precision` (default: `"float32"`). Or `"float16"`.
 - `rounding` (default: `"reference"`). LiteRT's rule for each op; or `"single"`, `"double"`.
+- `host_kernels` (default: `"any"`). What the runtime has that gets the other nodes:
+  `"tflite-micro"`, or the path of a profile. `fit` leaves only those to the CPU.
 - `[rules.NAME]` (default: none). A rule.
 - `[cost]` (default: none). The figures for estimates.
+- `[vela]` (default: none). Makes Vela the device's compiler. `vela = false` drops an inherited one.
 """
 
 import os
@@ -32,7 +36,9 @@ from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 
+from accelerator_server.backends.vela.settings import ARM_CONFIG, VelaSettings
 from accelerator_server.cost.figures import CostFigures
+from accelerator_server.profiles.migration import FORMAT_VERSION, migrated
 from accelerator_server.profiles.names import canonical_name, canonical_ops
 from accelerator_server.profiles.rule_tables import parse_rule
 from accelerator_server.tomlfile import naming, read_toml
@@ -43,11 +49,13 @@ from delegate.ir.tensors import DTYPES
 from delegate.ops import OPS
 from delegate.text import printable, quoted, suggestion
 
-FORMAT_VERSION = 1
 MAX_EXTENDS = 16
 
 _FOLDER = Path(__file__).parent
 _BUILT_IN = {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+_HOSTS = {path.stem: path for path in sorted(_FOLDER.glob("hosts/*.toml"))}
+_DERIVED = ("users_figures", "retired_keys")
+"""Fields that no file gives."""
 _NAMES: dict[str, tuple[str, Collection[str]]] = {
     "dtypes": ("type", DTYPES),
     "lowerings": ("lowering", LOWERINGS),
@@ -83,7 +91,14 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     rounding: Rounding = "reference"
     rules: dict[str, Any] = {}
     """Each is a LimitRule, once loaded."""
+    host_kernels: str = "any"
+    """A path, once loaded, unless it is "any"."""
     cost: CostFigures | None = None
+    vela: VelaSettings | None = None
+    users_figures: frozenset[str] = frozenset()
+    """The keys of `cost` that do not come from a built-in profile."""
+    retired_keys: frozenset[str] = frozenset()
+    """Those that an earlier format had in `cost`, and that the files gave."""
 
     @property
     def signedness_trait(self) -> Signedness:
@@ -128,10 +143,11 @@ def _load(path: Path, depth: int) -> Profile:
     with naming(path):
         if not (given := read_toml(path)):
             raise ConfigError('it has no keys; begin with extends = "reference"')
+        given, retired = migrated(given)
         keys = {"name": printable(path.stem), "description": "", **_with_canonical_names(given)}
-        if path.parent == _FOLDER and (fitted := _FOLDER / "costs" / path.name).is_file():
-            keys["cost"] = keys.get("cost", {}) | read_toml(fitted)
-        cost = keys.pop("cost", {})
+        cost, vela = keys.pop("cost", {}), keys.pop("vela", {})
+        if isinstance(keys.get("host_kernels"), str):
+            keys["host_kernels"] = _host(keys["host_kernels"], path.parent)
         own = _convert(keys, Profile)
         if depth == MAX_EXTENDS:
             raise ConfigError(f"extends goes more than {MAX_EXTENDS} deep, or in a circle")
@@ -149,13 +165,18 @@ def _load(path: Path, depth: int) -> Profile:
         # An op goes if one of its parts is limited. Otherwise the products inside an ATTENTION
         # would escape a limit on BATCH_MATMUL.
         bypasses = {name for name, op in OPS.items() if limited.intersection(op.parts)} - asked
+        figures = _merged_table("cost", CostFigures, base.cost, cost)
+        users_figures = set() if path.parent == _FOLDER else {key.lower() for key in cost}
         return msgspec.structs.replace(
             merged,
             only=(merged.only | own.also) - own.without - bypasses,
             also=frozenset(),
             without=frozenset(),
             rules=rules,
-            cost=_merged_cost(base.cost, cost),
+            cost=figures,
+            vela=_merged_vela(base.vela, vela, path.parent),
+            users_figures=base.users_figures | users_figures,
+            retired_keys=base.retired_keys.union(retired),
         )
 
 
@@ -170,15 +191,34 @@ def _merged_rules(inherited: dict[str, Any], tables: dict[str, Any]) -> dict[str
     return rules
 
 
-def _merged_cost(inherited: CostFigures | None, table: Any) -> CostFigures | None:
+def _merged_table(
+    name: str, kind: type[_Table], inherited: _Table | None, table: Any
+) -> _Table | None:
     if not isinstance(table, dict):
-        raise ConfigError("cost: expected a table")
+        raise ConfigError(f"{name}: expected a table")
     if not table:
         return inherited
-    figures = msgspec.structs.asdict(inherited) if inherited else {}
-    for key, value in _lower_cased("cost", table).items():
-        figures[canonical_name("cost", "key", key, CostFigures.__struct_fields__)] = value
-    return _convert(figures, CostFigures, "cost: ")
+    keys = msgspec.structs.asdict(inherited) if inherited else {}
+    for key, value in _lower_cased(name, table).items():
+        keys[canonical_name(name, "key", key, kind.__struct_fields__)] = value
+    return _convert(keys, kind, f"{name}: ")
+
+
+def _merged_vela(inherited: VelaSettings | None, table: Any, folder: Path) -> VelaSettings | None:
+    if table is False:
+        return None
+    settings = _merged_table("vela", VelaSettings, inherited, table)
+    if settings is None or settings.config == ARM_CONFIG:
+        return settings
+    # An inherited path is absolute already.
+    return msgspec.structs.replace(settings, config=str(folder.absolute() / settings.config))
+
+
+def _host(spec: str, folder: Path) -> str:
+    if spec.lower().endswith(".toml"):
+        return str(folder.absolute() / spec)
+    name = canonical_name("host_kernels", "host", spec, ["any", *_HOSTS])
+    return str(_HOSTS.get(name, name))
 
 
 def _parent(spec: str, folder: Path) -> Path:
@@ -202,13 +242,12 @@ def _lower_cased(where: str, table: dict[str, Any]) -> dict[str, Any]:
 
 def _with_canonical_names(given: dict[str, Any]) -> dict[str, Any]:
     """With keys and names in their own letter case. `_convert` reports wrong types."""
-    version = _lower_cased("keys", given).get("format_version", FORMAT_VERSION)
-    if isinstance(version, int) and version != FORMAT_VERSION:
-        raise ConfigError(f"format_version is {version}, and this release reads {FORMAT_VERSION}")
-    for key in given:
-        if key.lower() in CostFigures.__struct_fields__:
-            raise ConfigError(f"the key {quoted(key)} belongs in the [cost] table")
-    keys = {canonical_name("", "key", key, Profile.__struct_fields__): given[key] for key in given}
+    for key in _lower_cased("keys", given):
+        for table, kind in (("cost", CostFigures), ("vela", VelaSettings)):
+            if key in kind.__struct_fields__:
+                raise ConfigError(f"the key {quoted(key)} belongs in the [{table}] table")
+    fields = [field for field in Profile.__struct_fields__ if field not in _DERIVED]
+    keys = {canonical_name("", "key", key, fields): given[key] for key in given}
     for key in ("only", "also", "without"):
         if isinstance(keys.get(key), list):
             keys[key] = canonical_ops(key, keys[key])

@@ -153,12 +153,18 @@ def in_words(profile: Profile) -> tuple[str, ...]:
         f"partitions: {at_most(profile.max_partitions)}{cut if profile.prefix_only else ''}",
         f"lowerings: {lowerings or 'none'}",
         f"arithmetic: {profile.float_precision}, {profile.rounding} rounding",
+        *_retired(profile),
         *(
             f"rule {name}, for {rule.in_words(profile.only)}"
             for name, rule in profile.rules.items()
             if rule.ops & profile.only or rule.lowering
         ),
     )
+
+
+def _retired(profile: Profile) -> Iterator[str]:
+    if profile.retired_keys:
+        yield f"cost keys that no longer have an effect: {', '.join(sorted(profile.retired_keys))}"
 
 
 def _broadcasts(name: str, inputs: Sequence[Operand]) -> Iterator[Reason]:

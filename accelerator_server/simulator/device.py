@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
-from accelerator_server.cost import estimator
+from accelerator_server.cost import rough
 from accelerator_server.profiles.profile import Profile, load_profile
 from accelerator_server.simulator import constraints
-from delegate.device.protocol import DeviceInfo, Execution, Verdict
+from accelerator_server.simulator.toolchain import compiler_of, timing_of
+from accelerator_server.tomlfile import naming
+from delegate.device.protocol import Compilation, DeviceInfo, Execution, Verdict
 from delegate.errors import DeviceError, OpError, ResultCode, TooLargeError
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
@@ -31,6 +33,10 @@ class SimulatedDevice:
 
     def __init__(self, profile: str | os.PathLike[str] = "reference") -> None:
         self._spec, self._profile = profile, load_profile(profile)
+        with naming(profile):
+            self._compiler = compiler_of(self._profile)
+            host = self._profile.host_kernels
+            self._host = None if host == "any" else load_profile(host)
         self._prepared: dict[int, _Compiled] = {}
         self._handles = itertools.count(1)
 
@@ -52,19 +58,31 @@ class SimulatedDevice:
             lowerings=None if profile.lowerings is None else tuple(sorted(profile.lowerings)),
             float_precision=profile.float_precision,
             rounding=profile.rounding,
-            timing=profile.cost.timing if profile.cost else None,
+            timing=timing_of(profile, self._compiler),
+            compiler=self._compiler.name if self._compiler else "",
+            host_runtime=self._host.name if self._host else "",
         )
 
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
-        verdicts = self._verdicts(model)
+        verdicts = _verdicts(self._profile, model)
         if (chip := self._profile.cost) is None:
             return verdicts
         accepted = [verdict.accepted for verdict in verdicts]
-        costs = estimator.costs(chip, model, accepted, options.get("sram_bytes"))
+        costs = rough.costs(chip, model, accepted, options.get("sram_bytes"))
         return [replace(verdict, cost=cost) for verdict, cost in zip(verdicts, costs, strict=True)]
 
+    def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        if self._host is None:
+            raise DeviceError(ResultCode.BAD_DATA, f"{self._profile.name} names no host_kernels")
+        return _verdicts(self._host, model)
+
+    def compile(self, content: bytes, **options: Any) -> Compilation:
+        if self._compiler is None:
+            raise DeviceError(ResultCode.BAD_DATA, f"{self._profile.name} has no compiler")
+        return self._compiler.compile(content, **options)
+
     def prepare(self, model: AcceleratorModel, **options: Any) -> int:
-        for position, verdict in enumerate(self._verdicts(model)):
+        for position, verdict in enumerate(_verdicts(self._profile, model)):
             if not verdict.accepted:
                 raise DeviceError(
                     ResultCode.BAD_DATA, verdict.reasons[0].message, operations=[position]
@@ -120,18 +138,19 @@ class SimulatedDevice:
         if self._prepared.pop(handle, None) is None:
             raise DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {handle}")
 
-    def _verdicts(self, model: AcceleratorModel) -> list[Verdict]:
-        try:
-            model.validate()
-        except OpError as error:
-            raise device_error(error) from None
-        verdicts = [
-            Verdict(list(constraints.reasons_against(self._profile, model, op)), permanent=True)
-            for op in model.operations
-        ]
-        if all(verdict.accepted for verdict in verdicts):
-            _check_memory(self._profile, model)
-        return verdicts
+
+def _verdicts(profile: Profile, model: AcceleratorModel) -> list[Verdict]:
+    try:
+        model.validate()
+    except OpError as error:
+        raise device_error(error) from None
+    verdicts = [
+        Verdict(list(constraints.reasons_against(profile, model, op)), permanent=True)
+        for op in model.operations
+    ]
+    if all(verdict.accepted for verdict in verdicts):
+        _check_memory(profile, model)
+    return verdicts
 
 
 def device_error(error: OpError) -> DeviceError:

@@ -224,13 +224,19 @@ class Compilation:
     The costs add up to the toolchain's total."""
     content: bytes = field(default=b"", repr=False)
     """The toolchain's file. It may be empty if `figures_only` was set."""
+    file_bytes: int = 0
+    """The size of that file."""
     sram_bytes: int = 0
+    sram_is_cache: bool = False
+    """Whether the tensors are elsewhere, so that less SRAM would only cost time."""
     flash_bytes: int = 0
-    """The constants as they are stored, in whichever memory holds them."""
+    """The device's constants as they are stored, in whichever memory holds them."""
     dram_bytes: int = 0
     """All the DRAM in use, with any constants that are there."""
     arguments: Sequence[str] = ()
     """The options with which the toolchain's own command gives the same."""
+    config: str = field(default="", repr=False)
+    """The text of the config file that those name, unless it comes with the toolchain."""
 
 
 @runtime_checkable

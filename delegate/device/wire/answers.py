@@ -103,20 +103,26 @@ def decode_verdicts(message: pb.Verdicts) -> list[Verdict]:
 def encode_compilation(compilation: Compilation, message: pb.Compiled) -> None:
     encode_verdicts(compilation.verdicts, message.verdicts)
     message.content = compilation.content
+    message.file_bytes = compilation.file_bytes
     message.sram_bytes = compilation.sram_bytes
+    message.sram_is_cache = compilation.sram_is_cache
     message.flash_bytes = compilation.flash_bytes
     message.dram_bytes = compilation.dram_bytes
     message.arguments.extend(compilation.arguments)
+    message.config = compilation.config
 
 
 def decode_compilation(message: pb.Compiled) -> Compilation:
     return Compilation(
         verdicts=decode_verdicts(message.verdicts),
         content=message.content,
+        file_bytes=message.file_bytes,
         sram_bytes=message.sram_bytes,
+        sram_is_cache=message.sram_is_cache,
         flash_bytes=message.flash_bytes,
         dram_bytes=message.dram_bytes,
         arguments=tuple(message.arguments),
+        config=message.config,
     )
 
 

@@ -88,7 +88,7 @@ def probe(device: Delegate | None, *, progress: bool = False) -> Probed:
         subject = next(iter(rule["require"])).partition(".")[0]
         named[f"{subject}_{number}"] = {"ops": own, **rule}
     keys = {
-        "format_version": 1,
+        "format_version": 2,
         "name": f"{info.name}-probed",
         "description": f"As {info.name} answered a sweep of single ops",
         "extends": "reference",

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import ml_dtypes  # noqa: F401 (it gives NumPy the names of the small types)
 import numpy as np
 import pytest
 

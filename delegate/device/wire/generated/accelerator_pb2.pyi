@@ -367,20 +367,26 @@ class Compile(_message.Message):
     def __init__(self, device: _Optional[str] = ..., sha256: _Optional[bytes] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
 
 class Compiled(_message.Message):
-    __slots__ = ("verdicts", "content", "sram_bytes", "flash_bytes", "dram_bytes", "arguments")
+    __slots__ = ("verdicts", "content", "sram_bytes", "flash_bytes", "dram_bytes", "arguments", "config", "file_bytes", "sram_is_cache")
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
     FLASH_BYTES_FIELD_NUMBER: _ClassVar[int]
     DRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    FILE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SRAM_IS_CACHE_FIELD_NUMBER: _ClassVar[int]
     verdicts: Verdicts
     content: bytes
     sram_bytes: int
     flash_bytes: int
     dram_bytes: int
     arguments: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ...) -> None: ...
+    config: str
+    file_bytes: int
+    sram_is_cache: bool
+    def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ..., config: _Optional[str] = ..., file_bytes: _Optional[int] = ..., sram_is_cache: bool = ...) -> None: ...
 
 class Execute(_message.Message):
     __slots__ = ("handle", "inputs", "capture", "runs", "hold")

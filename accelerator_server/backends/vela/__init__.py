@@ -1,0 +1,1 @@
+"""Vela, Arm's compiler for the Ethos-U, through its command-line interface."""
