@@ -11,7 +11,12 @@ from accelerator_server.backends.vela.outputs import VelaOutput, read_output
 from accelerator_server.backends.vela.process import VelaFailedError, run_vela
 from delegate.device.protocol import Compilation, Cost, Reason, Verdict
 from delegate.errors import DeviceError, ResultCode
-from delegate.formats.tflite.editing import operators_of, with_one_graph, with_stand_ins
+from delegate.formats.tflite.editing import (
+    indices,
+    operators_of,
+    with_first_operators,
+    with_one_graph,
+)
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.schema import Table
 from delegate.runtime.budget import Abandoned
@@ -81,7 +86,7 @@ class CompileJob:
 
         def fails(kept: int) -> bool:
             try:
-                self._run(with_stand_ins(content, range(kept, count)))
+                self._run(with_first_operators(content, kept))
             except VelaFailedError:
                 return True
             return False
@@ -91,8 +96,9 @@ class CompileJob:
 
 
 def _reason(output: VelaOutput, graph: Table, operator: Table) -> Reason:
-    results = () if operator.outputs is None else operator.outputs
-    said = (output.reasons.get(graph.tensors[index].name) for index in results)
+    names = (graph.tensors[index].name for index in indices(operator.outputs))
+    # Vela splits off a fused activation, and names the tensor before it so.
+    said = (output.reasons.get(name) or output.reasons.get(name + b"_act") for name in names)
     if reason := next(filter(None, said), None):
         return Reason("compiler", f"Vela leaves it to the CPU: {reason}")
     return Reason("compiler", "Vela leaves it to the CPU")

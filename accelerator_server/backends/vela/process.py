@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,9 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5
 """The child's own timer is this much later than ours, so that we know why it has ended."""
 _LONGEST_MESSAGE = 300
+_PREAMBLE = re.compile(
+    "RuntimeError: |Compilation failed: (Error: )?|,? Failed to parse TFLite file"
+)
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONIOENCODING": "utf-8",
@@ -159,4 +163,5 @@ def _log(folder: Path, name: str) -> str:
 
 def _last_words(folder: Path) -> str:
     lines = _log(folder, "stderr").strip().splitlines() or _log(folder, "stdout").splitlines()[-1:]
-    return " ".join(" ".join(lines).split())[-_LONGEST_MESSAGE:]
+    words = " ".join(" ".join(lines).split())
+    return _PREAMBLE.sub("", words)[-_LONGEST_MESSAGE:]

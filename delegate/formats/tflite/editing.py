@@ -6,6 +6,7 @@ import numpy as np
 
 from delegate.formats.tflite.flatbuffer import pack, unpack
 from delegate.formats.tflite.schema import Table, schema
+from delegate.ir.tensors import Array
 
 _STAND_IN = b"stand-in"
 
@@ -20,18 +21,62 @@ def with_stand_ins(content: bytes, operators: Collection[int]) -> bytes:
     if not operators:
         return content
     model = _editable(content)
-    code = schema.OperatorCodeT()
-    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
-    code.customCode = _STAND_IN
-    model.operatorCodes = [*model.operatorCodes, code]
+    stand_in = _add_stand_in_code(model)
     every = operators_of(model)
     for position in operators:
         operator = every[position]
-        operator.opcodeIndex = len(model.operatorCodes) - 1
+        operator.opcodeIndex = stand_in
         operator.builtinOptions = operator.builtinOptions2 = None
         operator.builtinOptionsType = operator.builtinOptions2Type = 0
         operator.intermediates = None
     return pack(model)
+
+
+def with_first_operators(content: bytes, count: int) -> bytes:
+    """Only for a compiler to look at: the rest of the last graph is one custom op."""
+    model = _editable(content)
+    graphs = []
+    for graph in model.subgraphs:
+        graphs.append(graph)
+        if count < len(graph.operators or ()):
+            _cut_short(graph, count, _add_stand_in_code(model))
+            break
+        count -= len(graph.operators or ())
+    model.subgraphs = graphs
+    model.signatureDefs = None
+    return pack(model)
+
+
+def _cut_short(graph: Table, count: int, stand_in: int) -> None:
+    kept = graph.operators[:count]
+    read = {index for operator in kept for index in indices(operator.inputs)}
+    written = {index for operator in kept for index in indices(operator.outputs)}
+    read_later = {
+        index for operator in graph.operators[count:] for index in indices(operator.inputs)
+    }
+    result = schema.TensorT()
+    result.type, result.shape, result.name = schema.TensorType.INT8, [1], _STAND_IN
+    graph.tensors = [*graph.tensors, result]
+    rest = schema.OperatorT()
+    rest.opcodeIndex = stand_in
+    rest.inputs = sorted(written & read_later)
+    rest.outputs = [len(graph.tensors) - 1]
+    graph.operators = [*kept, rest]
+    graph.inputs = [index for index in indices(graph.inputs) if index in read]
+    graph.outputs = [index for index in indices(graph.outputs) if index in written] + rest.outputs
+
+
+def indices(vector: Array | None) -> list[int]:
+    """A file may leave out a vector that is empty."""
+    return [] if vector is None else list(map(int, vector))
+
+
+def _add_stand_in_code(model: Table) -> int:
+    code = schema.OperatorCodeT()
+    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
+    code.customCode = _STAND_IN
+    model.operatorCodes = [*(model.operatorCodes or ()), code]
+    return len(model.operatorCodes) - 1
 
 
 def with_tensor_names(content: bytes, names: Mapping[tuple[int, int], bytes | None]) -> bytes:
