@@ -33,6 +33,14 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks thousands of test items
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test reads a compiler's answers from an earlier run, or leaves any behind."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def address():
     """The address of a `reference` server in a child process."""

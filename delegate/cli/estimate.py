@@ -52,6 +52,7 @@ def estimate(
         sram=sram,
         max_latency=max_latency,
         sram_curves=bool(html),
+        progress=True,
         **flags.delegate_options(),
     )
     first = choice.estimates[0]

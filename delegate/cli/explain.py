@@ -47,7 +47,8 @@ def explain(
         with flags.delegate(name) as npu:
             explanation = reports.explain(loaded, npu)
             if html:
-                cost = reports.estimate(loaded, npu) if npu else None
+                does_compile = not (explanation.toolchain and explanation.toolchain.failed_nodes)
+                cost = reports.estimate(loaded, npu) if npu and does_compile else None
                 explanation.write_html(html, estimate=cost)
         explanations.append(explanation)
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from delegate.fitting.blank import why_blank
 from delegate.fitting.report import Fitted, NodeNote
 from delegate.fitting.search import Candidate, FitSearch
-from delegate.fitting.summary import PlanSummary, summarize_plan
-from delegate.graph.graph import Step
+from delegate.fitting.summary import PlacedModel, PlanSummary
+from delegate.graph.graph import OriginalNode, Step
 from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import format_shape
 from delegate.ops.rearranging import Transpose
@@ -15,7 +15,9 @@ from delegate.planner import workload
 from delegate.planner.interface import TensorInfo
 from delegate.planner.loops import run_counts
 from delegate.planner.planning import Planning
+from delegate.planner.toolchain.host import FOR_THE_HOST
 from delegate.reports.explaining.causes import real_reasons
+from delegate.reports.toolchain_findings import host_sentences
 from delegate.rules.quantization.quantizer import INTEGERS, is_float32
 from delegate.text import counted, listed, quoted
 
@@ -25,19 +27,22 @@ def findings(
 ) -> Fitted:
     """`source` is the planning of the model as it was given."""
     criteria, assessment, file = search.criteria, chosen.assessment, chosen.assessment.file
-    before, _ = summarize_plan(source, source.schedules(), criteria.source.model.file_size)
-    after, plan = summarize_plan(file.planning, file.schedules, len(file.content))
+    before = PlacedModel(source).summary(criteria.source.model.file_size)
+    after, plan = file.placed.summary(len(file.content)), file.placed.plan
+    compiler = search.corrections.real.info.compiler if file.placed.is_compiled else None
     precisions = _precisions(chosen)
     precision = next(iter(precisions))
     failures = (
         *_data_failures(search, chosen.tuned.recipe.precision if chosen.tuned else "float32"),
         *_accuracy_failures(search, chosen),
+        *_toolchain_failures(search, file.placed),
         *_placement_failures(after, requires_full),
     )
     worst, measured = assessment.worst_part, assessment.with_outliers or assessment.on_usual
     inputs, outputs = file.planning.interface()
     return Fitted(
         device=plan.device,
+        compiler=compiler,
         precision=precision,
         precisions=precisions,
         passed=not failures,
@@ -95,6 +100,19 @@ def _accuracy_failures(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield shortfall
 
 
+def _toolchain_failures(search: FitSearch, placed: PlacedModel) -> Iterator[str]:
+    info = search.corrections.real.info
+    if placed.failure:
+        yield f"The file does not compile, and no rewrite mends it: {placed.failure.message}."
+        return
+    refusals = []
+    for node_id, reason in placed.unrunnable().items():
+        node = placed.plan.nodes[node_id]
+        refusals.append((node.originals or [OriginalNode(node.id, node.op, node.name)], reason))
+    for sentence in host_sentences(info.host_runtime, refusals):
+        yield f"{sentence}. Take that out of the model, and do it in your own code."
+
+
 def _placement_failures(after: PlanSummary, requires_full: bool) -> Iterator[str]:
     if after.cpu_nodes and not after.partitions:
         yield "The device takes none of the nodes."
@@ -112,7 +130,7 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         names = listed([sample.facts.name for sample in samples.outliers], "and")
         count = counted(len(samples.outliers), "sample")
         yield f"Calibration left out {count} with values far above the others': {names}."
-    if any(loop.trips is None for loop in run_counts(file.schedules, 0)[1]):
+    if any(loop.trips is None for loop in run_counts(file.placed.forecast, 0)[1]):
         yield "The data decides how often a loop runs, so its work is counted only once."
     if moved := fittable.conversion.moved:
         yield f"The channels are now last in {listed(map(quoted, moved), 'and')}."
@@ -148,7 +166,9 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
             yield note(step.origins, "given the scale that its op needs")
     for node in chosen.assessment.file.rewrites.nodes:
         if names := [name for name in node.lowering or () if name != "signedness"]:
-            yield NodeNote(node.originals, f"rewritten by {' + '.join(names)}")
+            is_for_the_host = names == [FOR_THE_HOST]
+            how = "for the host" if is_for_the_host else f"by {' + '.join(names)}"
+            yield NodeNote(node.originals, f"rewritten {how}")
 
 
 def _described(info: TensorInfo) -> str:

@@ -9,6 +9,7 @@ from delegate.data.fidelity import ReferenceModel
 from delegate.errors import ConfigError
 from delegate.files import PathName
 from delegate.fitting.assessment import AccuracyBudget, Criteria
+from delegate.fitting.corrections import Corrections
 from delegate.fitting.findings import findings
 from delegate.fitting.labelled import LabelledData, Top1Measurer
 from delegate.fitting.measuring import SourceModel
@@ -107,7 +108,7 @@ def fit(
     criteria = Criteria(source, samples, top1, budget)
     search = FitSearch(
         fittable,
-        target,
+        Corrections(target),
         criteria,
         float_io=io == "float",
         executor=None if has_state else executor,

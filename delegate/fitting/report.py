@@ -36,6 +36,8 @@ class Fitted:
     """
 
     device: str
+    compiler: str | None
+    """The one that has compiled the file. Without one, the placement is only a forecast."""
     precision: str
     """The one that most nodes of the file compute in."""
     precisions: Mapping[str, int]
@@ -132,7 +134,17 @@ class Fitted:
         }
         sections = (Section(title, items=items) for title, items in lists.items())
         figures = Section(rows=self._figures())
-        return Sheet(self._headline(), self.failures, [figures, *sections], self._subject)
+        placement = Section("Placement", items=[self._confirmation()])
+        return Sheet(
+            self._headline(), self.failures, [figures, placement, *sections], self._subject
+        )
+
+    def _confirmation(self) -> str:
+        if self.compiler:
+            return (
+                f"{printable(self.compiler)} has compiled the file, and the placement is its own."
+            )
+        return "No compiler has confirmed the file, so the placement is a forecast."
 
     def write_html(self, path: PathName) -> None:
         """The report as a page, with a row for each change."""

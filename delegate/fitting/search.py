@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from delegate.errors import ConfigError
 from delegate.fitting import mixed
 from delegate.fitting.assessment import Assessment, Criteria
 from delegate.fitting.blame import largest_loss
+from delegate.fitting.corrections import Corrections
 from delegate.fitting.tuning import Tuned, calibrate, tune
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Graph
@@ -21,6 +22,9 @@ from delegate.text import listed
 
 _MARGIN = 1.0
 """In decibels. A search stops at the first file that passes, and fresh samples vary about it."""
+_MOST_SEARCHES = 3
+"""What the compiler refuses may make another precision the better one."""
+_MOST_COMPILES = 16
 _NOTICEABLE = 1.0
 _EXACT = 100.0
 """In decibels. Above this, only float32's own rounding is left."""
@@ -36,14 +40,28 @@ class Candidate:
 @dataclass(frozen=True)
 class FitSearch:
     fittable: Fittable
-    target: Target
+    corrections: Corrections
     criteria: Criteria
     float_io: bool
     executor: Executor | None
     progress: bool
 
+    _tunings: list[tuple[Recipe, Tuned]] = field(default_factory=list)
+
+    @property
+    def target(self) -> Target:
+        return self.corrections.target
+
     def run(self) -> Candidate:
         """The file to write, whether or not it passes."""
+        for _ in range(_MOST_SEARCHES):
+            known = self.corrections.count
+            candidate = self._search()
+            if self.corrections.count == known or self.fittable.is_quantized:
+                break
+        return candidate
+
+    def _search(self) -> Candidate:
         if self.fittable.is_quantized:
             graph = self.fittable.graph
             if not self.float_io:
@@ -101,10 +119,14 @@ class FitSearch:
         recipe = replace(self._recipe(), float_io=self.float_io)
         if not (samples and held_out and recipe.precision in INTEGERS):
             return Tuned(graph, recipe)
+        if earlier := next((tuned for same, tuned in self._tunings if same == recipe), None):
+            return earlier
         statistics = calibrate(
             graph, self.criteria.source, samples.for_calibration, self.executor, self.progress
         )
-        return tune(graph, recipe, statistics, held_out)
+        tuned = tune(graph, recipe, statistics, held_out)
+        self._tunings.append((recipe, tuned))
+        return tuned
 
     def _recipe(self) -> Recipe:
         graph = self.fittable.graph
@@ -122,9 +144,15 @@ class FitSearch:
     def _candidate(self, tuned: Tuned) -> Candidate:
         return Candidate(tuned, self._assess(quantize(tuned.graph, tuned.recipe)))
 
-    def _assess(self, graph: Graph, *, is_trial: bool = False) -> Assessment:
-        file = WrittenFile(graph, self.fittable, self.target, is_trial=is_trial)
+    def _assess(self, graph: Graph) -> Assessment:
+        """Writes the file again for as long as its compiler refuses something new."""
+        for _ in range(_MOST_COMPILES):
+            file = WrittenFile(graph, self.fittable, self.corrections, is_trial=False)
+            deployment = file.placed.deployment
+            if not (deployment and self.corrections.learn(deployment)):
+                break
         return Assessment(file, self.criteria)
 
     def _passes(self, margin: float, graph: Graph) -> bool:
-        return self._assess(graph, is_trial=True).shortfall(margin) is None
+        trial = WrittenFile(graph, self.fittable, self.corrections, is_trial=True)
+        return Assessment(trial, self.criteria).shortfall(margin) is None

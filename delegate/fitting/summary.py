@@ -2,12 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+from delegate.device.protocol import Reason
 from delegate.planner import workload
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
-from delegate.reports.estimating.estimation import estimate_planned
+from delegate.planner.toolchain.deployment import (
+    CompilerFailedError,
+    Deployment,
+    deployment_of,
+    unrunnable,
+)
+from delegate.reports.estimating.estimation import estimate_cycles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,21 +33,60 @@ class PlanSummary:
     top1: float | None = None
 
 
-def summarize_plan(
-    planning: Planning, schedules: Mapping[int, Schedule], size: int
-) -> tuple[PlanSummary, Plan]:
-    plan = planning.report(schedules)
-    work = workload.work_in_a_run(schedules, planning.signature.graph)
-    on_device = workload.total(work, (node.id for node in plan.nodes if node.placement == "device"))
-    is_costed = plan.partitions and planning.target and planning.target.info.timing
-    summary = PlanSummary(
-        device_share=on_device / (sum(work.values()) or 1),
-        cpu_nodes=sum(node.placement in workload.OFF_DEVICE for node in plan.nodes),
-        partitions=len(plan.partitions),
-        total_cycles=estimate_planned(planning, planning.target, schedules).total_cycles
-        if is_costed
-        else None,
-        working_bytes=max((partition.working_bytes for partition in plan.partitions), default=None),
-        file_bytes=size,
-    )
-    return summary, plan
+class PlacedModel:
+    """A model on a device: as its compiler places it, or else as its verdicts forecast."""
+
+    def __init__(self, planning: Planning) -> None:
+        self._planning = planning
+        self.forecast = planning.schedules()
+
+    @cached_property
+    def deployment(self) -> Deployment | None:
+        """None if there is no compiler to ask."""
+        return deployment_of(self._planning, self.forecast)
+
+    @cached_property
+    def failure(self) -> CompilerFailedError | None:
+        try:
+            _ = self.deployment and self.deployment.compilation
+        except CompilerFailedError as error:
+            return error
+        return None
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.deployment and not self.failure)
+
+    @cached_property
+    def schedules(self) -> Mapping[int, Schedule]:
+        deployment = self.deployment
+        if deployment and self.is_compiled and deployment.file is self._planning:
+            return deployment.schedules
+        return self.forecast
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self._planning.report(self.schedules)
+
+    def unrunnable(self) -> dict[int, Reason]:
+        """By id, the nodes of a TFLite file that are left to a host which cannot run them."""
+        if self.deployment and self.is_compiled:
+            return self.deployment.unrunnable
+        on_host = (node.id for node in self.plan.nodes if node.placement != "device")
+        return unrunnable(self._planning, on_host)
+
+    def summary(self, file_bytes: int) -> PlanSummary:
+        plan = self.plan
+        work = workload.work_in_a_run(self.schedules, self._planning.signature.graph)
+        delegated = (node.id for node in plan.nodes if node.placement == "device")
+        total_cycles = None
+        if plan.partitions and not self.failure:
+            total_cycles = estimate_cycles(self._planning, self.forecast).total_cycles
+        return PlanSummary(
+            device_share=workload.total(work, delegated) / (sum(work.values()) or 1),
+            cpu_nodes=sum(node.placement in workload.OFF_DEVICE for node in plan.nodes),
+            partitions=len(plan.partitions),
+            total_cycles=total_cycles,
+            working_bytes=max((part.working_bytes for part in plan.partitions), default=None),
+            file_bytes=file_bytes,
+        )

@@ -6,15 +6,15 @@ from functools import cached_property
 from io import BytesIO
 
 from delegate.data.feeds import Feed
+from delegate.fitting.corrections import Corrections
+from delegate.fitting.summary import PlacedModel
 from delegate.formats import load_model
 from delegate.graph.graph import Graph, Model, Node
 from delegate.graph.host.base import HostOp
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.numerics import Numerics
 from delegate.planner.interface import arrays_by_tensor
-from delegate.planner.placement import Schedule
 from delegate.planner.planning import Planning
-from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
 from delegate.planner.writing.fittable import Fittable
 from delegate.reports.comparing.tracing import Trace, in_process
@@ -25,11 +25,18 @@ _NO_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "CONCATENATION", "PACK", "SPLIT", "S
 
 
 class WrittenFile:
-    def __init__(self, graph: Graph, fittable: Fittable, target: Target, *, is_trial: bool) -> None:
+    def __init__(
+        self, graph: Graph, fittable: Fittable, corrections: Corrections, *, is_trial: bool
+    ) -> None:
         """A trial is measured as it stands. Any other file is written and read back first."""
-        self._converted, self.rewrites = acceptance.with_lowerings(fittable.model(graph), target)
+        model = fittable.model(graph)
+        self._converted, self.rewrites = acceptance.with_lowerings(model, corrections.target)
         self._conversion, self._is_trial = fittable.conversion, is_trial
-        self._target = replace(target, options=replace(target.options, exclude=frozenset()))
+        target = corrections.real
+        options = replace(target.options, exclude=frozenset())
+        if target.info.compiler:  # it knows nothing of a Delegate's limits
+            options = replace(options, max_partitions=None, min_partition_nodes=1)
+        self._target = replace(target, options=options)
 
     @cached_property
     def content(self) -> bytes:
@@ -49,8 +56,8 @@ class WrittenFile:
         return Planning(self.model, self._target)
 
     @cached_property
-    def schedules(self) -> dict[int, Schedule]:
-        return self.planning.schedules()
+    def placed(self) -> PlacedModel:
+        return PlacedModel(self.planning)
 
     @property
     def runs_in_float16(self) -> bool:
@@ -70,7 +77,7 @@ class Float16Runner:
     def __init__(self, file: WrittenFile) -> None:
         self._planning = file.planning
         launch = in_process(Numerics(half=True))
-        traces = {i: Trace.as_planned(own, launch) for i, own in file.schedules.items()}
+        traces = {i: Trace.as_planned(own, launch) for i, own in file.placed.forecast.items()}
         self._traces, self._latest = traces, Run(traces, {}, MAX_LOOP_ITERATIONS)
 
     def run(self, inputs: Feed) -> Feed:

@@ -276,6 +276,8 @@ class Model:
     pixel_scaling: "PixelScaling | None" = None
     """How it takes images, if its file says."""
     channels_last: ChannelsLast = ChannelsLast()
+    is_as_stored: bool = True
+    """False if its graphs are no longer in the order of its file."""
 
 
 class PixelScaling(NamedTuple):

@@ -69,6 +69,7 @@ def with_one_entry_point(model: Model, name: str) -> Model:
     return replace(
         model,
         graphs=tuple(graphs),
+        is_as_stored=model.is_as_stored and signature.graph == 0,
         signatures={name: replace(signature, graph=0)},
         channels_last=model.channels_last if signature.graph == 0 else ChannelsLast(),
     )

@@ -1,11 +1,15 @@
 """Names things in a report, which may be shared with other people."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence, Sized
 from pathlib import Path
+from typing import Protocol
 
 from delegate.session.parsed import ParsedModel
 from delegate.text import counted, printable, size
+
+_MOST_NAMED = 5
 
 
 def source_name(source: object) -> str:
@@ -39,3 +43,19 @@ def _last_part(path: str) -> str:
     whole = os.path.abspath(path)  # noqa: PTH100 (resolves ".." and follows no link)
     name = printable(Path(whole).name)
     return f"{name}/" if os.path.isdir(whole) else name  # noqa: PTH112 (never raises)
+
+
+class _Numbered(Protocol):
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def op(self) -> str: ...
+
+
+def some_nodes(nodes: Sequence[_Numbered]) -> str:
+    """Such as "2 GRU, 1 Tanh (nodes 3, 7, 8)"."""
+    ops = [f"{n:,} {printable(op)}" for op, n in Counter(x.op for x in nodes).most_common()]
+    ids = [str(node.id) for node in nodes]
+    noun = "nodes" if len(nodes) > 1 else "node"
+    return f"{first_few(ops, _MOST_NAMED)} ({noun} {first_few(ids, _MOST_NAMED)})"

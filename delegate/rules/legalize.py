@@ -34,13 +34,15 @@ class Legalizer:
     """Whether the graph was read from the target's format, so that its types are to be kept."""
     folds: bool = False
     """Whether neighbouring operations are merged."""
+    is_for_a_host: bool = False
+    """Whether the target is a runtime with fewer kernels than the format has ops."""
 
     def patch(self, nodes: frozenset[int], step: Operation[Value], depth: int = 0) -> Patch | str:
         """The operations that the format can hold for a step, or else why there are none."""
         problem = self.target(step, native=self.native and not depth)
         if problem is None:
             return Patch((step,))
-        for rule in _rules_for(step.definition) if depth < _MOST_DEPTH else ():
+        for rule in _rules_for(step.definition, self.is_for_a_host) if depth < _MOST_DEPTH else ():
             patch = rule.patch(nodes, step)
             if isinstance(patch, str):
                 problem = f"{problem}, and its rewrite needs {patch}"
@@ -92,7 +94,7 @@ class Legalizer:
         return Patch(tuple(steps), tuple(dict.fromkeys(notes)))
 
 
-def _rules_for(op: Op) -> list[Rule]:
+def _rules_for(op: Op, is_for_a_host: bool) -> list[Rule]:
     """The op's own rules, then decompositions and extensions' lowerings, and last the changes of
     type that serve any op of the vocabulary."""
     unwritable = rules_for(When.UNWRITABLE)
@@ -102,5 +104,7 @@ def _rules_for(op: Op) -> list[Rule]:
         for rule in RULES
         if rule.when is When.ALWAYS or (rule.when is When.LISTED and owner(rule.rewrite))
     ]
+    if is_for_a_host:
+        lowerings += [*rules_for(When.HOST), *(rule for rule in RULES if rule.storable)]
     general = [rule for rule in unwritable if rule.ops == (Op,) and hasattr(op, "name")]
     return [rule for rule in (*own, *lowerings, *general) if isinstance(op, rule.ops)]

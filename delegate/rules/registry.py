@@ -25,7 +25,7 @@ Sample = tuple[Op, Sequence[Array]]
 
 
 class When(Enum):
-    """When a rule is tried. The first five are lowerings, which answer a target's refusal."""
+    """When a rule is tried. The first six are lowerings, which answer a target's refusal."""
 
     LISTED = auto()
     """If the device lists its name, or lists none."""
@@ -37,6 +37,8 @@ class When(Enum):
     """For every target that refuses the op."""
     UNWRITABLE = auto()
     """For every target that refuses an operation which a TFLite file cannot hold."""
+    HOST = auto()
+    """For an operation that a chip leaves to a host whose runtime has no kernel for it."""
     PATTERN = auto()
     """On the source graph, to offer several nodes to a device as one op."""
     TIDYING = auto()

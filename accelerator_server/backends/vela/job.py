@@ -39,7 +39,7 @@ class CompileJob:
     def compile(self, content: bytes) -> Compilation:
         names = PlainNames(content)
         try:
-            whole = self._run(names.content)
+            whole = self.run(names.content)
             verdicts = self._verdicts(names.content, whole)
         except VelaFailedError as failure:
             at_fault = self._first_failing(names.content)
@@ -55,7 +55,7 @@ class CompileJob:
             config=self.config,
         )
 
-    def _run(self, content: bytes) -> VelaOutput:
+    def run(self, content: bytes) -> VelaOutput:
         with tempfile.TemporaryDirectory(prefix="vela-") as name:
             folder = Path(name)
             (folder / "model.tflite").write_bytes(content)
@@ -74,7 +74,7 @@ class CompileJob:
             if index == len(graphs) - 1:
                 output, first = whole, len(verdicts)
             else:
-                output, first = self._run(with_one_graph(content, index)), 0
+                output, first = self.run(with_one_graph(content, index)), 0
             for number, operator in enumerate(graph.operators, first):
                 reasons = [_reason(whole, graph, operator)] if number in output.on_host else []
                 verdicts.append(Verdict(reasons, cost=output.costs.get(number, _FREE)))
@@ -83,10 +83,12 @@ class CompileJob:
     def _first_failing(self, content: bytes) -> list[int]:
         """The operator that ends the shortest start of the file that fails, if there is one."""
         count = len(operators_of(unpack(content)))
+        # The usual allocator can take minutes over the many tensors that a cut leaves live.
+        quick = replace(self, arguments=(*self.arguments, "--tensor-allocator=Greedy"))
 
         def fails(kept: int) -> bool:
             try:
-                self._run(with_first_operators(content, kept))
+                quick.run(with_first_operators(content, kept))
             except VelaFailedError:
                 return True
             return False

@@ -61,6 +61,11 @@ def verdicts(device: Device, model: AcceleratorModel, **options: Any) -> Sequenc
     return _checked_verdicts("supported_operations", answer, len(model.operations))
 
 
+def host_verdicts(device: Device, model: AcceleratorModel) -> Sequence[Verdict]:
+    answer = cast(CompilingDevice, device).host_operations(model)
+    return _checked_verdicts("host_operations", answer, len(model.operations))
+
+
 def compilation(device: Device, content: bytes, operators: int, **options: Any) -> Compilation:
     """`operators` is how many the file has."""
     answer: object = cast(CompilingDevice, device).compile(content, **options)

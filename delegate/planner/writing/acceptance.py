@@ -12,6 +12,7 @@ from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
 from delegate.planner.target import Target
+from delegate.planner.toolchain.host import host_lowerings
 from delegate.planner.writing.conversion import ModelConversion
 from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, quantize
 from delegate.rules.registry import RULES
@@ -129,8 +130,8 @@ def _with_float_islands(
 
 
 def with_lowerings(model: Model, target: Target) -> tuple[Model, Plan]:
-    """A legal model with the lowerings that the device needs and its toolchain lacks, and a plan
-    that has only those."""
+    """A legal model with the lowerings that the device needs and its toolchain lacks, and those
+    that its host needs. Also a plan that has only those."""
     planning = Planning(model, with_stored_rules(target))
     schedules = {}
     for index, schedule in planning.schedules().items():
@@ -139,6 +140,7 @@ def with_lowerings(model: Model, target: Target) -> tuple[Model, Plan]:
             for node_id, fragment in schedule.fragments.items()
             if not all(map(target.allows, fragment.lowerings))
         }
+        lacking |= host_lowerings(schedule, target)
         schedules[index] = replace(schedule, fragments=lacking)
     if any(schedule.fragments for schedule in schedules.values()):
         model = ModelConversion(planning, schedules, is_native=True).whole()

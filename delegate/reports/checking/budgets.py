@@ -1,15 +1,17 @@
 """Checks a plan against budgets of cycles and memory. A figure that is incomplete fails."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from delegate.errors import ConfigError
 from delegate.ir import dims
+from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
+from delegate.planner.toolchain.deployment import CompilerFailedError
 from delegate.planner.workload import OFF_DEVICE
-from delegate.reports.estimating.estimation import some_nodes
-from delegate.reports.estimating.figures import Estimate
+from delegate.reports.estimating.estimation import estimate_cycles
+from delegate.reports.naming import some_nodes
 from delegate.text import counted, quoted
 
 
@@ -32,9 +34,17 @@ def memory_budget(planning: Planning, plan: Plan, most: int) -> Budgets:
 
 
 def cycle_budget(
-    planning: Planning, plan: Plan, cost: Estimate, most: int, accepted: Collection[int]
+    planning: Planning,
+    schedules: Mapping[int, Schedule],
+    plan: Plan,
+    most: int,
+    accepted: Collection[int],
 ) -> Budgets:
     """`accepted` has the nodes that a plan file already shows off the device."""
+    try:
+        cost = estimate_cycles(planning, schedules)
+    except CompilerFailedError as error:
+        return Budgets("max_cycles", False, f"the model does not compile: {error.message}")
     if (cycles := cost.total_cycles) is None:
         raise ConfigError(f"the cycle budget cannot be checked: {cost.summary()}")
     holes = [
@@ -42,7 +52,7 @@ def cycle_budget(
         for loop in cost.loops
         if loop.trips is None
     ]
-    holes += _open_shapes(planning, plan)
+    holes += (*cost.obstacles, *_open_shapes(planning, plan))
     uncounted = (plan.nodes[i] for i in cost.uncounted_nodes if i not in accepted)
     on_cpu = [node for node in uncounted if node.placement in OFF_DEVICE]
     if on_cpu and not cost.host:

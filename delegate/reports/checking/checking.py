@@ -17,7 +17,7 @@ from delegate.reports.checking import planfile
 from delegate.reports.checking.budgets import cycle_budget, memory_budget
 from delegate.reports.checking.matching import match
 from delegate.reports.checking.planfile import PLAN, StoredNode, StoredPlan
-from delegate.reports.estimating.estimation import estimate_planned
+from delegate.reports.toolchain_findings import ToolchainFindings, toolchain_findings
 from delegate.session.delegate import Delegate, target_of
 from delegate.session.loading import ModelLike, parse
 from delegate.text import counted, printable, quoted
@@ -121,9 +121,8 @@ def check(
     if max_memory is not None:
         budgets.append(memory_budget(planning, plan, max_memory))
     if max_cycles is not None:
-        cost = estimate_planned(planning, target, schedules)
         accepted = {i for i, j in pairs.items() if earlier and earlier.nodes[j].placement == "cpu"}
-        budgets.append(cycle_budget(planning, plan, cost, max_cycles, accepted))
+        budgets.append(cycle_budget(planning, schedules, plan, max_cycles, accepted))
     failures = [Finding(code=b.code, message=b.message) for b in budgets if not b.is_met]
     notes = [Finding(code=b.code, message=b.message) for b in budgets if b.is_met]
 
@@ -139,6 +138,8 @@ def check(
     unreported = [node for node in plan.nodes if node.id not in reported]
     if require_full:
         failures += [_misplaced("require_full", n) for n in unreported if n.placement in OFF_DEVICE]
+        if toolchain := toolchain_findings(planning, schedules, plan):
+            failures += _left_by_the_compiler(toolchain)
     elif expect is None:
         failures += [
             _misplaced("unsupported", n) for n in unreported if n.placement == "unsupported"
@@ -154,6 +155,15 @@ def check(
         notes=tuple(notes),
         updated=update,
     )
+
+
+def _left_by_the_compiler(toolchain: ToolchainFindings) -> Iterator[Finding]:
+    if toolchain.failure:
+        node = next(iter(toolchain.failed_nodes), None)
+        yield Finding(code="require_full", message=next(toolchain.lines()), node=node)
+    for each in toolchain.disagreements:
+        if not each.on_device:
+            yield Finding(code="require_full", message=each.message, node=each.node)
 
 
 def _misplaced(code: str, node: PlannedNode) -> Finding:

@@ -23,13 +23,19 @@ def checked_timing(timing: object) -> Timing:
 
 
 def checked_cost(verdict: Verdict) -> Cost | None:
-    cost: object = verdict.cost
     if not verdict.accepted:
         raise checked.malformed(
             "it refuses an operation that it accepted while the model was planned"
         )
-    if cost is None:
-        return None
+    return None if verdict.cost is None else _checked(verdict.cost)
+
+
+def checked_operator_cost(verdict: Verdict) -> Cost:
+    """For a verdict of a Compilation, in which an operator without a cost is free."""
+    return Cost(compute_cycles=0) if verdict.cost is None else _checked(verdict.cost)
+
+
+def _checked(cost: object) -> Cost:
     if not isinstance(cost, Cost):
         raise checked.malformed(f"a cost is a {type(cost).__name__}, not a Cost")
     figures = _figures(cost)

@@ -34,7 +34,7 @@ class Choice:
 
     def serves(self, each: Estimate) -> bool:
         """A latency with a hole in it meets no limit."""
-        if each.total_seconds is None or each.unfit_nodes:
+        if each.total_seconds is None or each.unfit_nodes or each.obstacles:
             return False
         return self.max_latency is None or (
             not each.holes and each.total_seconds <= self.max_latency
@@ -92,8 +92,9 @@ class Choice:
     def _notes(self, costed: Sequence[Estimate]) -> Iterator[str]:
         yield from (each.caveat() for each in costed)
         yield from (f"The host is {each.host}." for each in costed if each.host_cycles)
-        if any(map(_takes_any_sram, costed)):
-            yield 'Where the least SRAM is "any", SRAM is a cache: less of it only costs time.'
+        if any(each.sram_is_cache for each in costed):
+            yield "Where SRAM is a cache, less than the least serves too, and only costs time."
+        yield from (f"Warning: {obstacle}." for each in costed for obstacle in each.obstacles)
         yield from (each.summary() for each in self.estimates if each not in costed)
         yield from (f"Left out: {hole}." for each in costed for hole in each.holes)
         if not costed:
@@ -109,8 +110,8 @@ class Choice:
             f"{each.clock_hz / 1e6:,g} MHz",
             each.latency(),
             duration((each.host_cycles or 0) / each.clock_hz) if uses_host else "-",
-            "any" if _takes_any_sram(each) else size(each.min_sram_bytes or 0),
-            size(each.sram_bytes or 0),
+            size(each.min_sram_bytes or 0) if each.compiler or not each.sram_is_cache else "any",
+            size(each.sram_bytes or 0) + (", cache" if each.sram_is_cache else ""),
             size(each.flash_bytes or 0),
             self._verdict(each) if self._limits() else "",
         )
@@ -120,11 +121,9 @@ class Choice:
             return "smallest that serves" if each is self.smallest else "serves"
         if each.unfit_nodes:
             return "does not fit"
+        if each.obstacles:
+            return "cannot run" if each.compiler else "not known"
         return "not known" if each.holes else "too slow"
-
-
-def _takes_any_sram(each: Estimate) -> bool:
-    return bool(each.sram_bytes and not each.min_sram_bytes)
 
 
 def _plot(title: str, x_title: str, series: _Series) -> Section:

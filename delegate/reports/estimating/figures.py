@@ -89,10 +89,17 @@ class Estimate:
     macs: int | None = None
     memory_bytes: int | None = None
     min_sram_bytes: int | None = None
-    """The least SRAM in which it runs, whatever the limit. 0 for a cache, where any size serves."""
+    """The SRAM that it takes when it is compiled to take the least, whatever the limit."""
     sram_bytes: int | None = None
     """The SRAM that these cycles take. Without a limit, that at which it is fastest."""
+    sram_is_cache: bool = False
+    """If it is, any size serves, even one below `min_sram_bytes`. Less only costs time."""
     flash_bytes: int | None = None
+    """The device's constants, in whichever memory holds them."""
+    dram_bytes: int | None = None
+    """All the DRAM in use, with any constants that are there. Only a compiler gives it."""
+    file_bytes: int | None = None
+    """The compiled file, which also has the commands and the host's constants."""
     sram_limit: int | None = None
     unfit_nodes: tuple[int, ...] = ()
     """The ids of those that need more SRAM than the limit. The cycles are then for the least."""
@@ -107,6 +114,8 @@ class Estimate:
     """Of the work."""
     macs_per_cycle: float | None = None
     basis: str = ""
+    compiler: str | None = None
+    """The name and version of the one that gave the figures. Without one they are rough."""
     nodes: tuple[EstimatedNode, ...] = ()
     host_nodes: tuple[HostNode, ...] = ()
     loops: tuple[EstimatedLoop, ...] = ()
@@ -115,6 +124,8 @@ class Estimate:
     """The ids of the nodes that a run needs and the device does not take."""
     holes: tuple[str, ...] = ()
     """The time that `total_cycles` lacks, in words."""
+    obstacles: tuple[str, ...] = ()
+    """Why it meets no budget, whatever its figures: as when the host cannot run a node."""
     notes: tuple[str, ...] = ()
     """What the figures leave out, or why there are none."""
 
@@ -146,6 +157,7 @@ class Estimate:
         if self.estimated_cycles is None:
             return self.summary()
         lines = [self.summary(), *self._totals(), self.caveat()]
+        lines += [f"Warning: {printable(obstacle)}." for obstacle in self.obstacles]
         lines += [f"Note: {note}." for note in self.notes]
         lines += ["", *table(_node_rows(self.nodes, self.estimated_cycles))]
         if self.host_nodes:
@@ -157,9 +169,11 @@ class Estimate:
         return "\n".join([*lines, "", *table(_partition_rows(self.partitions))])
 
     def caveat(self) -> str:
+        if self.compiler:
+            return f"The device's figures are {printable(self.compiler)}'s, not measurements."
         if basis := printable(self.basis):
-            return f"These figures are not measurements: they model {basis}, not silicon."
-        return "These are a cost model's estimates, not measurements."
+            return f"These figures are rough: they model {basis}, and are not measurements."
+        return "These figures are rough: a cost model's estimates, not measurements."
 
     def _totals(self) -> Iterator[str]:
         if self.host_nodes:
@@ -167,11 +181,8 @@ class Estimate:
                 f"With {counted(len(self.host_nodes), 'node')} on {printable(self.host or '')}:"
                 f" roughly {self.total_cycles:,} cycles, {duration(self.total_seconds or 0)}"
             )
-        if self.sram_bytes:
-            least = f"{size(self.min_sram_bytes)} at least" if self.min_sram_bytes else "any size"
-            which = "within the limit" if self.sram_limit else "to be fastest"
-            used = "" if self.unfit_nodes else f", {size(self.sram_bytes)} {which}"
-            yield f"SRAM: {least}{used}. Flash: {size(self.flash_bytes or 0)}"
+        if self.sram_bytes or self.compiler:
+            yield f"SRAM: {self._sram()}. {self._other_memory()}"
         if self.unfit_nodes:
             ids = ", ".join(map(str, self.unfit_nodes[:_MOST_UNFIT]))
             if len(self.unfit_nodes) > _MOST_UNFIT:
@@ -183,6 +194,21 @@ class Estimate:
             )
             each = counted(loop.cycles_per_iteration, "cycle")
             yield f"Node {loop.node} loops {trips}, at {each} per iteration"
+
+    def _sram(self) -> str:
+        used = size(self.sram_bytes or 0)
+        if self.sram_is_cache:
+            return f"{used}, as a cache of which less only costs time"
+        parts = [] if self.min_sram_bytes is None else [f"{size(self.min_sram_bytes)} at least"]
+        if not self.unfit_nodes:
+            parts.append(f"{used} {'within the limit' if self.sram_limit else 'to be fastest'}")
+        return ", ".join(parts)
+
+    def _other_memory(self) -> str:
+        text = f"Flash: {size(self.flash_bytes or 0)}"
+        if self.file_bytes:
+            text += f", in a file of {size(self.file_bytes)}"
+        return f"{text}. DRAM: {size(self.dram_bytes)}" if self.dram_bytes else text
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """The totals as a page, which is that of a `Choice` of this one device."""

@@ -1,15 +1,19 @@
 """`choose_chip`: estimates one model on each of several devices."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from delegate.device.protocol import DeviceInfo
 from delegate.errors import ConfigError
+from delegate.planner.toolchain.deployment import CompilerFailedError
+from delegate.progress import tracked
 from delegate.reports.estimating.estimation import check_sram, estimate_parsed
 from delegate.reports.estimating.family import Choice
+from delegate.reports.estimating.figures import Estimate
 from delegate.session.delegate import Delegate, target_of
 from delegate.session.device_names import is_cpu, is_pattern
 from delegate.session.link import connect
@@ -26,6 +30,7 @@ def choose_chip(
     sram: int | None = None,
     max_latency: float | None = None,
     sram_curves: bool = False,
+    progress: bool = False,
     **options: Any,
 ) -> Choice:
     """Estimates a run on each device, and finds the smallest one that is within the limits.
@@ -37,6 +42,7 @@ def choose_chip(
         sram: The most SRAM, in bytes.
         max_latency: The most seconds for a run.
         sram_curves: Also estimates each device with other sizes of SRAM, which the page plots.
+        progress: Shows a progress bar on stderr, if there are several devices.
         **options: Those of `Delegate`, for each device that is not one already.
     """
     check_sram(sram)
@@ -49,32 +55,39 @@ def choose_chip(
     estimates = []
     has_figures = False
     with ExitStack() as stack:
-        for chip in chips:
-            for opened in _open_each(chip, options, stack):
-                with opened as npu:
-                    target = target_of(npu)
-                    has_figures |= bool(target and target.info.timing)
+        openers = [opener for chip in chips for opener in _openers(chip, options, stack)]
+        is_family = len(openers) > 1
+        for opener in tracked(openers, "Estimating", len(openers), progress and is_family):
+            with opener() as npu:
+                target = target_of(npu)
+                has_figures |= bool(target and target.info.timing)
+                try:
                     estimates.append(estimate_parsed(parsed, target, sram, sweep=sram_curves))
+                except CompilerFailedError as error:
+                    if not (is_family and target):
+                        raise
+                    notes = (error.message,)
+                    estimates.append(Estimate(device=target.info.name, notes=notes))
     if (sram or max_latency) and not has_figures:
         raise ConfigError(f"the limits cannot be checked: {estimates[0].summary()}")
     return Choice(tuple(estimates), max_latency)
 
 
-def _open_each(
+def _openers(
     chip: Any, options: dict[str, Any], stack: ExitStack
-) -> Iterator[AbstractContextManager[Delegate | None]]:
-    """The devices that `chip` stands for, one at a time. One server answers for a whole pattern."""
+) -> Iterator[Callable[[], AbstractContextManager[Delegate | None]]]:
+    """One for each device that `chip` stands for. One server answers for a whole pattern."""
     if isinstance(chip, Delegate):
-        yield nullcontext(chip)
+        yield partial(nullcontext, chip)
     elif isinstance(chip, str) and is_cpu(chip):
-        yield nullcontext()
+        yield nullcontext
     elif isinstance(chip, str) and is_pattern(chip):
         server = connect(None, stack)
         for name in _matching_names(chip, server.devices):
             chosen: dict[str, Any] = options | {"device_name": name}
-            yield Delegate(server.address, **chosen)
+            yield partial(Delegate, server.address, **chosen)
     else:
-        yield Delegate(chip, **options)
+        yield partial(Delegate, chip, **options)
 
 
 def _matching_names(pattern: str, devices: Sequence[DeviceInfo]) -> list[str]:

@@ -10,6 +10,7 @@ from delegate.planner.interface import ShapesByName
 from delegate.reports.explaining.causes import Cause, cause_of, real_reasons
 from delegate.reports.explaining.findings import Explanation, ReasonGroup
 from delegate.reports.explaining.forecast import forecast
+from delegate.reports.toolchain_findings import toolchain_findings
 from delegate.reports.wiring import wiring
 from delegate.session.delegate import Delegate, target_of
 from delegate.session.loading import ModelLike, parse
@@ -46,6 +47,7 @@ def explain(
         reason_groups=_grouped(advice.reasons, work),
         blockers=advice.blockers,
         quantizing=advice.quantizing,
+        toolchain=toolchain_findings(planning, schedules, plan),
         _wiring=wiring(planning, parsed),
     )
 

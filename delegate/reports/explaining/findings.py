@@ -18,6 +18,7 @@ from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.estimating.figures import Estimate
 from delegate.reports.explaining.causes import without_context
 from delegate.reports.naming import first_few
+from delegate.reports.toolchain_findings import ToolchainFindings
 from delegate.reports.wiring import Wiring
 from delegate.text import counted, printable, quoted, suggestion, table
 
@@ -163,6 +164,8 @@ class Explanation:
     """The one to fix first comes first."""
     quantizing: Quantizing | None = None
     """If it is set, the groups and blockers are those that would remain after it."""
+    toolchain: ToolchainFindings | None = None
+    """What the device's own compiler says of the plan, if it has one."""
     _wiring: Wiring = field(repr=False, compare=False)
 
     @property
@@ -190,7 +193,7 @@ class Explanation:
             "partitions": len(self.plan.partitions),
             "crossing_bytes": self.crossing_bytes,
         }
-        found = ("node_work", "reason_groups", "blockers", "quantizing")
+        found = ("node_work", "reason_groups", "blockers", "quantizing", "toolchain")
         return {
             **self.plan.to_dict(),
             "summary": summary,
@@ -241,6 +244,8 @@ class Explanation:
                 f" {share(self.device_work, self.work)} of the work."
                 f" {counted(self.crossing_bytes, 'byte')} cross in a run."
             )
+        if self.toolchain:
+            lines += self.toolchain.lines()
         lines += [*plan.cautions(), *self._group_lines(), *self._blocker_lines()]
         if by_module:
             return "\n".join([*lines, "", *table(self._module_rows())])

@@ -1,0 +1,93 @@
+"""Makes a device's verdicts follow what its compiler has done, so that a search avoids the same."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from delegate.device.protocol import BAR, CompilingDevice, Device, Reason, Verdict
+from delegate.ir.model import AcceleratorModel, Operation
+from delegate.ir.tensors import Operand
+from delegate.planner.target import Target
+from delegate.planner.toolchain.deployment import CompilerFailedError, Deployment
+
+
+class Corrections:
+    """`target` stands for the device, and also refuses each form of op that its compiler has."""
+
+    def __init__(self, real: Target) -> None:
+        self.real = real
+        self._left_to_host: dict[Hashable, Reason] = {}
+        self._fatal: dict[Hashable, Reason] = {}
+        """What the compiler fails on cannot even be left to the host."""
+        self._kinds_failed_on: set[Hashable] = set()
+        self.target = real
+        if real.info.compiler:
+            info = replace(real.info, host_runtime=real.info.host_runtime or "the CPU")
+            self.target = replace(real, device=cast(Device, self), info=info)
+
+    @property
+    def count(self) -> int:
+        return len(self._left_to_host) + len(self._fatal)
+
+    def learn(self, deployment: Deployment) -> bool:
+        """Whether compiling the file has shown anything new."""
+        before = self.count
+        try:
+            refused = deployment.disagreements
+        except CompilerFailedError as error:
+            for node_id in error.operations:
+                self._learn_failure(_forms(*_operation(deployment, node_id)), error.message)
+        else:
+            for node_id, reason in refused.items():
+                if reason:
+                    exact, _ = _forms(*_operation(deployment, node_id))
+                    self._left_to_host[exact] = reason
+        return self.count > before
+
+    def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        verdicts = self.real.device.supported_operations(model, **options)
+        return self._corrected(model, verdicts, self._left_to_host | self._fatal)
+
+    def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        verdicts: Sequence[Verdict] = [Verdict()] * len(model.operations)
+        if self.real.info.host_runtime:
+            verdicts = cast(CompilingDevice, self.real.device).host_operations(model, **options)
+        return self._corrected(model, verdicts, self._fatal)
+
+    def _learn_failure(self, forms: tuple[Hashable, Hashable], message: str) -> None:
+        """A failure shows one op at a time. A second of a kind is taken to stand for all."""
+        exact, kind = forms
+        self._fatal[kind if kind in self._kinds_failed_on else exact] = Reason("compiler", message)
+        self._kinds_failed_on.add(kind)
+
+    def _corrected(
+        self, model: AcceleratorModel, verdicts: Sequence[Verdict], known: dict[Hashable, Reason]
+    ) -> Sequence[Verdict]:
+        if not known or len(verdicts) != len(model.operations):
+            return verdicts
+        corrected = []
+        for operation, verdict in zip(model.operations, verdicts, strict=True):
+            forms = _forms(operation, model.operands)
+            if reason := next((known[form] for form in forms if form in known), None):
+                # The lowerings that the compiler would apply by itself are of no use either.
+                bars = (
+                    Reason(BAR + name, reason.message) for name in self.real.info.lowerings or ()
+                )
+                verdict = Verdict([reason, *verdict.reasons, *bars])
+            corrected.append(verdict)
+        return corrected
+
+
+def _operation(deployment: Deployment, node_id: int) -> tuple[Operation[int], Sequence[Operand]]:
+    node = deployment.nodes[node_id]
+    inferences = deployment.file.first_inferences().values()
+    tensors = (each.tensors for each in inferences if node in each.graph.nodes)
+    stored = (graph.tensors for graph in deployment.file.model.graphs if node in graph.nodes)
+    return node.operation, next(tensors, None) or next(stored)
+
+
+def _forms(operation: Operation[int], operands: Sequence[Operand]) -> tuple[Hashable, Hashable]:
+    """The op with its attributes and shapes, and the op with only its types. Neither has scales."""
+    own = [operands[index] for index in (*operation.reads, *operation.outputs)]
+    kind = operation.op, tuple(x.type.kind for x in own)
+    return (kind, operation.definition, tuple(x.shape for x in own)), kind

@@ -1,0 +1,229 @@
+"""A model as it is deployed: its TFLite file, and where the compiler puts each operator."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
+
+from delegate.device.client import checked
+from delegate.device.protocol import Compilation, Device, Reason, Verdict
+from delegate.errors import DeviceError, ResultCode
+from delegate.formats import load_model
+from delegate.formats.tflite.editing import with_stand_ins
+from delegate.graph.graph import Model, Node, OriginalNode
+from delegate.ir.model import AcceleratorModel
+from delegate.planner.options import Options
+from delegate.planner.placement import Schedule, place
+from delegate.planner.planning import Planning
+from delegate.planner.target import Target
+from delegate.planner.toolchain.host import host_refusals
+from delegate.planner.writing.conversion import ModelConversion
+from delegate.text import listed, printable
+
+_USERS_CHOICES = ("excluded", "min_partition_nodes", "max_partitions")
+"""The codes of the reasons by which a Delegate's options keep a node on the CPU."""
+
+Schedules = Mapping[int, Schedule]
+
+
+class CompilerFailedError(DeviceError):
+    """The compiler crashes on the file, or refuses it. `operations` are the file's operators."""
+
+
+class Deployment:
+    """`source` plans the model as it was given, and `file` the file that the compiler gets.
+
+    They are one where the model is a TFLite file, at the shapes that it stores. Any other model is
+    written as `export` would. `forecast` is the source's placement by the device's verdicts.
+    """
+
+    def __init__(self, source: Planning, forecast: Schedules) -> None:
+        assert source.target
+        self.source, self.target = source, source.target
+        self._forecast = forecast
+        self.file = source if _is_its_own_file(source, forecast) else _exported(source, forecast)
+        self.nodes = nodes_of(self.file.model)
+        self._source_nodes = nodes_of(source.model)
+        chosen = {
+            node_id: reasons[0]
+            for schedule in forecast.values()
+            for node_id, (placement, reasons) in schedule.placements.items()
+            if placement == "cpu" and reasons and reasons[0].code in _USERS_CHOICES
+        }
+        self._withheld = {
+            node.id: chosen[origin]
+            for node in self.nodes
+            for origin in self.origins(node.id)
+            if origin in chosen
+        }
+
+    def origins(self, node_id: int) -> tuple[int, ...]:
+        """The ids of the source's nodes whose work a node of the file does."""
+        if self.file is self.source:
+            return (node_id,)
+        return tuple(original.id for original in self.nodes[node_id].originals)
+
+    def source_nodes(self, node_ids: Iterable[int]) -> list[Node]:
+        ids = {origin for node_id in node_ids for origin in self.origins(node_id)}
+        return [self._source_nodes[node_id] for node_id in sorted(ids)]
+
+    def compile(self, **options: Any) -> Compilation:
+        """Without the compiled file. A failure names the source's nodes."""
+        options = self.target.compile_options | options | {"figures_only": True}
+        try:
+            return checked.compilation(
+                self.target.device, self._content, len(self.nodes), **options
+            )
+        except DeviceError as error:
+            operators = [index for index in error.operations if 0 <= index < len(self.nodes)]
+            if error.code != ResultCode.OP_FAILED or not operators:
+                raise
+            nodes = self.source_nodes(operators)
+            message = f"{listed(map(str, nodes), 'and')}: {printable(error.message)}"
+            raise CompilerFailedError(
+                error.code, message, operations=operators, nodes=[node.id for node in nodes]
+            ) from None
+
+    @cached_property
+    def compilation(self) -> Compilation:
+        """With the compiler's default options."""
+        return self.compile()
+
+    @cached_property
+    def left_to_host(self) -> dict[int, Reason]:
+        """By the id of the file's node."""
+        verdicts = enumerate(self.compilation.verdicts)
+        left = {node_id: verdict.reasons[0] for node_id, verdict in verdicts if verdict.reasons}
+        return left | self._withheld
+
+    @cached_property
+    def schedules(self) -> Schedules:
+        """The file's, with the compiler's placement."""
+        if self.file is self.source and not self.disagreements:
+            return self._forecast
+        withheld = self.left_to_host | self._forecast_reasons()
+        obliging = _obliging(self.target)
+        schedules = {}
+        for index, inference in self.file.first_inferences().items():
+            own = {n.id: withheld[n.id] for n in inference.graph.nodes if n.id in withheld}
+            schedules[index] = place(inference, obliging, own)
+        return schedules
+
+    @cached_property
+    def disagreements(self) -> dict[int, Reason | None]:
+        """By id, the source's nodes that the compiler places otherwise than the forecast does.
+
+        Each has the compiler's reason for the CPU, or None if the compiler takes it.
+        """
+        written = {origin for node in self.nodes for origin in self.origins(node.id)}
+        on_host = {
+            origin: reason
+            for node_id, reason in self.left_to_host.items()
+            for origin in self._works_for(node_id)
+        }
+        return {
+            node_id: on_host.get(node_id)
+            for schedule in self._forecast.values()
+            for node_id, (placement, _) in schedule.placements.items()
+            if placement != "folded" and node_id in written
+            if (placement == "device") == (node_id in on_host)
+        }
+
+    @cached_property
+    def unrunnable(self) -> dict[int, Reason]:
+        """By id, the file's nodes that the compiler leaves to a host which cannot run them."""
+        return unrunnable(self.file, self.left_to_host)
+
+    @cached_property
+    def _content(self) -> bytes:
+        assert self.file.model.tflite
+        return with_stand_ins(self.file.model.tflite, self._withheld)
+
+    @cached_property
+    def _placements(self) -> dict[int, tuple[str, Sequence[Reason]]]:
+        schedules = self._forecast.values()
+        return {i: own for schedule in schedules for i, own in schedule.placements.items()}
+
+    def _works_for(self, node_id: int) -> tuple[int, ...]:
+        """An operator that was merged from several nodes is on the CPU for those forecast there."""
+        origins = self.origins(node_id)
+        expected = tuple(i for i in origins if self._placements.get(i, ("",))[0] in ("cpu", "host"))
+        return expected or origins
+
+    def _forecast_reasons(self) -> dict[int, Reason]:
+        """Where both leave a node to the CPU, the verdict's reason has fields that advice needs."""
+        if self.file is not self.source:
+            return {}
+        return {
+            node_id: reasons[0]
+            for node_id, (placement, reasons) in self._placements.items()
+            if placement == "cpu" and reasons and node_id in self.left_to_host
+        }
+
+
+def deployment_of(planning: Planning, forecast: Schedules) -> Deployment | None:
+    """None if the device has no compiler, or if that would be given nothing to do."""
+    if not (planning.target and planning.target.info.compiler):
+        return None
+    tensors = (x for inference in planning.inferences.values() for x in inference.tensors)
+    is_quantized = any(x.is_quantized and x.data is None for x in tensors)
+    if not (is_quantized or any(schedule.partitions for schedule in forecast.values())):
+        return None
+    return Deployment(planning, forecast)
+
+
+def unrunnable(file: Planning, on_host: Iterable[int]) -> dict[int, Reason]:
+    """By id, those of these nodes of a TFLite file that the host's runtime cannot run."""
+    assert file.target
+    on_host = set(on_host)
+    refusals: dict[int, Reason] = {}
+    for inference in file.first_inferences().values():
+        nodes = (node for node in inference.graph.nodes if node.id in on_host)
+        refusals |= host_refusals(inference, nodes, file.target)
+    return refusals
+
+
+def nodes_of(model: Model) -> list[Node]:
+    """By id."""
+    return sorted((node for graph in model.graphs for node in graph.nodes), key=lambda n: n.id)
+
+
+def _is_its_own_file(source: Planning, forecast: Schedules) -> bool:
+    model = source.model
+    if model.tflite is None or not model.is_as_stored:
+        return False
+    graph = model.graphs[source.signature.graph]
+    planned = forecast[graph.index].inference.tensors
+    return all(planned[i].expected_shape == graph.tensors[i].expected_shape for i in graph.inputs)
+
+
+class _OwnOriginals(ModelConversion):
+    """Its op map names the source's own nodes, even if the source was itself exported."""
+
+    def originals(self, ids: Iterable[int]) -> Sequence[OriginalNode]:
+        nodes = (self._nodes[node_id] for node_id in ids)
+        return [OriginalNode(n.id, n.op, n.name, n.module, n.source) for n in nodes]
+
+
+def _exported(source: Planning, forecast: Schedules) -> Planning:
+    assert source.target
+    conversion = _OwnOriginals(source, forecast)
+    written = load_model(b"".join(conversion.pieces(conversion.whole())))
+    target = replace(source.target, options=replace(source.target.options, exclude=frozenset()))
+    signature = next(
+        (key for key, each in source.model.signatures.items() if each == source.signature), None
+    )
+    return Planning(replace(written, name=source.model.name), target, signature)
+
+
+class _TakesAll:
+    def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
+        return [Verdict()] * len(model.operations)
+
+
+def _obliging(target: Target) -> Target:
+    """A target that takes every node that is not withheld from it."""
+    info = replace(
+        target.info, signedness="any", max_partitions=None, prefix_only=False, lowerings=None
+    )
+    return Target(cast(Device, _TakesAll()), info, Options())
