@@ -9,6 +9,7 @@
   with parts goes too if one of those is removed or has a rule, unless `only` or `also` names it.
 - `dtypes` (default: all). Element types, including those of weights and biases, but not of constant
   parameters.
+- `variable_dtypes` (default: none). The types of the variables that the chip itself keeps.
 - `signedness` (default: from `dtypes`). `"signed"`, `"unsigned"` or `"any"`, for 8-bit tensors with
   one scale. Per-channel weights are exempt.
 - `min_rank`, `max_rank` (default: 0, no limit). For every tensor but constant parameters.
@@ -54,10 +55,9 @@ MAX_EXTENDS = 16
 _FOLDER = Path(__file__).parent
 _BUILT_IN = {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
 _HOSTS = {path.stem: path for path in sorted(_FOLDER.glob("hosts/*.toml"))}
-_DERIVED = ("users_figures", "retired_keys")
-"""Fields that no file gives."""
 _NAMES: dict[str, tuple[str, Collection[str]]] = {
     "dtypes": ("type", DTYPES),
+    "variable_dtypes": ("type", DTYPES),
     "lowerings": ("lowering", LOWERINGS),
 }
 _CHOICES = {"signedness": Signedness, "float_precision": FloatPrecision, "rounding": Rounding}
@@ -76,6 +76,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     also: frozenset[str] = frozenset()
     without: frozenset[str] = frozenset()
     dtypes: frozenset[str] = frozenset(DTYPES)
+    variable_dtypes: frozenset[str] = frozenset()
     signedness: Signedness | None = None
     min_rank: _Count = 0
     max_rank: _Count | None = None
@@ -108,6 +109,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
         if ("int8" in self.dtypes) == ("uint8" in self.dtypes):
             return "any"
         return "signed" if "int8" in self.dtypes else "unsigned"
+
+
+KEYS = [key for key in Profile.__struct_fields__ if key not in ("users_figures", "retired_keys")]
+"""Those that a file may give."""
 
 
 def built_in_names() -> list[str]:
@@ -246,8 +251,7 @@ def _with_canonical_names(given: dict[str, Any]) -> dict[str, Any]:
         for table, kind in (("cost", CostFigures), ("vela", VelaSettings)):
             if key in kind.__struct_fields__:
                 raise ConfigError(f"the key {quoted(key)} belongs in the [{table}] table")
-    fields = [field for field in Profile.__struct_fields__ if field not in _DERIVED]
-    keys = {canonical_name("", "key", key, fields): given[key] for key in given}
+    keys = {canonical_name("", "key", key, KEYS): given[key] for key in given}
     for key in ("only", "also", "without"):
         if isinstance(keys.get(key), list):
             keys[key] = canonical_ops(key, keys[key])

@@ -153,7 +153,7 @@ def in_words(profile: Profile) -> tuple[str, ...]:
         f"partitions: {at_most(profile.max_partitions)}{cut if profile.prefix_only else ''}",
         f"lowerings: {lowerings or 'none'}",
         f"arithmetic: {profile.float_precision}, {profile.rounding} rounding",
-        *_retired(profile),
+        *_toolchain_in_words(profile),
         *(
             f"rule {name}, for {rule.in_words(profile.only)}"
             for name, rule in profile.rules.items()
@@ -162,7 +162,11 @@ def in_words(profile: Profile) -> tuple[str, ...]:
     )
 
 
-def _retired(profile: Profile) -> Iterator[str]:
+def _toolchain_in_words(profile: Profile) -> Iterator[str]:
+    if profile.variable_dtypes:
+        yield f"variables: {', '.join(sorted(profile.variable_dtypes))}"
+    if vela := profile.vela:
+        yield f"board, for Vela: {vela.system_config} with {vela.memory_mode}"
     if profile.retired_keys:
         yield f"cost keys that no longer have an effect: {', '.join(sorted(profile.retired_keys))}"
 

@@ -59,6 +59,7 @@ class SimulatedDevice:
             float_precision=profile.float_precision,
             rounding=profile.rounding,
             timing=timing_of(profile, self._compiler),
+            variable_dtypes=tuple(sorted(profile.variable_dtypes)),
             compiler=self._compiler.name if self._compiler else "",
             host_runtime=self._host.name if self._host else "",
         )

@@ -120,6 +120,8 @@ class DeviceInfo:
     """How integer results are rescaled. "reference" is LiteRT's rule for each op."""
     timing: Timing | None = None
     """None if the device gives no estimates."""
+    variable_dtypes: tuple[str, ...] = ()
+    """The element types of the variables that the chip keeps. A plan shows their nodes on it."""
     tolerance: DeviceTolerance = DeviceTolerance()
     compiler: str = field(default="", compare=False)
     """The name and version of the toolchain behind its `compile`, if it has that method."""

@@ -8,7 +8,7 @@ from delegate.device.protocol import BAR, CompilingDevice, Device, Reason, Verdi
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
 from delegate.planner.target import Target
-from delegate.planner.toolchain.deployment import CompilerFailedError, Deployment
+from delegate.planner.toolchain.compiling import CompiledModel, CompilerFailedError
 
 
 class Corrections:
@@ -29,18 +29,18 @@ class Corrections:
     def count(self) -> int:
         return len(self._left_to_host) + len(self._fatal)
 
-    def learn(self, deployment: Deployment) -> bool:
+    def learn(self, compiled: CompiledModel) -> bool:
         """Whether compiling the file has shown anything new."""
         before = self.count
         try:
-            refused = deployment.disagreements
+            refused = compiled.disagreements
         except CompilerFailedError as error:
             for node_id in error.operations:
-                self._learn_failure(_forms(*_operation(deployment, node_id)), error.message)
+                self._learn_failure(_forms(*_operation(compiled, node_id)), error.message)
         else:
             for node_id, reason in refused.items():
                 if reason:
-                    exact, _ = _forms(*_operation(deployment, node_id))
+                    exact, _ = _forms(*_operation(compiled, node_id))
                     self._left_to_host[exact] = reason
         return self.count > before
 
@@ -78,11 +78,11 @@ class Corrections:
         return corrected
 
 
-def _operation(deployment: Deployment, node_id: int) -> tuple[Operation[int], Sequence[Operand]]:
-    node = deployment.nodes[node_id]
-    inferences = deployment.file.first_inferences().values()
+def _operation(compiled: CompiledModel, node_id: int) -> tuple[Operation[int], Sequence[Operand]]:
+    node = compiled.nodes[node_id]
+    inferences = compiled.file.first_inferences().values()
     tensors = (each.tensors for each in inferences if node in each.graph.nodes)
-    stored = (graph.tensors for graph in deployment.file.model.graphs if node in graph.nodes)
+    stored = (graph.tensors for graph in compiled.file.model.graphs if node in graph.nodes)
     return node.operation, next(tensors, None) or next(stored)
 
 

@@ -148,8 +148,8 @@ class FitSearch:
         """Writes the file again for as long as its compiler refuses something new."""
         for _ in range(_MOST_COMPILES):
             file = WrittenFile(graph, self.fittable, self.corrections, is_trial=False)
-            deployment = file.placed.deployment
-            if not (deployment and self.corrections.learn(deployment)):
+            compiled = file.placed.compiled
+            if not (compiled and self.corrections.learn(compiled)):
                 break
         return Assessment(file, self.criteria)
 

@@ -9,10 +9,10 @@ from delegate.planner import workload
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
-from delegate.planner.toolchain.deployment import (
+from delegate.planner.toolchain.compiling import (
+    CompiledModel,
     CompilerFailedError,
-    Deployment,
-    deployment_of,
+    compiled_model,
     unrunnable,
 )
 from delegate.reports.estimating.estimation import estimate_cycles
@@ -41,27 +41,27 @@ class PlacedModel:
         self.forecast = planning.schedules()
 
     @cached_property
-    def deployment(self) -> Deployment | None:
+    def compiled(self) -> CompiledModel | None:
         """None if there is no compiler to ask."""
-        return deployment_of(self._planning, self.forecast)
+        return compiled_model(self._planning, self.forecast)
 
     @cached_property
     def failure(self) -> CompilerFailedError | None:
         try:
-            _ = self.deployment and self.deployment.compilation
+            _ = self.compiled and self.compiled.compilation
         except CompilerFailedError as error:
             return error
         return None
 
     @property
     def is_compiled(self) -> bool:
-        return bool(self.deployment and not self.failure)
+        return bool(self.compiled and not self.failure)
 
     @cached_property
     def schedules(self) -> Mapping[int, Schedule]:
-        deployment = self.deployment
-        if deployment and self.is_compiled and deployment.file is self._planning:
-            return deployment.schedules
+        compiled = self.compiled
+        if compiled and self.is_compiled and compiled.file is self._planning:
+            return compiled.schedules
         return self.forecast
 
     @cached_property
@@ -70,8 +70,8 @@ class PlacedModel:
 
     def unrunnable(self) -> dict[int, Reason]:
         """By id, the nodes of a TFLite file that are left to a host which cannot run them."""
-        if self.deployment and self.is_compiled:
-            return self.deployment.unrunnable
+        if self.compiled and self.is_compiled:
+            return self.compiled.unrunnable
         on_host = (node.id for node in self.plan.nodes if node.placement != "device")
         return unrunnable(self._planning, on_host)
 

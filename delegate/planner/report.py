@@ -17,6 +17,7 @@ from delegate.planner.plan import (
     PlannedPartition,
 )
 from delegate.planner.target import Target
+from delegate.planner.variables import kept_on_device
 from delegate.runtime.storage import footprint
 
 _NEVER_CALLED: tuple[Placement, Sequence[Reason]] = (
@@ -27,6 +28,17 @@ _NEVER_CALLED: tuple[Placement, Sequence[Reason]] = (
 
 def shown(shape: Shape) -> tuple[int | str, ...]:
     return tuple(dim if isinstance(dim, int) else str(dim) for dim in shape)
+
+
+def shown_placements(
+    schedule: Schedule, target: Target | None
+) -> dict[int, tuple[Placement, Sequence[Reason]]]:
+    """The schedule's, but with the variables that the chip keeps on the device."""
+    placements = dict(schedule.placements)
+    for node_id in kept_on_device(schedule.inference, target.info) if target else ():
+        if placements[node_id][0] == "host":
+            placements[node_id] = ("device", ())
+    return placements
 
 
 def report(
@@ -52,8 +64,9 @@ def report(
     for graph in model.graphs:
         schedule = schedules.get(graph.index)
         tensors = symbolic.get(graph.index, graph).tensors
+        placements = shown_placements(schedule, target) if schedule else {}
         for node in graph.nodes:
-            placement, reasons = schedule.placements[node.id] if schedule else _NEVER_CALLED
+            placement, reasons = placements.get(node.id, _NEVER_CALLED)
             fragment = schedule.fragments.get(node.id) if schedule else None
             names = fragment.lowerings if fragment else ()
             notes = fragment.notes if fragment else ()

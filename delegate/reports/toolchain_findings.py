@@ -9,7 +9,7 @@ from delegate.graph.graph import Node, OriginalNode
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan, PlannedNode
 from delegate.planner.planning import Planning
-from delegate.planner.toolchain.deployment import CompilerFailedError, Deployment, deployment_of
+from delegate.planner.toolchain.compiling import CompiledModel, CompilerFailedError, compiled_model
 from delegate.text import counted, listed, printable
 
 _MOST_LISTED = 8
@@ -59,10 +59,10 @@ def toolchain_findings(
     """None if there is no compiler to ask, or nothing to ask it."""
     compiler = planning.target.info.compiler if planning.target else ""
     try:
-        deployment = deployment_of(planning, forecast)
-        if deployment is None:
+        compiled = compiled_model(planning, forecast)
+        if compiled is None:
             return None
-        disagreements = deployment.disagreements
+        disagreements = compiled.disagreements
     except (ModelError, UnsupportedError) as error:
         return ToolchainFindings(compiler=compiler, failure=" ".join(str(error).split()))
     except CompilerFailedError as error:
@@ -73,7 +73,7 @@ def toolchain_findings(
             _disagreement(plan.nodes[node_id], reason)
             for node_id, reason in sorted(disagreements.items())
         ),
-        unrunnable=tuple(cannot_run(deployment)),
+        unrunnable=tuple(cannot_run(compiled)),
     )
 
 
@@ -82,12 +82,12 @@ def _disagreement(node: PlannedNode, reason: Reason | None) -> Disagreement:
     return Disagreement(node=node.id, on_device=reason is None, message=f"{node.title()}: {what}")
 
 
-def cannot_run(deployment: Deployment) -> Iterator[str]:
+def cannot_run(compiled: CompiledModel) -> Iterator[str]:
     refusals = (
-        (deployment.source_nodes([node_id]), reason)
-        for node_id, reason in deployment.unrunnable.items()
+        (compiled.source_nodes([node_id]), reason)
+        for node_id, reason in compiled.unrunnable.items()
     )
-    return host_sentences(deployment.target.info.host_runtime, list(refusals))
+    return host_sentences(compiled.target.info.host_runtime, list(refusals))
 
 
 def host_sentences(

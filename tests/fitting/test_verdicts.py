@@ -396,10 +396,11 @@ def top_five(g, x):
 
 
 @pytest.mark.parametrize("head", [embedding, forecast, top_five])
-def test_a_sound_output_of_another_kind_is_not_called_ruined(head):
+def test_a_sound_output_of_another_kind_is_not_called_ruined(head, profile):
     g = OnnxGraph()
     model = g.build(head(g, g.input("x", [1, 3, 8, 8])))
-    fitted = fit(model, device(), PICTURES)
+    with_top_k = profile(extends="ethos-u55", host_kernels="any")
+    fitted = fit(model, Delegate(SimulatedDevice(with_top_k)), PICTURES)
     assert fitted.failures == ()
     assert evaluate(fitted.content, data=FRESH_PICTURES, against=model).failures == ()
 

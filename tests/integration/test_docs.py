@@ -54,5 +54,5 @@ def test_the_manual_stays_short():
 
 def test_the_reference_has_every_lowering_and_profile_key():
     assert [name for name in LOWERINGS if f"`{name}`" not in lowerings.__doc__] == []
-    keys = profile.Profile.__struct_fields__
+    keys = profile.KEYS
     assert [key for key in keys if not re.search(rf"`\[?{key}\b", profile.__doc__)] == []

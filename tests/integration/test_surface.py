@@ -44,7 +44,12 @@ def test_the_first_profile_opens_whole():
     written, profile = tomllib.loads(path.read_text()), load_profile(path)
     only, also, without = (set(written.pop(key)) for key in ("only", "also", "without"))
     assert profile.only == (only | also) - without
-    assert holds(msgspec.structs.asdict(profile.cost), written.pop("cost"))
+    figures, cost = msgspec.structs.asdict(profile.cost), written.pop("cost")
+    assert holds(figures, {key: cost[key] for key in cost.keys() - profile.retired_keys})
+    assert profile.retired_keys == cost.keys() - figures.keys()
+    assert any(
+        "no longer have an effect: acc" in line for line in SimulatedDevice(path).info().limits
+    )
     assert profile.rules.keys() == written.pop("rules").keys()
     written |= {key: set(written[key]) for key in ("dtypes", "lowerings")}
     assert holds(msgspec.structs.asdict(profile), written)

@@ -85,7 +85,7 @@ def test_another_version_of_the_driver_is_asked_again(load, mocker):
 
 @pytest.mark.parametrize(("limit", "most"), [("MAX_ENTRIES", 3), ("MAX_BYTES", 300)])
 def test_the_entries_used_least_recently_are_evicted(load, cache, mocker, limit, most):
-    mocker.patch(f"delegate.planner.cache.{limit}", most)
+    mocker.patch(f"delegate.cache_folder.{limit}", most)
     load(chain("RELU"))
     (cache / "notes.json").write_text("mine")
     for op in ("TANH", "ABS", "NEG", "EXP", "SIN"):

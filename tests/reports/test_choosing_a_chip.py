@@ -1,4 +1,4 @@
-"""The Ethos-U family: cycles and memory beside Vela's, the host's share, loops, and the choice."""
+"""The Ethos-U family: memory under a limit, the host's share, loops, and the choice."""
 
 import json
 
@@ -7,40 +7,17 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate
-from delegate.reports import Choice, check, estimate, explain
-from delegate.reports.estimating.estimation import estimate_planned
-from delegate.session.delegate import target_of
-from delegate.session.loading import parse
+from delegate.reports import Choice, check, choose_chip, estimate, explain
 from delegate.testing import ModelBuilder
 from delegate.text import duration
 from tests.support.data import tflite_path
 from tests.support.onnx_models import model_bytes
 
 INT8 = {"dtype": "int8", "scale": 0.05}
-# From Vela 5.2: cycles by default, SRAM with --optimise Size, and the bytes of its constants.
-VELA = [
-    ("ethos-u55-32", "mlperf_resnet_int8", 705_368, 35_840, 79_216),
-    ("ethos-u55", "mlperf_resnet_int8", 201_747, 35_840, 79_248),
-    ("ethos-u55", "mlperf_vww_int8", 220_870, 49_152, 76_000),
-    ("ethos-u55", "mobilenet_v2_224_int8", 7_860_707, 361_984, 3_474_560),
-    ("ethos-u65", "mlperf_vww_int8", 152_904, 74_480, 75_872),
-    ("ethos-u65", "mobilenet_v2_224_int8", 3_631_023, 389_184, 3_474_448),
-    ("ethos-u85-512", "mlperf_vww_int8", 190_612, 74_624, 79_184),
-]
 
 
 def on(chip, **options):
     return Delegate(SimulatedDevice(chip), **options)
-
-
-@pytest.mark.parametrize(("chip", "name", "cycles", "sram", "flash"), VELA)
-def test_the_figures_follow_vela(chip, name, cycles, sram, flash):
-    found = estimate(tflite_path(name), on(chip))
-    assert found.estimated_cycles == pytest.approx(cycles, rel=0.25)
-    is_cache = "u55" not in chip  # it has no least, and Vela fills it even for size
-    assert 0.95 * sram <= (found.sram_bytes if is_cache else found.min_sram_bytes) <= 1.15 * sram
-    assert found.flash_bytes == pytest.approx(flash, rel=0.15)
-    assert "Vela's estimate, not silicon" in str(found)
 
 
 def test_less_sram_costs_cycles_until_nodes_do_not_fit():
@@ -48,7 +25,7 @@ def test_less_sram_costs_cycles_until_nodes_do_not_fit():
     free = estimate(path, npu)
     tight, short = (estimate(path, npu, sram=free.min_sram_bytes - less) for less in (0, 100))
     assert tight.sram_bytes <= free.min_sram_bytes < free.sram_bytes
-    assert tight.estimated_cycles / free.estimated_cycles == pytest.approx(1.68, rel=0.2)  # Vela's
+    assert tight.estimated_cycles / free.estimated_cycles == pytest.approx(1.68, rel=0.01)
     assert not tight.unfit_nodes
     assert set(short.unfit_nodes) == {1, 2}  # the first residual block, on the largest images
 
@@ -72,25 +49,25 @@ def three_convolutions():
 
 @pytest.mark.parametrize("chip", ["ethos-u55", "ethos-u65", "ethos-u85"])
 def test_the_least_sram_is_where_the_curve_starts_whatever_the_limit(chip):
-    target = target_of(on(chip))
-    planning = parse(three_convolutions()).planning(target)
     found = [
-        estimate_planned(planning, target, planning.schedules(), limit, sweep=True)
+        choose_chip(three_convolutions(), on(chip), sram=limit, sram_curves=True).estimates[0]
         for limit in (None, 2048, 8192, 40_000, 2**20)
     ]
     (least,) = {each.min_sram_bytes for each in found}
+    is_cache = chip != "ethos-u55"
     for each in found:
         curve = dict(each.sram_curve)
-        assert min(curve) == least or (least == 0 and "SRAM: any size" in str(each))
-        assert bool(each.unfit_nodes) == ((each.sram_limit or least) < least)
+        assert each.sram_is_cache == is_cache
+        assert min(curve) < least if is_cache else min(curve) == least
+        assert bool(each.unfit_nodes) == (not is_cache and (each.sram_limit or least) < least)
         if each.sram_limit and not each.unfit_nodes:
             assert curve[each.sram_limit] == each.total_seconds
-    assert (" any " in str(Choice(tuple(found)))) == (least == 0)
+    assert (", cache " in str(Choice(tuple(found)))) == is_cache
 
 
 def test_the_hosts_tensors_count_where_it_shares_the_sram():
     found = estimate(tflite_path("yamnet_int8"), on("ethos-u55"))
-    assert found.min_sram_bytes == pytest.approx(394_752, rel=0.05)  # Vela's, set by the FFT
+    assert found.min_sram_bytes == 394_752  # set by the FFT
 
 
 def test_the_u85_takes_what_the_u55_refuses():

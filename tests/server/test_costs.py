@@ -1,28 +1,25 @@
-"""The simulated device's cost model: its arithmetic, its figures, and its agreement with Vela."""
+"""The rough cost model: its arithmetic and its figures."""
 
 import itertools
 import json
-import statistics
 
 import numpy as np
 import pytest
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from accelerator_server import SimulatedDevice
-from accelerator_server.cost import estimator
+from accelerator_server.cost import rough
 from accelerator_server.cost.figures import CostFigures
 from accelerator_server.profiles.profile import load_profile
 from delegate import ConfigError, Delegate
-from delegate.reports import estimate
+from delegate.reports import check, estimate
 from delegate.testing import ModelBuilder
 from tests.ops.draw import CASES, Draw
-from tests.support.data import manifest, tflite_path
 from tests.support.rewrites import with_constants_as_inputs, with_unknown_dims
 
 IDEAL = {"clock_hz": 1e6, "macs_per_cycle": 64}
 TEXTS = ("basis", "host")
 FIGURES = [key for key in CostFigures.__struct_fields__ if key not in TEXTS]
-BLOCKS = {**IDEAL, "block_inputs": 8, "block_outputs": 8}
 
 
 @pytest.fixture
@@ -66,12 +63,6 @@ def test_an_ideal_chip_takes_the_larger_of_compute_and_memory(chip):
         assert (node.macs, node.memory_bytes) == (macs, maps + constants)
 
 
-def test_thin_layers_pay_for_whole_blocks(chip):
-    npu = chip(**BLOCKS)
-    cycles = [estimate(conv(16, n, n), npu).estimated_cycles for n in (1, 8, 9)]
-    assert cycles == [256, 256, 4 * 256]
-
-
 def test_launch_and_transfer_cross_the_wire(tmp_path):
     path = tmp_path / "bus.toml"
     path.write_text(
@@ -84,25 +75,35 @@ def test_launch_and_transfer_cross_the_wire(tmp_path):
     assert result.estimated_seconds == result.estimated_cycles / 1000
 
 
-def test_more_macs_speed_up_compute_and_not_flash(chip):
-    chips = [chip("ethos-u55", macs_per_cycle=macs) for macs in (32, 64, 128, 256)]
-    busy = [estimate(conv(64, size=3), npu).estimated_cycles for npu in chips]
-    assert [a / b for a, b in itertools.pairwise(busy)] == pytest.approx([2] * 3, rel=0.05)
-    starved = {estimate(conv(1, 256, 256), npu).estimated_cycles for npu in chips}
-    assert len(starved) == 1
-
-
 def test_the_clock_changes_time_and_not_cycles(chip):
-    usual, slow = (estimate(conv(), chip("ethos-u55", clock_hz=hz)) for hz in (5e8, 1e8))
+    usual, slow = (estimate(conv(), chip(clock_hz=hz, macs_per_cycle=64)) for hz in (5e8, 1e8))
     assert slow.estimated_cycles == usual.estimated_cycles
     assert slow.estimated_seconds == pytest.approx(5 * usual.estimated_seconds)
 
 
-def test_weights_cost_their_entropy(chip):
-    npu = chip(**IDEAL, flash_bytes_per_cycle=0.01, weight_coding=1, channel_bytes=0)
-    for spread in (1, 7, 127):
-        cycles = estimate(conv(1, 512, 512, spread=spread), npu).estimated_cycles
-        assert cycles == pytest.approx(100 * 512**2 * np.log2(2 * spread + 1) / 8, rel=0.01)
+def test_it_says_that_it_is_rough_and_still_checks_a_budget_for_your_own_chip(chip):
+    npu = chip(**IDEAL)
+    result = estimate(conv(), npu)
+    assert result.compiler is None
+    assert "These figures are rough" in str(result)
+    assert check(conv(), npu, max_cycles=result.total_cycles).passed
+
+
+def test_elements_have_a_rate_of_their_own(chip):
+    builder = ModelBuilder()
+    model = builder.build(builder.op("NEG", builder.input("x", [640])))
+    assert estimate(model, chip(**IDEAL)).estimated_cycles == 10
+    assert estimate(model, chip(**IDEAL, elements_per_cycle=2)).estimated_cycles == 320
+
+
+def test_sram_is_the_live_tensors_and_a_cache_spills_to_where_the_constants_are(chip):
+    maps = 2 * 16 * 16 * 32
+    plain = estimate(conv(), chip(**IDEAL), sram=maps - 1)
+    assert (plain.min_sram_bytes, plain.unfit_nodes) == (maps, (0,))
+    cached = chip(**IDEAL, flash_bytes_per_cycle=1, sram_cache_bytes=maps)
+    roomy, tight = estimate(conv(), cached), estimate(conv(), cached, sram=maps - 1)
+    assert (tight.sram_is_cache, tight.unfit_nodes) == (True, ())
+    assert (roomy.estimated_cycles, tight.estimated_cycles) == (4096, maps + 32 * 32 + 32 * 4)
 
 
 def test_an_operation_on_constants_alone_is_free(chip):
@@ -112,17 +113,6 @@ def test_an_operation_on_constants_alone_is_free(chip):
     npu = chip(**IDEAL)
     assert npu.plan(model).partitions[0].operations[0].op == "DEQUANTIZE"
     assert estimate(model, npu).estimated_cycles == 64
-
-
-@pytest.mark.parametrize("exposed", [False, True])
-def test_only_what_nobody_else_reads_is_fused(chip, exposed):
-    builder = ModelBuilder()
-    x = builder.input("x", [1, 8, 8, 8], "int8", scale=0.1)
-    padded = builder.op("PAD", x, [[0, 0], [1, 1], [1, 1], [0, 0]])
-    summed = convolve(builder, padded, 8, size=3, padding="VALID")
-    model = builder.build(builder.op("RELU", summed), *([padded, summed] if exposed else []))
-    nodes = estimate(model, chip(**IDEAL, fuses_padding=True, fuses_activations=True)).nodes
-    assert [node.estimated_cycles > 0 for node in nodes] == [exposed, True, exposed]
 
 
 @pytest.mark.parametrize("key", FIGURES)
@@ -167,20 +157,7 @@ def test_every_op_has_a_cost(chip):
 
 
 def test_a_profile_without_figures_computes_none(mocker):
-    costs = mocker.spy(estimator, "costs")
+    costs = mocker.spy(rough, "costs")
     result = estimate(conv(), Delegate(SimulatedDevice("reference")))
     assert result.estimated_cycles is None
     costs.assert_not_called()
-
-
-@pytest.mark.slow
-def test_cycles_agree_with_vela():
-    npu, errors = Delegate(SimulatedDevice("ethos-u55")), []
-    for name, entry in manifest().items():
-        if (vela := entry.get("vela_ethos_u55_128")) and not vela["cpu_ops"]:
-            result = estimate(tflite_path(name), npu)
-            assert result.uncounted_nodes == (), name
-            errors.append(abs(result.estimated_cycles / vela["cycles"] - 1))
-    assert len(errors) == 16
-    assert statistics.median(errors) <= 0.10
-    assert max(errors) <= 0.30

@@ -108,7 +108,7 @@ ERRORS = [
     (b'"\\u001b[2J" = 1', r'unknown key "\\x1b\[2J"'),
     (b"", "it has no keys"),
     (b'format_version = "1"', "Expected `int`.*`format_version`"),
-    (b"format_version = 2", "format_version is 2"),
+    (b"format_version = 3", "format_version is 3"),
     (b'only = ["Sigmod"]', 'only: unknown op "Sigmod"; did you mean "Sigmoid"'),
     (b"sram = 4", 'unknown key "sram"; did you mean "max_working_bytes"'),
     (b"clock_hz = 1e9", r'"clock_hz" belongs in the \[cost\] table'),

@@ -54,6 +54,7 @@ def encode_info(info: DeviceInfo, runs_many: bool = False) -> pb.DeviceInfo:
         rounding=info.rounding.removeprefix("reference"),
         timing=pb.Timing(**vars(info.timing)) if info.timing else None,
         tolerance=pb.Tolerance(**vars(info.tolerance)),
+        variable_dtypes=info.variable_dtypes,
         compiler=info.compiler,
         host_runtime=info.host_runtime,
     )
@@ -74,6 +75,7 @@ def decode_info(message: pb.DeviceInfo) -> DeviceInfo:
         rounding=cast(Rounding, message.rounding or "reference"),
         timing=_record(Timing, message.timing) if message.HasField("timing") else None,
         tolerance=_record(DeviceTolerance, message.tolerance),
+        variable_dtypes=tuple(message.variable_dtypes),
         compiler=message.compiler,
         host_runtime=message.host_runtime,
     )

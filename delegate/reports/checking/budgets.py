@@ -8,7 +8,7 @@ from delegate.ir import dims
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
-from delegate.planner.toolchain.deployment import CompilerFailedError
+from delegate.planner.toolchain.compiling import CompilerFailedError
 from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.estimating.estimation import estimate_cycles
 from delegate.reports.naming import some_nodes

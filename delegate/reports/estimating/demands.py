@@ -14,7 +14,7 @@ from delegate.ir.model import AcceleratorModel
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
 from delegate.planner.target import Target
-from delegate.planner.toolchain.deployment import Deployment
+from delegate.planner.toolchain.compiling import CompiledModel
 from delegate.reports.estimating.answers import checked_cost, checked_operator_cost
 from delegate.reports.estimating.host import host_sram
 from delegate.text import counted
@@ -132,20 +132,20 @@ def _sram_needs(
 
 
 def by_compiler(
-    deployment: Deployment, graphs: Iterable[int], sram: int | None, smallest: Compilation | None
+    compiled: CompiledModel, graphs: Iterable[int], sram: int | None, smallest: Compilation | None
 ) -> Demands:
-    """For those graphs of the deployment's file. `smallest` is needed under a limit."""
-    chosen = deployment.compilation
+    """For those graphs of the compiled model's file. `smallest` is needed under a limit."""
+    chosen = compiled.compilation
     unfit: frozenset[int] = frozenset()
     if sram:
         assert smallest
-        chosen = deployment.compile(sram_bytes=sram)
+        chosen = compiled.compile(sram_bytes=sram)
         if chosen.sram_bytes > sram and smallest.sram_bytes < chosen.sram_bytes:
             chosen = smallest
         if chosen.sram_bytes > sram:
             unfit = _above(sram, chosen)
     return Demands(
-        partitions=_charged(deployment.schedules, set(graphs), chosen),
+        partitions=_charged(compiled.schedules, set(graphs), chosen),
         sram_bytes=chosen.sram_bytes,
         min_sram_bytes=smallest.sram_bytes if smallest else None,
         sram_is_cache=chosen.sram_is_cache,
@@ -156,12 +156,12 @@ def by_compiler(
     )
 
 
-def smallest_compilation(deployment: Deployment) -> Compilation:
+def smallest_compilation(compiled: CompiledModel) -> Compilation:
     """The one that takes the least SRAM. The default one is made beside it."""
     executor = ThreadPoolExecutor(1, "delegate-compile")
     try:
-        smallest = executor.submit(deployment.compile, least_sram=True)
-        _ = deployment.compilation
+        smallest = executor.submit(compiled.compile, least_sram=True)
+        _ = compiled.compilation
         return smallest.result()
     finally:
         executor.shutdown(wait=False)  # Ctrl-C need not wait for a compile

@@ -13,7 +13,7 @@ from delegate.planner.interface import ShapesByName
 from delegate.planner.placement import Schedule
 from delegate.planner.planning import Planning, require_kernels
 from delegate.planner.target import Target
-from delegate.planner.toolchain.deployment import Deployment, deployment_of
+from delegate.planner.toolchain.compiling import CompiledModel, compiled_model
 from delegate.reports.estimating.figures import Estimate
 from delegate.reports.estimating.totals import Estimation
 from delegate.reports.naming import source_name
@@ -77,15 +77,15 @@ def _estimate(
     target = planning.target
     if target is None:
         return Estimate(device="cpu", notes=("only a device has cost figures",))
-    deployment: Deployment | None = None
+    compiled: CompiledModel | None = None
     why_not_compiled = ""
     if target.info.timing:
         try:
-            deployment = deployment_of(planning, forecast)
+            compiled = compiled_model(planning, forecast)
         except (ModelError, UnsupportedError) as error:
             why_not_compiled = f"no TFLite file can be written for it: {error}"
     estimation = Estimation(
-        planning, forecast, deployment, why_not_compiled, finds_least_sram=finds_least_sram
+        planning, forecast, compiled, why_not_compiled, finds_least_sram=finds_least_sram
     )
     result = estimation.within(sram)
     if target.info.timing and not any(schedule.partitions for schedule in forecast.values()):

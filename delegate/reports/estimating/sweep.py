@@ -9,7 +9,7 @@ from typing import Any
 
 from delegate.device.protocol import DeviceInfo
 from delegate.errors import ConfigError
-from delegate.planner.toolchain.deployment import CompilerFailedError
+from delegate.planner.toolchain.compiling import CompilerFailedError
 from delegate.progress import tracked
 from delegate.reports.estimating.estimation import check_sram, estimate_parsed
 from delegate.reports.estimating.family import Choice

@@ -13,7 +13,7 @@ from delegate.planner import workload
 from delegate.planner.loops import run_counts
 from delegate.planner.placement import Schedule
 from delegate.planner.planning import Planning
-from delegate.planner.toolchain.deployment import Deployment, nodes_of
+from delegate.planner.toolchain.compiling import CompiledModel, nodes_of
 from delegate.reports.estimating import demands
 from delegate.reports.estimating.answers import checked_timing
 from delegate.reports.estimating.demands import CostedPartition, Demands, NoCostsError
@@ -37,14 +37,14 @@ _FUSED_AWAY = ("DequantizeLinear", "QuantizeLinear")
 
 
 class Estimation:
-    """With a deployment, the work is counted on the nodes of its file, as its compiler places
+    """With a compiled model, the work is counted on the nodes of its file, as its compiler places
     them. Every id in the result is one of the source's."""
 
     def __init__(
         self,
         source: Planning,
         forecast: Mapping[int, Schedule],
-        deployment: Deployment | None,
+        compiled: CompiledModel | None,
         why_not_compiled: str,
         *,
         finds_least_sram: bool,
@@ -52,22 +52,22 @@ class Estimation:
         assert source.target
         self._source, self._target = source, source.target
         self._source_nodes = nodes_of(source.model)
-        self._deployment, self._why_not_compiled = deployment, why_not_compiled
+        self._compiled, self._why_not_compiled = compiled, why_not_compiled
         self._smallest: Compilation | None = None
-        if deployment and finds_least_sram:
-            self._smallest = demands.smallest_compilation(deployment)
-        self._schedules = deployment.schedules if deployment else forecast
-        self._entry = (deployment.file if deployment else source).signature.graph
+        if compiled and finds_least_sram:
+            self._smallest = demands.smallest_compilation(compiled)
+        self._schedules = compiled.schedules if compiled else forecast
+        self._entry = (compiled.file if compiled else source).signature.graph
         self._runs, self._loops = run_counts(self._schedules, self._entry)
         self._off_device = {
             node_id: placement
             for index in sorted(self._runs)
             for node_id, (placement, _) in self._schedules[index].placements.items()
-            if placement in _OFF_DEVICE and (not deployment or node_id in deployment.left_to_host)
+            if placement in _OFF_DEVICE and (not compiled or node_id in compiled.left_to_host)
         }
         # A compiler's total has them, and the first run must meet a deadline too.
         self._initializers = (
-            demands.initializers(self._schedules, self._entry) if deployment else set()
+            demands.initializers(self._schedules, self._entry) if compiled else set()
         )
 
     def within(self, sram: int | None) -> Estimate:
@@ -114,7 +114,7 @@ class Estimation:
             device_share=1 - workload.total(work, self._off_device) / (sum(work.values()) or 1),
             macs_per_cycle=timing.macs_per_cycle or None,
             basis=timing.basis,
-            compiler=info.compiler if self._deployment else None,
+            compiler=info.compiler if self._compiled else None,
             nodes=tuple(nodes),
             partitions=tuple(partitions),
             notes=(*self._notes(timing, partitions), *_lacking_macs(asked.partitions, nodes)),
@@ -124,14 +124,14 @@ class Estimation:
         return self._with_host(on_device, timing)
 
     def _demands(self, timing: Timing, sram: int | None) -> Demands:
-        if self._deployment:
+        if self._compiled:
             graphs = {*self._runs, *self._initializers}
-            return demands.by_compiler(self._deployment, graphs, sram, self._smallest)
+            return demands.by_compiler(self._compiled, graphs, sram, self._smallest)
         return demands.by_verdicts(self._target, timing, self._schedules, self._runs, sram)
 
     def _sources(self, node_ids: Iterable[int]) -> list[Node]:
-        if self._deployment:
-            return self._deployment.source_nodes(node_ids)
+        if self._compiled:
+            return self._compiled.source_nodes(node_ids)
         return [self._source_nodes[node_id] for node_id in sorted(node_ids)]
 
     def _node_rows(
@@ -212,8 +212,8 @@ class Estimation:
 
     @cached_property
     def _obstacles(self) -> tuple[str, ...]:
-        if self._deployment:
-            return tuple(cannot_run(self._deployment))
+        if self._compiled:
+            return tuple(cannot_run(self._compiled))
         timing = self._target.info.timing
         if not (timing and timing.stands_in_for):
             return ()
@@ -243,7 +243,7 @@ class Estimation:
         if left_out := len(self._schedules.keys() - {*self._runs, *self._initializers}):
             yield f"other signatures and initializers are left out: {counted(left_out, 'subgraph')}"
         inferences = self._source.inferences
-        reached = inferences.keys() if self._deployment else self._runs
+        reached = inferences.keys() if self._compiled else self._runs
         if not all(is_static(x.shape) for index in reached for x in inferences[index].tensors):
             yield "dynamic dims are taken as the file stores them, or else as small as will do"
 

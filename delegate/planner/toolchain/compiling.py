@@ -13,8 +13,9 @@ from delegate.formats.tflite.editing import with_stand_ins
 from delegate.graph.graph import Model, Node, OriginalNode
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.options import Options
-from delegate.planner.placement import Schedule, place
+from delegate.planner.placement import Placement, Schedule, place
 from delegate.planner.planning import Planning
+from delegate.planner.report import shown_placements
 from delegate.planner.target import Target
 from delegate.planner.toolchain.host import host_refusals
 from delegate.planner.writing.conversion import ModelConversion
@@ -30,7 +31,7 @@ class CompilerFailedError(DeviceError):
     """The compiler crashes on the file, or refuses it. `operations` are the file's operators."""
 
 
-class Deployment:
+class CompiledModel:
     """`source` plans the model as it was given, and `file` the file that the compiler gets.
 
     They are one where the model is a TFLite file, at the shapes that it stores. Any other model is
@@ -44,10 +45,12 @@ class Deployment:
         self.file = source if _is_its_own_file(source, forecast) else _exported(source, forecast)
         self.nodes = nodes_of(self.file.model)
         self._source_nodes = nodes_of(source.model)
+        self._placements: dict[int, tuple[Placement, Sequence[Reason]]] = {}
+        for schedule in forecast.values():
+            self._placements |= shown_placements(schedule, self.target)
         chosen = {
             node_id: reasons[0]
-            for schedule in forecast.values()
-            for node_id, (placement, reasons) in schedule.placements.items()
+            for node_id, (placement, reasons) in self._placements.items()
             if placement == "cpu" and reasons and reasons[0].code in _USERS_CHOICES
         }
         self._withheld = {
@@ -123,8 +126,7 @@ class Deployment:
         }
         return {
             node_id: on_host.get(node_id)
-            for schedule in self._forecast.values()
-            for node_id, (placement, _) in schedule.placements.items()
+            for node_id, (placement, _) in self._placements.items()
             if placement != "folded" and node_id in written
             if (placement == "device") == (node_id in on_host)
         }
@@ -138,11 +140,6 @@ class Deployment:
     def _content(self) -> bytes:
         assert self.file.model.tflite
         return with_stand_ins(self.file.model.tflite, self._withheld)
-
-    @cached_property
-    def _placements(self) -> dict[int, tuple[str, Sequence[Reason]]]:
-        schedules = self._forecast.values()
-        return {i: own for schedule in schedules for i, own in schedule.placements.items()}
 
     def _works_for(self, node_id: int) -> tuple[int, ...]:
         """An operator that was merged from several nodes is on the CPU for those forecast there."""
@@ -161,7 +158,7 @@ class Deployment:
         }
 
 
-def deployment_of(planning: Planning, forecast: Schedules) -> Deployment | None:
+def compiled_model(planning: Planning, forecast: Schedules) -> CompiledModel | None:
     """None if the device has no compiler, or if that would be given nothing to do."""
     if not (planning.target and planning.target.info.compiler):
         return None
@@ -169,7 +166,7 @@ def deployment_of(planning: Planning, forecast: Schedules) -> Deployment | None:
     is_quantized = any(x.is_quantized and x.data is None for x in tensors)
     if not (is_quantized or any(schedule.partitions for schedule in forecast.values())):
         return None
-    return Deployment(planning, forecast)
+    return CompiledModel(planning, forecast)
 
 
 def unrunnable(file: Planning, on_host: Iterable[int]) -> dict[int, Reason]:
