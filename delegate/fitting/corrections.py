@@ -87,7 +87,10 @@ def _operation(compiled: CompiledModel, node_id: int) -> tuple[Operation[int], S
 
 
 def _forms(operation: Operation[int], operands: Sequence[Operand]) -> tuple[Hashable, Hashable]:
-    """The op with its attributes and shapes, and the op with only its types. Neither has scales."""
+    """The op with its attributes and shapes, and the op with only its types.
+
+    Scales and signedness are left out, or a search would meet the same refusal with each.
+    """
     own = [operands[index] for index in (*operation.reads, *operation.outputs)]
-    kind = operation.op, tuple(x.type.kind for x in own)
+    kind = operation.op, tuple((x.dtype.kind == "f", x.dtype.itemsize) for x in own)
     return (kind, operation.definition, tuple(x.shape for x in own)), kind

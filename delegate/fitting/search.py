@@ -17,6 +17,7 @@ from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
 from delegate.planner.writing.fittable import Fittable
 from delegate.rules.quantization.edges import with_integer_edges
+from delegate.rules.quantization.narrowing import with_int32_indices
 from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
 from delegate.text import listed
 
@@ -111,14 +112,11 @@ class FitSearch:
         return f"Rewriting {ops} for the device costs {decibels:.1f} dB."
 
     def _tuned(self) -> Tuned:
-        graph, samples, held_out = (
-            self.fittable.graph,
-            self.criteria.samples,
-            self.criteria.held_out,
-        )
-        recipe = replace(self._recipe(), float_io=self.float_io)
+        samples, held_out = self.criteria.samples, self.criteria.held_out
+        graph = with_int32_indices(self.fittable.graph)
+        recipe = replace(self._recipe(graph), float_io=self.float_io)
         if not (samples and held_out and recipe.precision in INTEGERS):
-            return Tuned(graph, recipe)
+            return Tuned(self.fittable.graph, recipe)
         if earlier := next((tuned for same, tuned in self._tunings if same == recipe), None):
             return earlier
         statistics = calibrate(
@@ -128,8 +126,7 @@ class FitSearch:
         self._tunings.append((recipe, tuned))
         return tuned
 
-    def _recipe(self) -> Recipe:
-        graph = self.fittable.graph
+    def _recipe(self, graph: Graph) -> Recipe:
         recipe, _ = acceptance.choose(graph, self.target, calibrated=True)
         if self.criteria.samples or recipe.precision not in INTEGERS:
             return recipe

@@ -1,12 +1,14 @@
 """Ops that TFLite has and a microcontroller's runtime lacks, in terms of those that it has."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
-from delegate.graph.builder import Builder
-from delegate.graph.value import Value
+from delegate.graph.builder import FAR, Builder
+from delegate.graph.value import Value, constant
 from delegate.ops import activations, elementwise, logic, reduction, unary
+from delegate.ops.base import Op
 from delegate.ops.rearranging import Tile
 from delegate.rules.registry import When, rule
 
@@ -76,6 +78,16 @@ def select_with_broadcasting(emit: Builder, condition: Value, a: Value, b: Value
 def not_all_false(emit: Builder[reduction.ReduceAny], x: Value, axes: Value) -> Value:
     every = reduction.ReduceAll(keep_dims=emit.source.keep_dims)
     return emit(logic.LogicalNot(), emit(every, emit(logic.LogicalNot(), x), axes))
+
+
+@rule(When.HOST, Op)
+def narrow_constant_indices(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
+    """Clipped, an index that is out of range stays so."""
+    narrow = list(inputs)
+    for position in emit.source.index_inputs:
+        if (x := inputs[position]) and x.dtype == np.int64 and x.data is not None:
+            narrow[position] = constant(x.data.clip(-FAR, FAR), np.int32)
+    return None if narrow == list(inputs) else emit.in_place(emit.source, *narrow)
 
 
 @rule(When.HOST, Tile)
