@@ -73,7 +73,6 @@ studies: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.vela
 	$(BIN)/python -m benchmarks.xnnpack
-	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.fit
 	$(BIN)/python -m benchmarks.probe

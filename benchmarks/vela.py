@@ -1,8 +1,9 @@
-"""Compares an Ethos-U's placement with Vela's, on public models and on models of one op.
+"""Holds the Ethos-U devices to the `vela` command.
 
 Usage: python -m benchmarks.vela [--chip CHIP] [--python PYTHON] [--seeds N] [--first-seed N]
-[PART]... The parts are models, limits and random. PYTHON is an interpreter that has ethos-u-vela;
-by default, this one.
+[PART]... The parts are figures, on all chips; fits, of random graphs; and models, limits and
+random, which compare one chip's profile with Vela's placement. PYTHON is an interpreter that has
+ethos-u-vela; by default, this one.
 """
 
 import argparse
@@ -17,7 +18,8 @@ from benchmarks.agreement import add_seeds, compare_single_ops, random_models
 from delegate import Delegate
 from tests.support.data import tflite_path
 from tests.support.placements import left_on_the_cpu
-from tests.support.vela import compile_all, vela_figures
+from tests.support.vela import CHIPS, compile_all, differences_from_the_command, vela_figures
+from tests.toolchain.judging import sweep
 
 
 def compare_models(python, chip, npu):
@@ -33,6 +35,28 @@ def compare_models(python, chip, npu):
     print(f"The same ops stay on the CPU in {same} of {len(paths)} models.\n")
 
 
+def compare_figures():
+    names = list(vela_figures())
+    models = [tflite_path(name).read_bytes() for name in names]
+    same = 0
+    for chip in CHIPS:
+        differences = differences_from_the_command(models, chip, Delegate(SimulatedDevice(chip)))
+        for name, different in zip(names, differences, strict=True):
+            same += not different
+            if different:
+                print(f"{name} on {chip}: {different}")
+    print(f"The figures are the command's for {same} of {len(names) * len(CHIPS)} pairs.\n")
+
+
+def fit_random_graphs(first_seed, count=500):
+    with Delegate("tflite-micro") as micro:
+        for chip in ("ethos-u55-128", "ethos-u85-256"):
+            seeds = range(first_seed, first_seed + count)
+            outcomes, faults = sweep(chip, Delegate(SimulatedDevice(chip)), micro, seeds)
+            print(f"{count} random graphs on {chip}: {dict(outcomes)}")
+            print(f"The toolchain disagrees on {len(faults)} that passed. {faults or ''}\n")
+
+
 def is_integer(case):
     return case.kind[0] == "q" or case.kind in ("int32", "bool")
 
@@ -43,12 +67,18 @@ def judge(python, chip, models):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["models", "limits", "random"])
+    parser.add_argument(
+        "parts", nargs="*", default=["figures", "fits", "models", "limits", "random"]
+    )
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--chip", default="ethos-u55-128")
     add_seeds(parser)
     arguments = parser.parse_args()
     python, chip = arguments.python, arguments.chip
+    if "figures" in arguments.parts:
+        compare_figures()
+    if "fits" in arguments.parts:
+        fit_random_graphs(arguments.first_seed)
     with Delegate(SimulatedDevice(chip)) as npu:
         if "models" in arguments.parts:
             compare_models(python, chip, npu)

@@ -60,6 +60,10 @@ def _typed(x: Array, info: TensorInfo, losses: InputLosses | None) -> Array:
             return np.asarray(steps.clip(limits.min, limits.max), info.dtype)
     elif x.dtype.newbyteorder("=") == info.dtype:
         return x.astype(info.dtype, copy=False)
+    elif x.dtype.kind == info.dtype.kind == "i" and info.dtype.itemsize >= 4:  # ids, or indices
+        narrowed = x.astype(info.dtype)
+        if not info.quantization and np.array_equal(narrowed, x):
+            return narrowed
     floats = "float32 values, scaled as the model expects"
     wanted = floats if info.dtype.kind == "f" else str(info.dtype)
     if info.quantization:

@@ -8,9 +8,13 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from accelerator_server.backends.vela.settings import SIZES
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.schema import OPERATORS
+from delegate.reports import estimate
 from tests.support.data import manifest
+
+CHIPS = [f"{family}-{macs}" for family, sizes in SIZES.items() for macs in sizes]
 
 # One import serves all models. Each is compiled in a child, since some crash or hang Vela.
 DRIVER = """
@@ -34,10 +38,7 @@ class Compiled:
     cycles: float
     sram_bytes: float
     flash_bytes: float
-    layers: Counter
-    """The cycles of each kind of layer."""
-    compute_cycles: float
-    """Without the waits for memory."""
+    content: bytes
 
 
 def compile_all(python, models, chip="ethos-u55-128", *options):
@@ -51,8 +52,6 @@ def compile_all(python, models, chip="ethos-u55-128", *options):
             DRIVER,
             folder,
             f"--accelerator-config={chip}",
-            "--verbose-cycle-estimate",
-            "--verbose-performance",
             *options,
         ]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
@@ -74,19 +73,36 @@ def read_output(folder):
     ops = Counter(names[op.opcodeIndex] for op in model.subgraphs[0].operators or ())
     del ops["ethos-u"]
     (summary,) = csv.DictReader(summaries[0].read_text().splitlines())
-    weights = [
+    # The summary has no figure for constants that share the DRAM with other tensors.
+    blocks = [
         model.buffers[tensor.buffer].data
-        for tensor in model.subgraphs[0].tensors
+        for graph in model.subgraphs
+        for tensor in graph.tensors or ()
         if (tensor.name or b"").startswith(b"read_only")
     ]
-    flash = sum(len(data) for data in weights if data is not None)
+    in_flash = 1024 * float(summary["off_chip_flash_memory_used"])
+    flash = in_flash or max((len(data) for data in blocks if data is not None), default=0)
     sram = 1024 * float(summary["sram_memory_used"])
-    layers, compute = Counter(), 0
-    for path in folder.glob("*per-layer.csv"):
-        for row in csv.DictReader(path.read_text(errors="replace").splitlines()):
-            layers[row["Original Operator"]] += float(row["Op Cycles"])
-            compute += float(row["NPU"])
-    return Compiled(ops, float(summary["cycles_total"]), sram, flash, layers, compute)
+    return Compiled(ops, float(summary["cycles_total"]), sram, flash, files[0].read_bytes())
+
+
+def differences_from_the_command(models, chip, npu, *options):
+    """For each model, where `estimate` and the command differ, as {figure: (ours, theirs)}."""
+    fastest = compile_all(sys.executable, models, chip, *options)
+    smallest = compile_all(sys.executable, models, chip, *options, "--optimise=Size")
+    for model, fast, small in zip(models, fastest, smallest, strict=True):
+        found = estimate(model, npu)
+        pairs = {
+            "cycles": (found.estimated_cycles or 0, fast.cycles),
+            "the nodes' cycles": (sum(node.estimated_cycles for node in found.nodes), fast.cycles),
+        }
+        if found.estimated_cycles is not None:
+            pairs |= {
+                "SRAM": (found.sram_bytes, fast.sram_bytes),
+                "least SRAM": (found.min_sram_bytes, small.sram_bytes),
+                "flash": (found.flash_bytes, fast.flash_bytes),
+            }
+        yield {figure: pair for figure, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def vela_figures():

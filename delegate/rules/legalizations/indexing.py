@@ -24,7 +24,11 @@ from delegate.rules.registry import legalizes
 
 
 def _from_start(emit: Builder, indices: Value, sizes: Sequence[dims.Dim] | dims.Dim) -> Value:
-    return emit(elementwise.FloorMod(), emit.cast(indices, np.int32), emit.ints(sizes))
+    """Chips and small runtimes have these ops, and no integer FLOOR_MOD or SELECT."""
+    indices = emit.cast(indices, np.int32)
+    at_most_zero = emit(elementwise.Minimum(), indices, indices.like(0))
+    minus_one_if_negative = emit(elementwise.Maximum(), at_most_zero, indices.like(-1))
+    return indices - minus_one_if_negative * emit.ints(sizes)
 
 
 @legalizes(indexing.Gather, indexing.GatherNd)

@@ -20,6 +20,8 @@ from delegate.rules.quantization.weights import quantize_layer, quantize_weights
 Precision = Literal["int8", "uint8", "int16", "dynamic range", "float16", "float32"]
 INTEGERS = ("int8", "uint8", "int16")
 _NEVER_IN_INTEGERS = ("DETECTION_POSTPROCESS", "QUANTIZE", "ONE_HOT")
+_LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP")
+"""Their floats may all be constants: a table of embeddings."""
 _LEAST_COMPRESSED = 1024
 """Smaller weights stay float32 where the activations do."""
 _FLOAT = TensorType(np.dtype(np.float32), ())
@@ -52,7 +54,8 @@ def is_float32(x: Value | None) -> bool:
 
 def can_take(step: Step, precision: str) -> bool:
     """Whether LiteRT has the operation in that integer type."""
-    if not any(is_float32(x) and not x.is_constant for x in step.reads):
+    is_lookup = step.op in _LOOKUPS and any(map(is_float32, step.reads))
+    if not (is_lookup or any(is_float32(x) and not x.is_constant for x in step.reads)):
         return False
     if isinstance(step.definition, Weighted) and not all(x.is_constant for x in step.reads[1:3]):
         return False
