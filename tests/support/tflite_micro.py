@@ -23,7 +23,9 @@ from tests.support.data import manifest, random_array, tflite_path
 from tests.support.exported import exported
 from tests.support.rewrites import with_constants_as_inputs
 
-PROFILE = load_profile(Path(profiles.__file__).with_name("hosts") / "tflite-micro.toml")
+_HOSTS = Path(profiles.__file__).with_name("hosts")
+PROFILE = load_profile(_HOSTS / "tflite-micro.toml")
+_UNCHECKED = load_profile(_HOSTS / "tflite-micro-unchecked.toml")
 VARIATIONS = ("as tested", "more axes", "no constants", "other types", "other scales")
 _KINDS = ("float32", "qint8", "qint16", "quint8", "int8", "int16", "int32", "int64", "bool")
 _MOST_STEPS = {1: 2, 2: 32}
@@ -65,26 +67,31 @@ class Judge:
         self._worker.close()
 
     def outcome(self, sample):
-        return Outcome(sample.label, refusal(sample.content), self._failure(sample))
-
-    def _failure(self, sample):
+        """A wrong result that the runtime does not report must break one of the unchecked limits,
+        since those are all that the `tflite-micro` device applies."""
         try:
             self._worker.call("load", "model", sample.content)
             got = self._worker.call("run", "model", sample.inputs)
         except DeviceError as error:
-            return error.message
-        return next(filter(None, map(difference, got, sample.wanted)), None)
+            return Outcome(sample.label, refusal(sample.content), error.message)
+        failure = next(filter(None, map(difference, got, sample.wanted)), None)
+        reason = refusal(sample.content, _UNCHECKED if failure else PROFILE)
+        return Outcome(sample.label, reason, failure)
 
 
-def refusal(content):
+def whole_model(graph):
+    operations = tuple(node.operation for node in graph.nodes)
+    return AcceleratorModel(graph.tensors, operations, graph.inputs, graph.outputs)
+
+
+def refusal(content, profile=PROFILE):
     """The profile's first reason against any of a file's operations but control flow."""
     for graph in import_tflite(content, "model", {}).graphs:
-        operations = tuple(node.operation for node in graph.nodes)
-        model = AcceleratorModel(graph.tensors, operations, graph.inputs, graph.outputs)
-        for operation in operations:
+        model = whole_model(graph)
+        for operation in model.operations:
             if isinstance(operation.definition, HostOp):
                 continue
-            for reason in reasons_against(PROFILE, model, operation):
+            for reason in reasons_against(profile, model, operation):
                 return f"{operation.op}: {reason.message}"
     return None
 

@@ -88,7 +88,8 @@ def _operators(model: Table) -> Iterator[_FileOperator]:
     for index, graph in enumerate(model.subgraphs):
         for position, operator in enumerate(graph.operators or []):
             code = model.operatorCodes[operator.opcodeIndex]
-            builtin = OPERATORS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "")
+            builtin_code = max(code.builtinCode, code.deprecatedBuiltinCode)
+            builtin = OPERATORS.get(builtin_code, f"operator code {builtin_code}")
             name = text(code.customCode) if builtin == "CUSTOM" else builtin
             yield _FileOperator(number, index, position, name)
             number += 1
