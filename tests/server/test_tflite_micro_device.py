@@ -1,5 +1,6 @@
 """TFLite Micro behind the Device protocol."""
 
+from tests.support.exported import exported
 from delegate.formats.tflite.model import import_tflite
 from tests.support.tflite_micro import whole_model
 from contextlib import closing
@@ -131,6 +132,16 @@ def test_it_gives_the_bits_of_the_runtime_on_the_original_file(npu, name):
         interpreter.set_input(x, 0)
         interpreter.invoke()
         assert_all_close(session.run(inputs), [interpreter.get_output(0)], tolerance=0)
+
+
+def test_an_lstm_of_twenty_inputs_is_written_in_the_form_that_it_takes(device):
+    def shorten(model):
+        lstm = model.subgraphs[0].operators[0]
+        lstm.inputs = lstm.inputs[:20]
+
+    short = edited(tflite_path("tflm_mnist_lstm_float"), shorten)
+    assert failure_of(device, short).operations == (0,)
+    assert len(device.compile(exported(short)).verdicts) == 4
 
 
 def test_compile_measures_the_least_arena(device):

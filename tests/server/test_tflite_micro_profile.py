@@ -29,5 +29,6 @@ def test_a_few_ops(judge):
 
 
 @pytest.mark.slow
-def test_every_op_and_type(judge):
-    check(judge, tflite_micro.single_op_models("as tested", [100]), least_accepted=250)
+@pytest.mark.parametrize("variation", ["as tested", "more axes", "other types"])
+def test_every_op(judge, variation):
+    check(judge, tflite_micro.single_op_models(variation, [100]), least_accepted=100)

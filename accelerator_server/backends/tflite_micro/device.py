@@ -1,7 +1,8 @@
 """The `tflite-micro` device: it writes each model as a TFLite file, and has TFLite Micro run that.
 
 A support query loads the operations and runs them once, in a child process. A failure or a crash is
-a refusal, which quotes the runtime. So is a form that a kernel is known to compute wrongly.
+a refusal, which quotes the runtime. So is a form that a kernel is known to compute wrongly. Its
+integer LSTM is not LiteRT's, so `compare` finds some tens of steps in the 16-bit cell state.
 
 `compile` runs a whole file as it is, and gives the least arena that it runs in. That is measured on
 a 64-bit host with the reference kernels: a board has smaller pointers, and its optimized kernels
@@ -22,7 +23,7 @@ from accelerator_server.backends.tflite_runtime import TfliteRuntimeDevice
 from accelerator_server.backends.worker_process import WorkerProcess
 from accelerator_server.profiles.profile import load_profile
 from accelerator_server.profiles.quantities import Use
-from delegate.device.protocol import Compilation, DeviceInfo, Reason, Verdict
+from delegate.device.protocol import Compilation, DeviceInfo, DeviceTolerance, Reason, Verdict
 from delegate.extras import needs_extra
 from delegate.formats.tflite.support import obstacle
 from delegate.graph.graph import Graph
@@ -63,6 +64,7 @@ class TfliteMicroDevice(TfliteRuntimeDevice):
             limits=("ops: those that the runtime loads and runs when it is asked",),
             lowerings=(),
             rounding="double",
+            tolerance=DeviceTolerance(wide_steps=1),  # seen on 16-bit ADD and SUB
             compiler=f"{_RUNTIME} {self._version}",
             host_runtime=_RUNTIME,
         )

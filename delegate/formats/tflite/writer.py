@@ -30,6 +30,7 @@ from delegate.ops.detection import DetectionPostprocess
 from delegate.text import quoted
 
 _MOST_COMPARED = _MOST_NAMES = 8
+_LSTM_INPUTS = 24
 
 
 def write(source: Model, metadata: Mapping[bytes, Array] | None = None) -> Iterator[bytes]:
@@ -145,6 +146,8 @@ class _SubgraphWriter:
             if name == "TRANSPOSE_CONV":
                 x, weights, bias, shape = inputs
                 inputs = [shape, weights, x, *([bias] if bias >= 0 else [])]
+            if name == "UNIDIRECTIONAL_SEQUENCE_LSTM":  # TFLite Micro refuses the shorter form
+                inputs += [-1] * (_LSTM_INPUTS - len(inputs))
             inputs.insert(CONVERTERS[name].data_position, inputs.pop(0))
         operator.inputs = inputs
         operator.opcodeIndex = self._file.codes.setdefault(code, len(self._file.codes))
