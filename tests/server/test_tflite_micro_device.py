@@ -1,8 +1,5 @@
 """TFLite Micro behind the Device protocol."""
 
-from tests.support.exported import exported
-from delegate.formats.tflite.model import import_tflite
-from tests.support.tflite_micro import whole_model
 from contextlib import closing
 
 import numpy as np
@@ -11,13 +8,16 @@ import pytest
 from accelerator_server.backends.tflite_micro import compiling
 from accelerator_server.devices import open_device
 from delegate import Delegate, DeviceError, ResultCode, Session, fit, reports
+from delegate.formats.tflite.model import import_tflite
 from delegate.testing import ModelBuilder, assert_delegated
 from tests.planner.devices import chain
 from tests.support import models
 from tests.support.data import tflite_path
+from tests.support.exported import exported
 from tests.support.litert import LiteRt, assert_all_close
 from tests.support.rewrites import edited
 from tests.support.single_ops import single, varying
+from tests.support.tflite_micro import whole_model
 
 runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
 
