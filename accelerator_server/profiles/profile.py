@@ -22,7 +22,8 @@
   first refused node is delegated.
 - `lowerings` (default: all). The lowerings that the chip's toolchain would apply.
 - `float_precision` (default: `"float32"`). Or `"float16"`.
-- `rounding` (default: `"reference"`). LiteRT's rule for each op; or `"single"`, `"double"`.
+- `rounding` (default: `"reference"`). LiteRT's rule for each op; or `"single"`, `"double"`,
+  `"ethos-u"`.
 - `host_kernels` (default: `"any"`). What the runtime has that gets the other nodes:
   `"tflite-micro"`, or the path of a profile. `fit` leaves only those to the CPU.
 - `[rules.NAME]` (default: none). A rule.

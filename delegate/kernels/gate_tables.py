@@ -1,7 +1,8 @@
 """Sigmoid and tanh in gemmlowp's 16-bit fixed point, which LiteRT's integer LSTM uses.
 
-They differ from the interpolated tables of its LOGISTIC and TANH. Each table here has a Q0.15
-result for every int16, placed so that a negative value is an index from the end.
+They differ from the interpolated tables of its LOGISTIC and TANH, which the LSTMs of TFLite Micro
+and of an Ethos-U use. Each table here has a Q0.15 result for every int16, placed so that a negative
+value is an index from the end.
 """
 
 import math
@@ -11,6 +12,7 @@ import numpy as np
 
 from delegate.ir.tensors import Array
 from delegate.kernels.fixed_point import Ints, saturate, shift_right
+from delegate.kernels.tables import sigmoid_int16, tanh_int16
 
 ONE = 2**15 - 1
 """The nearest that Q0.15 comes to 1."""
@@ -31,6 +33,17 @@ def tanh_table(integer_bits: int) -> Array:
     x = _every_int16()
     decay = _exp_of_negative(-abs(x), integer_bits + 1)  # the same bits, read as twice the value
     return np.asarray(np.sign(x) * saturate((_two_over_one_plus(decay) - _ONE_IN_Q2) << 2, 16))
+
+
+@cache
+def interpolated_sigmoid_table() -> Array:
+    """For arguments in Q3.12."""
+    return sigmoid_int16(_every_int16())
+
+
+@cache
+def interpolated_tanh_table(integer_bits: int) -> Array:
+    return tanh_int16(_every_int16(), 2.0 ** (integer_bits - 15))
 
 
 def _every_int16() -> Array:

@@ -6,13 +6,15 @@ Factors are worked out in float32, as LiteRT does: their last bits decide roundi
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from delegate.ir.numerics import Rounding
+from delegate.ir.numerics import ETHOS_U, Rounding
 from delegate.ir.tensors import Array, Operand, Quantization
+from delegate.kernels import gate_tables
 from delegate.kernels.fixed_point import Multiplier, rescaler, shift_right
-from delegate.kernels.gate_tables import ONE, sigmoid_table, tanh_table
+from delegate.kernels.gate_tables import ONE
 from delegate.kernels.lstm import FloatLstmCell, Gate, LstmWeights, columns, early_bias
 from delegate.kernels.norms import inverse_root
 from delegate.kernels.recurrence import (
@@ -84,8 +86,9 @@ class IntegerLstmCell(Cell):
             _IntegerGate(gate, place, 2.0**exponent, scale, rounding)
             for gate, place, scale in zip(gates, columns(gates), scales.gates, strict=True)
         ]
-        self._admitted_shift = 30 + exponent
-        self._tanh = tanh_table(15 + exponent)
+        self._kept_to_cell = _shifter(15, rounding)
+        self._admitted_to_cell = _shifter(30 + exponent, rounding)
+        self._tanh = _tanh_table(15 + exponent, rounding)
         self._cell_bounds = _clip_bounds(cell_clip, scales.cell, _INT16)
         self._to_hidden = rescaler(np.float32(2.0**-30 / scales.hidden.scale), rounding)
         self._output = _output(weights, scales, projection_clip, rounding)
@@ -99,8 +102,8 @@ class IntegerLstmCell(Cell):
         sums = clip(driven + self._recurrent(hidden), *_INT16)
         kept = forget_gate(sums, cell)
         admitted = input_gate[0](sums, cell) if input_gate else ONE - kept
-        added = shift_right(admitted * cell_gate(sums, cell), self._admitted_shift)
-        cell = clip(shift_right(kept * cell, 15) + added, *self._cell_bounds)
+        added = self._admitted_to_cell(admitted * cell_gate(sums, cell))
+        cell = clip(self._kept_to_cell(kept * cell) + added, *self._cell_bounds)
         return self._output(self._to_hidden(output_gate(sums, cell) * self._tanh[cell])), cell
 
 
@@ -109,7 +112,7 @@ class _IntegerGate:
         self, gate: Gate, place: slice, cell_scale: float, scale: float, rounding: Rounding
     ) -> None:
         self._place = place
-        self._table = tanh_table(3) if gate.name == "cell" else sigmoid_table()
+        self._table = _tanh_table(3, rounding) if gate.name == "cell" else _sigmoid_table(rounding)
         self._normalize = _layer_norm(gate.norm, gate.bias, rounding) if gate.norm else None
         self._peephole = None
         if gate.peephole:
@@ -124,6 +127,25 @@ class _IntegerGate:
             weights, rescale = self._peephole
             x = clip(x + rescale(weights * cell), *_INT16)
         return self._table[self._normalize(x) if self._normalize else x]
+
+
+def _shifter(bits: int, rounding: Rounding) -> Function:
+    """Divides by 2**bits. An Ethos-U does that with a multiplier, and so rounds twice."""
+    if rounding == ETHOS_U:
+        return rescaler(2.0**-bits, rounding)
+    return partial(shift_right, bits=bits)
+
+
+def _sigmoid_table(rounding: Rounding) -> Array:
+    if rounding == ETHOS_U:
+        return gate_tables.interpolated_sigmoid_table()
+    return gate_tables.sigmoid_table()
+
+
+def _tanh_table(integer_bits: int, rounding: Rounding) -> Array:
+    if rounding == ETHOS_U:
+        return gate_tables.interpolated_tanh_table(integer_bits)
+    return gate_tables.tanh_table(integer_bits)
 
 
 def _layer_norm(weights: Operand, bias: Operand, rounding: Rounding) -> Function:

@@ -110,10 +110,12 @@ def prelu(x: Operand, alpha: Operand, out: Operand, rounding: Rounding) -> Integ
     return lambda v, slope: np.where(v >= 0, above(v), below.apply(v * slope, rounding))
 
 
-def hard_swish(x: Operand, out: Operand) -> IntegerRule | None:
+def hard_swish(
+    x: Operand, out: Operand, precision: type[np.floating[Any]] = np.float32
+) -> IntegerRule | None:
     """In 16-bit arithmetic, if the input has 8 bits and the scales allow it."""
-    fine = np.float32(_scale(x)) / 128
-    to_output, to_gate = (Multiplier.of(fine / np.float32(s)) for s in (_scale(out), 3 / 32768))
+    fine = precision(_scale(x)) / 128
+    to_output, to_gate = (Multiplier.of(fine / precision(s)) for s in (_scale(out), 3 / 32768))
     if x.dtype.itemsize > 1 or to_output.exponent > 0:
         return None
     output_factor, gate_factor = (m.narrowed()[0] for m in (to_output, to_gate))
@@ -137,8 +139,12 @@ def square_root(x: Operand, out: Operand) -> IntegerRule:
 
 
 def inverse_square_root(x: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
+    return scaled_inverse_root(1 / (np.sqrt(_scale(x)) * _scale(out)), rounding)
+
+
+def scaled_inverse_root(factor: float, rounding: Rounding) -> IntegerRule:
     """For 8-bit inputs, by way of the inverse root in Q11.20."""
-    significand, exponent = Multiplier.of(1 / (np.sqrt(_scale(x)) * _scale(out)))
+    significand, exponent = Multiplier.of(factor)
     back = Multiplier(significand, max(exponent - 20, -40))
 
     def rule(v: Array) -> Array:

@@ -41,6 +41,8 @@ class Layer:
     product: Callable[[Array], Product]
     rounding: Rounding = "reference"
     round_even: bool = False
+    float32_scales: bool = False
+    """Whether the product of the input's scale and the weights' is rounded to float32."""
 
     def in_float(self) -> Kernel:
         matrix = self.matrix
@@ -65,6 +67,8 @@ class Layer:
             bias += self.bias.value.ravel()
         bounds = working_bounds(self.activation, self.out)
         scales = self.x.quantization.scale * self._scales
+        if self.float32_scales:
+            scales = scales.astype(np.float32).astype(np.float64)
         multipliers = np.broadcast_to(scales / self.out.quantization.scale, bias.shape)
         product = self.product(matrix)
         if self.round_even:

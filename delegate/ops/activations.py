@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from delegate.ir.numerics import Rounding
+from delegate.ir.numerics import ETHOS_U, Rounding
 from delegate.ir.tensors import Array, Operand
-from delegate.kernels import curves, integer_rules, pointwise, tables
+from delegate.kernels import curves, ethos_u, integer_rules, pointwise, tables
 from delegate.kernels.clamp import ACTIVATIONS, Bounds, clamp, working_bounds
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.pointwise import IntegerRule
@@ -27,7 +27,10 @@ class Rectifier(Elementwise):
     def prepare(self, prep: PrepareContext, x: Operand) -> Kernel:
         bounds = working_bounds(self.limits, prep.out)
         if x.is_quantized and x.quantization.scale != prep.out.quantization.scale:
-            rule = integer_rules.rescaled(x, prep.out, prep.rounding)
+            if prep.rounding == ETHOS_U:
+                rule = ethos_u.rescaled(x, prep.out)
+            else:
+                rule = integer_rules.rescaled(x, prep.out, prep.rounding)
             return pointwise.by_integer_rule(prep, rule, bounds)
         return lambda ctx: clamp(ctx, ctx.input(), bounds, ctx.output())
 

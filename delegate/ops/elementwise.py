@@ -9,10 +9,10 @@ import numpy as np
 from delegate.errors import OpError
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
-from delegate.ir.numerics import Rounding
+from delegate.ir.numerics import ETHOS_U, Rounding
 from delegate.ir.shape_env import ShapeEnv, broadcast_shapes
 from delegate.ir.tensors import Array, Operand
-from delegate.kernels import integer_rules, pointwise
+from delegate.kernels import ethos_u, integer_rules, pointwise
 from delegate.kernels.clamp import ACTIVATIONS, UNBOUNDED, Activation, Bounds, working_bounds
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.pointwise import IntegerRule
@@ -71,9 +71,15 @@ class Pointwise(Elementwise):
             rule = integer_rules.to_even(type(self).function, inputs, prep.out)
             return pointwise.by_integer_rule(prep, rule, bounds)
         if inputs[0].is_quantized:
-            rule = self.integer_rule(*inputs, prep.out, prep.rounding)
+            rule = self._rule_for(prep.rounding, *inputs, prep.out)
             return pointwise.by_integer_rule(prep, rule, bounds)
         return pointwise.recorded(prep, self.record, bounds)
+
+    def _rule_for(self, rounding: Rounding, *operands: Operand) -> IntegerRule:
+        rule = None
+        if rounding == ETHOS_U:
+            rule = ethos_u.rule_for(self.op_name, self.attributes(), *operands)
+        return rule or self.integer_rule(*operands, rounding)
 
     def compute(self, *inputs: Any, **named: Any) -> Any:
         """Only tracing calls this, with arrays of dims."""

@@ -6,11 +6,12 @@ import numpy as np
 
 from delegate.errors import OpError
 from delegate.ir.dims import Dim, Shape
+from delegate.ir.numerics import ETHOS_U
 from delegate.ir.shape_env import ShapeEnv, resolve_axis
 from delegate.ir.tensors import Array, Operand
 from delegate.kernels import plain
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
-from delegate.kernels.fixed_point import round_half_away
+from delegate.kernels.fixed_point import rescaler, round_half_away
 from delegate.ops.base import Movement, OnAxis
 from delegate.ops.copying import Copies, Copying
 from delegate.ops.signatures import Signatures
@@ -43,10 +44,11 @@ class Concatenation(Movement, OnAxis, name="CONCATENATION"):
 
     def prepare(self, prep: PrepareContext, *parts: Operand) -> Kernel:
         out = prep.out
+        rescale = _rescale_in_fixed_point if prep.rounding == ETHOS_U else _rescale
 
         def rescaled(*values: Array) -> Array:
             return self.compute(
-                *(_rescale(v, part, out) for v, part in zip(values, parts, strict=True))
+                *(rescale(v, part, out) for v, part in zip(values, parts, strict=True))
             )
 
         def bind(ctx: BindContext) -> None:
@@ -87,3 +89,10 @@ def _rescale(stored: Array, part: Operand, out: Operand) -> Array:
     )
     limits = np.iinfo(out.dtype)
     return np.asarray(np.clip(steps + out.quantization.zero_point, limits.min, limits.max))
+
+
+def _rescale_in_fixed_point(stored: Array, part: Operand, out: Operand) -> Array:
+    old, new = part.quantization, out.quantization
+    steps = rescaler(old.scale / new.scale, "single")(stored.astype(np.int64) - old.zero_point)
+    limits = np.iinfo(out.dtype)
+    return np.asarray(np.clip(steps + new.zero_point, limits.min, limits.max))

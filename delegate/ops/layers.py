@@ -10,6 +10,7 @@ import numpy as np
 from delegate.errors import OpError
 from delegate.ir import dims
 from delegate.ir.dims import Shape
+from delegate.ir.numerics import ETHOS_U
 from delegate.ir.shape_env import ShapeEnv, need_rank
 from delegate.ir.tensors import MAX_RANK, Array, Operand
 from delegate.kernels import products
@@ -111,6 +112,7 @@ class Weighted(Op):
             product,
             prep.rounding,
             self.rounds_even(prep),
+            float32_scales=prep.rounding == ETHOS_U and x.dtype == np.uint8,
         )
 
 
@@ -294,6 +296,8 @@ class FullyConnected(Weighted, name="FULLY_CONNECTED"):
         layer = self._layer(prep, x, weights, bias, products.dense)
         if rows:
             return layer.dynamic((-1,))
+        if prep.rounding == ETHOS_U and x.is_quantized and len(weights.quantization.scales) == 1:
+            layer = replace(layer, float32_scales=True)
         if self.shuffled:
             channels, depth = layer.matrix.shape
             blocks = layer.matrix.reshape(channels // 4, depth // 16, 4, 16) ^ 0x80

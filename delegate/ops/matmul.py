@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from delegate.ir.dims import Shape
-from delegate.ir.numerics import Rounding
+from delegate.ir.numerics import ETHOS_U, Rounding
 from delegate.ir.shape_env import ShapeEnv, broadcast_shapes, need_rank
 from delegate.ir.tensors import MAX_RANK, Array, Operand
 from delegate.kernels import dynamic, epilogue, plain, requantize
@@ -121,11 +121,13 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
     def _rescaling(
         self, a: Operand, b: Operand, out: Operand, rounding: Rounding
     ) -> epilogue.Epilogue:
-        scales = np.array(b.quantization.scales)
-        multipliers = a.quantization.scale * scales / out.quantization.scale
+        units = a.quantization.scale * np.array(b.quantization.scales)
+        if rounding == ETHOS_U:
+            units = units.astype(np.float32).astype(np.float64)
+        multipliers = units / out.quantization.scale
         bounds = working_bounds(UNBOUNDED, out)
         if self.round_even and rounding == "reference":
-            units, no_bias = a.quantization.scale * scales, np.zeros(1, np.int64)
+            no_bias = np.zeros(1, np.int64)
             return requantize.round_to_even(units, out.quantization.scale, no_bias, bounds)
         if a.dtype == np.int16:
             return requantize.round_wide(multipliers, np.zeros(1, np.int64), bounds)

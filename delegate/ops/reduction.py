@@ -10,6 +10,7 @@ import numpy as np
 from delegate.errors import OpError
 from delegate.ir import dims
 from delegate.ir.dims import Dim, Shape
+from delegate.ir.numerics import ETHOS_U
 from delegate.ir.shape_env import ShapeEnv, known_ints, need_rank, resolve_axis
 from delegate.ir.tensors import MAX_RANK, Array, Operand
 from delegate.kernels import reduce
@@ -86,7 +87,8 @@ class Sum(Reduction, name="SUM"):
 
     def _kernel(self, axes: reduce.Axes, x: Operand, prep: PrepareContext) -> Kernel:
         if x.is_quantized:
-            return reduce.quantized_sum(axes, x, prep.out, prep.rounding, averaged=False)
+            rounding = "single" if prep.rounding == ETHOS_U else prep.rounding
+            return reduce.quantized_sum(axes, x, prep.out, rounding, averaged=False)
         return super()._kernel(axes, x, prep)
 
 

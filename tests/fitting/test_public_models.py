@@ -8,7 +8,7 @@ from delegate import Delegate, Session, fit
 from delegate.data.feeds import adapted
 from tests.support.data import data_file, model_file
 from tests.support.fitting import MODELS, decibels, in_litert, samples_for
-from tests.support.litert import LiteRt
+from tests.support.micro import Micro
 
 LEAST_SQNR = {
     "tflite/mlperf_resnet_float.tflite": 18,
@@ -42,9 +42,8 @@ def test_a_float_model_lands_whole_and_keeps_its_accuracy(name):
         assert decibels(np.array(ours), wanted) > LEAST_SQNR[name]
     session = Session(fitted.content, Delegate(SimulatedDevice("ethos-u55"), require_full=True))
     inputs = list(adapted({"": samples_for(name, 1, 1)[0]}, session.inputs).values())
-    for got, wanted in zip(
-        session.run(inputs).values(), LiteRt(fitted.content).run(inputs), strict=True
-    ):
+    on_micro = Micro(fitted.content).run(inputs, len(session.outputs))
+    for got, wanted in zip(session.run(inputs).values(), on_micro, strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 

@@ -15,20 +15,32 @@ ULTRAFACE = "onnx/derived_ultraface_slim_qdq_int8.onnx"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", [None, "reference", "ethos-u55", "edgetpu"])
-def test_ultraface_has_its_convolutions_on_integers(device):
+@pytest.mark.parametrize(
+    ("device", "rounding"),
+    [
+        (None, "reference"),
+        ("reference", "reference"),
+        ("edgetpu", "reference"),
+        ("ethos-u55", "reference"),
+        ("ethos-u55", "ethos-u"),
+    ],
+)
+def test_ultraface_has_its_convolutions_on_integers(device, rounding, profile):
     model = onnx.load(model_file(ULTRAFACE))
     quantized = [n.output[0] for n in model.graph.node if n.op_type == "QuantizeLinear"]
     model.graph.output.append(onnx.ValueInfoProto(name=quantized[8]))
     photo = Image.open(model_file("inputs/cat.bmp")).convert("RGB").resize((320, 240))
     inputs = {"input": (np.asarray(photo, np.float32).transpose(2, 0, 1)[np.newaxis] - 127) / 128}
     content = model.SerializeToString()
-    session = Session(content, device and Delegate(SimulatedDevice(device), on_error="raise"))
+    chip = device and SimulatedDevice(profile(extends=device, rounding=rounding))
+    session = Session(content, chip and Delegate(chip, on_error="raise"))
     wanted = runtime(content).run(None, inputs)
     for found, expected in zip(session.run(inputs).values(), wanted, strict=True):
         errors, expected = found.astype(float) - expected, expected.astype(float)
         assert np.linalg.norm(errors) <= 0.02 * np.linalg.norm(expected)
-        assert abs(errors).max() <= 0.08 * abs(expected).max()
+        # A chip that rounds twice, and not to even, drifts further on a few scores.
+        share = 0.08 if rounding == "reference" else 0.25
+        assert abs(errors).max() <= share * abs(expected).max()
     if device:
         assert placements(session)["Conv"] == {"device"}
         (partition,) = session.plan.partitions

@@ -55,17 +55,17 @@ def test_the_edge_tpu_cuts_once():
 
 
 @pytest.mark.parametrize(
-    ("op", "scale", "zero_point", "tabled"),
+    ("op", "scale", "zero_point", "as_op"),
     [
-        ("LOGISTIC", 1 / 256, -128, True),
-        ("TANH", 1 / 128, 0, True),
-        ("SOFTMAX", 1 / 256, -128, True),
-        ("SQRT", 0.02, 0, False),
+        ("LOGISTIC", 1 / 256, -128, {"LOGISTIC"}),
+        ("TANH", 1 / 128, 0, {"TANH"}),
+        ("SOFTMAX", 1 / 256, -128, {"TABLE"}),
+        ("SQRT", 0.02, 0, set()),
     ],
 )
-def test_the_ethos_u55_makes_the_tables_that_vela_does(op, scale, zero_point, tabled):
+def test_the_ethos_u55_makes_the_tables_that_vela_does(op, scale, zero_point, as_op):
     ops = emitted(on("ethos-u55").plan(single(op, [1, 8], scale=scale, zero_point=zero_point)))
-    assert ("TABLE" in ops, op in ops) == (tabled, False)
+    assert {"TABLE", op}.intersection(ops) == as_op
 
 
 @pytest.mark.parametrize(
@@ -115,4 +115,7 @@ def test_a_public_model_on_every_device(name, whole, split):
         if re.sub("ethos-u.5", "ethos-u55", device) in whole.split():
             expected = {"device"}
         assert {node.placement for node in plan.nodes} == expected, device
-        assert is_exact(plan) or device == "gpu-fp16", device
+        if plan.rounding == "ethos-u":  # test_ethos_u_results.py holds these to TFLite Micro
+            assert all(node.exact for node in plan.nodes), device
+        else:
+            assert is_exact(plan) or device == "gpu-fp16", device

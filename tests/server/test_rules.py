@@ -276,7 +276,7 @@ ERRORS = {
     "rules.r.require.keep_dims = 1": "true or false",
     "rules.r.require.input.quantization = 1": "only same_as",
     'lowerings = ["lookup"]': 'did you mean "lookup_table"',
-    'rounding = "banker"': "expected reference, single or double",
+    'rounding = "banker"': "expected reference, single, double or ethos-u",
     "min_rank = 3\nmax_rank = 2": "min_rank 3 is above max_rank 2",
     "max_rank = 1\nMAX_RANK = 2": "given twice",
     "cost = 1": "cost: expected a table",

@@ -7,8 +7,8 @@ differs from the reference's always diverges.
 - One that is computed in float16 gets 1e-2 of the peak, and in 8 or 16 bits at least 1 step.
 - A fused ONNX group gets 1 step. So does a node from floats to 8 or 16 bits, against another
   runtime.
-- A lowering that the plan marks inexact, or a device that declares other rounding, gets 1 step if
-  it costs any.
+- A lowering that the plan marks inexact gets 1 step if it costs any.
+- A device that declares other rounding gets the steps that it costs: 1, or more in an LSTM.
 - A hybrid gets what it costs, up to 0.1 of the peak, on top of those.
 - On a device that states a `tolerance`, a node gets that on top, for each of its operations that
   computes. An own error starts from equal inputs, so what a node inherits does not count.
@@ -109,8 +109,9 @@ def tolerance(own: Tally, planned: Tally, given: float | None, case: Circumstanc
             steps = 1
             reasons.append("a tie may round the other way")
         if case.planned and (planned.steps or planned.float_relative):
-            # However much a rewrite costs, that earns it no more than another rounding would.
-            steps = max(steps, min(planned.steps or 0, 1))
+            # However much a rewrite costs, that earns it no more than a step.
+            cost = planned.steps or 0
+            steps = max(steps, min(cost, 1) if case.note else cost)
             if case.is_hybrid:
                 relative += min(planned.float_error, MOST_HYBRID)
             reasons.append(case.planned)

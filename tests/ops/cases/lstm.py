@@ -118,6 +118,11 @@ def integer_lstm(draw):
     form = Form.drawn(draw)
     if form.peepholes:  # otherwise LiteRT pairs cells with the wrong weights
         form = replace(form, outputs=form.cells)
+    return integer_lstm_of(draw, form)
+
+
+def integer_lstm_of(draw, form, *, plain=False):
+    """A plain one is never normalized."""
     outer, batch, layout = steps_and_batch(draw)
     depth, reach = draw.pick(draw.int(1, 40), draw.int(1, 40), 1500), draw.pick(1, 4, 16)
 
@@ -134,7 +139,7 @@ def integer_lstm(draw):
         draw.state([batch, form.outputs], state),
         draw.state([batch, form.cells], {"dtype": np.int16, "scale": 2.0 ** draw.int(-15, -9)}),
     ]
-    normalized = draw.flag()
+    normalized = draw.flag() and not plain
     inputs += form.per_gate(lambda: _int16_weights(draw, [form.cells]) if normalized else None)
     out = draw.builder.tensor([*outer, form.outputs], **state)
     kinds = [draw.type("qint16", reach=4 * reach) for _ in range(4)]
