@@ -26,7 +26,8 @@ class Numerics:
     - Scales are multiplied in float32 for BATCH_MATMUL, for a FULLY_CONNECTED with one scale, and
       for any layer on uint8. The whole factor is float32 for MUL, PRELU and the RELUs.
     - Tables, comparisons, and 16-bit ADD and SUB follow `delegate.kernels.ethos_u`.
-    - An LSTM's gates are the 16-bit LOGISTIC and TANH, and its products round twice.
+    - An LSTM's gates are the 16-bit LOGISTIC and TANH. Its products round twice, and saturate
+      before they are added.
     """
     half: bool = False
     """Whether float32 inputs, constants and results are rounded to float16, and so can overflow.

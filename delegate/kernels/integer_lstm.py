@@ -82,6 +82,7 @@ class IntegerLstmCell(Cell):
         self._recurrent = rescaled_product(
             [g.recurrent for g in gates], scales.state.scale, scales.gates, rounding
         )
+        self._saturates_recurrent = rounding == ETHOS_U  # the chip stores that product in 16 bits
         self._gates = [
             _IntegerGate(gate, place, 2.0**exponent, scale, rounding)
             for gate, place, scale in zip(gates, columns(gates), scales.gates, strict=True)
@@ -99,7 +100,10 @@ class IntegerLstmCell(Cell):
     def step(self, driven: Array, state: Sequence[Array]) -> Sequence[Array]:
         hidden, cell = state
         *input_gate, forget_gate, cell_gate, output_gate = self._gates
-        sums = clip(driven + self._recurrent(hidden), *_INT16)
+        recurrent = self._recurrent(hidden)
+        if self._saturates_recurrent:
+            recurrent = clip(recurrent, *_INT16)
+        sums = clip(driven + recurrent, *_INT16)
         kept = forget_gate(sums, cell)
         admitted = input_gate[0](sums, cell) if input_gate else ONE - kept
         added = self._admitted_to_cell(admitted * cell_gate(sums, cell))

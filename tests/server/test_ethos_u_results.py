@@ -7,7 +7,7 @@ import pytest
 
 import tests.ops.cases  # noqa: F401 (fills CASES)
 from accelerator_server import SimulatedDevice
-from delegate import Delegate, Session
+from delegate import Delegate, Session, reports
 from tests.ops.cases.lstm import Form, integer_lstm_of
 from tests.ops.draw import CASES, Draw
 from tests.support.data import random_inputs, tflite_path
@@ -31,7 +31,7 @@ SAME_ARITHMETIC = (
     "AVERAGE_POOL_2D-qint16-pool",
     "MEAN-qint8-rescaled",
     "SOFTMAX-qint8-softmax",
-    "SOFTMAX-qint16-softmax",
+    "SOFTMAX-qint16-softmax_by_tables",
     "LOGISTIC-qint16-squashing",
     "TANH-qint16-squashing",
 )
@@ -113,6 +113,15 @@ def test_an_lstm_gives_the_bits_of_tflite_micro(chip):
     for seed in range(6):
         model, inputs = lstm(seed)
         assert_as_on_micro(model, chip, inputs, runs=3)
+
+
+def test_compare_allows_an_lstm_the_steps_that_the_chips_arithmetic_costs(chip):
+    path = tflite_path("tflm_dtln_int8")
+    rng = np.random.default_rng(0)
+    samples = [random_inputs(Session(path), rng) for _ in range(4)]
+    comparison = reports.compare(path, chip, samples)
+    assert comparison.nodes[0].own_error.steps > 1
+    assert comparison.first_divergence is None
 
 
 @pytest.mark.slow

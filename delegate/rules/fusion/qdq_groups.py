@@ -3,7 +3,7 @@
 In ONNX, a group of DequantizeLinear nodes, one op and a QuantizeLinear becomes integer operations
 that belong to all those nodes. Ops that only move values may come before or after the op, and Relu
 or Clip after it. The result is rounded once, with ties to even: the operation has the attribute
-`round_even`. A device with `single` or `double` rounding uses its own rule for convolutions, matrix
+`round_even`. A device that declares other rounding uses its own rule for convolutions, matrix
 products, ADD, SUB, MUL and DIV.
 
 The members stand alone if:
