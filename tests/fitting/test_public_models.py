@@ -1,4 +1,4 @@
-"""Public float models fit an Ethos-U55 whole, and LiteRT gives our bits on each file."""
+"""Public float models fit an Ethos-U55 whole, and TFLite Micro gives our bits on each file."""
 
 import numpy as np
 import pytest

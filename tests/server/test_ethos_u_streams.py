@@ -13,6 +13,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session
+from tests.ops.cases.layers import last_bits_of_the_matrix_multiplier
 from tests.ops.draw import Q8, Q16, Draw
 from tests.support.command_streams import compile_streams, rounding_of, scaled
 from tests.support.single_ops import single, varying
@@ -166,6 +167,14 @@ def matrix_product(draw):
     (a, left), (b, right) = (random_values(draw, draw.type(reach=1), [1, 32, 32]) for _ in "ab")
     y = draw.emit(a, b, **draw.type(reach=16))
     return y, lambda stream: by_output_scale(left @ right, stream.passes[-1])
+
+
+@case("BATCH_MATMUL", ("qint8",))
+def last_bits_of_a_matrix_product(draw):
+    y = last_bits_of_the_matrix_multiplier(draw)
+    (left,) = draw.inputs.values()
+    sums = 127 * left[:, :-1].sum(1, np.int64) + left[:, -1]
+    return y, lambda stream: by_output_scale(sums, stream.passes[-1])
 
 
 def _layer(draw, *, per_channel, steps_per_sum, bias_type=np.int32):
