@@ -6,7 +6,7 @@ Each case builds a model of one op, and says what follows from Vela's command st
 import os
 import zlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -323,3 +323,24 @@ def test_a_quantized_division_is_refused_since_vela_drops_its_scales():
         (node,) = npu.plan(model).nodes
     assert node.placement == "cpu"
     assert "Vela would divide the stored integers" in str(node.reasons[0])
+
+
+def integers(values, dtype="int32"):
+    return lambda builder: builder.constant(np.array(values), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", [U55, U85])
+def test_pads_and_resizes_are_taken_if_vela_takes_them(chip):
+    resize = partial(single, "RESIZE_NEAREST_NEIGHBOR")
+    models = {
+        "wide amounts": single("PAD", [1, 4, 4, 8], integers([[0, 0], *[[1, 1]] * 3], "int64")),
+        "one row": resize([1, 6, 6, 1], integers([1, 4]), align_corners=True),
+        "one column": resize([1, 6, 6, 1], integers([4, 1]), align_corners=True),
+        "batch": resize([3, 4, 4, 8], integers([8, 8])),
+    }
+    streams = compile_streams(models, chip)
+    with Delegate(SimulatedDevice(chip)) as npu:
+        ours = {name for name, model in models.items() if npu.plan(model).partitions}
+    assert ours == {name for name, stream in streams.items() if stream and stream.passes}
+    assert "wide amounts" in ours
