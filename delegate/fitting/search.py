@@ -19,6 +19,7 @@ from delegate.planner.writing.fittable import Fittable
 from delegate.rules.quantization.edges import with_integer_edges
 from delegate.rules.quantization.narrowing import with_int32_indices
 from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
+from delegate.rules.unrolling.sharing import pooled_over_iterations
 from delegate.text import listed
 
 _MARGIN = 1.0
@@ -122,7 +123,7 @@ class FitSearch:
         statistics = calibrate(
             graph, self.criteria.source, samples.for_calibration, self.executor, self.progress
         )
-        tuned = tune(graph, recipe, statistics, held_out)
+        tuned = tune(graph, recipe, pooled_over_iterations(statistics), held_out)
         self._tunings.append((recipe, tuned))
         return tuned
 

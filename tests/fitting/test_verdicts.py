@@ -292,7 +292,8 @@ def test_the_headline_counts_the_nodes_that_stay_in_float():
     assert fitted.precision == "float32"
 
 
-def test_the_share_of_the_work_counts_each_step_of_a_loop():
+def test_the_share_of_the_work_counts_each_step_of_a_loop(monkeypatch):
+    monkeypatch.setattr("delegate.rules.unrolling.loops.MOST_OPERATIONS", 0)
     g, steps = OnnxGraph(), 49
     x = g.op("MatMul", g.input("x", [steps, 1, 64]), normal(1, 64, 16) / 8)
     weights, recurrent = normal(2, 1, 128, 16) / 4, normal(3, 1, 128, 32) / 6

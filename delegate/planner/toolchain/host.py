@@ -9,6 +9,7 @@ from delegate.formats.tflite.support import obstacle
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
 from delegate.graph.host.base import HostOp
+from delegate.graph.host.control_flow import While
 from delegate.graph.shape_inference import ShapeInference
 from delegate.graph.value import Value
 from delegate.ir.dims import is_static
@@ -18,6 +19,7 @@ from delegate.planner.linker import side_by_side
 from delegate.planner.placement import Schedule
 from delegate.planner.target import Target
 from delegate.rules.legalize import Legalizer
+from delegate.rules.unrolling.unroller import MOST_OPERATIONS
 from delegate.text import quoted
 
 FOR_THE_HOST = "host"
@@ -95,6 +97,11 @@ def _unknown_size(step: Operation[Value], target: Target) -> Reason | None:
     for x in (*step.reads, *step.outputs):
         if not is_static(x.shape):
             message = f"the shape of {quoted(x.operand.name)} is not known until it runs"
+            if isinstance(step.definition, While):
+                message += (
+                    ", and fit unrolls only loops of a fixed length, with at most"
+                    f" {MOST_OPERATIONS:,} operations in all"
+                )
             return Reason("dynamic_shape", message)
     return None
 

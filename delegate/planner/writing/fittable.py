@@ -6,9 +6,12 @@ from delegate.graph.linking import EntryPoint
 from delegate.planner.interface import find_signature
 from delegate.planner.planning import Planning
 from delegate.planner.writing.conversion import ModelConversion
+from delegate.planner.writing.unrolling import unrolled_for, unrolling_notes
 from delegate.rules.quantization.edges import with_float32_edges
 from delegate.rules.registry import When
 from delegate.rules.rewriter import rewritten
+from delegate.rules.unrolling.loops import Unrolled
+from delegate.rules.unrolling.sharing import with_shared_constants
 
 
 class Fittable:
@@ -32,9 +35,13 @@ class Fittable:
         self.is_quantized = is_quantized or any(
             x.is_quantized and x.data is None for x in graph.tensors
         )
+        unrolled = Unrolled(graph)
         if not self.is_quantized:
-            graph = rewritten(graph, When.BEFORE_QUANTIZING)
-        (graph,) = self.conversion.legalized([graph], folds=True)
+            unrolled = unrolled_for(rewritten(graph, When.BEFORE_QUANTIZING), planning.target)
+        self.notes = tuple(unrolling_notes(unrolled, self.conversion))
+        """What the user should know of the model's loops."""
+        self._is_unrolled = bool(unrolled.loops)
+        (graph,) = self.conversion.legalized([unrolled.graph], folds=True)
         if not self.is_quantized:
             graph = with_float32_edges(rewritten(graph, When.BEFORE_QUANTIZING))
         self.graph = graph
@@ -43,5 +50,7 @@ class Fittable:
 
     def model(self, graph: Graph) -> Model:
         """For a rewrite of `graph`, with the source's signature and its nodes as originals."""
+        if self._is_unrolled:
+            graph = with_shared_constants(graph)
         entry = EntryPoint.like(self._signature, self.conversion.model.graphs[0], graph)
         return self.conversion.model_of(graph, {self._key or "serving_default": entry})

@@ -24,10 +24,12 @@ from delegate.ops import (
 from delegate.rules.legalizations.control_flow import loop
 from delegate.rules.registry import legalizes
 
-_MOST_UNROLLED = 32
-_FUNCTIONS: dict[str, Callable[[Builder, Value, float, float], Value]] = {
+MOST_UNROLLED = 32
+FUNCTIONS: dict[str, Callable[[Builder, Value, float, float], Value]] = {
     "none": lambda emit, x, a, b: x,
     "relu": lambda emit, x, a, b: emit(activations.Relu(), x),
+    "relu6": lambda emit, x, a, b: emit(activations.Relu6(), x),
+    "relu_n1_to_1": lambda emit, x, a, b: emit(activations.ReluN1To1(), x),
     "tanh": lambda emit, x, a, b: emit(activations.Tanh(), x),
     "sigmoid": lambda emit, x, a, b: emit(activations.Logistic(), x),
     "affine": lambda emit, x, a, b: x * a + b,
@@ -60,7 +62,7 @@ def step_by_step(
     *rest: Value,
 ) -> Sequence[Value] | None:
     op = emit.source
-    if x.dtype != np.float32 or not _FUNCTIONS.keys() >= set(op.activations):
+    if x.dtype != np.float32 or not FUNCTIONS.keys() >= set(op.activations):
         return None
     fed = _dense(emit, x, weights, bias)
     steps = x.shape[0]
@@ -88,7 +90,7 @@ def step_by_step(
     if lengths:
         fixed.append(lengths)
     fixed.append(emit.ints(steps - 1))
-    if isinstance(steps, int) and 0 < steps <= _MOST_UNROLLED:
+    if isinstance(steps, int) and 0 < steps <= MOST_UNROLLED:
         rows = []
         for number in range(steps):
             _, state, (row,) = iteration(emit, emit.ints(number), state, fixed)
@@ -114,7 +116,7 @@ def _cell(
     def activated(position: int, x: Value, *, is_sum: bool = True) -> Value:
         if op.clip is not None and is_sum:
             x = emit(activations.ReluN1To1(), x / op.clip) * op.clip
-        function = _FUNCTIONS[op.activations[position]]
+        function = FUNCTIONS[op.activations[position]]
         return function(emit, x, op.alphas[position], op.betas[position])
 
     def with_peephole(x: Value, position: int, cell: Value) -> Value:
