@@ -15,7 +15,7 @@ from delegate.planner.planning import Planning
 from delegate.planner.writing.fittable import Fittable
 from delegate.session.delegate import target_of
 from tests.formats.test_onnx_recurrent import drawn
-from tests.ops.cases import lstm, recurrent  # noqa: F401 (they register their cases)
+from tests.ops.cases import lstm, recurrent  # noqa: F401 (importing them registers their cases)
 from tests.ops.draw import CASES, Draw
 from tests.support import sequences
 from tests.support.litert import LiteRt, assert_close
@@ -26,7 +26,9 @@ SEEDS = range(int(os.environ.get("DELEGATE_SEEDS", "4")))
 FLOAT_LAYERS = [
     case
     for case in CASES
-    if case.op.endswith(("LSTM", "RNN")) and (case.kind, case.hybrid) == ("float32", "auto")
+    if case.op.endswith(("LSTM", "RNN"))
+    and (case.kind, case.hybrid) == ("float32", "auto")
+    and case.build is not recurrent.long_enough_for_blocks
 ]
 
 

@@ -36,7 +36,7 @@ _NUMBERS = np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
-class _Stack:
+class _ResultStack:
     """A tensor that is these results side by side, when it and they have that many rows."""
 
     results: tuple[Value, ...]
@@ -44,7 +44,7 @@ class _Stack:
 
 
 def with_direct_stacks(graph: Graph) -> Graph:
-    tracer = _Tracer(graph)
+    tracer = _ElementTracer(graph)
     for step in graph.steps:
         tracer.follow(step)
     joined: dict[Hashable, Value] = {}
@@ -58,7 +58,7 @@ def with_direct_stacks(graph: Graph) -> Graph:
     return graph.with_steps(steps)
 
 
-def _needed(graph: Graph, stacks: dict[Hashable, _Stack]) -> list[Step]:
+def _needed(graph: Graph, stacks: dict[Hashable, _ResultStack]) -> list[Step]:
     """All the steps but those that write a stack which only other stacks are made from."""
     read = {x.key for x in graph.output_values}
     steps = []
@@ -86,9 +86,9 @@ def _is_move(step: Step) -> bool:
     )
 
 
-class _Tracer:
+class _ElementTracer:
     def __init__(self, graph: Graph) -> None:
-        self.stacks: dict[Hashable, _Stack] = {}
+        self.stacks: dict[Hashable, _ResultStack] = {}
         """By key, the tensors to make anew. A step has all its outputs here, or none."""
         self.origins: dict[Hashable, frozenset[int]] = {}
         """Of the moves that lead to each tensor."""
@@ -147,12 +147,12 @@ class _Tracer:
             return Operand.constant(self._numbers[x.key])
         return Operand.constant(np.zeros(dims.static(x.shape), _NUMBERS))
 
-    def _stack(self, numbers: Array) -> _Stack | None:
+    def _stack(self, numbers: Array) -> _ResultStack | None:
         if not (numbers.size and numbers.all()):
             return None
         for rows in dict.fromkeys(accumulate(numbers.shape[:-1], mul, initial=1)):
             if results := self._side_by_side(numbers.reshape(rows, -1)):
-                return _Stack(tuple(results), rows)
+                return _ResultStack(tuple(results), rows)
         return None
 
     def _side_by_side(self, table: Array) -> list[Value] | None:
@@ -171,7 +171,7 @@ class _Tracer:
 
 
 def _stacking(
-    y: Value, stack: _Stack, origins: frozenset[int], joined: dict[Hashable, Value]
+    y: Value, stack: _ResultStack, origins: frozenset[int], joined: dict[Hashable, Value]
 ) -> list[Step]:
     """The steps that write `y`. `joined` has the stacks that have been made so far."""
     steps: list[Step] = []
