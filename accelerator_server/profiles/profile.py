@@ -20,7 +20,8 @@
   not fit is split.
 - `max_partitions`, `prefix_only` (default: no limit, false). With `prefix_only`, nothing after the
   first refused node is delegated.
-- `lowerings` (default: all). The lowerings that the chip's toolchain would apply.
+- `lowerings` (default: all but those that must be named). The lowerings that the chip's toolchain
+  would apply.
 - `float_precision` (default: `"float32"`). Or `"float16"`.
 - `rounding` (default: `"reference"`). LiteRT's rule for each op; or `"single"`, `"double"`,
   `"ethos-u"`.

@@ -12,7 +12,7 @@ from delegate.errors import ConfigError
 from delegate.ops import OPS
 from delegate.text import printable, quoted
 
-_KEYS = ("ops", "except", "when", "unless", "require", "hint", "lowering")
+_KEYS = ("ops", "except", "when", "unless", "require", "hint", "lowering", "costly")
 _NOT_AFTER_A_REFUSAL = ("dequantize", "qd8", "signedness")
 
 
@@ -25,6 +25,10 @@ def parse_rule(name: str, table: Any) -> LimitRule:
         raise ConfigError(f"{where}: a rule needs the key require")
     if not isinstance(hint := keys.get("hint", ""), str):
         raise ConfigError(f"{where}.hint: expected text")
+    if not isinstance(costly := keys.get("costly", False), bool):
+        raise ConfigError(f"{where}.costly: expected true or false")
+    if costly and "lowering" in keys:
+        raise ConfigError(f"{where}: a rule may have costly or lowering, but not both")
     ops = _ops(f"{where}.ops", keys.get("ops", list(OPS)))
     ops -= _ops(f"{where}.except", keys.get("except", []))
     when, unless = (
@@ -35,7 +39,7 @@ def parse_rule(name: str, table: Any) -> LimitRule:
     if "lowering" in keys:
         known = tuple(name for name in LOWERINGS if name not in _NOT_AFTER_A_REFUSAL)
         lowering = _value(f"{where}.lowering", keys["lowering"], known, "lowering")
-    return LimitRule(ops, when, unless, require, hint, lowering)
+    return LimitRule(ops, when, unless, require, hint, lowering, costly)
 
 
 def _several(value: Any) -> list[Any]:

@@ -9,6 +9,8 @@ rule of its name, and `rules.NAME = false` drops that one.
   list of tables, any one is enough.
 - `hint`: text to end each reason with.
 - `lowering`: the rule then refuses no operation. It says when a refused one may take this lowering.
+- `costly`: if true, the rule refuses nothing either. An operation that fails it runs, but badly, so
+  an exact lowering is preferred where `lowerings` allows one, and always by `fit`.
 
 A test is a quantity and a limit. A quantity may have several values, as `stride` or `inputs.rank`
 does, and each must pass.
@@ -158,6 +160,8 @@ class LimitRule:
     hint: str
     lowering: str = ""
     """If set, the rule says only when a refused operation may be lowered in this way."""
+    costly: bool = False
+    """If set, an operation that fails the rule is accepted, but another form is preferred."""
 
     def reasons(self, use: Use, device: str) -> Iterator[Reason]:
         # What is not known counts against the operation: a false yes is the costly mistake.
@@ -187,6 +191,8 @@ class LimitRule:
             ops = f"all ops but {', '.join(spared)}" if spared else "all ops"
         if self.lowering:
             ops = f"the lowering {self.lowering} of {ops}"
+        if self.costly:
+            ops += ", to run well"
         return f"{ops}: {'; '.join(map(str, self.require))}{self._conditions(self.when)}"
 
     def _conditions(self, when: Sequence[Condition]) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 
 from accelerator_server.profiles.profile import Profile
 from accelerator_server.profiles.quantities import Use
-from delegate.device.protocol import Reason
+from delegate.device.protocol import Reason, Verdict
 from delegate.ir.dims import is_static
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import DTYPES, Operand, format_shape
@@ -17,25 +17,30 @@ from delegate.text import quoted
 _WRONG_SIGN: dict[str | None, str] = {"signed": "quint8", "unsigned": "qint8"}
 
 
-def reasons_against(
-    profile: Profile, model: AcceleratorModel, operation: Operation[int]
-) -> Iterator[Reason]:
-    """Every limit that the operation breaks."""
-    name, op = profile.name, operation.definition
+def verdict_on(profile: Profile, model: AcceleratorModel, operation: Operation[int]) -> Verdict:
+    op = operation.definition
     inputs, outputs = operation.operands(model.operands)
     if refusal := op.refusal(inputs, outputs):
-        yield Reason("no_kernel", refusal)
-        return
+        return Verdict([Reason("no_kernel", refusal)], permanent=True)
     use = Use(op, inputs, outputs, partial(_dequantized_from, model, operation))
-    has_op = operation.op in profile.only
+    if reasons := list(_reasons_against(profile, use)):
+        return Verdict(reasons, permanent=True)
+    rules = (rule for rule in profile.rules.values() if rule.costly)
+    costly = [reason for rule in rules for reason in rule.reasons(use, profile.name)]
+    return Verdict(permanent=True, costly=list(dict.fromkeys(costly)))
+
+
+def _reasons_against(profile: Profile, use: Use) -> Iterator[Reason]:
+    """Every limit that the operation breaks."""
+    name, op = profile.name, use.op.name
+    has_op = op in profile.only
     reasons = []
     if not has_op:
-        message = f"{name} has no {operation.op}"
-        reasons.append(Reason("op", message, quantity="op", found=operation.op))
+        reasons.append(Reason("op", f"{name} has no {op}", quantity="op", found=op))
     reasons += _general_limits(profile, use)
     rules = profile.rules.values()
     for rule in rules:
-        if has_op and not rule.lowering:
+        if has_op and not (rule.lowering or rule.costly):
             reasons += rule.reasons(use, name)
     for rule in rules:
         if reasons and rule.lowering:  # only an operation that is refused would be lowered

@@ -145,10 +145,7 @@ def _verdicts(profile: Profile, model: AcceleratorModel) -> list[Verdict]:
         model.validate()
     except OpError as error:
         raise device_error(error) from None
-    verdicts = [
-        Verdict(list(constraints.reasons_against(profile, model, op)), permanent=True)
-        for op in model.operations
-    ]
+    verdicts = [constraints.verdict_on(profile, model, op) for op in model.operations]
     if all(verdict.accepted for verdict in verdicts):
         _check_memory(profile, model)
     return verdicts

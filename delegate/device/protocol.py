@@ -25,9 +25,10 @@ UNKNOWN = "unknown"
 
 LOWERINGS = [
     *("dequantize", "qd8", "decompose", "gelu", "legalize"),
+    *("transposed_conv", "dilation", "strides", "resize", "average_pool", "mean_axes", "pad_value"),
     *("softmax", "lookup_table", "hard_swish", "pack", "unpack", "split_v"),
     *("squared_difference", "cos", "keep_dims", "requantize", "leaky_relu", "zero_bias"),
-    *("clamp", "gather", "indices", "ranks", "signedness"),
+    *("clamp", "gather", "copies", "indices", "ranks", "signedness"),
 ]
 """What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit. An extension's
 come after "decompose"."""
@@ -114,7 +115,8 @@ class DeviceInfo:
     prefix_only: bool = False
     """True if the first node that is refused, and all after it, stay off the device."""
     lowerings: tuple[str, ...] | None = None
-    """The lowerings that the chip's own toolchain would apply. None allows them all."""
+    """The lowerings that the chip's own toolchain would apply. None allows all but those
+    that must be named."""
     float_precision: FloatPrecision = "float32"
     rounding: Rounding = "reference"
     """How integer results are rescaled. "reference" is LiteRT's rule for each op."""
@@ -196,9 +198,13 @@ class Verdict:
     cost: Cost | None = None
     permanent: bool = False
     """Whether a device with this info always answers so. Only then is a refusal cached."""
+    costly: Sequence[Reason] = ()
+    """Why an operation that it accepts runs badly in this form. The planner then prefers an exact
+    lowering, if one is allowed and accepted, and `fit` writes that into the file."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reasons", tuple(self.reasons))
+        object.__setattr__(self, "costly", tuple(self.costly))
 
     @property
     def accepted(self) -> bool:

@@ -34,10 +34,10 @@ from delegate.device.wire.models import encode_model
 from delegate.errors import ModelError
 from delegate.ir.model import AcceleratorModel
 
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 
-_Answer = list[Sequence[Reason]]
-"""The reasons against each operation. Costs are not kept."""
+_Answer = list[tuple[Sequence[Reason], Sequence[Reason]]]
+"""For each operation, the reasons against it and those why it is costly. Estimates are not kept."""
 
 
 class QueryCache:
@@ -60,11 +60,11 @@ class QueryCache:
         answer = None if self._refresh else self._folder.read(key, _Answer)
         if answer is not None and len(answer) == len(model.operations):
             self.hits += 1
-            return [Verdict(reasons) for reasons in answer]
+            return [Verdict(reasons, costly=costly) for reasons, costly in answer]
         self._folder.remove(key)
         verdicts = ask(model)
         if all(verdict.accepted or verdict.permanent for verdict in verdicts):
-            self._folder.write(key, [verdict.reasons for verdict in verdicts])
+            self._folder.write(key, [(verdict.reasons, verdict.costly) for verdict in verdicts])
             self._has_written = True
         return verdicts
 

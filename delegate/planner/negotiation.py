@@ -212,6 +212,12 @@ class Negotiation:
         ):
             purpose = origin.inserted.purpose if origin.inserted else None
             reasons = self._reasons_against(purpose, verdict)
+            if not (reasons or purpose):
+                for reason in verdict.costly:
+                    reason = about_operation(reason, model, operation)
+                    objection = Objection(reason, operation.op, key, is_soft=True)
+                    for node_id in filter(self._minds_cost, origin.nodes):
+                        refusals.setdefault(node_id, []).append(objection)
             if not reasons or (purpose is Purpose.OTHER_RANK and not settled):
                 continue
             if purpose is Purpose.OTHER_RANK:
@@ -228,6 +234,9 @@ class Negotiation:
                 for node_id in blamed:
                     refusals.setdefault(node_id, []).append(objection)
         return refusals
+
+    def _minds_cost(self, node_id: int) -> bool:
+        return node_id in self._running and self.searches[node_id].minds_cost
 
     def _verdicts(self, model: AcceleratorModel, op_map: tuple[Origin, ...]) -> Sequence[Verdict]:
         try:

@@ -29,6 +29,8 @@ class Objection:
     """That of the refused step's first output. None if the fragment is refused as a whole."""
     final: bool = False
     """Whether no other lowering is to be tried."""
+    is_soft: bool = False
+    """Whether the device accepts the step, and only says that it is costly."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,9 @@ class Search:
 
     Rules compose only in the order of `LOWERINGS`, so the search ends, and meets no combination
     twice. Exact fragments come first, and then those with the fewest lowerings.
+
+    A fragment that is accepted but costly is kept in reserve. The search goes on among those that
+    are as exact, and comes back to it if the device takes none of them without complaint.
     """
 
     def __init__(
@@ -59,6 +64,9 @@ class Search:
         """Why rules did not apply, from those that say."""
         self._waiting = [native]
         """The fragments that are yet to be tried."""
+        self._reserve: Fragment | None = None
+        self._refused_before_reserve = 0
+        self._has_settled_for_cost = False
         first = native.steps[0]
         self._is_converted = node.id in inference.decomposed
         self._is_pattern = (
@@ -87,13 +95,25 @@ class Search:
         if not self._waiting:
             self._refused.append((native, [Objection(_no_hybrid_lowering(node, self._target))]))
 
+    @property
+    def minds_cost(self) -> bool:
+        """Whether soft objections to the current fragment are of any use."""
+        return not (self._is_pattern or self._has_settled_for_cost)
+
     def refuse(self, objections: Sequence[Objection]) -> None:
         assert self.fragment
+        if self._reserve is None and all(objection.is_soft for objection in objections):
+            self._reserve = self.fragment
+            self._refused_before_reserve = len(self._refused)
         if self._is_pattern or any(objection.final for objection in objections):
             self.give_up(objections)
         else:
             self._branch(self.fragment, objections)
             self.fragment = self._next()
+        if self.fragment is None and self._reserve:
+            self.fragment, self._reserve = self._reserve, None
+            self._has_settled_for_cost = True
+            del self._refused[self._refused_before_reserve :]
 
     def give_up(self, objections: Sequence[Objection]) -> None:
         assert self.fragment
@@ -133,7 +153,8 @@ class Search:
     def _record(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
         """Leaves out bars on lowerings. `_branch` reports those whose lowering would apply."""
         refusals = [o for o in objections if not is_bar(o.reason)]
-        self._refused.append((fragment, refusals or objections))
+        hard = [o for o in refusals if not o.is_soft]
+        self._refused.append((fragment, hard or refusals or objections))
 
     def _branch(self, fragment: Fragment, objections: Sequence[Objection]) -> None:
         """Records a refusal, and queues the fragments that later lowerings make of this one."""
@@ -173,6 +194,8 @@ class Search:
         while self._waiting:
             best = min(self._waiting, key=_preference)
             self._waiting = [other for other in self._waiting if other is not best]
+            if self._reserve and not set(best.notes).issubset(self._reserve.notes):
+                continue
             fragment, objections = self._in_the_devices_types(best)
             if not objections:
                 return fragment

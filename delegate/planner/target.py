@@ -10,7 +10,7 @@ from delegate.ir.model import AcceleratorModel
 from delegate.planner.cache import QueryCache
 from delegate.planner.options import Options
 from delegate.planner.query_memory import QueryMemory
-from delegate.rules.registry import rules_named
+from delegate.rules.registry import When, rules_named
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,10 @@ class Target:
 
     def allows(self, lowering: str) -> bool:
         """A device that lacks an op such as LAYER_NORM is always offered its parts."""
-        if self.info.lowerings is None or lowering in self.info.lowerings:
-            return True
-        return any(rule.is_default for rule in rules_named(lowering))
+        rules = rules_named(lowering)
+        if self.info.lowerings is None:
+            return not any(rule.when is When.NAMED for rule in rules)
+        return lowering in self.info.lowerings or any(rule.is_default for rule in rules)
 
     def verdicts(self, model: AcceleratorModel) -> Sequence[Verdict]:
         return self.cache.verdicts(model, self._recall) if self.cache else self._recall(model)

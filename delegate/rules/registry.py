@@ -25,10 +25,12 @@ Sample = tuple[Op, Sequence[Array]]
 
 
 class When(Enum):
-    """When a rule is tried. The first six are lowerings, which answer a target's refusal."""
+    """When a rule is tried. The first seven are lowerings, which answer a target's refusal."""
 
     LISTED = auto()
     """If the device lists its name, or lists none."""
+    NAMED = auto()
+    """Only if the device lists its name. Few toolchains would go so far by themselves."""
     CONVERTED = auto()
     """As LISTED, and always for an ONNX or NNEF node, which no toolchain reads as it is."""
     HYBRID = auto()

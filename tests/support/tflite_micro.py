@@ -12,7 +12,7 @@ from accelerator_server import profiles
 from accelerator_server.backends.tflite_micro.worker import open_runtime
 from accelerator_server.backends.worker_process import WorkerProcess
 from accelerator_server.profiles.profile import load_profile
-from accelerator_server.simulator.constraints import reasons_against
+from accelerator_server.simulator.constraints import verdict_on
 from delegate import DelegateError, DeviceError, Session
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.model import import_tflite
@@ -91,7 +91,7 @@ def refusal(content, profile=PROFILE):
         for operation in model.operations:
             if isinstance(operation.definition, HostOp):
                 continue
-            for reason in reasons_against(profile, model, operation):
+            for reason in verdict_on(profile, model, operation).reasons:
                 return f"{operation.op}: {reason.message}"
     return None
 

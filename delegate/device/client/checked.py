@@ -85,7 +85,7 @@ def _checked_verdicts(method: str, answer: object, count: int) -> Sequence[Verdi
     if len(answer) != count:
         raise malformed(f"{counted(len(answer), 'verdict')} for {counted(count, 'operation')}")
     for verdict in answer:
-        for reason in verdict.reasons:
+        for reason in (*verdict.reasons, *verdict.costly):
             _check_reason(reason)
     return answer
 
@@ -165,5 +165,5 @@ class Prepared:
 
 def _is_verdict(verdict: object) -> bool:
     return isinstance(verdict, Verdict) and all(
-        isinstance(reason, Reason) for reason in verdict.reasons
+        isinstance(reason, Reason) for reason in (*verdict.reasons, *verdict.costly)
     )

@@ -88,6 +88,7 @@ def encode_verdicts(verdicts: Sequence[Verdict], message: pb.Verdicts) -> None:
             reasons=map(_encode_reason, verdict.reasons),
             cost=pb.Cost(**vars(verdict.cost)) if verdict.cost else None,
             permanent=verdict.permanent,
+            costly=map(_encode_reason, verdict.costly),
         )
 
 
@@ -97,6 +98,7 @@ def decode_verdicts(message: pb.Verdicts) -> list[Verdict]:
             [_decode_reason(reason) for reason in verdict.reasons],
             cost=_record(Cost, verdict.cost) if verdict.HasField("cost") else None,
             permanent=verdict.permanent,
+            costly=[_decode_reason(reason) for reason in verdict.costly],
         )
         for verdict in message.verdicts
     ]

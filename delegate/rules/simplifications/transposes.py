@@ -12,8 +12,10 @@ from delegate.ops.base import Op
 from delegate.ops.layers import FullyConnected
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.rearranging import Transpose
-from delegate.ops.shapes import Reshape
+from delegate.ops.shapes import Reshape, View
 from delegate.rules.registry import When, rule
+
+_IMAGE_RANK = 4
 
 
 @rule(When.FOLDING, Transpose)
@@ -29,6 +31,34 @@ def merge_transposes(emit: Builder, between: Value, order: Value) -> Sequence[Va
     if first_order.data is None or order.data is None:
         return None
     return emit.in_place(op, x, constant(first_order.data[order.data] % x.rank, np.int32))
+
+
+@rule(When.FOLDING, Transpose)
+def merge_axes_that_move_together(emit: Builder, x: Value, order: Value) -> Value | None:
+    """A channel shuffle is reshaped to rank 5 only to be transposed, and few devices have that."""
+    if x.rank <= _IMAGE_RANK or order.data is None or not dims.is_static(x.shape) or 0 in x.shape:
+        return None
+    _, split = emit.match.private_writer(x, View)
+    out = emit.outputs[0].type
+    source = split.reads[0]
+    if not source.type.quantization == x.type.quantization == out.quantization:
+        return None
+    long_axes = [axis for axis, size in enumerate(x.shape) if size != 1]
+    runs: list[list[int]] = []  # of positions among the long axes, in the output's order
+    for axis in (order.data % x.rank).tolist():
+        if axis not in long_axes:
+            continue
+        position = long_axes.index(axis)
+        if runs and runs[-1][-1] + 1 == position:
+            runs[-1].append(position)
+        else:
+            runs.append([position])
+    if len(runs) > _IMAGE_RANK or (out.quantization and out.quantization.axis is not None):
+        return None
+    in_order = sorted(runs)
+    sizes = [dims.product(x.shape[long_axes[position]] for position in run) for run in in_order]
+    moved = emit.transpose(emit.reshape(source, sizes), [in_order.index(run) for run in runs])
+    return emit.reshape(moved, out.shape)
 
 
 @rule(When.FOLDING, FullyConnected)

@@ -263,14 +263,16 @@ class Verdicts(_message.Message):
     def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("reasons", "cost", "permanent")
+    __slots__ = ("reasons", "cost", "permanent", "costly")
     REASONS_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
     PERMANENT_FIELD_NUMBER: _ClassVar[int]
+    COSTLY_FIELD_NUMBER: _ClassVar[int]
     reasons: _containers.RepeatedCompositeFieldContainer[Reason]
     cost: Cost
     permanent: bool
-    def __init__(self, reasons: _Optional[_Iterable[_Union[Reason, _Mapping]]] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., permanent: bool = ...) -> None: ...
+    costly: _containers.RepeatedCompositeFieldContainer[Reason]
+    def __init__(self, reasons: _Optional[_Iterable[_Union[Reason, _Mapping]]] = ..., cost: _Optional[_Union[Cost, _Mapping]] = ..., permanent: bool = ..., costly: _Optional[_Iterable[_Union[Reason, _Mapping]]] = ...) -> None: ...
 
 class Cost(_message.Message):
     __slots__ = ("compute_cycles", "memory_cycles", "macs", "memory_bytes", "sram_bytes", "min_sram_bytes", "flash_bytes")
