@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -141,6 +142,8 @@ def run(
     event("stopping")
     server.close(make_limits(limits).shutdown_seconds if stop.is_set() else 0)
     if parent and (path := socket_path(listen)):  # the folder was made for this server alone
+        for scratch in Path(path).parent.glob("vela-*"):
+            shutil.rmtree(scratch, ignore_errors=True)
         with suppress(OSError):
             Path(path).parent.rmdir()
     log.close()

@@ -239,12 +239,19 @@ class Compilation:
     """Whether the tensors are elsewhere, so that less SRAM would only cost time."""
     flash_bytes: int = 0
     """The device's constants as they are stored, in whichever memory holds them."""
+    constants_in_sram: bool = False
+    """Whether that memory is the SRAM. They are then on top of `sram_bytes`."""
     dram_bytes: int = 0
     """All the DRAM in use, with any constants that are there."""
     arguments: Sequence[str] = ()
     """The options with which the toolchain's own command gives the same."""
     config: str = field(default="", repr=False)
     """The text of the config file that those name, unless it comes with the toolchain."""
+
+    @property
+    def working_bytes(self) -> int:
+        """What its tensors take, in whichever memory holds them."""
+        return max(self.dram_bytes - self.flash_bytes, 0) if self.sram_is_cache else self.sram_bytes
 
 
 @runtime_checkable

@@ -82,11 +82,14 @@ class PlacedModel:
         total_cycles = None
         if plan.partitions and not self.failure:
             total_cycles = estimate_cycles(self._planning, self.forecast).total_cycles
+        working_bytes = max((part.working_bytes for part in plan.partitions), default=None)
+        if plan.partitions and self.compiled and self.is_compiled:
+            working_bytes = self.compiled.compilation.working_bytes
         return PlanSummary(
             device_share=workload.total(work, delegated) / (sum(work.values()) or 1),
             cpu_nodes=sum(node.placement in workload.OFF_DEVICE for node in plan.nodes),
             partitions=len(plan.partitions),
             total_cycles=total_cycles,
-            working_bytes=max((part.working_bytes for part in plan.partitions), default=None),
+            working_bytes=working_bytes,
             file_bytes=file_bytes,
         )

@@ -1,8 +1,15 @@
 """`Device.compile` on the Ethos-U devices: its answer, its failures and its cache."""
 
+import os
+import shutil
+import signal
 import stat
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,8 +97,40 @@ def test_a_failure_crosses_the_wire_and_fails_a_budget(u55):
     model = between_convolutions("HARD_SWISH", in_float=True)
     with pytest.raises(DeviceError, match=r"^node 2 .*HARD_SWISH"):
         estimate(model, u55)
-    (failure,) = check(model, u55, max_cycles=10**9).failures
-    assert failure.message.startswith("the model does not compile: node 2")
+    assert [each.code for each in check(model, u55, max_cycles=10**9).failures] == [
+        *("max_cycles", "compiler")
+    ]
+    (failure,) = check(model, u55).failures
+    assert failure.node == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_compile_leaves_no_model_and_no_process(tmp_path, number):
+    path, scratch = tmp_path / "slow.tflite", Path(tempfile.mkdtemp(prefix="t"))
+    path.write_bytes(convolutions(8, 64, 256, dilation_w_factor=24, dilation_h_factor=24))
+    command = [sys.executable, "-m", "delegate", "estimate", path, "--device=ethos-u55"]
+
+    def is_compiling():
+        with suppress(OSError):
+            return any(str(scratch) in str(cwd.resolve()) for cwd in Path("/proc").glob("*/cwd"))
+        return True
+
+    try:
+        with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}) as client:
+            wait_until(lambda: list(scratch.rglob("stdout")))
+            client.send_signal(number)
+        wait_until(lambda: not is_compiling() and not list(scratch.iterdir()), seconds=5)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_what_is_no_model_is_bad_data(u55):

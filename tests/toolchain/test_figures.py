@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from accelerator_server.backends.vela import compiler
-from delegate import ConfigError, Delegate, export
+from delegate import ConfigError, Delegate, PlacementError, export
 from delegate.reports import check, choose_chip, estimate, explain
 from delegate.testing import ModelBuilder
 from tests.support.data import model_file, tflite_path
@@ -218,6 +218,7 @@ def test_without_vela_an_ethos_u_is_rough_and_vouches_for_no_budget(mocker):
     assert "These figures are rough" in str(estimate(model, npu))
     (failure,) = check(model, npu, max_cycles=10**12).failures
     assert "only Vela can vouch" in failure.message
+    assert not check(model, npu, max_memory=2**30).passed
     assert not choose_chip(model, npu, sram=2**30).passed
     assert not choose_chip(model, npu, max_latency=100).passed
     assert explain(model, npu).toolchain is None
@@ -258,10 +259,47 @@ def test_explain_shows_where_the_profile_and_the_compiler_disagree(profile):
     assert [node.id for node in estimate(model, wrong).nodes] == [0, 2]
 
 
+def test_a_plan_file_and_estimate_follow_the_compiler(profile, tmp_path):
+    path, model = profile(extends="ethos-u55", also=["SQRT"]), between_convolutions("SQRT")
+    assert not check(model, on(path), expect=tmp_path / "plan.json", update=True).passed
+    assert [note.node for note in check(model, on(path)).notes] == [1]
+    with pytest.raises(PlacementError, match="Vela leaves it to the CPU"):
+        estimate(model, on(path, require_full=True))
+
+
+def test_the_memory_budget_is_on_what_vela_needs():
+    builder = ModelBuilder()
+    x = convolve(builder, builder.input("x", [1, 16, 16, 4], **INT8), 32)
+    model = builder.build(builder.op("SOFTMAX", x, scale=1 / 256, zero_point=-128))
+    (least,) = compile_all(sys.executable, [model], "ethos-u55-128", "--optimise=Size")
+    assert check(model, on("ethos-u55"), max_memory=least.sram_bytes).passed
+    assert not check(model, on("ethos-u55"), max_memory=least.sram_bytes - 1).passed
+
+
+def test_constants_in_sram_count_against_its_limit_and_have_no_flash_speed(board):
+    model, text = convolutions(1, 8, 64), '[vela]\nmemory_mode = "Sram_Only"\n'
+    found = estimate(model, board(text))
+    assert "Constants, in SRAM too" in str(found)
+    assert estimate(model, board(text), sram=found.min_sram_bytes + 100).unfit_nodes == (0,)
+    assert not estimate(model, board(text), sram=found.sram_bytes + found.flash_bytes).unfit_nodes
+    assert estimate(model, board(text + "[cost]\nflash_bytes_per_cycle = 0.01")) == found
+
+
+def test_a_late_inherit_is_read_as_vela_reads_it(board, tmp_path):
+    line = "inherit=System_Config.Base\n"
+    ini = BOARD.replace(line, "").replace("=0.02\n", f"=0.02\n{line}")
+    npu = board('[vela]\nconfig = "board.ini"\nsystem_config = "Mine"', ini=ini)
+    options = "--system-config=Mine", "--memory-mode=Shared_Sram"
+    model = convolutions(side=4, channels=64)
+    assert same_as_the_command(
+        [model], "ethos-u55-128", npu, f"--config={tmp_path}/board.ini", *options
+    )
+
+
 def test_require_full_follows_the_compiler(profile):
     hopeful = on(profile(extends="ethos-u55", also=["SQRT"]))
     (failure,) = check(between_convolutions("SQRT"), hopeful, require_full=True).failures
-    assert (failure.code, failure.node) == ("require_full", 1)
+    assert (failure.code, failure.node) == ("compiler", 1)
 
 
 def test_explain_and_its_page_say_that_a_model_does_not_compile(cli, tmp_path):

@@ -84,6 +84,28 @@ def test_what_stays_on_the_host_is_written_as_tflite_micro_runs_it(middle, micro
     assert fresh_sqnr(fitted, model) > 18
 
 
+@pytest.mark.parametrize(("op", "scale"), [("Sigmoid", 0.0029), ("Tanh", 0.002)])
+def test_a_curve_whose_steps_are_finer_than_tflites_stays_on_the_device(op, scale, micro):
+    def stored(x, step):
+        kind = np.float32(step), np.int8(-128 if op == "Sigmoid" and step == scale else 0)
+        return g.op("DequantizeLinear", g.op("QuantizeLinear", x, *kind), *kind)
+
+    g = OnnxGraph()
+    model = g.build(stored(g.op(op, stored(g.input("x", [1, 256]), 0.002)), scale))
+    fitted = fit(model, on("ethos-u55"))
+    assert_sound(fitted, "ethos-u55-128", micro)
+    assert fitted.on_cpu == ()
+    x = np.linspace(-0.25, 0.25, 256, dtype="f")[np.newaxis]
+    (got,), (wanted,) = in_litert(fitted.content)(x), run_onnxruntime(model, {"x": x})
+    assert np.abs(got - wanted).max() < 1.01 * scale
+
+
+def test_an_arg_max_over_a_map_is_written_for_the_host(micro):
+    g = OnnxGraph()
+    model = g.build(g.op("ArgMax", g.op("Conv", g.input("x", [1, 4, 8, 8]), WEIGHTS[0]), axis=1))
+    assert_sound(fit(model, on("ethos-u55"), PICTURES), "ethos-u55-128", micro)
+
+
 def test_a_model_that_is_quantized_already_is_mended_too(micro):
     fitted = fit(between_convolutions("SQRT"), on("ethos-u55"))
     assert_sound(fitted, "ethos-u55-128", micro)

@@ -19,6 +19,9 @@ _SYSTEM, _MODE = "System_Config.", "Memory_Mode."
 _PORT_BYTES = {"ethos-u55": 8, "ethos-u65": 16, "ethos-u85": 16}
 """What one port to memory moves in a cycle, if that memory is at the chip's clock."""
 
+_FRONT_END_KEYS = ("core_clock", "arena_cache_size")
+_MOST_INHERITANCE = 16
+
 _Sections = dict[str, dict[str, str]]
 
 
@@ -30,6 +33,7 @@ class Board:
     """The text of a config file with both sections. It is empty where Arm's own will do."""
     clock_hz: float
     sram_is_cache: bool
+    constants_in_sram: bool
 
 
 def read_board(settings: VelaSettings, figures: Mapping[str, float]) -> Board:
@@ -56,6 +60,7 @@ def read_board(settings: VelaSettings, figures: Mapping[str, float]) -> Board:
             config="" if is_arms and (system, mode) == as_read else _text(edited),
             clock_hz=figures.get("clock_hz") or _positive(system, "core_clock"),
             sram_is_cache=_memory(system, mode, "arena") != _memory(system, mode, "cache"),
+            constants_in_sram=_memory(system, mode, "const") == _memory(system, mode, "cache"),
         )
 
 
@@ -87,28 +92,32 @@ def _section_name(sections: _Sections, prefix: str, key: str, given: str) -> str
     return canonical_name(key, "section", given.removeprefix(prefix), names)
 
 
-def _inherited(sections: _Sections, name: str) -> dict[str, str]:
-    """The section's keys, with those of the sections that it inherits from."""
-    chain = [name]
-    while parent := sections[chain[-1]].get("inherit"):
-        parent = canonical_name(f"[{printable(chain[-1])}] inherit", "section", parent, sections)
-        if parent in chain:
-            raise ConfigError(f"{quoted(parent)} inherits from itself")
-        chain.append(parent)
+def _inherited(sections: _Sections, name: str, children: tuple[str, ...] = ()) -> dict[str, str]:
+    """The section's keys, with those of the sections that it inherits from.
+
+    Vela's compiler reads a section from the top, so an `inherit` replaces the keys above it. Its
+    front end, which reads two of the keys, lets them stand.
+    """
+    if name in children:
+        raise ConfigError(f"{quoted(name)} inherits from itself")
+    if len(children) > _MOST_INHERITANCE:
+        raise ConfigError(f"inherit goes more than {_MOST_INHERITANCE} deep")
     keys: dict[str, str] = {}
-    for section in reversed(chain):
-        keys |= sections[section]
-    keys.pop("inherit", None)
-    return keys
+    for key, value in sections[name].items():
+        if key == "inherit":
+            parent = canonical_name(f"[{printable(name)}] inherit", "section", value, sections)
+            keys |= _inherited(sections, parent, (*children, name))
+        else:
+            keys[key] = value
+    return keys | {key: sections[name][key] for key in _FRONT_END_KEYS if key in sections[name]}
 
 
 def _apply(
     figures: Mapping[str, float], system: dict[str, str], mode: dict[str, str], port_bytes: int
 ) -> None:
-    memories = {
-        "sram_bytes_per_cycle": _memory(system, mode, "cache"),
-        "flash_bytes_per_cycle": _memory(system, mode, "const"),
-    }
+    memories = {"sram_bytes_per_cycle": _memory(system, mode, "cache")}
+    if _memory(system, mode, "const") not in memories.values():  # else the board uses no flash
+        memories["flash_bytes_per_cycle"] = _memory(system, mode, "const")
     for key, memory in memories.items():
         if key in figures:
             ports_key = f"{memory}_ports_used"

@@ -7,8 +7,11 @@ run as a script, and imports nothing of ours.
 import faulthandler
 import json
 import os
+import signal
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 IDLE_SECONDS = 30
@@ -18,6 +21,23 @@ IDLE_SECONDS = 30
 def _end_in(seconds: float, quiet: int) -> None:
     """This timer needs no interpreter lock, so it also ends a compile whose parent was killed."""
     faulthandler.dump_traceback_later(seconds, exit=True, file=quiet)
+
+
+@contextmanager
+def _ending_with_the_parent() -> Iterator[None]:
+    """During a compile, only its end comes on stdin. On Linux, the signal of that is fatal."""
+    if sys.platform != "linux":
+        yield
+        return
+    import fcntl
+
+    flags = fcntl.fcntl(sys.stdin, fcntl.F_GETFL)
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, flags | os.O_ASYNC)
+    try:
+        yield
+    finally:
+        fcntl.fcntl(sys.stdin, fcntl.F_SETFL, flags)
 
 
 def _status(arguments: list[str]) -> int:
@@ -33,6 +53,7 @@ def _status(arguments: list[str]) -> int:
 
 
 def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     quiet = os.open(os.devnull, os.O_WRONLY)
     for line in sys.stdin:
@@ -42,7 +63,8 @@ def _serve() -> None:
         for stream, name in ((sys.stdout, "stdout"), (sys.stderr, "stderr")):
             with Path(name).open("wb") as log:
                 os.dup2(log.fileno(), stream.fileno())
-        status = _status(request["arguments"])
+        with _ending_with_the_parent():
+            status = _status(request["arguments"])
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
             os.dup2(quiet, stream.fileno())

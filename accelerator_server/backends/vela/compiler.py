@@ -75,7 +75,11 @@ class Vela:
             if error.operations:  # bisection has seen it fail again
                 cache.write(key, _CachedAnswer(None, error.message, tuple(error.operations)))
             raise
-        compilation = replace(compilation, sram_is_cache=self.board.sram_is_cache)
+        compilation = replace(
+            compilation,
+            sram_is_cache=self.board.sram_is_cache,
+            constants_in_sram=self.board.constants_in_sram,
+        )
         figures = replace(compilation, content=b"")
         cache.write(key, _CachedAnswer(figures))
         cache.evict()

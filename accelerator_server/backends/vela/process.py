@@ -45,7 +45,6 @@ class _Child:
             stderr=subprocess.DEVNULL,
             text=True,
             env=os.environ | _ENVIRONMENT,
-            start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         self._last_used = time.monotonic()
 

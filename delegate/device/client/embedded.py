@@ -131,7 +131,12 @@ class EmbeddedServer:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**os.environ, "PYTHONPATH": self._path, "OPENBLAS_NUM_THREADS": "1"},
+                env={
+                    **os.environ,
+                    "PYTHONPATH": self._path,
+                    "OPENBLAS_NUM_THREADS": "1",
+                    "TMPDIR": str(self._folder),  # so a killed compile leaves no copy of a model
+                },
                 start_new_session=True,  # Ctrl-C is for the application to handle
             )
         except OSError as error:

@@ -111,6 +111,7 @@ def encode_compilation(compilation: Compilation, message: pb.Compiled) -> None:
     message.sram_bytes = compilation.sram_bytes
     message.sram_is_cache = compilation.sram_is_cache
     message.flash_bytes = compilation.flash_bytes
+    message.constants_in_sram = compilation.constants_in_sram
     message.dram_bytes = compilation.dram_bytes
     message.arguments.extend(compilation.arguments)
     message.config = compilation.config
@@ -124,6 +125,7 @@ def decode_compilation(message: pb.Compiled) -> Compilation:
         sram_bytes=message.sram_bytes,
         sram_is_cache=message.sram_is_cache,
         flash_bytes=message.flash_bytes,
+        constants_in_sram=message.constants_in_sram,
         dram_bytes=message.dram_bytes,
         arguments=tuple(message.arguments),
         config=message.config,

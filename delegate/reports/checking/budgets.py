@@ -3,16 +3,18 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from delegate.errors import ConfigError
+from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.ir import dims
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
-from delegate.planner.toolchain.compiling import CompilerFailedError
+from delegate.planner.toolchain.compiling import CompilerFailedError, compiled_model
 from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.estimating.estimation import estimate_cycles
 from delegate.reports.naming import some_nodes
 from delegate.text import counted, quoted
+
+_NOT_COMPILED = "no budget can be met, as the model does not compile"
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,9 @@ class Budgets:
     message: str
 
 
-def memory_budget(planning: Planning, plan: Plan, most: int) -> Budgets:
+def memory_budget(
+    planning: Planning, schedules: Mapping[int, Schedule], plan: Plan, most: int
+) -> Budgets:
     if not plan.partitions:
         raise ConfigError("the memory budget cannot be checked: no node runs on a device")
     needs = [partition.working_bytes for partition in plan.partitions]
@@ -30,7 +34,20 @@ def memory_budget(planning: Planning, plan: Plan, most: int) -> Budgets:
     found = f"partition {needs.index(peak)} needs {counted(peak, 'byte')} of working memory"
     has_batch = any(isinstance(d, str) for n in plan.nodes for s in n.output_shapes for d in s)
     notes = ["the model has dynamic dims, and larger inputs need more"] if has_batch else []
-    return _judged("max_memory", found, peak, most, list(_open_shapes(planning, plan)), notes)
+    holes = list(_open_shapes(planning, plan))
+    assert planning.target
+    info = planning.target.info
+    try:
+        if compiled := compiled_model(planning, schedules):
+            peak = compiled.compile(least_sram=True).working_bytes
+            found = f"{info.compiler} needs at least {counted(peak, 'byte')} of working memory"
+        elif info.timing and info.timing.stands_in_for:
+            holes.append(f"only {info.timing.stands_in_for} can tell, and it is not installed")
+    except CompilerFailedError:
+        return Budgets("max_memory", False, _NOT_COMPILED)
+    except (ModelError, UnsupportedError) as error:
+        holes.append(f"no TFLite file can be written for {info.compiler}: {error}")
+    return _judged("max_memory", found, peak, most, holes, notes)
 
 
 def cycle_budget(
@@ -43,8 +60,8 @@ def cycle_budget(
     """`accepted` has the nodes that a plan file already shows off the device."""
     try:
         cost = estimate_cycles(planning, schedules)
-    except CompilerFailedError as error:
-        return Budgets("max_cycles", False, f"the model does not compile: {error.message}")
+    except CompilerFailedError:
+        return Budgets("max_cycles", False, _NOT_COMPILED)
     if (cycles := cost.total_cycles) is None:
         raise ConfigError(f"the cycle budget cannot be checked: {cost.summary()}")
     holes = [

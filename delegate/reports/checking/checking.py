@@ -98,7 +98,8 @@ def check(
     """Whether the plan is no worse than the one in the file `expect`, and within the budgets.
 
     `update` accepts the changes and writes the file; the budgets still apply. `max_memory` is in
-    bytes, for the working memory of the largest partition. Without `expect`, a node that has no
+    bytes, for the working memory of the largest partition, or the least that the device's
+    compiler needs. Without `expect`, a node that has no
     kernel fails. Raises ConfigError for a bad file, or a budget that cannot be checked.
     """
     for name, budget in (("max_cycles", max_cycles), ("max_memory", max_memory)):
@@ -119,7 +120,7 @@ def check(
 
     budgets = []
     if max_memory is not None:
-        budgets.append(memory_budget(planning, plan, max_memory))
+        budgets.append(memory_budget(planning, schedules, plan, max_memory))
     if max_cycles is not None:
         accepted = {i for i, j in pairs.items() if earlier and earlier.nodes[j].placement == "cpu"}
         budgets.append(cycle_budget(planning, schedules, plan, max_cycles, accepted))
@@ -138,12 +139,18 @@ def check(
     unreported = [node for node in plan.nodes if node.id not in reported]
     if require_full:
         failures += [_misplaced("require_full", n) for n in unreported if n.placement in OFF_DEVICE]
-        if toolchain := toolchain_findings(planning, schedules, plan):
-            failures += _left_by_the_compiler(toolchain)
     elif expect is None:
         failures += [
             _misplaced("unsupported", n) for n in unreported if n.placement == "unsupported"
         ]
+
+    if toolchain := toolchain_findings(planning, schedules, plan):
+        failures += _not_compiling(toolchain)
+        left = list(_left_by_the_compiler(toolchain))
+        if require_full or expect is not None:  # both would vouch for the forecast
+            failures += left
+        else:
+            notes += left
 
     if update and expect is not None:
         planfile.write(expect, planfile.stored(plan))
@@ -157,13 +164,15 @@ def check(
     )
 
 
+def _not_compiling(toolchain: ToolchainFindings) -> Iterator[Finding]:
+    for node in toolchain.failed_nodes[:1]:
+        yield Finding(code="compiler", message=next(toolchain.lines()), node=node)
+
+
 def _left_by_the_compiler(toolchain: ToolchainFindings) -> Iterator[Finding]:
-    if toolchain.failure:
-        node = next(iter(toolchain.failed_nodes), None)
-        yield Finding(code="require_full", message=next(toolchain.lines()), node=node)
     for each in toolchain.disagreements:
         if not each.on_device:
-            yield Finding(code="require_full", message=each.message, node=each.node)
+            yield Finding(code="compiler", message=each.message, node=each.node)
 
 
 def _misplaced(code: str, node: PlannedNode) -> Finding:

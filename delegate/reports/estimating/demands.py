@@ -49,6 +49,7 @@ class Demands:
     min_sram_bytes: int | None
     sram_is_cache: bool
     flash_bytes: int
+    constants_in_sram: bool = False
     dram_bytes: int | None = None
     file_bytes: int | None = None
     unfit_nodes: frozenset[int]
@@ -139,17 +140,19 @@ def by_compiler(
     unfit: frozenset[int] = frozenset()
     if sram:
         assert smallest
-        chosen = compiled.compile(sram_bytes=sram)
-        if chosen.sram_bytes > sram and smallest.sram_bytes < chosen.sram_bytes:
+        room = max(sram - smallest.flash_bytes, 1) if smallest.constants_in_sram else sram
+        chosen = compiled.compile(sram_bytes=room)
+        if _all_sram(chosen) > sram and _all_sram(smallest) < _all_sram(chosen):
             chosen = smallest
-        if chosen.sram_bytes > sram:
-            unfit = _above(sram, chosen)
+        if _all_sram(chosen) > sram:
+            unfit = _above(room, chosen)
     return Demands(
         partitions=_charged(compiled.schedules, set(graphs), chosen),
         sram_bytes=chosen.sram_bytes,
         min_sram_bytes=smallest.sram_bytes if smallest else None,
         sram_is_cache=chosen.sram_is_cache,
         flash_bytes=chosen.flash_bytes,
+        constants_in_sram=chosen.constants_in_sram,
         dram_bytes=chosen.dram_bytes,
         file_bytes=chosen.file_bytes,
         unfit_nodes=unfit,
@@ -172,6 +175,11 @@ def initializers(schedules: Mapping[int, Schedule], entry: int) -> set[int]:
     nodes = schedules[entry].inference.graph.nodes
     calls = (node for node in nodes if isinstance(node.operation.definition, CallOnce))
     return {graph.index for node in calls for graph in callees_of(node)} & schedules.keys()
+
+
+def _all_sram(compilation: Compilation) -> int:
+    constants = compilation.flash_bytes if compilation.constants_in_sram else 0
+    return compilation.sram_bytes + constants
 
 
 def _above(limit: int, compilation: Compilation) -> frozenset[int]:

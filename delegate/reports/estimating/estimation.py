@@ -10,7 +10,7 @@ import numpy as np
 from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.graph.host.custom import CustomOps
 from delegate.planner.interface import ShapesByName
-from delegate.planner.placement import Schedule
+from delegate.planner.placement import Schedule, require_full
 from delegate.planner.planning import Planning, require_kernels
 from delegate.planner.target import Target
 from delegate.planner.toolchain.compiling import CompiledModel, compiled_model
@@ -88,6 +88,8 @@ def _estimate(
         planning, forecast, compiled, why_not_compiled, finds_least_sram=finds_least_sram
     )
     result = estimation.within(sram)
+    if compiled and target.options.require_full:
+        require_full(compiled.schedules.values() if compiled.file is planning else ())
     if target.info.timing and not any(schedule.partitions for schedule in forecast.values()):
         require_kernels(planning.model.name, planning.inferences.values())
     if sweep and result.sram_bytes:

@@ -91,11 +91,13 @@ class Estimate:
     min_sram_bytes: int | None = None
     """The SRAM that it takes when it is compiled to take the least, whatever the limit."""
     sram_bytes: int | None = None
-    """The SRAM that these cycles take. Without a limit, that at which it is fastest."""
+    """The SRAM that these cycles take. Without a limit, as much as the board allows."""
     sram_is_cache: bool = False
     """If it is, any size serves, even one below `min_sram_bytes`. Less only costs time."""
     flash_bytes: int | None = None
     """The device's constants, in whichever memory holds them."""
+    constants_in_sram: bool = False
+    """If they are, they count against `sram_limit` too."""
     dram_bytes: int | None = None
     """All the DRAM in use, with any constants that are there. Only a compiler gives it."""
     file_bytes: int | None = None
@@ -201,11 +203,13 @@ class Estimate:
             return f"{used}, as a cache of which less only costs time"
         parts = [] if self.min_sram_bytes is None else [f"{size(self.min_sram_bytes)} at least"]
         if not self.unfit_nodes:
-            parts.append(f"{used} {'within the limit' if self.sram_limit else 'to be fastest'}")
+            parts.append(f"{used} {'within the limit' if self.sram_limit else 'for these cycles'}")
         return ", ".join(parts)
 
     def _other_memory(self) -> str:
         text = f"Flash: {size(self.flash_bytes or 0)}"
+        if self.constants_in_sram:
+            text = f"Constants, in SRAM too: {size(self.flash_bytes or 0)}"
         if self.file_bytes:
             text += f", in a file of {size(self.file_bytes)}"
         return f"{text}. DRAM: {size(self.dram_bytes)}" if self.dram_bytes else text

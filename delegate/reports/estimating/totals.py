@@ -82,7 +82,7 @@ class Estimation:
             return replace(blank, notes=(note,))
         timing = checked_timing(info.timing)
         if not any(self._schedules[index].partitions for index in self._runs):
-            return replace(blank, notes=("no node of this model runs on it",))
+            return replace(blank, notes=("no node of this model runs on it", *self._why_none()))
         try:
             asked = self._demands(timing, sram)
         except NoCostsError as error:
@@ -108,6 +108,7 @@ class Estimation:
             sram_bytes=asked.sram_bytes,
             sram_is_cache=asked.sram_is_cache,
             flash_bytes=asked.flash_bytes,
+            constants_in_sram=asked.constants_in_sram,
             dram_bytes=asked.dram_bytes,
             file_bytes=asked.file_bytes,
             unfit_nodes=tuple(node.id for node in self._sources(asked.unfit_nodes)),
@@ -122,6 +123,15 @@ class Estimation:
             obstacles=self._obstacles,
         )
         return self._with_host(on_device, timing)
+
+    def _why_none(self) -> Iterator[str]:
+        """Where the verdicts had promised otherwise."""
+        reasons = self._compiled.disagreements.values() if self._compiled else ()
+        if reason := next(filter(None, reasons), None):
+            yield reason.message
+            tensors = self._source.inferences[self._source.signature.graph].tensors
+            if not all(is_static(x.shape) for x in tensors):
+                yield "--shape fixes its dynamic dims"
 
     def _demands(self, timing: Timing, sram: int | None) -> Demands:
         if self._compiled:
@@ -217,7 +227,7 @@ class Estimation:
         timing = self._target.info.timing
         if not (timing and timing.stands_in_for):
             return ()
-        why = self._why_not_compiled or "the device does not have it; is it installed?"
+        why = self._why_not_compiled or "it is not installed where the device runs"
         return (f"only {timing.stands_in_for} can vouch for the figures, and {why}",)
 
     def _holes(self, timing: Timing) -> Iterator[str]:

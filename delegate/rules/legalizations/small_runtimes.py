@@ -7,7 +7,7 @@ import numpy as np
 
 from delegate.graph.builder import FAR, Builder
 from delegate.graph.value import Value, constant
-from delegate.ops import activations, elementwise, logic, reduction, unary
+from delegate.ops import activations, elementwise, logic, reduction, shapes, unary
 from delegate.ops.base import Op
 from delegate.ops.rearranging import Tile
 from delegate.rules.registry import When, rule
@@ -88,6 +88,12 @@ def narrow_constant_indices(emit: Builder, *inputs: Value | None) -> Sequence[Va
         if (x := inputs[position]) and x.dtype == np.int64 and x.data is not None:
             narrow[position] = constant(x.data.clip(-FAR, FAR), np.int32)
     return None if narrow == list(inputs) else emit.in_place(emit.source, *narrow)
+
+
+@rule(When.HOST, shapes.ExpandDims, shapes.Squeeze)
+def as_a_reshape(emit: Builder, x: Value, *_: Value) -> Value:
+    """Which takes any type."""
+    return emit(shapes.Reshape(), x, emit.ints(emit.outputs[0].shape))
 
 
 @rule(When.HOST, Tile)

@@ -19,6 +19,7 @@ from delegate.rules.registry import legalizes
 _WIDER = {"float16": "float32", "uint32": "int64"} | dict.fromkeys(
     ("bool", "int8", "uint8", "int16", "uint16"), "int32"
 )
+_INT16 = np.dtype(np.int16)
 _ON_BITS = (elementwise.BitwiseXor, unary.Cast)
 
 
@@ -112,9 +113,18 @@ def with_the_fixed_output(emit: Builder, *inputs: Value | None) -> Sequence[Valu
     fixed = litert_operands.fixed_quantization(emit.source.name, out.dtype)
     if not fixed or fixed == out.type.quantization:
         return None
-    if fixed.scale > 1.01 * out.operand.quantization.scale:  # coarser than the output's steps
+    if fixed.scale <= 1.01 * out.operand.quantization.scale:
+        return _in_types(emit, lambda x: x.type, lambda y: replace(y.type, quantization=fixed))
+    # The output's steps are finer than the prescribed ones. Those of 16 bits are finer still.
+    wide = litert_operands.fixed_quantization(emit.source.name, _INT16)
+    if out.dtype.itemsize > 1 or not litert_operands.takes(emit.source.name, "qint16"):
         return None
-    return _in_types(emit, lambda x: x.type, lambda y: replace(y.type, quantization=fixed))
+    return _in_types(emit, _in_16_bits, lambda y: TensorType(_INT16, (), wide))
+
+
+def _in_16_bits(x: Value) -> TensorType:
+    """A type that holds each value of an 8-bit tensor exactly."""
+    return TensorType(_INT16, (), Quantization((x.operand.quantization.scale / 128,), (0,)))
 
 
 @legalizes(Op, exact=False)
