@@ -170,7 +170,7 @@ def test_budgets_hold_to_the_byte_and_the_cycle(path):
     model = trained(0)
     with Delegate(SimulatedDevice("ethos-u55")) as npu:
         cost = estimate(model, npu)
-        cycles, memory = cost.total_cycles, max(p.working_bytes for p in cost.partitions)
+        cycles, memory = cost.total_cycles, cost.min_sram_bytes
         check(model, npu, expect=path, update=True)
         met = check(model, npu, expect=path, max_cycles=cycles, max_memory=memory)
         missed = check(model, npu, max_cycles=cycles - 1, max_memory=memory - 1, require_full=True)
