@@ -95,6 +95,11 @@ def load(
 
     A `signature` or `input_shapes` that is given to such a function replaces the one given here.
 
+    A PyTorch module that was trained for quantization keeps its scales, so `fit` needs no data for
+    it. Give it as it is after `prepare_qat`, `prepare_qat_fx`, `prepare_qat_pt2e` or
+    `convert_pt2e`, once it has seen data. A copy is converted, with its batch norms folded. What
+    `convert` and `convert_fx` return cannot be exported, so give the module from before them.
+
     Args:
         model: The path of a TFLite, ONNX or NNEF model, the bytes of its file, a PyTorch module,
             or what `fit` returned.

@@ -11,6 +11,13 @@ from delegate.errors import ConfigError
 from delegate.formats.onnx.variables import make_variables
 from delegate.formats.pytorch.attributes import AttributePath, Snapshot, leaves, path_name
 from delegate.formats.pytorch.examples import ExampleArguments
+from delegate.formats.pytorch.fake_quantization import (
+    has_observers,
+    is_exported,
+    refuse_packed_weights,
+    with_fixed_scales,
+)
+from delegate.formats.pytorch.kept_scales import round_where_scales_are_kept
 from delegate.formats.pytorch.state import WithExplicitState, find_state
 
 _State = dict[AttributePath, torch.Tensor]
@@ -18,9 +25,21 @@ _State = dict[AttributePath, torch.Tensor]
 
 def export_module(module: torch.nn.Module, example_inputs: Any) -> ModelProto:
     """The module is left as it was, even if its `train` method changes its weights."""
-    example, original = ExampleArguments.of(example_inputs), Snapshot(module)
+    example = ExampleArguments.of(example_inputs)
+    refuse_packed_weights(module)
+    if not has_observers(module):
+        return _export_for_inference(module, example)
+    proto = _export_for_inference(with_fixed_scales(module), example)
+    if not is_exported(module):
+        round_where_scales_are_kept(proto)
+    return proto
+
+
+def _export_for_inference(module: torch.nn.Module, example: ExampleArguments) -> ModelProto:
+    original = Snapshot(module)
     try:
-        module.eval()
+        if not is_exported(module):  # such a one refuses `eval`
+            module.eval()
         return _export(module, module, example)
     finally:
         original.restore()
