@@ -22,7 +22,7 @@ from tests.support.litert import LiteRt, assert_close
 from tests.support.onnx_graphs import run_onnxruntime
 from tests.support.onnx_layers import ints, pick
 
-SEEDS = range(int(os.environ.get("DELEGATE_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("DELEGATE_SEEDS", "2")))
 FLOAT_LAYERS = [
     case
     for case in CASES

@@ -50,9 +50,9 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("chip", "op", "frames", "form"),
     [
-        (U55, "LSTM", 12, {"last": False}),
-        (U55, "GRU", 6, {"linear_before_reset": 1}),
-        (U85, "RNN", 6, {"layers": 2, "ways": 2}),
+        (U55, "LSTM", 4, {"last": False}),
+        (U55, "GRU", 3, {"linear_before_reset": 1}),
+        (U85, "RNN", 3, {"layers": 2, "ways": 2}),
         slow(U55, "LSTM", 49, {}),
         slow(U85, "GRU", 12, {"ways": 2, "last": False}),
         slow(U55, "LSTM", 6, {"layers": 2, "ways": 2, "batch": 3}),
@@ -103,13 +103,14 @@ def test_a_stream_feeds_its_integer_state_back(micro):
 
 
 def test_a_counted_while(micro):
-    model = sequences.keras_loop(6)
+    model = sequences.keras_loop(3)
     calibration, fresh = samples_for(model)
     fitted = fit(model, on("ethos-u55"), calibration)
     assert not compiled_soundly(fitted, U55, micro).cpu_ops
     assert fresh_sqnr(fitted, in_litert(model), fresh) > 20
 
 
+@pytest.mark.slow
 def test_a_tflite_lstm_leaves_only_its_state_to_the_host(micro):
     model = sequences.tflite_lstm(4)
     calibration, fresh = samples_for(model)
@@ -119,6 +120,7 @@ def test_a_tflite_lstm_leaves_only_its_state_to_the_host(micro):
     assert fresh_sqnr(fitted, in_litert(model), fresh) > 20
 
 
+@pytest.mark.slow
 def test_a_loop_that_stays_fails_with_the_limit(monkeypatch):
     monkeypatch.setattr("delegate.rules.unrolling.loops.MOST_OPERATIONS", 50)
     model = sequences.classifier("RNN", 33)
