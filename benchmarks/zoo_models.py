@@ -94,7 +94,9 @@ def audio_encoder(name):
     for clip in clips:
         for index in rng.integers(len(recordings), size=2):
             sound = recordings[index]
-            times = np.arange(2 * RATE) * rng.uniform(0.8, 1.25) + rng.uniform(-RATE, len(sound) / 2)
+            times = np.arange(2 * RATE) * rng.uniform(0.8, 1.25) + rng.uniform(
+                -RATE, len(sound) / 2
+            )
             clip += rng.uniform(0.2, 1) * np.interp(times, np.arange(len(sound)), sound, 0, 0)
     extractor = WhisperFeatureExtractor.from_pretrained(name)
     mels = extractor(list(clips), sampling_rate=RATE, max_length=2 * RATE).input_features

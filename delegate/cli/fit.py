@@ -40,6 +40,29 @@ def fit(
     calibration: Annotated[
         str | None, Option(metavar="DATA", help="Typical inputs: a .npy, an .npz or a folder.")
     ] = None,
+    precision: Annotated[
+        str,
+        Option(
+            metavar="P",
+            help="auto raises to 16 bits what needs it. Or int8, uint8, int16, dynamic-range,"
+            " float16 or float32.",
+        ),
+    ] = "auto",
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="PATTERN=P",
+            help="The precision of the nodes with that id, name, op or module. Repeatable.",
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        Option(metavar="TENSOR", help="Cut the model at this tensor or node. Repeatable."),
+    ] = None,
+    split_outputs: Annotated[
+        bool, Option("--split-outputs", help="Make an output of each part of a concatenated one.")
+    ] = False,
     io: Annotated[
         Literal["device", "float"], Option(help="The type of the inputs and outputs.")
     ] = "device",
@@ -80,6 +103,10 @@ def fit(
             loaded,
             npu,
             calibration,
+            precision=precision,
+            set=settings or (),
+            outputs=outputs or (),
+            split_outputs=split_outputs,
             io=io,
             channels_last=channels_last,
             data=data,

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from delegate.device.protocol import BAR, CompilingDevice, Device, Reason, Verdict
+from delegate.device.protocol import BAR, Compilation, CompilingDevice, Device, Reason, Verdict
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
 from delegate.planner.target import Target
@@ -47,6 +47,9 @@ class Corrections:
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         verdicts = self.real.device.supported_operations(model, **options)
         return self._corrected(model, verdicts, self._left_to_host | self._fatal)
+
+    def compile(self, content: bytes, **options: Any) -> Compilation:
+        return cast(CompilingDevice, self.real.device).compile(content, **options)
 
     def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         verdicts: Sequence[Verdict] = [Verdict()] * len(model.operations)

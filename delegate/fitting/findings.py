@@ -1,12 +1,14 @@
 """Gathers what there is to say of a fit: its failures, its notes, and what it changed."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from delegate.fitting.blank import why_blank
-from delegate.fitting.report import Fitted, NodeNote
+from delegate.fitting.report import ErrorShare, Fitted, NodeNote
 from delegate.fitting.search import Candidate, FitSearch
 from delegate.fitting.summary import PlacedModel, PlanSummary
+from delegate.fitting.widening import remaining_noises
 from delegate.graph.graph import OriginalNode, Step
 from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import format_shape
@@ -20,6 +22,9 @@ from delegate.reports.explaining.causes import real_reasons
 from delegate.reports.toolchain_findings import host_sentences
 from delegate.rules.quantization.quantizer import INTEGERS, is_float32
 from delegate.text import counted, listed, quoted
+
+_MOST_ERROR_SOURCES = 8
+_LEAST_ERROR_SHARE = 0.01
 
 
 def findings(
@@ -54,6 +59,8 @@ def findings(
         worst_part=worst.name if worst else None,
         worst_samples=measured.worst_samples if measured else None,
         agreement=measured.agreement if measured else None,
+        error_sources=tuple(_error_shares(search, chosen)),
+        narrow_cycles=_narrow_cycles(search, chosen),
         inputs=tuple(map(_described, inputs)),
         outputs=tuple(map(_described, outputs)),
         refinements=chosen.tuned.steps if chosen.tuned else (),
@@ -68,6 +75,25 @@ def findings(
         plan=plan,
         content=file.content,
     )
+
+
+def _error_shares(search: FitSearch, chosen: Candidate) -> Iterator[ErrorShare]:
+    if not (chosen.tuned and chosen.basis):
+        return
+    noises: Counter[tuple[frozenset[int], str]] = Counter()
+    for source, noise in remaining_noises(chosen.tuned, chosen.basis.noises):
+        noises[source.origins, source.kind] += noise  # type: ignore[assignment]
+    total = noises.total()
+    for (origins, kind), noise in noises.most_common(_MOST_ERROR_SOURCES):
+        if origins and total and noise / total >= _LEAST_ERROR_SHARE:
+            nodes = tuple(search.fittable.conversion.originals(sorted(origins)))
+            yield ErrorShare(nodes, kind, noise / total)
+
+
+def _narrow_cycles(search: FitSearch, chosen: Candidate) -> int | None:
+    if not (chosen.tuned and chosen.basis) or chosen.tuned.recipe is chosen.basis.tuned.recipe:
+        return None
+    return search.cycles(chosen.basis, chosen.basis.tuned.recipe) or None
 
 
 def _precisions(chosen: Candidate) -> dict[str, int]:
@@ -94,7 +120,10 @@ def _accuracy_failures(search: FitSearch, chosen: Candidate) -> Iterator[str]:
     if shortfall := chosen.assessment.shortfall():
         sentences = [shortfall, *search.causes(chosen)]
         if chosen.tuned and not search.criteria.budget.is_set:
-            sentences.append("With --min-sqnr, fit raises the precision of such nodes.")
+            if search.precisions.default:
+                sentences.append("Without --precision, fit raises the precision of such nodes.")
+            else:
+                sentences.append("With --min-sqnr, fit may leave such nodes in float on the CPU.")
         yield " ".join(sentences)
     elif shortfall := chosen.assessment.outlier_shortfall():
         yield shortfall
@@ -126,6 +155,8 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield "The model is quantized already, and keeps its ranges."
     if not samples and not search.criteria.top1:
         yield "Accuracy was not measured. That needs samples, from --calibration."
+    if chosen.basis and chosen.basis.joins:
+        yield "--split-outputs gives each part of an output in integers, with nothing to join."
     if samples and samples.outliers:
         names = listed([sample.facts.name for sample in samples.outliers], "and")
         count = counted(len(samples.outliers), "sample")
@@ -152,7 +183,9 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
             precision = recipe.precision_of(step)
             if precision != recipe.precision and not any(map(is_float32, step.reads)):
                 continue
-            if step.id in recipe.raised:
+            if chosen.basis and step.id in chosen.basis.joins:
+                text = "left in float32, as the output's parts differ in range"
+            elif step.id in recipe.raised:
                 text = f"raised to {precision}"
             elif precision == recipe.precision:
                 text = f"now in {precision}"

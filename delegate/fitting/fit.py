@@ -1,5 +1,6 @@
 """Puts the steps of a fit together."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, Literal
@@ -9,10 +10,13 @@ from delegate.data.fidelity import ReferenceModel
 from delegate.errors import ConfigError
 from delegate.files import PathName
 from delegate.fitting.assessment import AccuracyBudget, Criteria
+from delegate.fitting.calibration import Workers
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.findings import findings
 from delegate.fitting.labelled import LabelledData, Top1Measurer
 from delegate.fitting.measuring import SourceModel
+from delegate.fitting.outputs import with_outputs, with_split_outputs
+from delegate.fitting.precisions import FixedPrecisions, Settings
 from delegate.fitting.report import Fitted
 from delegate.fitting.samples import choose_samples
 from delegate.fitting.search import FitSearch
@@ -32,6 +36,10 @@ def fit(
     device: Delegate,
     calibration: Data | None = None,
     *,
+    precision: str = "auto",
+    set: Settings = (),
+    outputs: Sequence[str] = (),
+    split_outputs: bool = False,
     io: Literal["device", "float"] = "device",
     channels_last: bool = False,
     data: Data | None = None,
@@ -53,6 +61,12 @@ def fit(
         model: What `load` takes or returns. Its `signature` is the only one that is written.
         device: The device to fit.
         calibration: Typical inputs. A model that is quantized already needs none.
+        precision: "auto" raises to 16 bits what needs it. "int8", "uint8", "int16",
+            "dynamic range", "float16" and "float32" fix the choice.
+        set: Fixes it for some nodes, as {"blocks.3.*": "int16"} or ["Softmax=float32"]. A pattern
+            is a node's id or name, an op, or a module's path.
+        outputs: Cuts the model at the tensors or nodes of these names.
+        split_outputs: Makes an output of each part of one that is concatenated.
         io: "float" keeps float32 inputs and outputs. Otherwise they have the device's type.
         channels_last: As for `export`.
         data: Labelled samples, on which top-1 is measured.
@@ -82,8 +96,13 @@ def fit(
     parsed = parse(model, example_inputs=example_inputs, input_shapes=input_shapes)
     parsed.check_not_compiled()
     parsed = parsed.chosen_entry_point()
+    if outputs:
+        parsed = with_outputs(parsed, outputs)
+    if split_outputs:
+        parsed = with_split_outputs(parsed)
     subject = _subject(parsed, calibration, data)
     planning = parsed.planning(target)
+    precisions = FixedPrecisions.parsed(precision, set, planning)
     reference = ReferenceModel(planning, scored)
     has_state = any(is_stateful(each.graph) for each in planning.inferences.values())
 
@@ -101,6 +120,8 @@ def fit(
     preparation.images.check_used()
 
     fittable = Fittable(planning, channels_last=channels_last)
+    if fittable.is_quantized and (precisions.default or precisions.by_node):
+        raise ConfigError(f"{parsed.model.name} is quantized already, and keeps its precision")
     if scaling := preparation.images.scaling_used(reference.inputs):
         fittable.conversion.added_metadata |= metadata_for(scaling)
     source = SourceModel(parsed, reference, fittable.conversion.layout)
@@ -110,9 +131,9 @@ def fit(
         fittable,
         Corrections(target),
         criteria,
+        precisions,
         float_io=io == "float",
-        executor=None if has_state else executor,
-        progress=progress,
+        workers=Workers(None if has_state else executor, progress),
     )
     fitted = findings(search, search.run(), planning, requires_full=requires_full)
     sources = (parsed.path, calibration, data, labels, truth)

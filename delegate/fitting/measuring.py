@@ -46,8 +46,9 @@ class SourceModel:
             yield session, Bridge(self.reference.interface, own)
 
     @contextmanager
-    def running(self, candidate: Model | None) -> Iterator[Run]:
-        with self.opened(candidate) as (session, bridge):
+    def running(self, candidate: Graph | Model | None) -> Iterator[Run]:
+        model = model_of(candidate) if isinstance(candidate, Graph) else candidate
+        with self.opened(model) as (session, bridge):
             yield lambda sample: bridge.outputs(session.run(bridge.inputs(sample)))
 
 
@@ -59,18 +60,18 @@ class Measurer:
 
     def measure(self, candidate: Graph | Model, most: int | None = None) -> Fidelity:
         """On the first `most` samples, or on all."""
-        model = model_of(candidate) if isinstance(candidate, Graph) else candidate
-        with self._source.running(model) as run:
+        with self._source.running(candidate) as run:
             return self.measure_run(run, most)
 
     def measure_run(self, run: Run, most: int | None = None) -> Fidelity:
         meter = FidelityMeter(self._source.reference)
-        for sample, wanted in zip(self.samples[:most], self._wanted, strict=False):
+        for sample, wanted in zip(self.samples[:most], self.wanted, strict=False):
             meter.add(sample.facts, run(sample.inputs), wanted)
         return meter.result()
 
     @cached_property
-    def _wanted(self) -> list[list[Array]]:
+    def wanted(self) -> list[list[Array]]:
+        """The source model's outputs for each sample."""
         with self._source.running(None) as run:
             return [self._checked(sample, run(sample.inputs)) for sample in self.samples]
 

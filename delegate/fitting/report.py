@@ -28,6 +28,22 @@ class NodeNote:
     text: str
 
 
+@dataclass(frozen=True)
+class ErrorShare:
+    """One node's estimated share of the noise that is left in the file's outputs."""
+
+    nodes: tuple[OriginalNode, ...]
+    kind: str
+    """"activations" for its results, or "weights"."""
+    share: float
+
+    def __str__(self) -> str:
+        modules = dict.fromkeys(node.module for node in self.nodes if node.module)
+        nodes = listed(map(str, self.nodes[:_MOST_NAMED]), "and")
+        where = f"{printable(next(iter(modules)))}, {nodes}" if len(modules) == 1 else nodes
+        return f"{self.share:.0%}: the {self.kind} of {where}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
     """`str()` of it is the report, and `to_dict()` is what `--json` prints.
@@ -56,6 +72,10 @@ class Fitted:
     worst_samples: WorstSamples | None
     agreement: float | None
     """The share of the samples that keep the original's best class."""
+    error_sources: tuple[ErrorShare, ...]
+    """The largest first."""
+    narrow_cycles: int | None
+    """If some nodes were raised for accuracy, the cycles of the file that has none raised."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     refinements: tuple[str, ...]
@@ -117,14 +137,22 @@ class Fitted:
     def _accuracy(self) -> list[str]:
         if self.worst_samples is None:
             return []
-        return [
+        lines = [
             f"The worst part is {self.worst_part}.",
             f"Among the samples, {self.worst_samples}.",
         ]
+        if self.narrow_cycles and self.after.total_cycles:
+            extra = self.after.total_cycles - self.narrow_cycles
+            lines.append(
+                f"Raising nodes for accuracy costs {extra:,} cycles,"
+                f" {extra / self.narrow_cycles:.0%} more than the {self.narrow_cycles:,} without."
+            )
+        return lines
 
     def _sheet(self) -> Sheet:
         lists = {
             f"Accuracy, on {counted(self.samples, 'calibration sample')}": self._accuracy(),
+            "Where the error comes from": list(map(str, self.error_sources)),
             "Inputs": self.inputs,
             "Outputs": self.outputs,
             "Changes": _grouped(self.changes),

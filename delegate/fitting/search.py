@@ -1,24 +1,34 @@
-"""Finds the quantized graph for a device, and raises its precision until it meets a budget."""
+"""Finds the quantized graph for a device, and the file that its compiler takes."""
 
-from collections.abc import Iterator
-from concurrent.futures import Executor
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from delegate.errors import ConfigError
-from delegate.fitting import mixed
+from delegate.fitting.aims import Aim
 from delegate.fitting.assessment import Assessment, Criteria
 from delegate.fitting.blame import largest_loss
+from delegate.fitting.calibration import Workers, calibrate
 from delegate.fitting.corrections import Corrections
-from delegate.fitting.tuning import Tuned, calibrate, tune
+from delegate.fitting.error_sources import ErrorSource, error_sources
+from delegate.fitting.measuring import SourceModel
+from delegate.fitting.outputs import uneven_joins
+from delegate.fitting.precision_search import PrecisionSearch
+from delegate.fitting.precisions import FixedPrecisions
+from delegate.fitting.preparing import Preparer
+from delegate.fitting.samples import Samples
+from delegate.fitting.sensitivity import output_noises
+from delegate.fitting.step_costs import cycles_by_step, work_by_step
+from delegate.fitting.tuning import Tuned, tune
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Graph
 from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
 from delegate.planner.writing.fittable import Fittable
 from delegate.rules.quantization.edges import with_integer_edges
+from delegate.rules.quantization.expansions import expanded, expansions_of
 from delegate.rules.quantization.narrowing import with_int32_indices
-from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
+from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, can_take, quantize
 from delegate.rules.unrolling.sharing import pooled_over_iterations
 from delegate.text import listed
 
@@ -27,9 +37,35 @@ _MARGIN = 1.0
 _MOST_SEARCHES = 3
 """What the compiler refuses may make another precision the better one."""
 _MOST_COMPILES = 16
+_FLOAT: Precision = "float32"
 _NOTICEABLE = 1.0
 _EXACT = 100.0
 """In decibels. Above this, only float32's own rounding is left."""
+_PROBED_WORK = 2e10
+"""In bytes multiplied. As many samples probe the sources of error as take this much to run once."""
+_FEWEST_PROBES, _MOST_PROBES = 3, 8
+
+
+@dataclass(frozen=True)
+class Basis:
+    """A calibrated graph before any search, and the noise of each of its sources of error."""
+
+    tuned: Tuned
+    fixed: frozenset[Hashable]
+    """The ids of the steps whose precision the user has set, and of `joins`."""
+    joins: frozenset[Hashable]
+    """Those that put an output of uneven parts together, in float."""
+    source: SourceModel
+    samples: Samples
+    workers: Workers
+
+    @cached_property
+    def noises(self) -> Mapping[ErrorSource, float]:
+        graph = self.tuned.graph
+        affordable = int(_PROBED_WORK / (work_by_step(graph).total() or 1))
+        count = min(max(affordable, _FEWEST_PROBES), _MOST_PROBES)
+        probes = (self.samples.held_out or self.samples.usual)[:count]
+        return output_noises(graph, error_sources(self.tuned), self.source, probes, self.workers)
 
 
 @dataclass(frozen=True)
@@ -37,6 +73,8 @@ class Candidate:
     tuned: Tuned | None
     """None if the model was quantized already."""
     assessment: Assessment
+    basis: Basis | None = None
+    """None if nothing was calibrated."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +82,10 @@ class FitSearch:
     fittable: Fittable
     corrections: Corrections
     criteria: Criteria
+    precisions: FixedPrecisions
     float_io: bool
-    executor: Executor | None
-    progress: bool
-
-    _tunings: list[tuple[Recipe, Tuned]] = field(default_factory=list)
+    workers: Workers
+    _bases: list[tuple[Recipe, Basis]] = field(default_factory=list)
 
     @property
     def target(self) -> Target:
@@ -56,32 +93,63 @@ class FitSearch:
 
     def run(self) -> Candidate:
         """The file to write, whether or not it passes."""
+        if self.fittable.is_quantized:
+            graph = self.fittable.graph
+            return Candidate(
+                None, self._assess(graph if self.float_io else with_integer_edges(graph))
+            )
         for _ in range(_MOST_SEARCHES):
             known = self.corrections.count
             candidate = self._search()
-            if self.corrections.count == known or self.fittable.is_quantized:
+            if self.corrections.count == known:
                 break
         return candidate
 
     def _search(self) -> Candidate:
-        if self.fittable.is_quantized:
+        graph = with_int32_indices(self.fittable.graph)
+        recipe = self._recipe(graph)
+        if recipe.precision not in INTEGERS:
             graph = self.fittable.graph
-            if not self.float_io:
-                graph = with_integer_edges(graph)
-            return Candidate(None, self._assess(graph))
-        tuned = self._tuned()
-        plain = self._candidate(tuned)
-        held_out = self.criteria.held_out
-        if not (self.criteria.budget.is_set and held_out and tuned.recipe.precision in INTEGERS):
-            return plain
+            raised = {**recipe.raised, **self.precisions.by_step(graph)}
+            if any(each in INTEGERS for each in raised.values()):
+                raise ConfigError(f"set: a node cannot be integer in a file of {recipe.precision}")
+            tuned = Tuned(graph, replace(recipe, raised=raised))
+            return Candidate(tuned, self._assess(quantize(graph, tuned.recipe)))
+        basis = next((basis for same, basis in self._bases if same == recipe), None)
+        if basis is None:
+            basis = self._calibrated(graph, recipe)
+            self._bases.append((recipe, basis))
+        if self.precisions.default:
+            return self._candidate(basis, basis.tuned.recipe)
+        search = PrecisionSearch(basis.tuned, basis.fixed, lambda: basis.noises, self.corrections)
+        if self.criteria.budget.is_set:
+            return self._within_budget(basis, search)
+        return self._at_the_aim(basis, search)
+
+    def _at_the_aim(self, basis: Basis, search: PrecisionSearch) -> Candidate:
+        assert self.criteria.usual
+        assert self.criteria.held_out
+        recipe = search.for_aim(Aim(basis.source, self.criteria.usual, self.criteria.held_out))
+        if recipe is not basis.tuned.recipe:
+            widest = search.widest()
+            # Conversions can cost more than the estimates say, and then nothing is saved.
+            if self.cycles(basis, widest) < self.cycles(basis, recipe):
+                recipe = widest
+        return self._candidate(basis, recipe)
+
+    def _within_budget(self, basis: Basis, search: PrecisionSearch) -> Candidate:
+        plain = self._candidate(basis, basis.tuned.recipe)
         if plain.assessment.shortfall() is None:
             return plain
-        sources = list(mixed.error_sources(tuned, held_out, self.target, self.progress))
         for margin in (_MARGIN, 0) if self.criteria.budget.min_sqnr is not None else (0,):
-            recipe = mixed.raise_precision(tuned, sources, partial(self._passes, margin))
-            if recipe:
-                return self._candidate(replace(tuned, recipe=recipe))
-        return plain
+            if recipe := search.for_budget(partial(self._passes, margin)):
+                return self._candidate(basis, recipe)
+        return self._candidate(basis, search.widest())
+
+    def cycles(self, basis: Basis, recipe: Recipe) -> int:
+        """0 if the device has no figures."""
+        cycles = cycles_by_step(quantize(basis.tuned.graph, recipe), self.corrections)
+        return cycles.total() if cycles else 0
 
     def causes(self, failed: Candidate) -> Iterator[str]:
         """Sentences on where a file's accuracy goes."""
@@ -112,35 +180,51 @@ class FitSearch:
         ops = listed(sorted({original.op for original in inexact}) or ["its ops"], "and")
         return f"Rewriting {ops} for the device costs {decibels:.1f} dB."
 
-    def _tuned(self) -> Tuned:
-        samples, held_out = self.criteria.samples, self.criteria.held_out
-        graph = with_int32_indices(self.fittable.graph)
-        recipe = replace(self._recipe(graph), float_io=self.float_io)
-        if not (samples and held_out and recipe.precision in INTEGERS):
-            return Tuned(self.fittable.graph, recipe)
-        if earlier := next((tuned for same, tuned in self._tunings if same == recipe), None):
-            return earlier
-        statistics = calibrate(
-            graph, self.criteria.source, samples.for_calibration, self.executor, self.progress
+    def _calibrated(self, graph: Graph, recipe: Recipe) -> Basis:
+        source, samples, held_out = (
+            self.criteria.source,
+            self.criteria.samples,
+            self.criteria.held_out,
         )
-        tuned = tune(graph, recipe, pooled_over_iterations(statistics), held_out)
-        self._tunings.append((recipe, tuned))
-        return tuned
+        assert samples
+        assert held_out
+        prepared = Preparer(self.target, recipe, source, samples, self.workers).prepared(graph)
+        if prepared is not graph:
+            graph = prepared
+            recipe, _ = acceptance.choose(graph, self.target, [recipe.precision])
+        expansions = expansions_of([step for step in graph.steps if not can_take(step, "int16")])
+        calibration = calibrate(
+            expanded(graph, expansions),
+            source,
+            samples.for_calibration,
+            self.workers,
+            for_rounding=True,
+        )
+        calibration = replace(calibration, statistics=pooled_over_iterations(calibration.statistics))
+        joins = [step.id for step in uneven_joins(graph, calibration.statistics)]
+        fixed = dict.fromkeys(joins, _FLOAT) | self.precisions.by_step(graph)
+        recipe = replace(
+            recipe, float_io=self.float_io, expansions=expansions, raised={**recipe.raised, **fixed}
+        )
+        tuned = tune(graph, recipe, calibration, held_out, self.workers.progress)
+        return Basis(tuned, frozenset(fixed), frozenset(joins), source, samples, self.workers)
 
     def _recipe(self, graph: Graph) -> Recipe:
-        recipe, _ = acceptance.choose(graph, self.target, calibrated=True)
-        if self.criteria.samples or recipe.precision not in INTEGERS:
-            return recipe
-        recipe, answer = acceptance.choose(graph, self.target, calibrated=False)
-        if answer.share < 0.5:
-            raise ConfigError(
-                f"{self.target.info.name} needs the model in integers, and that needs typical"
-                " inputs; give --calibration"
-            )
-        return recipe
+        wanted = self.precisions.default
+        candidates = [wanted] if wanted else acceptance.precisions_for(self.target)
+        recipe, answer = acceptance.choose(graph, self.target, candidates)
+        if recipe.precision in INTEGERS and not self.criteria.samples:
+            floats = [each for each in candidates if each not in INTEGERS]
+            if floats:
+                recipe, answer = acceptance.choose(graph, self.target, floats)
+            if not floats or answer.share < 0.5:
+                what = wanted or f"{self.target.info.name} needs the model in integers, and that"
+                raise ConfigError(f"{what} needs typical inputs; give --calibration")
+        return replace(recipe, float_io=self.float_io)
 
-    def _candidate(self, tuned: Tuned) -> Candidate:
-        return Candidate(tuned, self._assess(quantize(tuned.graph, tuned.recipe)))
+    def _candidate(self, basis: Basis, recipe: Recipe) -> Candidate:
+        tuned = replace(basis.tuned, recipe=recipe)
+        return Candidate(tuned, self._assess(quantize(tuned.graph, recipe)), basis)
 
     def _assess(self, graph: Graph) -> Assessment:
         """Writes the file again for as long as its compiler refuses something new."""

@@ -1,74 +1,34 @@
-"""Calibrates a graph, and keeps each refinement that measures better on held-out samples.
+"""Tries each refinement of a quantized graph, and keeps those that measure better.
 
-The refinements are ranges that are chosen by the error that they cause, cross-layer equalization
-and bias correction.
+They are equalization, bias correction, compensated rounding, and ranges that are chosen by the
+error that they cause. All are judged on held-out samples.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from delegate.data.feeds import Feed, adapted
-from delegate.data.parallel import mapped
-from delegate.fitting.measuring import Measurer, SourceModel
-from delegate.fitting.samples import CalibrationSample
-from delegate.graph.graph import Graph, Model
-from delegate.graph.linking import model_of
-from delegate.ir.tensors import Array
-from delegate.ops.normalization import Softmax
+from delegate.fitting.calibration import Calibration
+from delegate.fitting.measuring import Measurer
+from delegate.graph.graph import Graph, Step
+from delegate.graph.value import constant
+from delegate.ops.layers import Weighted
 from delegate.progress import tracked
-from delegate.rules.quantization.equalization import equalized
-from delegate.rules.quantization.quantizer import Recipe, is_float32, quantize
+from delegate.rules.quantization.equalization import Equalized, equalized
+from delegate.rules.quantization.expansions import expanded
+from delegate.rules.quantization.layer_inputs import Unfolding, is_layer, moments_key
+from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
 from delegate.rules.quantization.ranges import choose_ranges, with_headroom
-from delegate.rules.quantization.statistics import Summary, joined, summarized
-from delegate.session.session import Session
+from delegate.rules.quantization.rounding import RoundedLayer, rounded_layer
+from delegate.rules.quantization.weights import dequantized
 
 _CAUTION = 2.0
 """Clipping errors all have one sign, so they add up where rounding errors cancel."""
 _STRENGTH = 0.8
-
-
-@contextmanager
-def _summarizer(
-    exposed: Model, softened: frozenset[int]
-) -> Iterator[Callable[[Iterable[tuple[int, Feed]]], Iterable[Summary]]]:
-    """Runs in a worker, so tensors go by their positions among the outputs."""
-    with Session(exposed) as session:
-
-        def summarize(numbered: tuple[int, Feed]) -> Summary:
-            seed, sample = numbered
-            tensors = session.run(adapted(sample, session.inputs)).values()
-            return summarized(dict(enumerate(tensors)), softened, seed)
-
-        yield partial(map, summarize)
-
-
-def calibrate(
-    graph: Graph,
-    source: SourceModel,
-    samples: Sequence[CalibrationSample],
-    executor: Executor | None,
-    progress: bool,
-) -> Summary:
-    """The statistics of each float tensor."""
-    written = (y for step in graph.steps for y in step.outputs)
-    tensors = [x for x in (*graph.input_values, *written) if is_float32(x)]
-    read = {step.reads[0].key for step in graph.steps if isinstance(step.definition, Softmax)}
-    softened = frozenset(i for i, x in enumerate(tensors) if x.key in read)
-    exposed = model_of(graph.with_results(tensors))
-    with source.opened(model_of(graph)) as (_, bridge):
-        summaries = mapped(
-            partial(_summarizer, exposed, softened),
-            ((sample.number, bridge.inputs(sample.inputs)) for sample in samples),
-            executor,
-            lambda numbered: sum(x.nbytes for x in numbered[1].values()),
-        )
-        by_position = joined(list(tracked(summaries, "Calibrating", len(samples), progress)))
-    return {x.key: by_position[i] for i, x in enumerate(tensors)}
+_SWAMPED = 0.1
+"""With this much noise the graph is bound for 16 bits, and 8-bit figures say little."""
+_AS_GOOD = 1.1
 
 
 @dataclass(frozen=True)
@@ -80,33 +40,117 @@ class Tuned:
     """The refinements that were kept."""
 
 
-def tune(graph: Graph, recipe: Recipe, statistics: Summary, held_out: Measurer) -> Tuned:
-    even, even_statistics = equalized(graph, statistics, _STRENGTH, per_channel=recipe.per_channel)
-
-    def refined(steps: tuple[str, ...]) -> Tuned:
-        own, seen = (even, even_statistics) if "equalization" in steps else (graph, statistics)
-        ranges = choose_ranges(own, seen, _CAUTION if "clipping" in steps else None)
-        means: dict[Hashable, Array] = {}
-        if "bias correction" in steps:
-            # A pool's padding is the lowest float, of which a float32 sum overflows.
-            means = {key: each.values.mean(0, np.float64) for key, each in seen.items()}
-        return Tuned(own, replace(recipe, ranges=ranges, means=means), steps)
-
-    def noise_of(tuned: Tuned) -> float:
-        return held_out.measure(quantize(tuned.graph, tuned.recipe)).noise.share
-
-    refinements = ["bias correction"]
-    if any(even_statistics[key] is not seen for key, seen in statistics.items()):
-        refinements.insert(0, "equalization")
+def tune(
+    graph: Graph, recipe: Recipe, calibration: Calibration, held_out: Measurer, progress: bool
+) -> Tuned:
+    tuner = _Tuner(graph, calibration, held_out, progress)
+    tuned = tuner.with_ranges(Tuned(graph, recipe))
+    tuned = tuner.with_equalization(tuned)
+    tuned = tuner.with_rounding(tuned)
     if recipe.precision != "int16":  # 16 bits have room for the whole range
-        refinements.append("clipping")
-    best = refined(())
-    least_noise = noise_of(best)
-    for refinement in refinements:
-        candidate = refined((*best.steps, refinement))
-        if (noise := noise_of(candidate)) < least_noise:
-            best, least_noise = candidate, noise
-    # Headroom costs a little on any few samples, and spares fresh ones a rare but large error.
-    seen = even_statistics if "equalization" in best.steps else statistics
-    ranges = with_headroom(best.graph, best.recipe.ranges, seen)
-    return replace(best, recipe=replace(best.recipe, ranges=ranges))
+        tuned = tuner.with_clipping(tuned)
+    return tuner.with_headroom(tuned)
+
+
+class _Tuner:
+    def __init__(
+        self, graph: Graph, calibration: Calibration, held_out: Measurer, progress: bool
+    ) -> None:
+        self._original, self._moments = graph, calibration.moments
+        self._held_out, self._progress = held_out, progress
+        self._form = Equalized(graph, calibration.statistics, {})
+
+    def with_ranges(self, tuned: Tuned, form: Equalized | None = None) -> Tuned:
+        graph, seen, _ = form or self._form
+        inner = choose_ranges(expanded(graph, tuned.recipe.expansions), seen, None)
+        ranges = inner | choose_ranges(graph, seen, None)
+        return Tuned(graph, replace(tuned.recipe, ranges=ranges, wide_ranges=ranges), tuned.steps)
+
+    def with_equalization(self, plain: Tuned) -> Tuned:
+        per_channel = plain.recipe.per_channel
+        form = equalized(plain.graph, self._form.statistics, _STRENGTH, per_channel=per_channel)
+        if not form.factors:
+            return plain
+        even = replace(self.with_ranges(plain, form), steps=(*plain.steps, "equalization"))
+        before, after = self._noise(plain), self._noise(even)
+        is_better = after < before
+        if min(before, after) > _SWAMPED:
+            is_better = self._weights_noise(even) < _AS_GOOD * self._weights_noise(plain)
+        if not is_better:
+            return plain
+        self._form = form
+        return even
+
+    def with_rounding(self, nearest: Tuned) -> Tuned:
+        """Judged with float activations, whose own noise would hide the weights'."""
+        best, least = nearest, self._weights_noise(nearest)
+        for steps in (("bias correction",), ("bias correction", "compensated rounding")):
+            layers = self._rounded(nearest, compensates=len(steps) > 1)
+            recipe = replace(nearest.recipe, layers=layers)
+            candidate = Tuned(nearest.graph, recipe, (*nearest.steps, *steps))
+            if layers and (noise := self._weights_noise(candidate)) < least:
+                best, least = candidate, noise
+        return best
+
+    def with_clipping(self, whole: Tuned) -> Tuned:
+        ranges = {
+            **whole.recipe.ranges,
+            **choose_ranges(whole.graph, self._form.statistics, _CAUTION),
+        }
+        clipped = Tuned(
+            whole.graph, replace(whole.recipe, ranges=ranges), (*whole.steps, "clipping")
+        )
+        return clipped if self._noise(clipped) < self._noise(whole) else whole
+
+    def with_headroom(self, tuned: Tuned) -> Tuned:
+        """It costs a little on any few samples, and spares fresh ones a rare but large error."""
+        ranges = with_headroom(tuned.graph, tuned.recipe.ranges, self._form.statistics)
+        return replace(tuned, recipe=replace(tuned.recipe, ranges=ranges))
+
+    def _rounded(self, tuned: Tuned, *, compensates: bool) -> Mapping[Hashable, RoundedLayer]:
+        keys = {step.id: moments_key(step) for step in self._original.steps if is_layer(step)}
+        layers = [
+            step
+            for step in tuned.graph.steps
+            if keys.get(step.id) in self._moments and tuned.recipe.precision_of(step) in INTEGERS
+        ]
+        shared: dict[Hashable, RoundedLayer] = {}
+        rounded = {}
+        for step in tracked(
+            layers, "Rounding weights", len(layers), self._progress and compensates
+        ):
+            key = keys[step.id], step.id in tuned.recipe.per_tensor
+            if key not in shared:
+                unfolding = Unfolding.of(step)
+                factors = self._form.factors.get(step.reads[0].key, np.ones(unfolding.channels))
+                shared[key] = rounded_layer(
+                    unfolding,
+                    step.reads[1].operand.value,
+                    tuned.recipe.nearest_weights(step),
+                    self._moments[keys[step.id]],
+                    factors,
+                    compensates=compensates,
+                )
+            rounded[step.id] = shared[key]
+        return rounded
+
+    def _noise(self, tuned: Tuned) -> float:
+        return self._held_out.measure(quantize(tuned.graph, tuned.recipe)).noise.share
+
+    def _weights_noise(self, tuned: Tuned) -> float:
+        steps = (with_rounded_weights(step, tuned.recipe) for step in tuned.graph.steps)
+        return self._held_out.measure(tuned.graph.with_steps(steps)).noise.share
+
+
+def with_rounded_weights(step: Step, recipe: Recipe) -> Step:
+    """A layer in float, with the weights and the bias that its integers stand for."""
+    if not isinstance(step.definition, Weighted) or recipe.precision_of(step) not in INTEGERS:
+        return step
+    inputs = [*step.inputs, None][: max(len(step.inputs), 3)]
+    rounded = recipe.layers.get(step.id)
+    weights = rounded.weights if rounded else recipe.nearest_weights(step)
+    inputs[1] = constant(dequantized(weights), np.float32)
+    if rounded:
+        bias = inputs[2].operand.value if inputs[2] else 0
+        inputs[2] = constant(bias + rounded.bias_change, np.float32)
+    return replace(step, inputs=tuple(inputs))

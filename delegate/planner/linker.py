@@ -252,3 +252,22 @@ def side_by_side(models: Sequence[AcceleratorModel]) -> AcceleratorModel:
                 Operation(operation.definition, reads, tuple(base + i for i in operation.outputs))
             )
     return AcceleratorModel(tuple(operands), tuple(operations), tuple(inputs), tuple(outputs))
+
+
+def alone(step: Operation[Value]) -> AcceleratorModel:
+    """A model of one operation. Its inputs are those that vary, each once."""
+    operands: list[Operand] = []
+    indices: dict[Hashable, int] = {}
+
+    def index_of(x: Value) -> int:
+        if x.key not in indices:
+            indices[x.key] = len(operands)
+            operands.append(x.operand)
+        return indices[x.key]
+
+    reads = tuple(x and index_of(x) for x in step.inputs)
+    inputs = tuple(index for index, operand in enumerate(operands) if operand.data is None)
+    outputs = tuple(range(len(operands), len(operands) + len(step.outputs)))
+    operands += (replace(y.operand, data=None) for y in step.outputs)
+    operation = Operation(step.definition, reads, outputs)
+    return AcceleratorModel(tuple(operands), (operation,), inputs, outputs)

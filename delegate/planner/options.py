@@ -66,7 +66,7 @@ class Options:
             raise ConfigError(f"option {key}: {problem}") from None
 
     def excludes(self, inference: ShapeInference, node: Node) -> bool:
-        return any(_selects(entry, inference, node) for entry in self.exclude)
+        return any(selects(entry, inference, node) for entry in self.exclude)
 
     def check_against(self, model: Model, inferences: Iterable[ShapeInference]) -> None:
         """Raises ConfigError for an exclusion that can only be a slip.
@@ -84,7 +84,7 @@ class Options:
                     raise ConfigError(
                         f"exclude: {model.name} has no node {entry}; its ids are below {len(used)}"
                     )
-            elif any(_selects(entry, *pair) for pair in nodes):
+            elif any(selects(entry, *pair) for pair in nodes):
                 continue
             elif entry.upper() not in known:
                 modules = {node.module for _, node in nodes if node.module}
@@ -104,7 +104,7 @@ class Options:
                 )
 
 
-def _selects(entry: str | int, inference: ShapeInference, node: Node) -> bool:
+def selects(entry: str | int, inference: ShapeInference, node: Node) -> bool:
     if isinstance(entry, int):
         return entry == node.id
     if answers_to(entry, node.op, inference.own_ops(node)):

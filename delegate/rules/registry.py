@@ -48,6 +48,10 @@ class When(Enum):
     FOLDING = auto()
     """On a graph that is written, unless it is to keep a TFLite file's own operators."""
     BEFORE_QUANTIZING = auto()
+    FOR_INTEGERS = auto()
+    """On a float graph of which a device would refuse some part in integers."""
+    EXPANDING = auto()
+    """For a float op that has no kernel in the integer type that it is to get."""
     INTEGER_EDGES = auto()
     """Before `fit` drops the conversions at a quantized model's inputs and outputs."""
 

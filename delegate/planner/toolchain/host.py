@@ -1,6 +1,6 @@
 """What the runtime on a chip's host can run, and rewrites for what it cannot."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from delegate.device.client import checked
@@ -13,9 +13,8 @@ from delegate.graph.host.control_flow import While
 from delegate.graph.shape_inference import ShapeInference
 from delegate.graph.value import Value
 from delegate.ir.dims import is_static
-from delegate.ir.model import AcceleratorModel, Operation
-from delegate.ir.tensors import Operand
-from delegate.planner.linker import side_by_side
+from delegate.ir.model import Operation
+from delegate.planner.linker import alone, side_by_side
 from delegate.planner.placement import Schedule
 from delegate.planner.target import Target
 from delegate.rules.legalize import Legalizer
@@ -62,7 +61,7 @@ def host_lowerings(schedule: Schedule, target: Target) -> dict[int, Fragment]:
             return str(problem)
         if isinstance(step.definition, HostOp) or _host_verdicts([step], target)[0].accepted:
             return None
-        (on_device,) = target.verdicts(_alone(step))
+        (on_device,) = target.verdicts(alone(step))
         return None if on_device.accepted else "neither the host nor the device takes it"
 
     legalizer = Legalizer(why_not, native=True, is_for_a_host=True)
@@ -83,7 +82,7 @@ def host_lowerings(schedule: Schedule, target: Target) -> dict[int, Fragment]:
 def _host_verdicts(steps: Sequence[Operation[Value]], target: Target) -> Sequence[Verdict]:
     if not steps:
         return []
-    return checked.host_verdicts(target.device, side_by_side(list(map(_alone, steps))))
+    return checked.host_verdicts(target.device, side_by_side(list(map(alone, steps))))
 
 
 def _first_reason(verdict: Verdict) -> Reason:
@@ -104,21 +103,3 @@ def _unknown_size(step: Operation[Value], target: Target) -> Reason | None:
                 )
             return Reason("dynamic_shape", message)
     return None
-
-
-def _alone(step: Operation[Value]) -> AcceleratorModel:
-    operands: list[Operand] = []
-    indices: dict[Hashable, int] = {}
-
-    def index_of(x: Value) -> int:
-        if x.key not in indices:
-            indices[x.key] = len(operands)
-            operands.append(x.operand)
-        return indices[x.key]
-
-    reads = tuple(x and index_of(x) for x in step.inputs)
-    inputs = tuple(index for index, operand in enumerate(operands) if operand.data is None)
-    outputs = tuple(range(len(operands), len(operands) + len(step.outputs)))
-    operands += (replace(y.operand, data=None) for y in step.outputs)
-    operation = Operation(step.definition, reads, outputs)
-    return AcceleratorModel(tuple(operands), (operation,), inputs, outputs)

@@ -1,6 +1,6 @@
 """Learns from a device's own answers which types to give a graph."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from delegate.graph.graph import Graph, Model, Step
@@ -76,19 +76,23 @@ def _responsible(graph: Graph, step: Step) -> Step:
     return step
 
 
-def choose(graph: Graph, target: Target, *, calibrated: bool = True) -> tuple[Recipe, Answer]:
-    """The first precision, from the smallest, that puts about as much on the device as any."""
+def precisions_for(target: Target) -> list[Precision]:
+    """From the smallest, and the device's own kind first."""
     integers: list[Precision] = ["int8", "uint8"]
     floats: list[Precision] = ["dynamic range", "float16"]
     if target.info.signedness == "unsigned":
         integers.reverse()
     if target.info.float_precision == "float16":
         floats.reverse()
-    precisions: list[Precision] = [*floats, "float32"]
-    if calibrated:
-        precisions = [*integers, "int16", *precisions]
+    return [*integers, "int16", *floats, "float32"]
+
+
+def choose(
+    graph: Graph, target: Target, precisions: Sequence[Precision] = ()
+) -> tuple[Recipe, Answer]:
+    """The first precision, of these or of all, that puts about as much on the device as any."""
     tried = []
-    for precision in precisions:
+    for precision in precisions or precisions_for(target):
         plain = Recipe(precision, per_channel=precision != "uint8")
         recipe, answer = _with_per_tensor_layers(graph, target, plain)
         tried.append((recipe, answer))

@@ -1,9 +1,11 @@
-"""Cross-layer equalization: rescales the channels between two layers so that they fill one range.
+"""Equalization: rescales the channels between two layers so that they fill one range.
 
 One scale for a tensor wastes steps on its quiet channels. A channel can be multiplied in the layer
-that writes it and divided in those that read it, which leaves the float result as it was.
+or the norm that writes it, and divided in the layers that read it, which leaves the float result as
+it was. The factors pass through pools, sums, ReLUs and gates.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,13 +15,15 @@ import numpy as np
 from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
 from delegate.ir.tensors import Array, Operand
-from delegate.ops.elementwise import Add
-from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected
+from delegate.ops.elementwise import Add, Mul
+from delegate.ops.layers import DepthwiseConv2D
 from delegate.ops.reduction import Mean
+from delegate.rules.quantization.layer_inputs import is_layer
 from delegate.rules.quantization.statistics import Statistics
 
-_LINEAR = ("PAD", "MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN", "RELU", "RESHAPE", "SQUEEZE", "ADD")
+_LINEAR = ("PAD", "MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN", "RELU", "RESHAPE", "SQUEEZE")
 """These commute with a positive factor for each channel, if they leave the channels last."""
+_CURVES = ("LOGISTIC", "TANH", "RELU_0_TO_1", "GELU", "HARD_SWISH")
 _MOST_FACTOR = 32
 _WEIGHTS, _BIAS = 1, 2
 """Positions among a layer's inputs."""
@@ -31,13 +35,15 @@ def equalized(
     strength: float,
     *,
     per_channel: bool,
-) -> tuple[Graph, dict[Hashable, Statistics]]:
+) -> "Equalized":
     """`strength` is from 0, for no change, to 1, for equal ranges."""
     constants = _Constants()
+    uses = Counter(step.reads[_WEIGHTS].key for step in graph.steps if is_layer(step))
     updated = dict(statistics)
+    applied: dict[Hashable, Array] = {}
     seen: set[Hashable] = set()
     for layer in graph.steps:
-        if not _is_layer(layer) or layer.outputs[0].key in seen:
+        if not _can_scale_outputs(layer) or layer.outputs[0].key in seen:
             continue
         region = _region(graph, layer.outputs[0])
         seen.update(region.keys)
@@ -46,8 +52,12 @@ def equalized(
             statistics[key].lows.shape[1] != channels for key in region.keys
         ):
             continue
+        layers = filter(is_layer, (*region.sources, *region.sinks))
+        if any(uses[step.reads[_WEIGHTS].key] > 1 for step in layers):
+            continue  # as the steps of a recurrent layer do, which would each get a copy
         factors = _factors([statistics[key] for key in region.keys], strength)
-        if not per_channel:  # weights with one scale need it even more than activations do
+        if not per_channel and all(map(is_layer, region.sources)):
+            # Weights with one scale need it even more than activations do.
             factors = _balanced(factors, region, constants)
             factors = _within_relu6(factors, region.sources, statistics)
         elif not all(isinstance(step.definition, DepthwiseConv2D) for step in region.sinks):
@@ -55,7 +65,15 @@ def equalized(
         factors = factors.astype(np.float32)
         constants.rescale(region, factors)
         updated.update((key, statistics[key].scaled(factors)) for key in region.keys)
-    return graph.with_steps(map(constants.applied_to, graph.steps)), updated
+        applied.update(dict.fromkeys(region.keys, factors))
+    return Equalized(graph.with_steps(map(constants.applied_to, graph.steps)), updated, applied)
+
+
+class Equalized(NamedTuple):
+    graph: Graph
+    statistics: Mapping[Hashable, Statistics]
+    factors: Mapping[Hashable, Array]
+    """By key, what each channel of a tensor is now multiplied by."""
 
 
 class _Region(NamedTuple):
@@ -63,7 +81,7 @@ class _Region(NamedTuple):
 
     keys: list[Hashable]
     sources: list[Step]
-    """The layers that write them."""
+    """The layers, and the products and sums with a constant, that write them."""
     sinks: list[Step]
     """The layers that read them."""
 
@@ -82,6 +100,9 @@ class _Constants:
         """Multiplies each channel where it is written, and divides it where it is read."""
         for step in region.sources:
             weights = self.get(step, _WEIGHTS)
+            if not is_layer(step):
+                self._changed[step.id, _WEIGHTS] = weights * factors
+                continue
             by_output = _along(factors, _output_axis(step), weights.ndim)
             self._changed[step.id, _WEIGHTS] = weights * by_output
             if len(step.reads) > _BIAS:
@@ -108,32 +129,49 @@ def _along(values: Array, axis: int, rank: int) -> Array:
     return values.reshape([-1 if each == axis else 1 for each in range(rank)])
 
 
-def _is_layer(step: Step) -> bool:
-    if not isinstance(step.definition, Conv2D | DepthwiseConv2D | FullyConnected):
+def _carriers(graph: Graph, step: Step) -> list[Value]:
+    """The inputs whose factors the step's output gets. There are none if it is not linear."""
+    if step.attributes.get("activation", "NONE") not in ("NONE", "RELU"):
+        return []
+    carriers = []
+    if isinstance(step.definition, Mul):
+        carriers = [x for x in step.reads if not _is_gate(graph, x)]
+        carriers = carriers if len(carriers) == 1 else []
+    elif isinstance(step.definition, Add):
+        carriers = step.reads[:1] if _has_a_constant(step) else step.reads
+    elif step.op in _LINEAR and not _averages_channels(step):
+        carriers = step.reads[:1]
+    channels = step.outputs[0].shape[-1:]
+    return carriers if all(not x.is_constant and x.shape[-1:] == channels for x in carriers) else []
+
+
+def _averages_channels(step: Step) -> bool:
+    if not isinstance(step.definition, Mean):
         return False
-    return step.reads[0].type.kind == "float32" and all(x.is_constant for x in step.reads[1:])
+    rank = step.reads[0].rank
+    return rank - 1 in [axis % rank for axis in step.reads[1].values or [-1]]
 
 
-def _is_linear(step: Step) -> bool:
-    if step.op not in _LINEAR or step.attributes.get("activation", "NONE") not in ("NONE", "RELU"):
+def _is_gate(graph: Graph, x: Value) -> bool:
+    """Whether it is the result of a curve, through which no factor passes, or x times one."""
+    writer = graph.writer(x)
+    if writer and isinstance(writer.definition, Mul):
+        return any(each and each.op in _CURVES for each in map(graph.writer, writer.reads))
+    return bool(writer and writer.op in _CURVES)
+
+
+def _has_a_constant(step: Step) -> bool:
+    """Whether it is x + c or x * c, in floats."""
+    if not isinstance(step.definition, Add | Mul) or step.reads[0].type.kind != "float32":
         return False
-    x = step.reads[0]
-    out = step.outputs[0]
-    if isinstance(step.definition, Mean):
-        axes = step.reads[1].values or [-1]
-        if x.rank - 1 in [axis % x.rank for axis in axes]:
-            return False
-    return all(not y.is_constant and y.shape[-1:] == out.shape[-1:] for y in _data_inputs(step))
-
-
-def _data_inputs(step: Step) -> list[Value]:
-    return step.reads if isinstance(step.definition, Add) else step.reads[:1]
+    x, other = step.reads
+    return other.is_constant and not x.is_constant and x.shape == step.outputs[0].shape != ()
 
 
 def _region(graph: Graph, start: Value) -> _Region:
     """The region around `start`. It has no sources or sinks if any op in it cannot be rescaled."""
     tensors = [start]
-    sources: list[Step] = []
+    sources: dict[Hashable, Step] = {}
     sinks: list[Step] = []
     is_blocked = False
     for x in tensors:
@@ -142,25 +180,31 @@ def _region(graph: Graph, start: Value) -> _Region:
             is_blocked = True
             break
         for step in (writer, *graph.readers(x)):
-            if _is_linear(step):
-                linked = dict.fromkeys((*_data_inputs(step), *step.outputs))
-                tensors += [y for y in linked if y not in tensors]
-            elif step is writer and _can_scale_outputs(step):
-                sources.append(step)
+            carriers = _carriers(graph, step)
+            if step is writer and _can_scale_outputs(step):
+                sources[step.id] = step
+            elif carriers and (step is writer or x in carriers):
+                tensors += [
+                    y for y in dict.fromkeys((*carriers, *step.outputs)) if y not in tensors
+                ]
+                if _has_a_constant(step):
+                    sources[step.id] = step
             elif step is not writer and _can_scale_inputs(step, start):
                 sinks.append(step)
             else:
                 is_blocked = True
     keys = [x.key for x in tensors]
-    return _Region(keys, [], []) if is_blocked else _Region(keys, sources, sinks)
+    return _Region(keys, [], []) if is_blocked else _Region(keys, list(sources.values()), sinks)
 
 
 def _can_scale_outputs(step: Step) -> bool:
-    return _is_layer(step) and step.attributes["activation"] != "RELU_N1_TO_1"
+    if isinstance(step.definition, Mul):
+        return _has_a_constant(step) and step.attributes["activation"] in ("NONE", "RELU")
+    return is_layer(step) and step.attributes["activation"] != "RELU_N1_TO_1"
 
 
 def _can_scale_inputs(step: Step, x: Value) -> bool:
-    if not _is_layer(step):
+    if not is_layer(step):
         return False
     return isinstance(step.definition, DepthwiseConv2D) or step.reads[1].shape[-1] == x.shape[-1]
 

@@ -9,19 +9,18 @@ import numpy as np
 from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
 from delegate.ir.insertion import Insertion, Purpose
-from delegate.ir.tensors import Array, Operand, TensorType
-from delegate.ops.convolutions import TransposeConv
+from delegate.ir.tensors import Operand, TensorType
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected, Weighted
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.rules import litert_operands
+from delegate.rules.quantization.expansions import Expansions, expanded
 from delegate.rules.quantization.ranges import Range, quantization_for
+from delegate.rules.quantization.rounding import RoundedLayer
 from delegate.rules.quantization.weights import quantize_layer, quantize_weights, quantized
 
 Precision = Literal["int8", "uint8", "int16", "dynamic range", "float16", "float32"]
 INTEGERS = ("int8", "uint8", "int16")
 _NEVER_IN_INTEGERS = ("DETECTION_POSTPROCESS", "QUANTIZE", "ONE_HOT")
-_LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP")
-"""Their floats may all be constants: a table of embeddings."""
 _LEAST_COMPRESSED = 1024
 """Smaller weights stay float32 where the activations do."""
 _FLOAT = TensorType(np.dtype(np.float32), ())
@@ -40,12 +39,28 @@ class Recipe:
     """The ids of the layers whose weights have one scale, where the others' have several."""
     ranges: Mapping[Hashable, Range] = field(default_factory=dict)
     """A tensor that has none gets -1 to 1, which is enough to ask a device about it."""
-    means: Mapping[Hashable, Array] = field(default_factory=dict)
-    """Of each channel of the tensors whose readers get a corrected bias."""
+    wide_ranges: Mapping[Hashable, Range] = field(default_factory=dict)
+    """For 16 bits, where they differ."""
+    layers: Mapping[Hashable, RoundedLayer] = field(default_factory=dict)
+    """By the id of its step. Any other layer's weights are rounded to the nearest."""
+    expansions: Expansions = field(default_factory=dict)
+    """For the steps that have no 16-bit kernel of their own."""
+    narrow_inputs: frozenset[Hashable] = frozenset()
+    """The keys of the inputs that keep the default precision, though their readers do not."""
 
     def precision_of(self, step: Step) -> Precision:
         wanted = self.raised.get(step.id, self.precision)
-        return wanted if wanted not in INTEGERS or can_take(step, wanted) else "float32"
+        if wanted not in INTEGERS or (wanted == "int16" and step.id in self.expansions):
+            return wanted
+        return wanted if can_take(step, wanted) else "float32"
+
+    def nearest_weights(self, layer: Step) -> Operand:
+        """Each rounded on its own."""
+        assert isinstance(layer.definition, Weighted)
+        weights = layer.reads[1]
+        is_per_channel = self.per_channel and layer.id not in self.per_tensor
+        axis = layer.definition.channel_axis % weights.rank if is_per_channel else None
+        return quantize_weights(weights.operand, axis, unsigned=self.precision_of(layer) == "uint8")
 
 
 def is_float32(x: Value | None) -> bool:
@@ -54,8 +69,7 @@ def is_float32(x: Value | None) -> bool:
 
 def can_take(step: Step, precision: str) -> bool:
     """Whether LiteRT has the operation in that integer type."""
-    is_lookup = step.op in _LOOKUPS and any(map(is_float32, step.reads))
-    if not (is_lookup or any(is_float32(x) and not x.is_constant for x in step.reads)):
+    if not any(map(is_float32, step.reads)) or all(x.is_constant for x in step.reads):
         return False
     if isinstance(step.definition, Weighted) and not all(x.is_constant for x in step.reads[1:3]):
         return False
@@ -65,8 +79,15 @@ def can_take(step: Step, precision: str) -> bool:
 
 
 def quantize(graph: Graph, recipe: Recipe) -> Graph:
-    """Each step keeps its id, and each tensor its key."""
-    return _Quantizer(graph, recipe).run()
+    """Each tensor keeps its key, and each step its id unless it is expanded."""
+    wide = {
+        step.id: recipe.expansions[step.id]
+        for step in graph.steps
+        if step.id in recipe.expansions and recipe.precision_of(step) == "int16"
+    }
+    parts: dict[Hashable, Precision] = {new.id: "int16" for own in wide.values() for new in own}
+    recipe = replace(recipe, raised={**recipe.raised, **parts})
+    return _Quantizer(expanded(graph, wide), recipe).run()
 
 
 class _Quantizer:
@@ -94,9 +115,12 @@ class _Quantizer:
         recipe = self._recipe
         wanted = {recipe.precision_of(step) for step in graph.readers(x)}
         stays_float = recipe.float_io or position >= len(graph.arguments) or graph.is_output(x)
-        if stays_float or not wanted or not wanted.issubset(INTEGERS):
+        if stays_float or not is_float32(x) or not wanted or not wanted.issubset(INTEGERS):
             return self._written(x, _FLOAT)
-        return self._written(x, self._type(x, min(wanted)))
+        if x.key in recipe.narrow_inputs and recipe.precision not in wanted:
+            return self._written(x, self._covering([x], recipe.precision))
+        precision = recipe.precision if x.key in recipe.narrow_inputs else min(wanted)
+        return self._written(x, self._type(x, precision))
 
     def _output(self, position: int, x: Value) -> Value:
         y = next(iter(self._forms[x.key].values())) if x.key in self._forms else x
@@ -147,11 +171,13 @@ class _Quantizer:
 
     def _covering(self, tensors: list[Value], precision: str) -> TensorType:
         """The integer type whose range covers those of all the tensors."""
-        lows, highs = zip(*map(self._range, tensors), strict=True)
+        lows, highs = zip(*(self._range(x, precision) for x in tensors), strict=True)
         dtype = np.dtype(precision)
         return TensorType(dtype, (), quantization_for((min(lows), max(highs)), dtype))
 
-    def _range(self, x: Value) -> Range:
+    def _range(self, x: Value, precision: str) -> Range:
+        if precision == "int16" and x.key in self._recipe.wide_ranges:
+            return self._recipe.wide_ranges[x.key]
         if x.data is None:
             return self._recipe.ranges.get(x.key, (-1, 1))
         usual = x.data[np.abs(x.data) < 1e30]  # the rest stand for an infinity, and saturate
@@ -197,44 +223,27 @@ class _Quantizer:
             if x and position not in weights_and_bias:
                 inputs[position] = self._read(step.origins, x, self._type(x, precision))
         if isinstance(op, Weighted) and is_integer:
-            inputs[1:3] = self._layer(step, op, self._type(step.reads[0], precision), kinds[0])
+            inputs[1:3] = self._layer(step, self._type(step.reads[0], precision), kinds[0])
         elif precision in ("float16", "dynamic range"):
             inputs = [x and self._compressed(step, i, x, precision) for i, x in enumerate(inputs)]
         outputs = tuple(self._written(y, kind) for y, kind in zip(step.outputs, kinds, strict=True))
         self._steps.append(replace(step, inputs=tuple(inputs), outputs=outputs))
 
-    def _layer(self, step: Step, op: Weighted, x: TensorType, out: TensorType) -> list[Value]:
+    def _layer(self, step: Step, x: TensorType, out: TensorType) -> list[Value]:
         """The layer's weights and bias in integers. A missing bias becomes zeros."""
-        weights = step.reads[1]
-        axis = op.channel_axis % weights.rank
+        assert isinstance(step.definition, Weighted)
+        assert out.quantization
+        channels = step.reads[1].operand.expected_shape[step.definition.channel_axis]
+        bias = np.zeros(channels, np.float32)
         if len(step.inputs) > 2 and step.inputs[2]:
             bias = step.inputs[2].operand.value
+        rounded = self._recipe.layers.get(step.id)
+        if rounded and (rounded.weights.dtype == np.uint8) == (x.dtype == np.uint8):
+            weights, bias = rounded.weights, bias + rounded.bias_change
         else:
-            bias = np.zeros(weights.operand.expected_shape[axis], np.float32)
-        assert out.quantization
-        operands = quantize_layer(
-            weights.operand,
-            bias,
-            x,
-            out.quantization,
-            axis,
-            per_channel=self._is_per_channel(step),
-            means=self._input_means(step),
-        )
-        return [Value(object(), operand) for operand in operands]
-
-    def _is_per_channel(self, step: Step) -> bool:
-        return self._recipe.per_channel and step.id not in self._recipe.per_tensor
-
-    def _input_means(self, layer: Step) -> Array | None:
-        """The means of the layer's input channels, if its bias can be corrected with them."""
-        x, weights = layer.reads[:2]
-        means = self._recipe.means.get(x.key)
-        if means is None or isinstance(layer.definition, TransposeConv):
-            return None
-        if isinstance(layer.definition, DepthwiseConv2D) or weights.shape[-1] == len(means):
-            return means
-        return None
+            weights = self._recipe.nearest_weights(step)
+        weights, stored_bias = quantize_layer(weights, bias, x, out.quantization)
+        return [Value(("weights", weights), weights), Value(object(), stored_bias)]
 
     def _compressed(self, step: Step, position: int, x: Value, precision: Precision) -> Value:
         """Weights in fewer bits, beside float activations."""
@@ -244,7 +253,8 @@ class _Quantizer:
         if precision == "dynamic range":
             if position != 1 or not isinstance(op, Conv2D | DepthwiseConv2D | FullyConnected):
                 return x
-            has_several_scales = self._is_per_channel(step) or isinstance(op, DepthwiseConv2D)
+            is_per_channel = self._recipe.per_channel and step.id not in self._recipe.per_tensor
+            has_several_scales = is_per_channel or isinstance(op, DepthwiseConv2D)
             axis = op.channel_axis % x.rank if has_several_scales else None
             return Value(object(), quantize_weights(x.operand, axis))
         if np.abs(x.data).max() > np.finfo(np.float16).max:

@@ -10,6 +10,7 @@ from delegate.graph.value import Value
 from delegate.ir.tensors import Array, DType, Quantization
 from delegate.ops.normalization import Softmax
 from delegate.rules.litert_operands import only_moves
+from delegate.rules.quantization.masks import HUGE, mask_depth
 from delegate.rules.quantization.statistics import Statistics
 
 Range = tuple[float, float]
@@ -21,6 +22,7 @@ _VISIBLE = {
     "RELU": (0.0, np.inf),
     "RELU6": (0.0, 6.0),
     "RELU_0_TO_1": (0.0, 1.0),
+    "GELU": (-4.0, np.inf),
 }
 """Past these inputs, an op's 8-bit result no longer changes."""
 _SOFTMAX_DEPTH = 7.0
@@ -66,8 +68,26 @@ def _visible(graph: Graph, x: Value, statistics: Mapping[Hashable, Statistics]) 
             for step in readers
         )
         return min(*floors, 0), np.inf
+    if statistics[x.key].lows.min() <= -HUGE and (
+        depth := _depth_as_mask(graph, readers, statistics)
+    ):
+        return -depth, np.inf
     lows, highs = zip(*(_VISIBLE.get(step.op, (-np.inf, np.inf)) for step in readers), strict=True)
     return min(lows), max(highs)
+
+
+def _depth_as_mask(
+    graph: Graph, readers: list[Step], statistics: Mapping[Hashable, Statistics]
+) -> float | None:
+    """How deep a mask need be, if it is only added to scores for a softmax."""
+    depths: list[float] = []
+    for step in readers:
+        after, is_output = _final_readers(graph, step.outputs[0])
+        if step.op != "ADD" or is_output or not all(each.op == "SOFTMAX" for each in after):
+            return None
+        operands = (statistics[x.key] for x in step.reads if x.key in statistics)
+        depths += (mask_depth(each) for each in operands if each.lows.min() > -HUGE)
+    return max(depths, default=None)
 
 
 def with_headroom(

@@ -26,6 +26,8 @@ class Statistics:
     """The number of rows that a sample has."""
     least_peak: float
     """The lowest of all rows' maxima, which tells what a softmax can ignore."""
+    is_finite: bool = True
+    """If it is not, the other fields have 0 for each infinity."""
 
     def scaled(self, factors: Array) -> "Statistics":
         return replace(
@@ -46,13 +48,16 @@ def summarized(
         channels = x.shape[-1] if x.ndim and 0 < x.shape[-1] <= _MOST_CHANNELS else 1
         rows = x.reshape(-1, channels) if x.size else np.zeros((1, channels), np.float32)
         low, high = _extremes(rows)
-        if not np.isfinite([low, high]).all():  # a mask has infinities, which no range can cover
+        is_finite = bool(np.isfinite([low, high]).all())
+        if not is_finite:  # a mask has infinities, which no range can cover
             rows = np.where(np.isfinite(rows), rows, 0)
             low, high = _extremes(rows)
         count = math.ceil(_VALUES_A_SAMPLE / channels)
         sampled = rows[rng.integers(len(rows), size=count)] if len(rows) > count else rows.copy()
         least_peak = float(rows.max(1).min()) if key in softmax_inputs else -np.inf
-        summary[key] = Statistics(low[np.newaxis], high[np.newaxis], sampled, len(rows), least_peak)
+        summary[key] = Statistics(
+            low[np.newaxis], high[np.newaxis], sampled, len(rows), least_peak, is_finite
+        )
     return summary
 
 
@@ -80,4 +85,5 @@ def _joined(parts: Sequence[Statistics]) -> Statistics:
         np.concatenate([part.values.reshape(-1, width) for part in parts]),
         float(np.mean([part.rows for part in parts])),
         min(part.least_peak for part in parts),
+        all(part.is_finite for part in parts),
     )

@@ -1,5 +1,7 @@
 """Quantizes a layer's weights and its bias."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from delegate.ir.tensors import Array, Operand, Quantization, TensorType, dequantize_array
@@ -25,52 +27,41 @@ def dequantized(x: Operand) -> Array:
     return dequantize_array(x.value, x.quantization, np.float32)
 
 
-def quantize_weights(
-    weights: Operand, axis: int | None, *, unsigned: bool = False, least_scale: Array | float = 0
-) -> Operand:
-    """With a scale along `axis`, or one for all. No scale is below `least_scale`."""
+def quantize_weights(weights: Operand, axis: int | None, *, unsigned: bool = False) -> Operand:
+    """With a scale along `axis`, or one for all."""
     values = weights.value
     if unsigned:
-        low, high = min(float(values.min()), 0), max(float(values.max()), 0)
-        span = low, max(high, low + 255 * float(np.max(least_scale)))
-        q = quantization_for(span, np.dtype(np.uint8))
+        q = quantization_for((float(values.min()), float(values.max())), np.dtype(np.uint8))
         return quantized(values, TensorType(np.dtype(np.uint8), (), q), weights.name)
     other_axes = tuple(each for each in range(values.ndim) if each != axis)
     peaks = np.atleast_1d(np.maximum(values.max(other_axes), -values.min(other_axes)))
     peaks = np.where(peaks > 0, peaks, peaks.max() or 1)  # a dead channel takes any scale
-    floors = np.max(least_scale) if axis is None else least_scale
-    scales = tuple(map(stored_scale, np.maximum(peaks / 127, floors)))
+    scales = tuple(map(stored_scale, peaks / 127))
     q = Quantization(scales, (0,) * len(scales), axis if len(scales) > 1 else None)
     return quantized(values, TensorType(np.dtype(np.int8), (), q), weights.name)
 
 
 def quantize_layer(
-    weights: Operand,
-    bias: Array,
-    x: TensorType,
-    out: Quantization,
-    axis: int,
-    *,
-    per_channel: bool,
-    means: Array | None = None,
+    stored: Operand, bias: Array, x: TensorType, out: Quantization
 ) -> tuple[Operand, Operand]:
-    """With the input channels' `means`, the bias makes up for the mean error of the weights."""
+    """The layer's weights and bias. `stored` is rounded again only where a scale must grow."""
     assert x.quantization
     scale = x.quantization.scale
     is_wide = x.dtype.itemsize == 2
     # A huge bias must fit its type, with room for the sum. NPUs keep 40 bits of an int64 bias.
     bias_bits = 38 if is_wide else 30
     least_sum_scale = np.maximum(np.abs(bias) / 2.0**bias_bits, _LEAST_MULTIPLIER * out.scale)
-    least_scale = least_sum_scale / scale
-    is_unsigned = x.dtype == np.uint8
-    stored = quantize_weights(
-        weights, axis if per_channel else None, unsigned=is_unsigned, least_scale=least_scale
-    )
-    if means is not None:
-        errors = dequantized(stored) - weights.value
-        errors = errors * np.repeat(means, errors.shape[-1] // len(means))
-        bias = bias - errors.sum(tuple(each for each in range(errors.ndim) if each != axis))
+    stored = _with_least_scales(stored, least_sum_scale / scale)
     scales = tuple(stored_scale(scale * each) for each in stored.quantization.scales)
     q = Quantization(scales, (0,) * len(scales), 0 if len(scales) > 1 else None)
     dtype = np.dtype(np.int64 if is_wide else np.int32)
     return stored, quantized(bias.astype(np.float64), TensorType(dtype, (), q))
+
+
+def _with_least_scales(stored: Operand, least: Array) -> Operand:
+    old = stored.quantization
+    floors = least if old.axis is not None else least.max(initial=0)
+    if (np.array(old.scales) >= floors).all():
+        return stored
+    new = replace(old, scales=tuple(map(stored_scale, np.maximum(old.scales, floors))))
+    return quantized(dequantized(stored), TensorType(stored.dtype, (), new), stored.name)

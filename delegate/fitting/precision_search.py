@@ -1,0 +1,95 @@
+"""Raises the precision of as few steps as it takes to meet a budget, or else the default aim."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from delegate.fitting.aims import Aim
+from delegate.fitting.corrections import Corrections
+from delegate.fitting.error_sources import ErrorSource
+from delegate.fitting.tuning import Tuned
+from delegate.fitting.widening import Widening, wider_on_device
+from delegate.graph.graph import Graph
+from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, quantize
+
+_WORTH_WIDENING = 1.25
+"""The least factor of noise for which a file leaves 8 bits."""
+
+
+@dataclass(frozen=True)
+class PrecisionSearch:
+    """Estimates put the candidates in order, and measurements choose among them."""
+
+    tuned: Tuned
+    fixed: Collection[Hashable]
+    """The ids of the steps whose precision is settled."""
+    noises: Callable[[], Mapping[ErrorSource, float]]
+    corrections: Corrections
+
+    def for_aim(self, aim: Aim) -> Recipe:
+        """No step leaves the device for it."""
+        plain = self.tuned.recipe
+        narrow = aim.shortfall(self._quantized(plain))
+        if narrow.noise <= 1 or not (wider := self._wider(plain)):
+            return plain
+        widening = self._widening(plain, wider)
+        best = aim.shortfall(self._quantized(widening.widest()))
+        if narrow.noise < _WORTH_WIDENING * best.noise:
+            return plain
+        allowed = aim.within_reach(best)
+        return self._first(widening.recipes(), lambda graph: aim.shortfall(graph).noise <= allowed)
+
+    def for_budget(self, is_met: Callable[[Graph], bool]) -> Recipe | None:
+        """On the device if that can meet it, and else with some steps in float on the CPU."""
+        plain = self.tuned.recipe
+        widest = plain
+        if wider := self._wider(plain):
+            widening = self._widening(plain, wider)
+            widest = widening.widest()
+            if is_met(self._quantized(widest)):
+                return self._first(widening.recipes(), is_met)
+        floats = self._floats_for_budget(widest, is_met)
+        if floats is None:
+            return None
+        with_floats = replace(plain, raised={**plain.raised, **floats})
+        wider = {step_id: own for step_id, own in wider.items() if step_id not in floats}
+        if not wider or is_met(self._quantized(with_floats)):
+            return with_floats
+        return self._first(self._widening(with_floats, wider).recipes(), is_met)
+
+    def widest(self) -> Recipe:
+        plain = self.tuned.recipe
+        return self._widening(plain, self._wider(plain)).widest()
+
+    def _floats_for_budget(
+        self, widest: Recipe, is_met: Callable[[Graph], bool]
+    ) -> dict[Hashable, Precision] | None:
+        steps = self.tuned.graph.steps
+        integer = (step.id for step in steps if widest.precision_of(step) in INTEGERS)
+        to_float: dict[Hashable, Precision] = {i: "float32" for i in integer if i not in self.fixed}
+        if not to_float:
+            return None
+        widening = self._widening(widest, to_float)
+        if not is_met(self._quantized(widening.widest())):
+            return None
+        recipe = self._first(widening.recipes(), is_met)
+        # A model that is all float again is no fit.
+        working = [step for step in steps if step.definition.multiplies] or steps
+        if not any(recipe.precision_of(step) in INTEGERS for step in working):
+            return None
+        return {step_id: own for step_id, own in recipe.raised.items() if own == "float32"}
+
+    def _wider(self, recipe: Recipe) -> Mapping[Hashable, Precision]:
+        tuned = replace(self.tuned, recipe=recipe)
+        return wider_on_device(tuned, self.corrections.target, self.fixed)
+
+    def _widening(self, recipe: Recipe, wider: Mapping[Hashable, Precision]) -> Widening:
+        return Widening(replace(self.tuned, recipe=recipe), wider, self.noises, self.corrections)
+
+    def _first(self, recipes: Sequence[Recipe], is_met: Callable[[Graph], bool]) -> Recipe:
+        """The last is known to do."""
+        position = bisect_left(recipes[:-1], True, key=lambda each: is_met(self._quantized(each)))
+        return recipes[position]
+
+    def _quantized(self, recipe: Recipe) -> Graph:
+        return quantize(self.tuned.graph, recipe)

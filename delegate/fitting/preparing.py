@@ -1,0 +1,91 @@
+"""Rewrites a float graph into an equal one that a device takes, and computes well, in integers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from delegate.fitting.calibration import Workers, calibrate
+from delegate.fitting.measuring import Measurer, SourceModel
+from delegate.fitting.samples import Samples
+from delegate.graph.graph import Graph
+from delegate.ops.elementwise import Div
+from delegate.ops.normalization import Softmax
+from delegate.ops.unary import Cast, Rsqrt, Sqrt
+from delegate.planner.target import Target
+from delegate.planner.writing import acceptance
+from delegate.rules.quantization import masks, roots
+from delegate.rules.quantization.expansions import expanded, expansions_of
+from delegate.rules.quantization.quantizer import Recipe, quantize
+from delegate.rules.quantization.statistics import Summary
+from delegate.rules.registry import When
+from delegate.rules.rewriter import rewritten
+
+_SURVEYED_SAMPLES = 16
+_CHECKED_SAMPLES = 4
+_FAITHFUL = 1e-5
+"""The most noise that a rewrite may add in float, over the signal."""
+
+
+class Preparer:
+    def __init__(
+        self,
+        target: Target,
+        recipe: Recipe,
+        source: SourceModel,
+        samples: Samples,
+        workers: Workers,
+    ) -> None:
+        self._target, self._source, self._workers = target, source, workers
+        self._recipe = replace(recipe, raised={}, per_tensor=frozenset())
+        self._surveyed = samples.for_calibration[:_SURVEYED_SAMPLES]
+        self._checker = Measurer(source, self._surveyed[:_CHECKED_SAMPLES])
+        self._surveys: dict[Graph, Summary] = {}
+
+    def prepared(self, graph: Graph) -> Graph:
+        graph = self._faithful(graph, self._informed(graph, masks.with_shallow_masks, Softmax))
+        if refused := self._refused(graph):
+            graph = self._if_taken_better(graph, self._in_integer_forms(graph, refused))
+        for rewrite in (roots.with_norms_in_two_stages, roots.with_refined_roots):
+            graph = self._if_taken_as_well(graph, self._informed(graph, rewrite, Rsqrt))
+        return graph
+
+    def _in_integer_forms(self, graph: Graph, refused: frozenset[object]) -> Graph:
+        graph = expanded(graph, expansions_of([s for s in graph.steps if s.id in refused]))
+        graph = rewritten(graph, When.FOR_INTEGERS, When.TIDYING)
+        graph = self._informed(graph, masks.with_casts_as_lookups, Cast)
+        return self._informed(graph, roots.with_inverse_roots, Div, Sqrt)
+
+    def _informed(
+        self, graph: Graph, rewrite: Callable[[Graph, Summary], Graph], *ops: type
+    ) -> Graph:
+        """A rewrite of those ops that needs to know their operands' ranges."""
+        if not any(isinstance(step.definition, ops) for step in graph.steps):
+            return graph
+        if graph not in self._surveys:
+            survey = calibrate(
+                graph, self._source, self._surveyed, self._workers, for_rounding=False
+            )
+            self._surveys[graph] = survey.statistics
+        return rewrite(graph, self._surveys[graph])
+
+    def _refused(self, graph: Graph) -> frozenset[object]:
+        return acceptance.ask(quantize(graph, self._recipe), self._target).refused
+
+    def _if_taken_better(self, old: Graph, new: Graph) -> Graph:
+        is_better = new is not old and self._refused_nodes(new) < self._refused_nodes(old)
+        return self._faithful(old, new) if is_better else old
+
+    def _if_taken_as_well(self, old: Graph, new: Graph) -> Graph:
+        is_as_good = new is not old and self._refused_nodes(new) <= self._refused_nodes(old)
+        return self._faithful(old, new) if is_as_good else old
+
+    def _refused_nodes(self, graph: Graph) -> int:
+        return len(self._refused(graph))
+
+    def _faithful(self, old: Graph, new: Graph) -> Graph:
+        """The new graph, unless what it assumed of the model shows to be wrong."""
+        if new is old:
+            return old
+        noise = self._checker.measure(new).noise.worst.share
+        if noise <= _FAITHFUL or noise <= self._checker.measure(old).noise.worst.share + _FAITHFUL:
+            return new
+        return old
