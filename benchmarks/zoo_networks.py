@@ -64,8 +64,8 @@ class Detector(nn.Module):
         levels = zip((fine, middle, coarse), self.boxes, self.scores, strict=True)
         joined = [torch.cat([boxes(y), scores(y)], 1).flatten(2) for y, boxes, scores in levels]
         bins, logits = torch.cat(joined, 2).split([4 * self.BINS, self.CLASSES], 1)
-        weights = bins.reshape(1, 4, self.BINS, -1).transpose(2, 1).softmax(1)
-        before, after = self.expectation(weights).reshape(1, 4, -1).chunk(2, 1)
+        weights = bins.reshape(len(x), 4, self.BINS, -1).transpose(2, 1).softmax(1)
+        before, after = self.expectation(weights).reshape(len(x), 4, -1).chunk(2, 1)
         start, end = self.centres - before, self.centres + after
         boxes = torch.cat([(start + end) / 2, end - start], 1) * self.strides
         return torch.cat([boxes, logits.sigmoid()], 1)

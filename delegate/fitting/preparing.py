@@ -7,6 +7,7 @@ from delegate.fitting.calibration import Workers, calibrate
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.fitting.samples import Samples
 from delegate.graph.graph import Graph
+from delegate.ops.activations import HardSwish, Logistic
 from delegate.ops.elementwise import Div
 from delegate.ops.normalization import Softmax
 from delegate.ops.unary import Cast, Rsqrt, Sqrt
@@ -14,6 +15,7 @@ from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
 from delegate.rules.quantization import masks, roots
 from delegate.rules.quantization.expansions import expanded, expansions_of
+from delegate.rules.quantization.gates import with_open_gates
 from delegate.rules.quantization.quantizer import Recipe, quantize
 from delegate.rules.quantization.statistics import Summary
 from delegate.rules.registry import When
@@ -44,6 +46,9 @@ class Preparer:
         graph = self._faithful(graph, self._informed(graph, masks.with_shallow_masks, Softmax))
         if refused := self._refused(graph):
             graph = self._if_taken_better(graph, self._in_integer_forms(graph, refused))
+        graph = self._if_taken_as_well(
+            graph, self._informed(graph, with_open_gates, HardSwish, Logistic)
+        )
         for rewrite in (roots.with_norms_in_two_stages, roots.with_refined_roots):
             graph = self._if_taken_as_well(graph, self._informed(graph, rewrite, Rsqrt))
         return graph

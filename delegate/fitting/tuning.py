@@ -28,7 +28,8 @@ _CAUTION = 2.0
 _STRENGTH = 0.8
 _SWAMPED = 0.1
 """With this much noise the graph is bound for 16 bits, and 8-bit figures say little."""
-_AS_GOOD = 1.1
+_AS_GOOD = 1.25
+"""Equalized, more steps can stay in 8 bits, which is worth a little noise in 16."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,16 @@ class _Tuner:
         if not form.factors:
             return plain
         even = replace(self.with_ranges(plain, form), steps=(*plain.steps, "equalization"))
-        before, after = self._noise(plain), self._noise(even)
-        is_better = after < before
+        # The weights' mean errors would decide it otherwise, and those are taken off anyway.
+        trials = [
+            replace(each, recipe=replace(each.recipe, layers=self._rounded(each, own, False)))
+            for each, own in ((plain, self._form), (even, form))
+        ]
+        before, after = map(self._noise, trials)
         if min(before, after) > _SWAMPED:
-            is_better = self._weights_noise(even) < _AS_GOOD * self._weights_noise(plain)
-        if not is_better:
+            before, after = (self._noise(_in_16_bits(each)) for each in trials)
+            before *= _AS_GOOD
+        if after >= before:
             return plain
         self._form = form
         return even
@@ -85,7 +91,7 @@ class _Tuner:
         """Judged with float activations, whose own noise would hide the weights'."""
         best, least = nearest, self._weights_noise(nearest)
         for steps in (("bias correction",), ("bias correction", "compensated rounding")):
-            layers = self._rounded(nearest, compensates=len(steps) > 1)
+            layers = self._rounded(nearest, self._form, len(steps) > 1)
             recipe = replace(nearest.recipe, layers=layers)
             candidate = Tuned(nearest.graph, recipe, (*nearest.steps, *steps))
             if layers and (noise := self._weights_noise(candidate)) < least:
@@ -107,7 +113,9 @@ class _Tuner:
         ranges = with_headroom(tuned.graph, tuned.recipe.ranges, self._form.statistics)
         return replace(tuned, recipe=replace(tuned.recipe, ranges=ranges))
 
-    def _rounded(self, tuned: Tuned, *, compensates: bool) -> Mapping[Hashable, RoundedLayer]:
+    def _rounded(
+        self, tuned: Tuned, form: Equalized, compensates: bool
+    ) -> Mapping[Hashable, RoundedLayer]:
         keys = {step.id: moments_key(step) for step in self._original.steps if is_layer(step)}
         layers = [
             step
@@ -122,7 +130,7 @@ class _Tuner:
             key = keys[step.id], step.id in tuned.recipe.per_tensor
             if key not in shared:
                 unfolding = Unfolding.of(step)
-                factors = self._form.factors.get(step.reads[0].key, np.ones(unfolding.channels))
+                factors = form.factors.get(step.reads[0].key, np.ones(unfolding.channels))
                 shared[key] = rounded_layer(
                     unfolding,
                     step.reads[1].operand.value,
@@ -140,6 +148,10 @@ class _Tuner:
     def _weights_noise(self, tuned: Tuned) -> float:
         steps = (with_rounded_weights(step, tuned.recipe) for step in tuned.graph.steps)
         return self._held_out.measure(tuned.graph.with_steps(steps)).noise.share
+
+
+def _in_16_bits(tuned: Tuned) -> Tuned:
+    return replace(tuned, recipe=replace(tuned.recipe, precision="int16"))
 
 
 def with_rounded_weights(step: Step, recipe: Recipe) -> Step:

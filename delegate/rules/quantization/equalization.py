@@ -16,7 +16,7 @@ from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
 from delegate.ir.tensors import Array, Operand
 from delegate.ops.elementwise import Add, Mul
-from delegate.ops.layers import DepthwiseConv2D
+from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected
 from delegate.ops.reduction import Mean
 from delegate.rules.quantization.layer_inputs import is_layer
 from delegate.rules.quantization.statistics import Statistics
@@ -48,7 +48,7 @@ def equalized(
         region = _region(graph, layer.outputs[0])
         seen.update(region.keys)
         channels = layer.outputs[0].shape[-1]
-        if not region.sinks or any(
+        if not any(map(is_layer, region.sinks)) or any(
             statistics[key].lows.shape[1] != channels for key in region.keys
         ):
             continue
@@ -56,11 +56,11 @@ def equalized(
         if any(uses[step.reads[_WEIGHTS].key] > 1 for step in layers):
             continue  # as the steps of a recurrent layer do, which would each get a copy
         factors = _factors([statistics[key] for key in region.keys], strength)
-        if not per_channel and all(map(is_layer, region.sources)):
+        if not per_channel and all(map(is_layer, (*region.sources, *region.sinks))):
             # Weights with one scale need it even more than activations do.
             factors = _balanced(factors, region, constants)
             factors = _within_relu6(factors, region.sources, statistics)
-        elif not all(isinstance(step.definition, DepthwiseConv2D) for step in region.sinks):
+        elif any(isinstance(step.definition, Conv2D | FullyConnected) for step in region.sinks):
             factors = factors**0.5  # these share a weight's scale among the channels
         factors = factors.astype(np.float32)
         constants.rescale(region, factors)
@@ -83,7 +83,7 @@ class _Region(NamedTuple):
     sources: list[Step]
     """The layers, and the products and sums with a constant, that write them."""
     sinks: list[Step]
-    """The layers that read them."""
+    """The layers, and the products with a constant, that read them."""
 
 
 class _Constants:
@@ -109,6 +109,9 @@ class _Constants:
                 self._changed[step.id, _BIAS] = self.get(step, _BIAS) * factors
         for step in region.sinks:
             weights = self.get(step, _WEIGHTS)
+            if not is_layer(step):
+                self._changed[step.id, _WEIGHTS] = weights / factors
+                continue
             by_input = np.repeat(factors, weights.shape[-1] // len(factors))
             self._changed[step.id, _WEIGHTS] = weights / by_input
 
@@ -136,6 +139,8 @@ def _carriers(graph: Graph, step: Step) -> list[Value]:
     carriers = []
     if isinstance(step.definition, Mul):
         carriers = [x for x in step.reads if not _is_gate(graph, x)]
+        if not carriers:  # a gate on the whole of a channel, beside one on each value
+            carriers = [x for x in step.reads if x.shape == step.outputs[0].shape]
         carriers = carriers if len(carriers) == 1 else []
     elif isinstance(step.definition, Add):
         carriers = step.reads[:1] if _has_a_constant(step) else step.reads
@@ -155,9 +160,14 @@ def _averages_channels(step: Step) -> bool:
 def _is_gate(graph: Graph, x: Value) -> bool:
     """Whether it is the result of a curve, through which no factor passes, or x times one."""
     writer = graph.writer(x)
-    if writer and isinstance(writer.definition, Mul):
-        return any(each and each.op in _CURVES for each in map(graph.writer, writer.reads))
-    return bool(writer and writer.op in _CURVES)
+    if writer is None or writer.op in _CURVES:
+        return writer is not None
+    if writer.attributes.get("activation") == "RELU_N1_TO_1":
+        return True
+    if _has_a_constant(writer):
+        return _is_gate(graph, writer.reads[0])
+    sources = map(graph.writer, writer.reads)
+    return isinstance(writer.definition, Mul) and any(s and s.op in _CURVES for s in sources)
 
 
 def _has_a_constant(step: Step) -> bool:
@@ -205,7 +215,7 @@ def _can_scale_outputs(step: Step) -> bool:
 
 def _can_scale_inputs(step: Step, x: Value) -> bool:
     if not is_layer(step):
-        return False
+        return isinstance(step.definition, Mul) and _has_a_constant(step)
     return isinstance(step.definition, DepthwiseConv2D) or step.reads[1].shape[-1] == x.shape[-1]
 
 

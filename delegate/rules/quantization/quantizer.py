@@ -14,7 +14,7 @@ from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected, Weighte
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.rules import litert_operands
 from delegate.rules.quantization.expansions import Expansions, expanded
-from delegate.rules.quantization.ranges import Range, quantization_for
+from delegate.rules.quantization.ranges import WIDE_HEADROOM, Range, quantization_for
 from delegate.rules.quantization.rounding import RoundedLayer
 from delegate.rules.quantization.weights import quantize_layer, quantize_weights, quantized
 
@@ -181,6 +181,8 @@ class _Quantizer:
         if x.data is None:
             return self._recipe.ranges.get(x.key, (-1, 1))
         usual = x.data[np.abs(x.data) < 1e30]  # the rest stand for an infinity, and saturate
+        if precision == "int16":  # a constant needs no headroom
+            usual = usual / WIDE_HEADROOM
         return float(usual.min(initial=0)), float(usual.max(initial=0))
 
     def _type(self, x: Value, precision: str) -> TensorType:

@@ -14,6 +14,8 @@ from delegate.rules.quantization.masks import HUGE, mask_depth
 from delegate.rules.quantization.statistics import Statistics
 
 Range = tuple[float, float]
+WIDE_HEADROOM = 2
+"""A 16-bit tensor has room for so many times what was seen."""
 _SHARES = np.geomspace(1, 0.2, 24)
 _VISIBLE = {
     "LOGISTIC": (-7.0, 7.0),
@@ -172,12 +174,12 @@ def _least_error(seen: Statistics, low: float, high: float, caution: float) -> R
 
 
 def quantization_for(span: Range, dtype: DType) -> Quantization:
-    """8-bit types span the range. int16 is symmetric, with room for twice what was seen."""
+    """8-bit types span the range. int16 is symmetric, and has headroom."""
     low, high = min(span[0], 0), max(span[1], 0)
     if high - low < 1e-20:
         high = 1.0
     if dtype.itemsize == 2:
-        return Quantization((stored_scale(2 * max(-low, high) / 32767),), (0,))
+        return Quantization((stored_scale(WIDE_HEADROOM * max(-low, high) / 32767),), (0,))
     scale = stored_scale((high - low) / 255)
     return Quantization((scale,), (int(np.iinfo(dtype).min) + min(round(-low / scale), 255),))
 
