@@ -1,11 +1,12 @@
 """Rewrites a float graph into an equal one that a device takes, and computes well, in integers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from delegate.fitting.calibration import Workers, calibrate
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.fitting.samples import Samples
+from delegate.fitting.split_layers import with_split_layers
 from delegate.graph.graph import Graph
 from delegate.ops.activations import HardSwish, Logistic
 from delegate.ops.elementwise import Div
@@ -41,8 +42,10 @@ class Preparer:
         self._surveyed = samples.for_calibration[:_SURVEYED_SAMPLES]
         self._checker = Measurer(source, self._surveyed[:_CHECKED_SAMPLES])
         self._surveys: dict[Graph, Summary] = {}
+        self._refusals: dict[Graph, frozenset[Hashable]] = {}
 
     def prepared(self, graph: Graph) -> Graph:
+        graph = self._if_taken_as_well(graph, with_split_layers(graph))
         graph = self._faithful(graph, self._informed(graph, masks.with_shallow_masks, Softmax))
         if refused := self._refused(graph):
             graph = self._if_taken_better(graph, self._in_integer_forms(graph, refused))
@@ -53,7 +56,7 @@ class Preparer:
             graph = self._if_taken_as_well(graph, self._informed(graph, rewrite, Rsqrt))
         return graph
 
-    def _in_integer_forms(self, graph: Graph, refused: frozenset[object]) -> Graph:
+    def _in_integer_forms(self, graph: Graph, refused: frozenset[Hashable]) -> Graph:
         graph = expanded(graph, expansions_of([s for s in graph.steps if s.id in refused]))
         graph = rewritten(graph, When.FOR_INTEGERS, When.TIDYING)
         graph = self._informed(graph, masks.with_casts_as_lookups, Cast)
@@ -72,19 +75,19 @@ class Preparer:
             self._surveys[graph] = survey.statistics
         return rewrite(graph, self._surveys[graph])
 
-    def _refused(self, graph: Graph) -> frozenset[object]:
-        return acceptance.ask(quantize(graph, self._recipe), self._target).refused
+    def _refused(self, graph: Graph) -> frozenset[Hashable]:
+        if graph not in self._refusals:
+            answer = acceptance.ask(quantize(graph, self._recipe), self._target)
+            self._refusals[graph] = answer.refused
+        return self._refusals[graph]
 
     def _if_taken_better(self, old: Graph, new: Graph) -> Graph:
-        is_better = new is not old and self._refused_nodes(new) < self._refused_nodes(old)
+        is_better = new is not old and len(self._refused(new)) < len(self._refused(old))
         return self._faithful(old, new) if is_better else old
 
     def _if_taken_as_well(self, old: Graph, new: Graph) -> Graph:
-        is_as_good = new is not old and self._refused_nodes(new) <= self._refused_nodes(old)
+        is_as_good = new is not old and len(self._refused(new)) <= len(self._refused(old))
         return self._faithful(old, new) if is_as_good else old
-
-    def _refused_nodes(self, graph: Graph) -> int:
-        return len(self._refused(graph))
 
     def _faithful(self, old: Graph, new: Graph) -> Graph:
         """The new graph, unless what it assumed of the model shows to be wrong."""

@@ -200,7 +200,9 @@ class FitSearch:
             self.workers,
             for_rounding=True,
         )
-        calibration = replace(calibration, statistics=pooled_over_iterations(calibration.statistics))
+        calibration = replace(
+            calibration, statistics=pooled_over_iterations(calibration.statistics)
+        )
         joins = [step.id for step in uneven_joins(graph, calibration.statistics)]
         fixed = dict.fromkeys(joins, _FLOAT) | self.precisions.by_step(graph)
         recipe = replace(

@@ -26,6 +26,7 @@ from delegate.graph.graph import Graph
 from delegate.graph.linking import model_of
 from delegate.ir.tensors import Array
 from delegate.progress import tracked
+from delegate.rules.quantization.masks import HUGE
 from delegate.session.session import Session
 
 _MOST_STRETCHES = 32
@@ -35,6 +36,8 @@ _LOOKAHEAD = range(4, 13)
 _LAST_STEPS = 24
 """Their sources are each followed to the outputs, whose parts only a meter can weigh."""
 _MOST_SHARE = 10.0
+_SWAMPING = 0.02
+"""A source with this local error would hide how the others' errors grow on their way."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,10 @@ class _SampleEffects:
     """With each stretch's noise."""
     to_host_ops: list[float]
     """For each stretch, the relative error that went into state or calls, and was not followed."""
-    local_errors: list[list[float]]
+    local_errors: list[Array]
+    """For each source of each stretch, what it leaves at the horizon."""
+    followed_errors: list[float]
+    """For each stretch, the sum of those of the sources whose noise went to the outputs."""
 
 
 def output_noises(
@@ -64,7 +70,7 @@ def output_noises(
     """For each source, the error's power over the signal's, summed over the outputs' parts."""
     stretches = list(_stretches(graph, sources))
     meters = [FidelityMeter(model.reference) for _ in stretches]
-    unfollowed = np.zeros(len(stretches))
+    unfollowed, followed = np.zeros((2, len(stretches)))
     local_errors = [np.zeros(len(stretch.sources)) for stretch in stretches]
     with model.opened(model_of(graph)) as (session, bridge):
         names = [info.name for info in session.outputs]
@@ -84,14 +90,13 @@ def output_noises(
             for meter, outputs in zip(meters, effects.outputs, strict=True):
                 meter.add(sample.facts, real(outputs), wanted)
             unfollowed += np.array(effects.to_host_ops) / len(samples)
+            followed += effects.followed_errors
             for total, added in zip(local_errors, effects.local_errors, strict=True):
                 total += added
     noises: dict[ErrorSource, float] = {}
-    for stretch, meter, more, errors in zip(
-        stretches, meters, unfollowed, local_errors, strict=True
-    ):
-        noise = min(meter.result().noise.share + more, _MOST_SHARE)
-        shares = errors / (errors.sum() or 1)
+    for number, stretch in enumerate(stretches):
+        noise = min(meters[number].result().noise.share + unfollowed[number], _MOST_SHARE)
+        shares = local_errors[number] / (followed[number] or 1)
         noises.update(zip(stretch.sources, (noise * shares).tolist(), strict=True))
     return noises
 
@@ -132,24 +137,28 @@ def _prober(
             values = session.run(adapted(sample, session.inputs)).values()
             baseline: Tensors = dict(zip((x.key for x in tensors), values, strict=True))
             baseline.update((x.key, x.data) for x in results if x.data is not None)
-            effects = _SampleEffects([baseline[x.key] for x in results], [], [], [])
+            effects = _SampleEffects([baseline[x.key] for x in results], [], [], [], [])
             for stretch in stretches:
-                changed = _changes(rerunner, baseline, stretch.sources, len(graph.steps))
+                errors = _local_errors(rerunner, baseline, stretch)
+                is_followed = errors <= max(_SWAMPING, errors.min())
+                effects.local_errors.append(errors)
+                effects.followed_errors.append(float(errors[is_followed].sum()))
+                followed = list(itertools.compress(stretch.sources, is_followed))
+                changed = _changes(rerunner, baseline, followed, len(graph.steps))
                 effects.outputs.append([changed.get(x.key, baseline[x.key]) for x in results])
                 for x in results:
                     changed.pop(x.key, None)
                 effects.to_host_ops.append(_relative_error(changed, baseline))
-                effects.local_errors.append(_local_errors(rerunner, baseline, stretch))
             return effects
 
         yield partial(map, probe)
 
 
-def _local_errors(rerunner: Rerunner, baseline: Tensors, stretch: _Stretch) -> list[float]:
+def _local_errors(rerunner: Rerunner, baseline: Tensors, stretch: _Stretch) -> Array:
     if len(stretch.sources) == 1:
-        return [1.0]
+        return np.ones(1)
     each_alone = (_changes(rerunner, baseline, [one], stretch.horizon) for one in stretch.sources)
-    return [_relative_error(changed, baseline) for changed in each_alone]
+    return np.array([_relative_error(changed, baseline) for changed in each_alone])
 
 
 def _changes(
@@ -176,8 +185,17 @@ def _relative_error(changed: Tensors, baseline: Tensors) -> float:
         elif wanted.dtype.kind != "f":
             total += float(np.mean(got != wanted)) if wanted.size else 0
         else:
-            with np.errstate(all="ignore"):
-                error = (got - wanted).ravel()
-                share = float(error @ error) / (float(wanted.ravel() @ wanted.ravel()) or 1)
-            total += min(share, _MOST_SHARE) if math.isfinite(share) else 0
+            total += _share(got.ravel(), wanted.ravel())
     return total
+
+
+def _share(got: Array, wanted: Array) -> float:
+    with np.errstate(all="ignore"):
+        signal = float(wanted @ wanted)
+        if not math.isfinite(signal):  # a mask
+            is_usual = np.abs(wanted) < HUGE
+            got, wanted = got[is_usual], wanted[is_usual]
+            signal = float(wanted @ wanted)
+        error = got - wanted
+        share = float(error @ error) / (signal or 1)
+    return share if share < _MOST_SHARE else _MOST_SHARE  # and so for NaN

@@ -22,6 +22,8 @@ class Target:
     memory: QueryMemory | None = field(default=None, kw_only=True)
     keeps_promises: bool = field(default=False, kw_only=True)
     """Whether the device prepares whatever it has permanently accepted."""
+    stores_rules: bool = field(default=False, kw_only=True)
+    """Whether the storable lowerings are allowed too, since they will be written into the file."""
 
     def remembering(self) -> "Target":
         """The target for one planning, which sends no query twice."""
@@ -69,6 +71,8 @@ class Target:
     def allows(self, lowering: str) -> bool:
         """A device that lacks an op such as LAYER_NORM is always offered its parts."""
         rules = rules_named(lowering)
+        if self.stores_rules and any(rule.storable for rule in rules):
+            return True
         if self.info.lowerings is None:
             return not any(rule.when is When.NAMED for rule in rules)
         return lowering in self.info.lowerings or any(rule.is_default for rule in rules)

@@ -94,3 +94,11 @@ def test_pieces_that_do_not_meet_keep_their_comparison():
     )
     assert "GREATER" in [node.op for node in fitted.plan.nodes]
     assert sqnr > 25
+
+
+def test_a_profile_that_lists_no_lowerings_is_fitted_with_those_that_must_be_named(tmp_path):
+    path = tmp_path / "chip.toml"
+    path.write_text('extends = "reference"\nwithout = ["GATHER"]')
+    fitted, sqnr = fitted_and_sqnr(FORMS["edge padding"], SimulatedDevice(path))
+    assert left_over(fitted) == set()
+    assert sqnr > 28

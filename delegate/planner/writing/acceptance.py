@@ -15,7 +15,6 @@ from delegate.planner.target import Target
 from delegate.planner.toolchain.host import host_lowerings
 from delegate.planner.writing.conversion import ModelConversion
 from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, quantize
-from delegate.rules.registry import RULES
 
 _NEARLY_ALL = 0.98
 """A precision that puts this share of the best one's work on the device is as good."""
@@ -39,12 +38,8 @@ class Answer:
 
 def with_stored_rules(target: Target) -> Target:
     """The target as it is once the storable lowerings are in the file."""
-    info = target.info
-    if info.lowerings is not None:
-        stored = dict.fromkeys(rule.name for rule in RULES if rule.storable)
-        info = replace(info, lowerings=(*info.lowerings, *stored))
     options = replace(target.options, exclude=frozenset(), require_full=False)
-    return replace(target, info=info, options=options)
+    return replace(target, options=options, stores_rules=True)
 
 
 def ask(graph: Graph, target: Target) -> Answer:

@@ -3,6 +3,7 @@
 Calibration sees the tensors between them, so each gets a range of its own.
 """
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from delegate.graph.builder import Builder
@@ -17,8 +18,6 @@ from delegate.rules.registry import When, rule, rules_for
 Expansions = Mapping[Hashable, Sequence[Step]]
 """By the id of a step, those that can take its place. They write its outputs."""
 
-_GELU_REACH = 5
-"""Past this, the gate is 0 or 1 to within 16 bits."""
 _GELU_LINEAR, _GELU_CUBIC = 1.6, 0.0695
 """The logistic of this polynomial, times x, is within 3e-4 of GELU."""
 _TANH_GELU_LINEAR, _TANH_GELU_CUBIC = 1.5957691, 0.0713548
@@ -47,14 +46,13 @@ def gate_by_relu6(emit: Builder, x: Value) -> Value:
 
 @rule(When.EXPANDING, activations.Gelu)
 def gate_by_a_logistic(emit: Builder[activations.Gelu], x: Value) -> Value:
-    """x is clamped first, or a few large values would leave the others no steps in its cube."""
+    """The square is of a clamped x, or a few large values would leave the others no steps in it.
+    Where the clamp sets in, the gate is 0 or 1 already."""
     linear, cubic = _GELU_LINEAR, _GELU_CUBIC
     if emit.source.approximate:
         linear, cubic = _TANH_GELU_LINEAR, _TANH_GELU_CUBIC
-    unit = emit(Mul(activation="RELU_N1_TO_1"), x, x.like(1 / _GELU_REACH))
-    stretched = unit * (cubic * _GELU_REACH**3)
-    factor = unit * stretched + linear * _GELU_REACH
-    return x * emit(activations.Logistic(), unit * factor)
+    unit = emit(Mul(activation="RELU_N1_TO_1"), x, x.like(math.sqrt(cubic)))
+    return x * emit(activations.Logistic(), x * (unit * unit + linear))
 
 
 @rule(When.EXPANDING, activations.Relu0To1)
