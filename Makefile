@@ -10,7 +10,7 @@ TORCH ?= torch==2.13.0
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-slow test-no-data test-pytorch test-all test-oldest test-extension test-install lint bench studies docs generated
+.PHONY: demo data test test-slow test-no-data test-pytorch test-all test-oldest test-extension test-install lint bench studies zoo docs generated
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -78,6 +78,9 @@ studies: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.fit
 	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.soak
+
+zoo: $(VENV)/.test-torch
+	$(BIN)/python -m benchmarks.zoo
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build

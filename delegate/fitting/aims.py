@@ -13,6 +13,7 @@ import numpy as np
 
 from delegate.data.classes import ScoredOutput
 from delegate.data.fidelity import Fidelity, FidelityMeter
+from delegate.data.parts import Meaning
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.graph.graph import Graph, Model
 from delegate.ir.tensors import Array
@@ -45,7 +46,7 @@ class Aim:
         self._scored = source.reference.scored
         self._close_calls = 0.0
         self._is_probability = False
-        if self._scored and self._scored.classes > 1:
+        if self._scored and _holds_class_scores(source, self._scored, usual):
             scores = _rows(
                 [outputs[self._scored.position] for outputs in usual.wanted], self._scored
             )
@@ -103,6 +104,14 @@ class Aim:
 
     def _as_logits(self, scores: Array) -> Array:
         return np.log(scores.clip(_LEAST_PROBABILITY / 8)) if self._is_probability else scores
+
+
+def _holds_class_scores(source: SourceModel, scored: ScoredOutput, usual: Measurer) -> bool:
+    """An embedding has the same shape, and which of its values is highest means nothing."""
+    reference = source.reference
+    tensor = list(reference.signature.outputs.values())[scored.position]
+    parts = reference.parts.at(usual.samples[0].facts.shapes)[tensor]
+    return scored.classes > 1 and all(part.source.meaning is not Meaning.FEATURES for part in parts)
 
 
 def _rows(outputs: Sequence[Array], scored: ScoredOutput) -> Array:

@@ -151,6 +151,7 @@ def _placement_failures(after: PlanSummary, requires_full: bool) -> Iterator[str
 
 def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
     fittable, samples, file = search.fittable, search.criteria.samples, chosen.assessment.file
+    yield from fittable.notes
     if fittable.is_quantized:
         yield "The model is quantized already, and keeps its ranges."
     if not samples and not search.criteria.top1:

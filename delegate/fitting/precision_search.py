@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from delegate.fitting.aims import Aim
 from delegate.fitting.corrections import Corrections
@@ -30,7 +31,7 @@ class PrecisionSearch:
         """No step leaves the device for it."""
         plain = self.tuned.recipe
         narrow = aim.shortfall(self._quantized(plain))
-        if narrow.noise <= 1 or not (wider := self._wider(plain)):
+        if narrow.noise <= 1 or not (wider := self._wider):
             return plain
         widening = self._widening(plain, wider)
         best = aim.shortfall(self._quantized(widening.widest()))
@@ -39,27 +40,33 @@ class PrecisionSearch:
         allowed = aim.within_reach(best)
         return self._first(widening.recipes(), lambda graph: aim.shortfall(graph).noise <= allowed)
 
+    def on_device(self, is_met: Callable[[Graph], bool]) -> Recipe | None:
+        """None if no step can be widened there, or if all together do not meet it."""
+        plain = self.tuned.recipe
+        if not (wider := self._wider):
+            return None
+        widening = self._widening(plain, wider)
+        if not is_met(self._quantized(widening.widest())):
+            return None
+        return self._first(widening.recipes(), is_met)
+
     def for_budget(self, is_met: Callable[[Graph], bool]) -> Recipe | None:
         """On the device if that can meet it, and else with some steps in float on the CPU."""
-        plain = self.tuned.recipe
-        widest = plain
-        if wider := self._wider(plain):
-            widening = self._widening(plain, wider)
-            widest = widening.widest()
-            if is_met(self._quantized(widest)):
-                return self._first(widening.recipes(), is_met)
+        if recipe := self.on_device(is_met):
+            return recipe
+        plain, widest = self.tuned.recipe, self.widest()
         floats = self._floats_for_budget(widest, is_met)
         if floats is None:
             return None
         with_floats = replace(plain, raised={**plain.raised, **floats})
-        wider = {step_id: own for step_id, own in wider.items() if step_id not in floats}
+        wider = {step_id: own for step_id, own in self._wider.items() if step_id not in floats}
         if not wider or is_met(self._quantized(with_floats)):
             return with_floats
         return self._first(self._widening(with_floats, wider).recipes(), is_met)
 
     def widest(self) -> Recipe:
         plain = self.tuned.recipe
-        return self._widening(plain, self._wider(plain)).widest()
+        return self._widening(plain, self._wider).widest()
 
     def _floats_for_budget(
         self, widest: Recipe, is_met: Callable[[Graph], bool]
@@ -79,9 +86,9 @@ class PrecisionSearch:
             return None
         return {step_id: own for step_id, own in recipe.raised.items() if own == "float32"}
 
-    def _wider(self, recipe: Recipe) -> Mapping[Hashable, Precision]:
-        tuned = replace(self.tuned, recipe=recipe)
-        return wider_on_device(tuned, self.corrections.target, self.fixed)
+    @cached_property
+    def _wider(self) -> Mapping[Hashable, Precision]:
+        return wider_on_device(self.tuned, self.corrections.target, self.fixed)
 
     def _widening(self, recipe: Recipe, wider: Mapping[Hashable, Precision]) -> Widening:
         return Widening(replace(self.tuned, recipe=recipe), wider, self.noises, self.corrections)

@@ -135,7 +135,13 @@ class FitSearch:
             # Conversions can cost more than the estimates say, and then nothing is saved.
             if self.cycles(basis, widest) < self.cycles(basis, recipe):
                 recipe = widest
-        return self._candidate(basis, recipe)
+        candidate = self._candidate(basis, recipe)
+        # The verdict sees more samples and faults than the aim, and the device's rewrites too.
+        if candidate.assessment.shortfall() and (
+            safe := search.on_device(partial(self._passes, 0))
+        ):
+            return self._candidate(basis, safe)
+        return candidate
 
     def _within_budget(self, basis: Basis, search: PrecisionSearch) -> Candidate:
         plain = self._candidate(basis, basis.tuned.recipe)

@@ -1,11 +1,10 @@
-"""Splits a dense layer whose result is only cut into equal parts, as an attention's fused one is.
+"""Splits a dense layer whose result is only cut into parts, as an attention's fused one is.
 
-Each part then gets a scale of its own, and the transpose of all of them at once goes, which is of
-rank 5 and slow on a chip.
+Each part then gets a scale of its own, and the transpose of all of them at once goes, which is
+slow on a chip.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,6 +13,7 @@ from delegate.graph.builder import Builder
 from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value, constant
 from delegate.ir import dims
+from delegate.ir.tensors import Array
 from delegate.ops.base import Op
 from delegate.ops.layers import FullyConnected
 from delegate.ops.rearranging import Transpose
@@ -36,68 +36,63 @@ def with_split_layers(graph: Graph) -> Graph:
 
 
 def _replacement(graph: Graph, cut: Step) -> Replacement | None:
-    if not isinstance(cut.definition, Slice | StridedSlice):
+    if not _is_cut(cut) or not all(map(_is_cut, graph.readers(cut.reads[0]))):
         return None
-    transpose = _only_for_slices(graph, cut.reads[0])
-    reshape = transpose and _private_writer(graph, transpose.reads[0], Reshape)
-    layer = reshape and _private_writer(graph, reshape.reads[0], FullyConnected)
-    if not (transpose and reshape and layer and is_layer(layer)):
+    *moves, layer = _way_back(graph, cut.reads[0])
+    if not (layer and isinstance(layer.definition, FullyConnected) and is_layer(layer)):
         return None
-    order = transpose.reads[1].values
-    if order is None or not dims.is_static(reshape.outputs[0].shape):
+    whole = layer.outputs[0].operand
+    if not dims.is_static(whole.shape) or not 0 < whole.expected_size <= _MOST_ELEMENTS:
         return None
-    shape, channels = reshape.outputs[0].operand.expected_shape, layer.outputs[0].shape[-1]
-    axis = next(
-        (k for k, _ in enumerate(shape) if math.prod(shape[k:]) == channels and shape[k] > 1), None
-    )
-    if axis is None or (index := _index_taken(cut, order.index(axis))) is None:
+
+    # Each element is labelled with its place in the layer's result, and moved as the graph would.
+    labels = np.arange(whole.expected_size, dtype=np.float32).reshape(whole.expected_shape)
+    for step in filter(None, (*reversed(moves), cut)):
+        (labels,), _ = Program(alone(step)).run([labels])
+    rows, channels = np.divmod(labels.astype(np.int64), whole.expected_shape[-1])
+    taken = np.unique(channels)
+    order = _axes_order(rows * len(taken) + np.searchsorted(taken, channels))
+    is_disjoint = len(graph.readers(cut.reads[0])) * labels.size <= whole.expected_size
+    is_all_rows = labels.size * whole.expected_shape[-1] == whole.expected_size * len(taken)
+    if order is None or not is_all_rows or not is_disjoint:
         return None
-    parts = [np.split(x.operand.value, shape[axis])[index] for x in layer.reads[1:3]]
-    part_shape = shape[:axis] + shape[axis + 1 :]
-    part_order = [each - (each > axis) for each in order if each != axis]
     return Replacement(
-        [layer.reads[0], *(constant(part, np.float32) for part in parts)],
-        partial(_part, layer.definition, part_shape, part_order, cut.outputs[0].shape),
+        [layer.reads[0], *(constant(x.operand.value[taken], np.float32) for x in layer.reads[1:3])],
+        partial(_part, layer.definition, labels.shape, order),
         layer.origins,
     )
 
 
+def _is_cut(step: Step) -> bool:
+    is_slice = isinstance(step.definition, Slice | StridedSlice)
+    return is_slice and all(x.is_constant for x in step.reads[1:])
+
+
+def _way_back(graph: Graph, x: Value) -> Iterator[Step | None]:
+    """The reshapes and transposes that lead to x and nowhere else, and last what they start at."""
+    while not graph.is_output(x):
+        step = graph.writer(x)
+        yield step
+        if not (step and isinstance(step.definition, Reshape | Transpose)):
+            return
+        x = step.reads[0]
+        if len(graph.readers(x)) > 1 or not all(y.is_constant for y in step.reads[1:]):
+            break
+    yield None
+
+
+def _axes_order(places: Array) -> list[int] | None:
+    """The order in which its longer axes count 0, 1, 2 and so on, if there is one."""
+    places = places.squeeze()
+    strides = [places.take(1, axis).flat[0] for axis in range(places.ndim)]
+    order = sorted(range(places.ndim), key=lambda axis: -strides[axis])
+    is_counting = np.array_equal(places.transpose(order).ravel(), np.arange(places.size))
+    return order if places.size > 1 and is_counting else None
+
+
 def _part(
-    layer: Op,
-    shape: Sequence[int],
-    order: Sequence[int],
-    result_shape: dims.Shape,
-    emit: Builder,
-    *inputs: Value,
+    layer: Op, shape: Sequence[int], order: Sequence[int], emit: Builder, *inputs: Value
 ) -> Value:
-    return emit.reshape(
-        emit.transpose(emit.reshape(emit(layer, *inputs), shape), order), result_shape
-    )
-
-
-def _only_for_slices(graph: Graph, x: Value) -> Step | None:
-    """The TRANSPOSE that writes x, if only slices read it."""
-    step = graph.writer(x)
-    readers = (reader.definition for reader in graph.readers(x))
-    if graph.is_output(x) or not all(isinstance(op, Slice | StridedSlice) for op in readers):
-        return None
-    return step if step and isinstance(step.definition, Transpose) else None
-
-
-def _private_writer(graph: Graph, x: Value, kind: type[Op]) -> Step | None:
-    step = graph.writer(x)
-    is_private = len(graph.readers(x)) == 1 and not graph.is_output(x)
-    return step if step and is_private and isinstance(step.definition, kind) else None
-
-
-def _index_taken(cut: Step, axis: int) -> int | None:
-    """The one place on that axis that the slice takes, if it takes all of the other axes."""
-    x = cut.reads[0].operand
-    if x.expected_size > _MOST_ELEMENTS or not all(y.is_constant for y in cut.reads[1:]):
-        return None
-    labels = np.arange(x.expected_size, dtype=np.float32).reshape(x.expected_shape)
-    (taken,), _ = Program(alone(cut)).run([labels])
-    places = range(labels.shape[axis])
-    return next(
-        (i for i in places if np.array_equal(labels.take(i, axis).ravel(), taken.ravel())), None
-    )
+    longer = [size for size in shape if size != 1]
+    in_order = emit.reshape(emit(layer, *inputs), [longer[axis] for axis in order])
+    return emit.reshape(emit.transpose(in_order, np.argsort(order).tolist()), shape)

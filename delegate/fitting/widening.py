@@ -1,6 +1,6 @@
 """Which steps of a graph can be given more bits, and the cheapest recipes that do so."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from delegate.planner.target import Target
 from delegate.planner.writing.acceptance import ask
 from delegate.rules.litert_operands import only_moves
 from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, is_float32, quantize
+from delegate.rules.unrolling.unroller import role_of
 
 Wider = Mapping[Hashable, Precision]
 """By the id of a step, the precision that it can be raised to."""
@@ -66,7 +67,11 @@ def _is_costly(step: Step) -> bool:
 
 
 class Widening:
-    """Recipes between `tuned`'s own and the one with all of `wider`."""
+    """Recipes between `tuned`'s own and the one with all of `wider`.
+
+    A unit is an input, a step, or all the copies of a step in an unrolled loop, which share their
+    weights only while they have one precision.
+    """
 
     def __init__(
         self,
@@ -82,7 +87,7 @@ class Widening:
         self._inputs = [x for x in self._graph.input_values if is_float32(x)]
 
     def widest(self) -> Recipe:
-        return self._with({*self._wider, *(("input", x.key) for x in self._inputs)})
+        return self._with({*map(role_of, self._wider), *(("input", x.key) for x in self._inputs)})
 
     def recipes(self) -> list[Recipe]:
         """From the cheapest to the widest. Each is the most accurate for its cycles."""
@@ -91,7 +96,7 @@ class Widening:
         for x in self._inputs:
             extra_cycles["input", x.key] = to_convert * x.operand.expected_size + 2
         already_wide = {
-            step.id
+            role_of(step.id)
             for step in self._graph.steps
             if step.id not in self._wider and self._recipe.precision_of(step) not in self._narrow
         }
@@ -105,7 +110,7 @@ class Widening:
         return INTEGERS if self._is_to_float else ("int8", "uint8")
 
     def _with(self, units: Collection[Hashable]) -> Recipe:
-        raised = {unit: self._wider[unit] for unit in units if unit in self._wider}
+        raised = {step_id: own for step_id, own in self._wider.items() if role_of(step_id) in units}
         narrow_inputs = frozenset(x.key for x in self._inputs if ("input", x.key) not in units)
         if "int16" not in raised.values():
             narrow_inputs = self._recipe.narrow_inputs
@@ -134,15 +139,18 @@ class Widening:
             parts = self._recipe.expansions.get(step_id, ())
             return costs[step_id] + sum(costs[part.id] for part in parts)
 
-        return {step_id: whole(after, step_id) - whole(before, step_id) for step_id in self._wider}
+        differences: dict[Hashable, float] = defaultdict(float)
+        for step_id in self._wider:
+            differences[role_of(step_id)] += whole(after, step_id) - whole(before, step_id)
+        return dict(differences)
 
     def _conversions(self, cycles: float) -> Iterator[Conversion]:
         graph = self._graph
         for x in graph.values:
             if is_float32(x) and not x.is_constant and graph.readers(x):
                 writer = graph.writer(x)
-                readers = {step.id for step in graph.readers(x)}
-                unit = writer.id if writer else ("input", x.key)
+                readers = {role_of(step.id) for step in graph.readers(x)}
+                unit = role_of(writer.id) if writer else ("input", x.key)
                 yield Conversion(unit, readers, cycles * x.operand.expected_size)
 
     def _removals(self) -> Iterator[tuple[frozenset[Hashable], float]]:
@@ -153,7 +161,8 @@ class Widening:
                 continue
             if not source.needs_float and all(precisions[i] == "int16" for i in source.steps):
                 noise *= _WIDE_SHARE
-            yield source.steps | {("input", key) for key in source.inputs}, noise
+            inputs = (("input", key) for key in source.inputs)
+            yield frozenset([*map(role_of, source.steps), *inputs]), noise
 
 
 def remaining_noises(

@@ -126,7 +126,7 @@ def with_a_fragile_layer():
 
 def test_a_budget_raises_only_the_nodes_that_cost_accuracy():
     model = with_a_fragile_layer()
-    assert fit(model, device(), SAMPLES).sqnr < 12
+    assert fit(model, device(), SAMPLES, precision="int8").sqnr < 12
     fitted = fit(model, device(), SAMPLES, min_sqnr=20)
     raised = {node.id for note in fitted.changes if "raised" in note.text for node in note.nodes}
     assert (fitted.passed, raised, fitted.after.cpu_nodes) == (True, {7, 8}, 0)

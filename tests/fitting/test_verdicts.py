@@ -46,9 +46,16 @@ def detector(joined="concatenation"):
     return g.build(g.op("Concat", g.op("Mul", boxes, np.float32(640)), scores, axis=1))
 
 
-@pytest.mark.parametrize("joined", ["concatenation", "factors", "weights"])
+ALL_INT8 = {
+    "concatenation": {"precision": "int8", "set": "Concat=int8"},
+    "factors": {"precision": "int8"},
+    "weights": {"precision": "int8"},
+}
+
+
+@pytest.mark.parametrize("joined", ALL_INT8)
 def test_scores_that_round_to_nothing_fail_beside_sound_boxes(joined):
-    fitted = fit(detector(joined), device(), PICTURES)
+    fitted = fit(detector(joined), device(), PICTURES, **ALL_INT8[joined])
     got, wanted = outputs_of(detector(joined), fitted.content, FRESH_PICTURES)
     assert decibels(got, wanted) > 30
     assert not fitted.passed
@@ -58,15 +65,19 @@ def test_scores_that_round_to_nothing_fail_beside_sound_boxes(joined):
     assert fitted.worst_part in fitted.failures[0]
 
 
-def test_a_budget_is_met_for_each_part():
-    fitted = fit(detector(), device(), PICTURES, min_sqnr=25)
-    got, wanted = outputs_of(detector(), fitted.content, FRESH_PICTURES)
+@pytest.mark.parametrize("joined", ALL_INT8)
+@pytest.mark.parametrize("least", [None, 25])
+def test_each_part_keeps_its_accuracy(joined, least):
+    fitted = fit(detector(joined), device(), PICTURES, min_sqnr=least)
+    got, wanted = outputs_of(detector(joined), fitted.content, FRESH_PICTURES)
     assert min(decibels(got[:, :, c], wanted[:, :, c]) for c in (slice(4), slice(4, 7))) > 25
-    assert (fitted.passed, fitted.after.cpu_nodes) == (True, 0)
+    on_cpu = {node.op for node in fitted.plan.nodes if node.placement == "cpu"}
+    assert fitted.passed
+    assert on_cpu == ({"DEQUANTIZE", "CONCATENATION"} if joined == "concatenation" else set())
 
 
 def test_evaluate_names_the_ruined_part():
-    content = fit(detector(), device(), PICTURES).content
+    content = fit(detector(), device(), PICTURES, **ALL_INT8["concatenation"]).content
     found = evaluate(content, data=FRESH_PICTURES, against=detector())
     assert found.against.sqnr < 1
     assert not found.passed
@@ -129,7 +140,7 @@ def hard_swishes():
 
 
 def test_a_budget_holds_after_the_rewrites_for_the_device():
-    least = fit(hard_swishes(), device(), PICTURES).sqnr - 0.1
+    least = fit(hard_swishes(), device(), PICTURES, precision="int8").sqnr - 0.1
     plain = fit(hard_swishes(), device("edgetpu"), PICTURES)
     assert plain.sqnr < least
     fitted = fit(hard_swishes(), device("edgetpu"), PICTURES, min_sqnr=least)
@@ -190,7 +201,7 @@ def offset_logits(offset):
 def test_changed_answers_fail_whatever_the_sqnr():
     samples = normal(2, 100, 1, 32)
     assert fit(offset_logits(0), device(), samples).passed
-    fitted = fit(offset_logits(400), device(), samples)
+    fitted = fit(offset_logits(400), device(), samples, precision="int8")
     got, wanted = outputs_of(offset_logits(400), fitted.content, samples)
     assert (fitted.sqnr > 50, fitted.passed) == (True, False)
     assert fitted.agreement == np.mean(got.argmax(-1) == wanted.argmax(-1)) < 0.7
@@ -208,7 +219,7 @@ def fragile(offset):
 
 
 def test_a_low_sqnr_fails_and_names_the_node_where_the_accuracy_goes():
-    fitted = fit(fragile(400), device(), PICTURES)
+    fitted = fit(fragile(400), device(), PICTURES, precision="int8")
     assert 5 < decibels(*outputs_of(fragile(400), fitted.content, FRESH_PICTURES)) < 10
     assert not fitted.passed
     assert "Most is lost at node 3 " in fitted.failures[0]
@@ -267,7 +278,7 @@ def test_few_samples_or_repeated_ones_do_not_flatter():
     model = g.build(g.op("Gemm", g.input("x", [1, 4]), normal(1, 4, 2)))
     few = normal(3, 2, 1, 4)
     for samples in (few, np.tile(few, (31, 1, 1))):
-        fitted = fit(model, device(), samples)
+        fitted = fit(model, device(), samples, precision="int8")
         fresh = decibels(*outputs_of(model, fitted.content, normal(4, 50, 1, 4)))
         assert fresh < 15
         assert fitted.held_out_sqnr <= fitted.sqnr < 15
@@ -371,7 +382,8 @@ CONSTANT_ONCE_FITTED = {
 @pytest.mark.parametrize("kind", CONSTANT_ONCE_FITTED)
 def test_an_output_that_no_longer_follows_the_input_fails_whatever_its_sqnr(kind):
     model, samples = beside_a_loud_feature(CONSTANT_ONCE_FITTED[kind])
-    fitted = fit(model, device(), samples)
+    assert fit(model, device(), samples).failures == ()
+    fitted = fit(model, device(), samples, precision="int8")
     got, wanted = outputs_of(model, fitted.content, samples)
     assert np.square(got - wanted).mean() > wanted.var(0).mean() / 2
     assert fitted.sqnr > 10

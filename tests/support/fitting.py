@@ -1,11 +1,13 @@
 """Public float models, seeded samples for them, and LiteRT as the judge of a fitted file."""
 
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from PIL import Image
 
 from delegate import Session
 from tests.support.data import data_file, model_file
 from tests.support.litert import LiteRt
+from tests.support.onnx_models import runtime
 
 MODELS = {
     "tflite/mlperf_resnet_float.tflite": (0, 1),
@@ -84,3 +86,48 @@ def in_litert(content):
 def decibels(got, wanted):
     wanted = np.asarray(wanted, float)
     return 10 * np.log10(np.square(wanted).sum() / max(np.square(got - wanted).sum(), 1e-300))
+
+
+class Scores:
+    """A fitted file's first output in LiteRT, beside its ONNX model's in ONNX Runtime."""
+
+    def __init__(self, model, content, samples):
+        """`samples` has an array for each input, in the model's order and layout."""
+        session = runtime(model)
+        names = [each.name for each in session.get_inputs()]
+        feeds = [dict(zip(names, own, strict=True)) for own in zip(*samples.values(), strict=True)]
+        self.wanted = np.array([session.run(None, feed)[0] for feed in feeds])
+        interpreter = Interpreter(
+            model_content=content,
+            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        )
+        run = interpreter.get_signature_runner()
+        inputs, (result, *_) = run.get_input_details(), run.get_output_details().items()
+        stored = [
+            run(**{name: _stored(x, inputs[name]) for name, x in feed.items()})[result[0]]
+            for feed in feeds
+        ]
+        scale, zero_point = result[1]["quantization"]
+        self.got = (np.array(stored, float) - zero_point) * (scale or 1)
+        if self.got.shape != self.wanted.shape:
+            self.got = np.moveaxis(self.got, -1, 2)
+
+    def agreement(self):
+        return np.mean(self.got.argmax(-1) == self.wanted.argmax(-1))
+
+    def sqnr(self, part=...):
+        return decibels(self.got[part], self.wanted[part])
+
+    def least_cosine(self):
+        lengths = np.linalg.norm(self.got, axis=-1) * np.linalg.norm(self.wanted, axis=-1)
+        return ((self.got * self.wanted).sum(-1) / lengths).min()
+
+
+def _stored(x, details):
+    if list(x.shape) != details["shape"].tolist():
+        x = np.moveaxis(x, 1, -1)
+    scale, zero_point = details["quantization"]
+    if scale:
+        limits = np.iinfo(details["dtype"])
+        x = (np.rint(x.clip(-1e30, 1e30) / scale) + zero_point).clip(limits.min, limits.max)
+    return np.ascontiguousarray(x, details["dtype"])
