@@ -54,7 +54,9 @@ def _typed(x: Array, info: TensorInfo, losses: InputLosses | None) -> Array:
         if info.dtype.kind == "f":
             return x.astype(info.dtype, copy=False)
         if (q := info.quantization) and q.axis is None:
-            limits, steps = np.iinfo(info.dtype), np.rint(x / np.float32(q.scale)) + q.zero_point
+            limits = np.iinfo(info.dtype)
+            with np.errstate(over="ignore"):  # a mask of the lowest float saturates
+                steps = np.rint(x / np.float32(q.scale)) + q.zero_point
             if losses:
                 losses.add(info, x, steps)
             return np.asarray(steps.clip(limits.min, limits.max), info.dtype)

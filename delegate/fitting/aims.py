@@ -21,8 +21,8 @@ from delegate.ir.tensors import Array
 _SQNR = 28.0
 _SCORES_SQNR = 20.0
 _CHANGED_SHARE = 0.02
-_NEAR_THE_BEST = 1.4
-"""Times the least noise that the device can reach."""
+_NEAR_THE_BEST = 0.4
+"""How much may be added to the least noise that the device can reach, up to the aim's own."""
 _CLOSE_SHARE = 0.25
 """So many of the samples, those with the closest runners-up, tell how common close calls are."""
 _RIVALS = 4
@@ -74,7 +74,7 @@ class Aim:
     @staticmethod
     def within_reach(best: Shortfall) -> float:
         """The most noise to settle for, given the widest candidate's."""
-        return max(1, _NEAR_THE_BEST * best.noise)
+        return max(1, best.noise + _NEAR_THE_BEST * min(best.noise, 1))
 
     def _noise_over_limit(self, fidelity: Fidelity) -> float:
         worst = 0.0

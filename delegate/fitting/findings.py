@@ -192,6 +192,8 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
                 text = f"now in {precision}"
             else:
                 text = f"left in {precision}"
+            if step.id in recipe.residuals:
+                text += ", with a second layer for what rounding took off its weights"
             if step.id in recipe.per_tensor:
                 text += ", with one scale for its weights"
             yield note(step.origins, text)

@@ -28,7 +28,7 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Choices:
-    """The units that can be widened are steps and inputs. Any other unit is wide or narrow."""
+    """Steps, inputs and residuals are units. One that cannot be widened is wide or narrow."""
 
     extra_cycles: Mapping[Hashable, float]
     """For each that can be."""
@@ -36,6 +36,15 @@ class Choices:
     conversions: Collection[Conversion]
     noises: Collection[tuple[frozenset[Hashable], float]]
     """Each with the units that remove it."""
+
+    def cycles_of(self, units: Collection[Hashable]) -> float:
+        """What widening those adds, with the conversions."""
+        wide = {*units, *self.already_wide}
+        cycles = sum(max(self.extra_cycles[unit], 0) for unit in units)
+        for each in self.conversions:
+            if any((reader in wide) != (each.writer in wide) for reader in each.readers):
+                cycles += each.cycles
+        return cycles
 
     def removable(self) -> list[tuple[frozenset[Hashable], float]]:
         open_units = ((units.difference(self.already_wide), noise) for units, noise in self.noises)

@@ -1,21 +1,14 @@
-"""Gives a model other outputs, and finds those whose parts no one scale can hold."""
+"""Gives a model other outputs: inner tensors, or the parts of a concatenated one."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from delegate.errors import ConfigError
-from delegate.graph.graph import ChannelsLast, Graph, Signature, Step
+from delegate.graph.graph import ChannelsLast, Signature
 from delegate.graph.shape_inference import ShapeInference
-from delegate.graph.value import Value
 from delegate.planner.interface import unique_names
-from delegate.rules.quantization.quantizer import is_float32
-from delegate.rules.quantization.statistics import Statistics
 from delegate.session.parsed import ParsedModel
 from delegate.text import quoted, suggestion
-
-_JOINS = ("CONCATENATION", "PACK")
-_UNEVEN = 8
-"""Beside a part so many times its size, one keeps 5 of 8 bits."""
 
 
 def with_outputs(parsed: ParsedModel, names: Sequence[str] | str) -> ParsedModel:
@@ -79,27 +72,3 @@ def _with_results(parsed: ParsedModel, results: Sequence[int]) -> ParsedModel:
         is_as_stored=False,
     )
     return replace(parsed, model=changed)
-
-
-def uneven_joins(graph: Graph, seen: Mapping[Hashable, Statistics]) -> list[Step]:
-    """The steps from each concatenation of parts that differ much in size, to the output that it
-    ends in. They are left in float, so that each part keeps a scale of its own."""
-    joins: dict[Hashable, Step] = {}
-    for x in graph.output_values[: len(graph.results)]:
-        for path in _paths_to_uneven_joins(graph, x, seen):
-            joins.update((step.id, step) for step in path)
-    return list(joins.values())
-
-
-def _paths_to_uneven_joins(
-    graph: Graph, x: Value, seen: Mapping[Hashable, Statistics]
-) -> Iterator[list[Step]]:
-    step = graph.writer(x)
-    if not (step and is_float32(x) and (step.definition.moves_data or step.op in _JOINS)):
-        return
-    parts = [y for y in step.reads if y.key in seen]
-    peaks = [max(seen[y.key].highs.max(), -seen[y.key].lows.min()) for y in parts]
-    if len(peaks) > 1 and max(peaks) > _UNEVEN * min(peak or max(peaks) for peak in peaks):
-        yield [step]
-    for part in parts:
-        yield from ([step, *path] for path in _paths_to_uneven_joins(graph, part, seen))

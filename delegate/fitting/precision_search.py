@@ -9,7 +9,7 @@ from delegate.fitting.aims import Aim
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.error_sources import ErrorSource
 from delegate.fitting.tuning import Tuned
-from delegate.fitting.widening import Widening, wider_on_device
+from delegate.fitting.widening import Widening, layers_for_residuals, wider_on_device
 from delegate.graph.graph import Graph
 from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, quantize
 
@@ -35,19 +35,26 @@ class PrecisionSearch:
             return plain
         widening = self._widening(plain, wider)
         best = aim.shortfall(self._quantized(widening.widest()))
+        recipes = widening.recipes
+        if best.noise > 1 and (with_residuals := self._with_residuals.affordable_recipes()):
+            other = aim.shortfall(self._quantized(with_residuals[-1]))
+            if other.noise < best.noise:
+                best, recipes = other, lambda: with_residuals
         if narrow.noise < _WORTH_WIDENING * best.noise:
             return plain
         allowed = aim.within_reach(best)
-        return self._first(widening.recipes(), lambda graph: aim.shortfall(graph).noise <= allowed)
+        return self._first(recipes(), lambda graph: aim.shortfall(graph).noise <= allowed)
 
     def on_device(self, is_met: Callable[[Graph], bool]) -> Recipe | None:
         """None if no step can be widened there, or if all together do not meet it."""
-        plain = self.tuned.recipe
-        if not (wider := self._wider):
+        if not self._wider:
             return None
-        widening = self._widening(plain, wider)
+        widening = self._widening(self.tuned.recipe, self._wider)
         if not is_met(self._quantized(widening.widest())):
-            return None
+            widening = self._with_residuals
+            widest = widening.widest()
+            if not (widest.residuals and is_met(self._quantized(widest))):
+                return None
         return self._first(widening.recipes(), is_met)
 
     def for_budget(self, is_met: Callable[[Graph], bool]) -> Recipe | None:
@@ -89,6 +96,11 @@ class PrecisionSearch:
     @cached_property
     def _wider(self) -> Mapping[Hashable, Precision]:
         return wider_on_device(self.tuned, self.corrections.target, self.fixed)
+
+    @cached_property
+    def _with_residuals(self) -> Widening:
+        layers = layers_for_residuals(self.tuned, self.corrections.target, self._wider)
+        return Widening(self.tuned, self._wider, self.noises, self.corrections, layers)
 
     def _widening(self, recipe: Recipe, wider: Mapping[Hashable, Precision]) -> Widening:
         return Widening(replace(self.tuned, recipe=recipe), wider, self.noises, self.corrections)

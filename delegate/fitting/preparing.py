@@ -9,6 +9,7 @@ from delegate.fitting.samples import Samples
 from delegate.fitting.split_layers import with_split_layers
 from delegate.graph.graph import Graph
 from delegate.ops.activations import HardSwish, Logistic
+from delegate.ops.base import Op
 from delegate.ops.elementwise import Div
 from delegate.ops.normalization import Softmax
 from delegate.ops.unary import Cast, Rsqrt, Sqrt
@@ -19,6 +20,7 @@ from delegate.rules.quantization.expansions import expanded, expansions_of
 from delegate.rules.quantization.gates import with_open_gates
 from delegate.rules.quantization.quantizer import Recipe, quantize
 from delegate.rules.quantization.statistics import Summary
+from delegate.rules.quantization.uneven_outputs import with_joins_last
 from delegate.rules.registry import When
 from delegate.rules.rewriter import rewritten
 
@@ -52,6 +54,7 @@ class Preparer:
         graph = self._if_taken_as_well(
             graph, self._informed(graph, with_open_gates, HardSwish, Logistic)
         )
+        graph = self._faithful(graph, self._informed(graph, with_joins_last, Op))
         for rewrite in (roots.with_norms_in_two_stages, roots.with_refined_roots):
             graph = self._if_taken_as_well(graph, self._informed(graph, rewrite, Rsqrt))
         return graph

@@ -38,10 +38,9 @@ class ErrorShare:
     share: float
 
     def __str__(self) -> str:
-        modules = dict.fromkeys(node.module for node in self.nodes if node.module)
-        nodes = listed(map(str, self.nodes[:_MOST_NAMED]), "and")
-        where = f"{printable(next(iter(modules)))}, {nodes}" if len(modules) == 1 else nodes
-        return f"{self.share:.0%}: the {self.kind} of {where}"
+        first, *others = self.nodes
+        fused = f", with {counted(len(others), 'other node')}" if others else ""
+        return f"{self.share:.0%}: the {self.kind} of {first}{fused}"
 
 
 @dataclass(frozen=True, kw_only=True)

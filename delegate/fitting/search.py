@@ -12,7 +12,6 @@ from delegate.fitting.calibration import Workers, calibrate
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.error_sources import ErrorSource, error_sources
 from delegate.fitting.measuring import SourceModel
-from delegate.fitting.outputs import uneven_joins
 from delegate.fitting.precision_search import PrecisionSearch
 from delegate.fitting.precisions import FixedPrecisions
 from delegate.fitting.preparing import Preparer
@@ -29,6 +28,7 @@ from delegate.rules.quantization.edges import with_integer_edges
 from delegate.rules.quantization.expansions import expanded, expansions_of
 from delegate.rules.quantization.narrowing import with_int32_indices
 from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, can_take, quantize
+from delegate.rules.quantization.uneven_outputs import uneven_joins
 from delegate.rules.unrolling.sharing import pooled_over_iterations
 from delegate.text import listed
 

@@ -4,7 +4,9 @@ Each part then gets a scale of its own, and the transpose of all of them at once
 slow on a chip.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,11 +16,12 @@ from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value, constant
 from delegate.ir import dims
 from delegate.ir.tensors import Array
-from delegate.ops.base import Op
+from delegate.ops.indexing import Gather
 from delegate.ops.layers import FullyConnected
 from delegate.ops.rearranging import Transpose
 from delegate.ops.shapes import Reshape
 from delegate.ops.slicing import Slice, StridedSlice
+from delegate.ops.splitting import Split, SplitV, Unpack
 from delegate.planner.linker import alone
 from delegate.rules.quantization.layer_inputs import is_layer
 from delegate.rules.quantization.splicing import Replacement, spliced
@@ -46,26 +49,41 @@ def _replacement(graph: Graph, cut: Step) -> Replacement | None:
         return None
 
     # Each element is labelled with its place in the layer's result, and moved as the graph would.
-    labels = np.arange(whole.expected_size, dtype=np.float32).reshape(whole.expected_shape)
+    labels = [np.arange(whole.expected_size, dtype=np.float32).reshape(whole.expected_shape)]
     for step in filter(None, (*reversed(moves), cut)):
-        (labels,), _ = Program(alone(step)).run([labels])
-    rows, channels = np.divmod(labels.astype(np.int64), whole.expected_shape[-1])
+        labels, _ = Program(alone(step)).run(labels)
+    all_parts = (y for reader in graph.readers(cut.reads[0]) for y in reader.outputs)
+    if sum(y.operand.expected_size for y in all_parts) > whole.expected_size:
+        return None
+    parts = [part for each in labels if (part := _part(each, whole.expected_shape))]
+    if len(parts) < len(labels):
+        return None
+    return Replacement(layer.reads[:1], partial(_computed, layer, parts), layer.origins)
+
+
+@dataclass(frozen=True)
+class _Part:
+    channels: Array
+    """Of the layer's result."""
+    shape: Sequence[int]
+    order: Sequence[int]
+    """Of its longer axes, as the layer writes them."""
+
+
+def _part(labels: Array, whole_shape: Sequence[int]) -> _Part | None:
+    """None unless it has all the rows of some channels."""
+    rows, channels = np.divmod(labels.astype(np.int64), whole_shape[-1])
     taken = np.unique(channels)
     order = _axes_order(rows * len(taken) + np.searchsorted(taken, channels))
-    is_disjoint = len(graph.readers(cut.reads[0])) * labels.size <= whole.expected_size
-    is_all_rows = labels.size * whole.expected_shape[-1] == whole.expected_size * len(taken)
-    if order is None or not is_all_rows or not is_disjoint:
-        return None
-    return Replacement(
-        [layer.reads[0], *(constant(x.operand.value[taken], np.float32) for x in layer.reads[1:3])],
-        partial(_part, layer.definition, labels.shape, order),
-        layer.origins,
-    )
+    has_all_rows = labels.size == math.prod(whole_shape[:-1]) * len(taken)
+    return _Part(taken, labels.shape, order) if has_all_rows and order is not None else None
 
 
 def _is_cut(step: Step) -> bool:
-    is_slice = isinstance(step.definition, Slice | StridedSlice)
-    return is_slice and all(x.is_constant for x in step.reads[1:])
+    takes_a_part = isinstance(
+        step.definition, Slice | StridedSlice | Gather | Split | SplitV | Unpack
+    )
+    return takes_a_part and all(x.is_constant for x in step.reads[1:])
 
 
 def _way_back(graph: Graph, x: Value) -> Iterator[Step | None]:
@@ -90,9 +108,12 @@ def _axes_order(places: Array) -> list[int] | None:
     return order if places.size > 1 and is_counting else None
 
 
-def _part(
-    layer: Op, shape: Sequence[int], order: Sequence[int], emit: Builder, *inputs: Value
-) -> Value:
-    longer = [size for size in shape if size != 1]
-    in_order = emit.reshape(emit(layer, *inputs), [longer[axis] for axis in order])
-    return emit.reshape(emit.transpose(in_order, np.argsort(order).tolist()), shape)
+def _computed(layer: Step, parts: Sequence[_Part], emit: Builder, x: Value) -> list[Value]:
+    results = []
+    for part in parts:
+        own = (constant(each.operand.value[part.channels], np.float32) for each in layer.reads[1:3])
+        longer = [size for size in part.shape if size != 1]
+        in_order = emit.reshape(emit(layer.definition, x, *own), [longer[a] for a in part.order])
+        moved = emit.transpose(in_order, np.argsort(part.order).tolist())
+        results.append(emit.reshape(moved, part.shape))
+    return results

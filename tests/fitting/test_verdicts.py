@@ -48,8 +48,8 @@ def detector(joined="concatenation"):
 
 ALL_INT8 = {
     "concatenation": {"precision": "int8", "set": "Concat=int8"},
-    "factors": {"precision": "int8"},
-    "weights": {"precision": "int8"},
+    "factors": {"precision": "int8", "set": "Mul=int8"},
+    "weights": {"precision": "int8", "set": "Conv=int8"},
 }
 
 
@@ -73,7 +73,7 @@ def test_each_part_keeps_its_accuracy(joined, least):
     assert min(decibels(got[:, :, c], wanted[:, :, c]) for c in (slice(4), slice(4, 7))) > 25
     on_cpu = {node.op for node in fitted.plan.nodes if node.placement == "cpu"}
     assert fitted.passed
-    assert on_cpu == ({"DEQUANTIZE", "CONCATENATION"} if joined == "concatenation" else set())
+    assert on_cpu == {"DEQUANTIZE", "CONCATENATION" if joined == "concatenation" else "MUL"}
 
 
 def test_evaluate_names_the_ruined_part():
@@ -382,7 +382,8 @@ CONSTANT_ONCE_FITTED = {
 @pytest.mark.parametrize("kind", CONSTANT_ONCE_FITTED)
 def test_an_output_that_no_longer_follows_the_input_fails_whatever_its_sqnr(kind):
     model, samples = beside_a_loud_feature(CONSTANT_ONCE_FITTED[kind])
-    assert fit(model, device(), samples).failures == ()
+    is_mended = kind != "a map of classes"  # LiteRT's ARG_MAX takes only 8 bits
+    assert fit(model, device(), samples).passed == is_mended
     fitted = fit(model, device(), samples, precision="int8")
     got, wanted = outputs_of(model, fitted.content, samples)
     assert np.square(got - wanted).mean() > wanted.var(0).mean() / 2

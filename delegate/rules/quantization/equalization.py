@@ -2,7 +2,7 @@
 
 One scale for a tensor wastes steps on its quiet channels. A channel can be multiplied in the layer
 or the norm that writes it, and divided in the layers that read it, which leaves the float result as
-it was. The factors pass through pools, sums, ReLUs and gates.
+it was. The factors pass through pools, sums, ReLUs, gates and concatenations.
 """
 
 from collections import Counter
@@ -15,15 +15,11 @@ import numpy as np
 from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
 from delegate.ir.tensors import Array, Operand
-from delegate.ops.elementwise import Add, Mul
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected
-from delegate.ops.reduction import Mean
 from delegate.rules.quantization.layer_inputs import is_layer
+from delegate.rules.quantization.regions import Region, can_scale_outputs, region_around
 from delegate.rules.quantization.statistics import Statistics
 
-_LINEAR = ("PAD", "MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN", "RELU", "RESHAPE", "SQUEEZE")
-"""These commute with a positive factor for each channel, if they leave the channels last."""
-_CURVES = ("LOGISTIC", "TANH", "RELU_0_TO_1", "GELU", "HARD_SWISH")
 _MOST_FACTOR = 32
 _WEIGHTS, _BIAS = 1, 2
 """Positions among a layer's inputs."""
@@ -42,30 +38,40 @@ def equalized(
     updated = dict(statistics)
     applied: dict[Hashable, Array] = {}
     seen: set[Hashable] = set()
+
+    def rescale(region: Region, factors: Array) -> None:
+        constants.rescale(region, factors)
+        for key in region.keys:
+            updated[key] = updated[key].scaled(factors)
+            applied[key] = applied.get(key, np.float32(1)) * factors
+
     for layer in graph.steps:
-        if not _can_scale_outputs(layer) or layer.outputs[0].key in seen:
+        if not can_scale_outputs(layer) or layer.outputs[0].key in seen:
             continue
-        region = _region(graph, layer.outputs[0])
+        region = region_around(graph, layer.outputs[0])
         seen.update(region.keys)
         channels = layer.outputs[0].shape[-1]
-        if not any(map(is_layer, region.sinks)) or any(
+        sinks = [*region.sinks, *(step for join in region.joins for step in join.onward.sinks)]
+        if not any(map(is_layer, sinks)) or any(
             statistics[key].lows.shape[1] != channels for key in region.keys
         ):
             continue
-        layers = filter(is_layer, (*region.sources, *region.sinks))
+        layers = filter(is_layer, (*region.sources, *sinks))
         if any(uses[step.reads[_WEIGHTS].key] > 1 for step in layers):
             continue  # as the steps of a recurrent layer do, which would each get a copy
         factors = _factors([statistics[key] for key in region.keys], strength)
-        if not per_channel and all(map(is_layer, (*region.sources, *region.sinks))):
+        factors = factors * _gain_beside_other_parts(region, statistics) ** strength
+        if not (per_channel or region.joins) and all(map(is_layer, (*region.sources, *sinks))):
             # Weights with one scale need it even more than activations do.
             factors = _balanced(factors, region, constants)
             factors = _within_relu6(factors, region.sources, statistics)
-        elif any(isinstance(step.definition, Conv2D | FullyConnected) for step in region.sinks):
+        elif any(isinstance(step.definition, Conv2D | FullyConnected) for step in sinks):
             factors = factors**0.5  # these share a weight's scale among the channels
-        factors = factors.astype(np.float32)
-        constants.rescale(region, factors)
-        updated.update((key, statistics[key].scaled(factors)) for key in region.keys)
-        applied.update(dict.fromkeys(region.keys, factors))
+        rescale(region, factors.astype(np.float32))
+        for join in region.joins:
+            of_the_whole = np.ones(join.whole.operand.expected_shape[-1], np.float32)
+            of_the_whole[join.channels] = factors
+            rescale(join.onward, of_the_whole)
     return Equalized(graph.with_steps(map(constants.applied_to, graph.steps)), updated, applied)
 
 
@@ -74,16 +80,6 @@ class Equalized(NamedTuple):
     statistics: Mapping[Hashable, Statistics]
     factors: Mapping[Hashable, Array]
     """By key, what each channel of a tensor is now multiplied by."""
-
-
-class _Region(NamedTuple):
-    """Tensors that must be scaled together."""
-
-    keys: list[Hashable]
-    sources: list[Step]
-    """The layers, and the products and sums with a constant, that write them."""
-    sinks: list[Step]
-    """The layers, and the products with a constant, that read them."""
 
 
 class _Constants:
@@ -96,7 +92,7 @@ class _Constants:
     def get(self, step: Step, position: int) -> Array:
         return self._changed.get((step.id, position), step.reads[position].operand.value)
 
-    def rescale(self, region: _Region, factors: Array) -> None:
+    def rescale(self, region: Region, factors: Array) -> None:
         """Multiplies each channel where it is written, and divides it where it is read."""
         for step in region.sources:
             weights = self.get(step, _WEIGHTS)
@@ -132,93 +128,6 @@ def _along(values: Array, axis: int, rank: int) -> Array:
     return values.reshape([-1 if each == axis else 1 for each in range(rank)])
 
 
-def _carriers(graph: Graph, step: Step) -> list[Value]:
-    """The inputs whose factors the step's output gets. There are none if it is not linear."""
-    if step.attributes.get("activation", "NONE") not in ("NONE", "RELU"):
-        return []
-    carriers = []
-    if isinstance(step.definition, Mul):
-        carriers = [x for x in step.reads if not _is_gate(graph, x)]
-        if not carriers:  # a gate on the whole of a channel, beside one on each value
-            carriers = [x for x in step.reads if x.shape == step.outputs[0].shape]
-        carriers = carriers if len(carriers) == 1 else []
-    elif isinstance(step.definition, Add):
-        carriers = step.reads[:1] if _has_a_constant(step) else step.reads
-    elif step.op in _LINEAR and not _averages_channels(step):
-        carriers = step.reads[:1]
-    channels = step.outputs[0].shape[-1:]
-    return carriers if all(not x.is_constant and x.shape[-1:] == channels for x in carriers) else []
-
-
-def _averages_channels(step: Step) -> bool:
-    if not isinstance(step.definition, Mean):
-        return False
-    rank = step.reads[0].rank
-    return rank - 1 in [axis % rank for axis in step.reads[1].values or [-1]]
-
-
-def _is_gate(graph: Graph, x: Value) -> bool:
-    """Whether it is the result of a curve, through which no factor passes, or x times one."""
-    writer = graph.writer(x)
-    if writer is None or writer.op in _CURVES:
-        return writer is not None
-    if writer.attributes.get("activation") == "RELU_N1_TO_1":
-        return True
-    if _has_a_constant(writer):
-        return _is_gate(graph, writer.reads[0])
-    sources = map(graph.writer, writer.reads)
-    return isinstance(writer.definition, Mul) and any(s and s.op in _CURVES for s in sources)
-
-
-def _has_a_constant(step: Step) -> bool:
-    """Whether it is x + c or x * c, in floats."""
-    if not isinstance(step.definition, Add | Mul) or step.reads[0].type.kind != "float32":
-        return False
-    x, other = step.reads
-    return other.is_constant and not x.is_constant and x.shape == step.outputs[0].shape != ()
-
-
-def _region(graph: Graph, start: Value) -> _Region:
-    """The region around `start`. It has no sources or sinks if any op in it cannot be rescaled."""
-    tensors = [start]
-    sources: dict[Hashable, Step] = {}
-    sinks: list[Step] = []
-    is_blocked = False
-    for x in tensors:
-        writer = graph.writer(x)
-        if writer is None or graph.is_output(x):
-            is_blocked = True
-            break
-        for step in (writer, *graph.readers(x)):
-            carriers = _carriers(graph, step)
-            if step is writer and _can_scale_outputs(step):
-                sources[step.id] = step
-            elif carriers and (step is writer or x in carriers):
-                tensors += [
-                    y for y in dict.fromkeys((*carriers, *step.outputs)) if y not in tensors
-                ]
-                if _has_a_constant(step):
-                    sources[step.id] = step
-            elif step is not writer and _can_scale_inputs(step, start):
-                sinks.append(step)
-            else:
-                is_blocked = True
-    keys = [x.key for x in tensors]
-    return _Region(keys, [], []) if is_blocked else _Region(keys, list(sources.values()), sinks)
-
-
-def _can_scale_outputs(step: Step) -> bool:
-    if isinstance(step.definition, Mul):
-        return _has_a_constant(step) and step.attributes["activation"] in ("NONE", "RELU")
-    return is_layer(step) and step.attributes["activation"] != "RELU_N1_TO_1"
-
-
-def _can_scale_inputs(step: Step, x: Value) -> bool:
-    if not is_layer(step):
-        return isinstance(step.definition, Mul) and _has_a_constant(step)
-    return isinstance(step.definition, DepthwiseConv2D) or step.reads[1].shape[-1] == x.shape[-1]
-
-
 def _factors(statistics: list[Statistics], strength: float) -> Array:
     """No channel is raised past its tensor's range, so a RELU6 clips nothing that was seen."""
     room = np.full(statistics[0].lows.shape[1], float(_MOST_FACTOR))
@@ -229,7 +138,19 @@ def _factors(statistics: list[Statistics], strength: float) -> Array:
     return np.asarray(room**strength)
 
 
-def _balanced(factors: Array, region: _Region, constants: _Constants) -> Array:
+def _gain_beside_other_parts(region: Region, statistics: Mapping[Hashable, Statistics]) -> float:
+    """The parts of a concatenation share one scale, so a quiet one has room to grow."""
+    if any(step.attributes["activation"] == "RELU6" for step in region.sources):
+        return 1
+
+    def peak(x: Value) -> float:
+        return max(float(statistics[x.key].highs.max()), -float(statistics[x.key].lows.min()))
+
+    gains = (peak(join.whole) / peak(join.part) for join in region.joins if peak(join.part))
+    return min(gains, default=1)
+
+
+def _balanced(factors: Array, region: Region, constants: _Constants) -> Array:
     """The factors that also even out the weights on both sides."""
 
     def sizes(step: Step, axis: int) -> Array:

@@ -11,10 +11,12 @@ from delegate.graph.value import Value
 from delegate.ops import elementwise, indexing, logic, unary
 from delegate.ops.elementwise import Div, Maximum, Minimum, Mul
 from delegate.ops.rearranging import BroadcastTo
+from delegate.ops.reduction import Sum
 from delegate.rules.legalizations.small_runtimes import constant_power
 from delegate.rules.registry import When, rule
 
 _NO_LIMIT = 1e30
+_LEAST_LENGTH = 1e-12
 _WHOLE_POWERS = (2, 3, 4, 0.5, -0.5)
 
 
@@ -44,6 +46,21 @@ def broadcast_implicitly(emit: Builder, a: Value, b: Value) -> Sequence[Value]:
     need(a.shape == emit.outputs[0].shape)
     _, step = emit.match.writer(b, BroadcastTo)
     return emit.in_place(emit.source, a, step.reads[0])
+
+
+@rule(When.FOR_INTEGERS, Div)
+def floor_the_length(emit: Builder[Div], x: Value, divisor: Value) -> Value:
+    """Instead of testing it for 0. Then x is 0 too, and any divisor gives the same."""
+    _, guard = emit.match.writer(divisor, logic.SelectV2)
+    is_zero, _, length = guard.reads
+    _, test = emit.match.writer(is_zero, logic.Equal)
+    zero = test.reads[1].data
+    need(test.reads[0].key == length.key and zero is not None and not zero.any())
+    _, root = emit.match.writer(length, unary.Sqrt)
+    _, total = emit.match.writer(root.reads[0], Sum)
+    _, squares = emit.match.writer(total.reads[0], Mul)
+    need(all(factor.key == x.key for factor in squares.reads))
+    return emit(emit.source, x, emit(Maximum(), length, x.like(_LEAST_LENGTH)))
 
 
 @rule(When.FOR_INTEGERS, Maximum)

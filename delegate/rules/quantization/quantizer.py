@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from delegate.ops.quantization import Dequantize, Quantize
 from delegate.rules import litert_operands
 from delegate.rules.quantization.expansions import Expansions, expanded
 from delegate.rules.quantization.ranges import WIDE_HEADROOM, Range, quantization_for
+from delegate.rules.quantization.residuals import residual_weights, with_residual
 from delegate.rules.quantization.rounding import RoundedLayer
 from delegate.rules.quantization.weights import quantize_layer, quantize_weights, quantized
 
@@ -45,6 +47,8 @@ class Recipe:
     """By the id of its step. Any other layer's weights are rounded to the nearest."""
     expansions: Expansions = field(default_factory=dict)
     """For the steps that have no 16-bit kernel of their own."""
+    residuals: frozenset[Hashable] = frozenset()
+    """The ids of the 16-bit layers that get a second layer for their weights' rounding errors."""
     narrow_inputs: frozenset[Hashable] = frozenset()
     """The keys of the inputs that keep the default precision, though their readers do not."""
 
@@ -87,7 +91,32 @@ def quantize(graph: Graph, recipe: Recipe) -> Graph:
     }
     parts: dict[Hashable, Precision] = {new.id: "int16" for own in wide.values() for new in own}
     recipe = replace(recipe, raised={**recipe.raised, **parts})
-    return _Quantizer(expanded(graph, wide), recipe).run()
+    return _Quantizer(*_with_residuals(expanded(graph, wide), recipe)).run()
+
+
+def _with_residuals(graph: Graph, recipe: Recipe) -> tuple[Graph, Recipe]:
+    if not recipe.residuals:
+        return graph, recipe
+    raised, ranges, layers = dict(recipe.raised), dict(recipe.wide_ranges), dict(recipe.layers)
+    shared_residuals = cache(residual_weights)
+    no_change = np.zeros((), np.float32)
+    steps: list[Step] = []
+    for step in graph.steps:
+        if step.id not in recipe.residuals or recipe.precision_of(step) != "int16":
+            steps.append(step)
+            continue
+        new = with_residual(step)
+        rounded = layers[step.id].weights if step.id in layers else recipe.nearest_weights(step)
+        layers[step.id] = RoundedLayer(rounded, no_change)
+        missing = shared_residuals(step.reads[1].operand, rounded)
+        layers[new.residual.id] = RoundedLayer(missing, no_change)
+        raised[new.residual.id] = raised[new.total.id] = "int16"
+        # What the activation cuts off may saturate.
+        for term in new.total.reads:
+            ranges[term.key] = ranges.get(step.outputs[0].key, (-1, 1))
+        steps += (new.first, new.residual, new.total)
+    changed = replace(recipe, raised=raised, wide_ranges=ranges, layers=layers)
+    return graph.with_steps(steps), changed
 
 
 class _Quantizer:

@@ -2,9 +2,14 @@
 
 Columns are rounded in turn, and each one's error is made up for in the later ones, as far as their
 inputs go with its own (Frantar and others, GPTQ, 2022). The bias takes the mean error.
+
+A channel of few weights also gets the best of many scales, since on some grids they all happen to
+lie near a step.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +19,11 @@ from delegate.rules.quantization.weights import dequantized
 
 _LEAST_DAMPING = 0.01
 _COLUMNS_AT_ONCE = 64
+_MOST_SCALES = 128
+_TRIED_WEIGHTS = 2304
+"""For a channel, its weights times the scales that are tried. With more weights, luck evens out."""
+_FEWEST_SCALES = 8
+_MOST_GROWTH = 1.1
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,7 @@ def rounded_layer(
     *,
     compensates: bool,
 ) -> RoundedLayer:
-    """`nearest` has the weights rounded one by one, and its scales are kept.
+    """`nearest` has the weights rounded one by one.
 
     Each input channel has been multiplied by its factor since the moments were taken.
     """
@@ -60,20 +70,46 @@ def _damped(covariance: Array, rows: int) -> Array:
 def _compensated(unfolding: Unfolding, weights: Array, nearest: Operand, hessian: Array) -> Operand:
     quantization = nearest.quantization
     along = [-1 if axis == quantization.axis else 1 for axis in range(weights.ndim)]
-    scales = np.array(quantization.scales, np.float32).reshape(along)
+    scales = np.array(quantization.scales, np.float32)
     zero_point = quantization.zero_points[0]
     limits = np.iinfo(nearest.dtype)
     lowest = -limits.max if limits.min else limits.min  # signed weights are symmetric
+    round_steps = partial(
+        _rounded_in_turn, lowest=lowest - zero_point, highest=limits.max - zero_point
+    )
 
     # The inputs that vary most go first, while there are most columns left to make up for them.
     order = np.argsort(-np.diagonal(hessian, axis1=1, axis2=2), 1, kind="stable")
     blocks = np.arange(len(order))[:, np.newaxis, np.newaxis]
     hessian = hessian[blocks, order[:, :, np.newaxis], order[:, np.newaxis, :]]
-    steps = np.take_along_axis(unfolding.matrices(weights / scales), order[:, np.newaxis], 2)
-    whole = _rounded_in_turn(steps, hessian, lowest - zero_point, limits.max - zero_point)
+    steps = unfolding.matrices(weights / scales.reshape(along))
+    steps = np.take_along_axis(steps, order[:, np.newaxis], 2)
+
+    tries = min(_TRIED_WEIGHTS // steps.shape[2], _MOST_SCALES)
+    has_a_scale_for_each_row = scales.size == steps.shape[0] * steps.shape[1]
+    if has_a_scale_for_each_row and tries >= _FEWEST_SCALES:
+        whole, growths = _on_the_best_grids(steps, hessian, round_steps, tries)
+        quantization = replace(quantization, scales=tuple((scales * growths.ravel()).tolist()))
+    else:
+        whole = round_steps(steps, hessian)
     whole = np.take_along_axis(whole, np.argsort(order, 1)[:, np.newaxis], 2)
     data = np.asarray(unfolding.weights(whole) + zero_point, nearest.dtype, order="C")
     return Operand.constant(data, quantization, nearest.name)
+
+
+def _on_the_best_grids(
+    steps: Array, hessian: Array, round_steps: Callable[[Array, Array], Array], tries: int
+) -> tuple[Array, Array]:
+    """Each row in whole steps, and the factor by which its scale has grown."""
+    blocks, rows, columns = steps.shape
+    growths = np.geomspace(1, _MOST_GROWTH, tries, dtype=np.float32)
+    wanted = (steps[:, :, np.newaxis] / growths[:, np.newaxis]).reshape(blocks, -1, columns)
+    whole = round_steps(wanted, hessian)
+    errors = wanted - whole
+    losses = (errors @ hessian.astype(np.float32) * errors).sum(2).reshape(blocks, rows, tries)
+    best = np.argmin(losses * growths**2, 2)
+    whole = whole.reshape(blocks, rows, tries, columns)
+    return np.take_along_axis(whole, best[:, :, None, None], 2)[:, :, 0], growths[best]
 
 
 def _rounded_in_turn(steps: Array, hessian: Array, lowest: int, highest: int) -> Array:
