@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_FLAGS := --quiet --no-compile
 RUNTIME_TESTS ?= tests/litert tests/reports/test_compare.py
-# These need timm, torchvision, transformers or Vela as well as PyTorch.
+# These are slow, and need transformers as well.
 MODEL_ZOO_TESTS := tests/pytorch/test_architectures.py tests/pytorch/test_decoder.py
 TORCH ?= torch==2.13.0
 
@@ -107,7 +107,7 @@ $(VENV)-oldest/.test: pyproject.toml
 # In an environment of its own, so that the other tests show that they need no PyTorch.
 $(VENV)-pytorch/.test: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install $(PIP_FLAGS) "$(TORCH)" --editable ".[test,torch]"
+	$(@D)/bin/pip install $(PIP_FLAGS) "$(TORCH)" timm --editable ".[test,torch]"
 	touch $@
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip

@@ -32,6 +32,7 @@ nav:
       - operators.md
       - reference/profiles.md
       - reference/planning.md
+      - reference/fitting.md
       - reference/reports.md
       - reference/server.md
       - failures.md

@@ -27,6 +27,7 @@ PAGES = {
         {
             "ONNX": "delegate.formats.onnx",
             "NNEF": "delegate.formats.nnef",
+            "PyTorch": "delegate.formats.pytorch",
             "The op map": "delegate.formats.tflite.op_map",
             "Pixel scaling": "delegate.formats.tflite.pixel_scaling",
             "The layout record": "delegate.formats.tflite.channels_last",
@@ -45,6 +46,7 @@ PAGES = {
             "Whole ops": "delegate.rules.fusion.patterns",
             "Layout": "delegate.rules.layout.propagation",
             "Fusion": "delegate.rules.fusion.qdq_groups",
+            "Departures from LiteRT": "delegate.kernels",
             "The plan": "delegate.planner.plan",
             "The cache": "delegate.planner.cache",
             "Recovery": "delegate.session.recovery",
@@ -69,6 +71,8 @@ PAGES = {
         {
             "Images": "delegate.data.images",
             "Labels": "delegate.data.labels",
+            "Truth tables": "delegate.data.truth_table",
+            "Class folders": "delegate.data.class_folders",
             "The parts of an output": "delegate.data.noise",
             "Blockers": "delegate.reports.explaining.blockers",
             "The plan file": "delegate.reports.checking.planfile",
@@ -77,7 +81,21 @@ PAGES = {
             "Tolerances": "delegate.reports.comparing.tolerances",
             "Sweeps and limits": "delegate.reports.comparing.comparison",
             "The page's layout": "delegate.reports.html.layout",
-            "Tuning a fit": "delegate.fitting.tuning",
+        },
+    ),
+    "fitting.md": Page(
+        "Fitting",
+        "How [`fit`](../fit.md) chooses.",
+        {
+            "The aim": "delegate.fitting.aims",
+            "Refinements": "delegate.fitting.tuning",
+            "Equalization": "delegate.rules.quantization.equalization",
+            "Rounding": "delegate.rules.quantization.rounding",
+            "Where the error comes from": "delegate.fitting.sensitivity",
+            "Which nodes are raised": "delegate.fitting.frontier",
+            "Residuals": "delegate.rules.quantization.residuals",
+            "Norms": "delegate.rules.quantization.roots",
+            "Uneven outputs": "delegate.rules.quantization.uneven_outputs",
         },
     ),
     "server.md": Page(

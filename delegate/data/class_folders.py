@@ -1,4 +1,10 @@
-"""Finds each file's class in the names of the folders that it lies in."""
+"""Finds each file's class in the names of the folders that it lies in.
+
+Class folders may lie above or beneath other folders, as in `0/cat/`. Their level is the one that
+`--labels` names, or the only one whose names differ. Folders named 0 to 11 need a `--labels` file
+with those names in the model's order, since torchvision and Keras sort them as text. Whatever is
+ambiguous is an error that says what to add.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise

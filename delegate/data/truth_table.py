@@ -1,4 +1,13 @@
-"""Reads a truth table, which gives the class of each file of a folder."""
+"""Reads a truth table, which gives the class of each file of a folder.
+
+It has a row for each file, with commas, semicolons, tabs, bars or spaces between its cells. The
+columns are found so:
+
+- The file: by its cells: a name, with or without its suffix, or a path.
+- The class: the only other column, or the one headed `class`, `label`, `target`, `category` or the
+  like. pandas' index and a `fold` or `split` are skipped.
+- One-hot columns: each is headed by its class's index or name.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

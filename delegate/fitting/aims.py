@@ -2,7 +2,7 @@
 
 Class scores are to keep 49 in 50 of the float model's answers, with 20 dB. Any other output is to
 have 28 dB in its worst part. Where even 16 bits throughout cannot give that, the aim is to come
-close to what they give.
+close to what they give, or to better that with residuals in no more cycles.
 """
 
 import math

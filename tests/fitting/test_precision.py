@@ -30,8 +30,8 @@ def test_it_stays_in_int8_where_that_serves():
 
 
 def test_it_raises_what_needs_it_and_says_what_that_cost():
-    model = chain(8, fragile=4, side=16, size=3)
-    maps, fresh = normal(1, 2, 20, 1, 16, 16, 16)
+    model = chain(8, fragile=4, side=12, size=3)
+    maps, fresh = normal(1, 2, 20, 1, 16, 12, 12)
     narrow, fitted, wide = (
         fit(model, on("ethos-u55"), maps, precision=each, channels_last=True)
         for each in ("int8", "auto", "int16")

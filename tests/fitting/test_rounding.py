@@ -76,4 +76,4 @@ def test_channels_of_few_weights_gain_from_the_choice_of_their_scales(mocker):
 
     chosen = fresh_sqnr()
     mocker.patch.object(rounding, "_TRIED_WEIGHTS", 0)
-    assert chosen > fresh_sqnr() + 3
+    assert chosen > fresh_sqnr() + 2

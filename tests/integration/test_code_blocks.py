@@ -27,7 +27,8 @@ from tests.support.data import ROOT, model_file
 NOT_RUN = {
     "make demo  ": "it builds an environment and runs these tests; test_project.py runs the demo",
     "make demo\n": "the same",
-    "import timm": "it needs PyTorch; tests/pytorch runs it",
+    "import timm\n": "it needs PyTorch; tests/pytorch runs it",
+    "import timm, torch": "the same",
     "accelerator-server --device litert": "it needs a vendor's library; its tests build one",
     "$ openssl rand": "it listens beyond loopback; test_access.py covers TLS and tokens",
     "delegate shrink": "it needs the reader's own faulty device; see test_shrink.py",

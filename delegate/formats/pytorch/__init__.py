@@ -1,4 +1,18 @@
-"""Takes a live PyTorch module through PyTorch's own ONNX exporter. No file is ever unpickled."""
+"""Takes a live PyTorch module through PyTorch's own ONNX exporter. No file is ever unpickled.
+
+A module is first called six times, on inputs near the example, to find what `forward` changes:
+
+- A buffer, parameter or tensor attribute, also in a list, tuple or dict: a variable. It starts at
+  the tensor's present value, `Session.reset()` returns to that, and `export` and `fit` keep it.
+- A cache that the first call fills, or a tensor that no result depends on: left out.
+- A Python counter, a list or tensor that grows, state that starts as `None`, a global, or
+  `tensor.data = ...`: an `UnsupportedError` that names it where it can.
+- A tensor, in place through `.data`: a `ModelError`, since PyTorch cannot export that.
+- Its only input, in place: the outputs are right, and your array is not changed.
+- One of several inputs, in place: an `UnsupportedError`, unless the new value is also returned.
+
+An `ExportedProgram` that has state takes only its example's shapes.
+"""
 
 import sys
 import warnings
