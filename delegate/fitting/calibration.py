@@ -34,7 +34,7 @@ _ROWS_FOR_A_LAYER = 8000
 
 
 @dataclass(frozen=True)
-class Workers:
+class SampleWorkers:
     """Where work on samples is done, and whether it is shown."""
 
     executor: Executor | None
@@ -84,7 +84,7 @@ def calibrate(
     graph: Graph,
     source: SourceModel,
     samples: Sequence[CalibrationSample],
-    workers: Workers,
+    workers: SampleWorkers,
     *,
     for_rounding: bool,
 ) -> Calibration:

@@ -10,7 +10,7 @@ from delegate.data.fidelity import ReferenceModel
 from delegate.errors import ConfigError
 from delegate.files import PathName
 from delegate.fitting.assessment import AccuracyBudget, Criteria
-from delegate.fitting.calibration import Workers
+from delegate.fitting.calibration import SampleWorkers
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.findings import findings
 from delegate.fitting.labelled import LabelledData, Top1Measurer
@@ -133,7 +133,7 @@ def fit(
         criteria,
         precisions,
         float_io=io == "float",
-        workers=Workers(None if has_state else executor, progress),
+        workers=SampleWorkers(None if has_state else executor, progress),
     )
     fitted = findings(search, search.run(), planning, requires_full=requires_full)
     sources = (parsed.path, calibration, data, labels, truth)

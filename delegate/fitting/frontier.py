@@ -18,7 +18,7 @@ _NEGLIGIBLE = 1e-7
 
 
 @dataclass(frozen=True)
-class Conversion:
+class TensorConversion:
     """Of one tensor. It is paid for once if any reader differs from the writer."""
 
     writer: Hashable
@@ -33,7 +33,7 @@ class Choices:
     extra_cycles: Mapping[Hashable, float]
     """For each that can be."""
     already_wide: Collection[Hashable]
-    conversions: Collection[Conversion]
+    conversions: Collection[TensorConversion]
     noises: Collection[tuple[frozenset[Hashable], float]]
     """Each with the units that remove it."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from delegate.fitting.calibration import Workers, calibrate
+from delegate.fitting.calibration import SampleWorkers, calibrate
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.fitting.samples import Samples
 from delegate.fitting.split_layers import with_split_layers
@@ -30,14 +30,14 @@ _FAITHFUL = 1e-5
 """The most noise that a rewrite may add in float, over the signal."""
 
 
-class Preparer:
+class GraphPreparer:
     def __init__(
         self,
         target: Target,
         recipe: Recipe,
         source: SourceModel,
         samples: Samples,
-        workers: Workers,
+        workers: SampleWorkers,
     ) -> None:
         self._target, self._source, self._workers = target, source, workers
         self._recipe = replace(recipe, raised={}, per_tensor=frozenset())

@@ -8,13 +8,13 @@ from delegate.errors import ConfigError
 from delegate.fitting.aims import Aim
 from delegate.fitting.assessment import Assessment, Criteria
 from delegate.fitting.blame import largest_loss
-from delegate.fitting.calibration import Workers, calibrate
+from delegate.fitting.calibration import SampleWorkers, calibrate
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.error_sources import ErrorSource, error_sources
 from delegate.fitting.measuring import SourceModel
 from delegate.fitting.precision_search import PrecisionSearch
 from delegate.fitting.precisions import FixedPrecisions
-from delegate.fitting.preparing import Preparer
+from delegate.fitting.preparing import GraphPreparer
 from delegate.fitting.samples import Samples
 from delegate.fitting.sensitivity import output_noises
 from delegate.fitting.step_costs import cycles_by_step, work_by_step
@@ -57,7 +57,7 @@ class Basis:
     """Those that put an output of uneven parts together, in float."""
     source: SourceModel
     samples: Samples
-    workers: Workers
+    workers: SampleWorkers
 
     @cached_property
     def noises(self) -> Mapping[ErrorSource, float]:
@@ -84,7 +84,7 @@ class FitSearch:
     criteria: Criteria
     precisions: FixedPrecisions
     float_io: bool
-    workers: Workers
+    workers: SampleWorkers
     _bases: list[tuple[Recipe, Basis]] = field(default_factory=list)
 
     @property
@@ -194,7 +194,7 @@ class FitSearch:
         )
         assert samples
         assert held_out
-        prepared = Preparer(self.target, recipe, source, samples, self.workers).prepared(graph)
+        prepared = GraphPreparer(self.target, recipe, source, samples, self.workers).prepared(graph)
         if prepared is not graph:
             graph = prepared
             recipe, _ = acceptance.choose(graph, self.target, [recipe.precision])

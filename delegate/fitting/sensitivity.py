@@ -17,7 +17,7 @@ import numpy as np
 from delegate.data.feeds import Feed, adapted
 from delegate.data.fidelity import FidelityMeter
 from delegate.data.parallel import mapped
-from delegate.fitting.calibration import Workers
+from delegate.fitting.calibration import SampleWorkers
 from delegate.fitting.error_sources import ErrorSource
 from delegate.fitting.measuring import SourceModel
 from delegate.fitting.rerunning import Disturbance, Rerunner, Tensors, rounded_to
@@ -41,7 +41,7 @@ _SWAMPING = 0.02
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _SourceStretch:
     sources: Sequence[ErrorSource]
     horizon: int
     """The position at which they are compared."""
@@ -65,7 +65,7 @@ def output_noises(
     sources: Sequence[ErrorSource],
     model: SourceModel,
     samples: Sequence[CalibrationSample],
-    workers: Workers,
+    workers: SampleWorkers,
 ) -> dict[ErrorSource, float]:
     """For each source, the error's power over the signal's, summed over the outputs' parts."""
     stretches = list(_stretches(graph, sources))
@@ -101,7 +101,7 @@ def output_noises(
     return noises
 
 
-def _stretches(graph: Graph, sources: Sequence[ErrorSource]) -> Iterator[_Stretch]:
+def _stretches(graph: Graph, sources: Sequence[ErrorSource]) -> Iterator[_SourceStretch]:
     count = len(graph.steps)
     live = _live_counts(graph)
     length = max(math.ceil(count / _MOST_STRETCHES), _SHORTEST_STRETCH)
@@ -109,8 +109,8 @@ def _stretches(graph: Graph, sources: Sequence[ErrorSource]) -> Iterator[_Stretc
     for number, own in itertools.groupby(early, lambda source: source.position // length):
         end = min((number + 1) * length, count - _LAST_STEPS)
         horizon = min((end + ahead for ahead in _LOOKAHEAD), key=lambda at: live[at])
-        yield _Stretch(list(own), horizon)
-    yield from (_Stretch([source], count) for source in sources[len(early) :])
+        yield _SourceStretch(list(own), horizon)
+    yield from (_SourceStretch([source], count) for source in sources[len(early) :])
 
 
 def _live_counts(graph: Graph) -> list[int]:
@@ -126,7 +126,7 @@ def _live_counts(graph: Graph) -> list[int]:
 
 @contextmanager
 def _prober(
-    graph: Graph, stretches: Sequence[_Stretch]
+    graph: Graph, stretches: Sequence[_SourceStretch]
 ) -> Iterator[Callable[[Iterable[Feed]], Iterable[_SampleEffects]]]:
     rerunner = Rerunner(graph)
     tensors = [x for x in graph.values if x.operand.data is None and x.key in rerunner.last_use]
@@ -154,7 +154,7 @@ def _prober(
         yield partial(map, probe)
 
 
-def _local_errors(rerunner: Rerunner, baseline: Tensors, stretch: _Stretch) -> Array:
+def _local_errors(rerunner: Rerunner, baseline: Tensors, stretch: _SourceStretch) -> Array:
     if len(stretch.sources) == 1:
         return np.ones(1)
     each_alone = (_changes(rerunner, baseline, [one], stretch.horizon) for one in stretch.sources)

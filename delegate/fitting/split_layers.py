@@ -62,7 +62,7 @@ def _replacement(graph: Graph, cut: Step) -> Replacement | None:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _LayerPart:
     channels: Array
     """Of the layer's result."""
     shape: Sequence[int]
@@ -70,13 +70,13 @@ class _Part:
     """Of its longer axes, as the layer writes them."""
 
 
-def _part(labels: Array, whole_shape: Sequence[int]) -> _Part | None:
+def _part(labels: Array, whole_shape: Sequence[int]) -> _LayerPart | None:
     """None unless it has all the rows of some channels."""
     rows, channels = np.divmod(labels.astype(np.int64), whole_shape[-1])
     taken = np.unique(channels)
     order = _axes_order(rows * len(taken) + np.searchsorted(taken, channels))
     has_all_rows = labels.size == math.prod(whole_shape[:-1]) * len(taken)
-    return _Part(taken, labels.shape, order) if has_all_rows and order is not None else None
+    return _LayerPart(taken, labels.shape, order) if has_all_rows and order is not None else None
 
 
 def _is_cut(step: Step) -> bool:
@@ -108,7 +108,7 @@ def _axes_order(places: Array) -> list[int] | None:
     return order if places.size > 1 and is_counting else None
 
 
-def _computed(layer: Step, parts: Sequence[_Part], emit: Builder, x: Value) -> list[Value]:
+def _computed(layer: Step, parts: Sequence[_LayerPart], emit: Builder, x: Value) -> list[Value]:
     results = []
     for part in parts:
         own = (constant(each.operand.value[part.channels], np.float32) for each in layer.reads[1:3])

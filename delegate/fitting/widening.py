@@ -8,7 +8,7 @@ from functools import cached_property
 from delegate.fitting import step_costs
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.error_sources import ErrorSource
-from delegate.fitting.frontier import Choices, Conversion, frontier
+from delegate.fitting.frontier import Choices, TensorConversion, frontier
 from delegate.fitting.tuning import Tuned
 from delegate.graph.graph import Graph, Step
 from delegate.planner.target import Target
@@ -181,14 +181,14 @@ class Widening:
         parts = self._recipe.expansions.get(step_id, ())
         return costs[step_id] + sum(costs[part.id] for part in parts)
 
-    def _conversions(self, cycles: float) -> Iterator[Conversion]:
+    def _conversions(self, cycles: float) -> Iterator[TensorConversion]:
         graph = self._graph
         for x in graph.values:
             if is_float32(x) and not x.is_constant and graph.readers(x):
                 writer = graph.writer(x)
                 readers = {role_of(step.id) for step in graph.readers(x)}
                 unit = role_of(writer.id) if writer else ("input", x.key)
-                yield Conversion(unit, readers, cycles * x.operand.expected_size)
+                yield TensorConversion(unit, readers, cycles * x.operand.expected_size)
 
     def _removals(self) -> Iterator[tuple[frozenset[Hashable], float]]:
         precisions = {step.id: self._recipe.precision_of(step) for step in self._graph.steps}

@@ -15,8 +15,8 @@ They compute what a model means, also where LiteRT's reference kernels do not:
 - Integer LSTM whose output, state and hidden value are quantized differently. LiteRT: copies or
   clips stored values. Here: heeds each scale and zero point.
 - Integer SVDF. LiteRT: ignores the activation, and sums wrap. Here: applies it, and sums are exact.
-- uint8 hybrid weights with a zero point other than 0. LiteRT: ignores the zero point. Here: (q −
-  zero point) × scale, in float. With 0 they are int8, as old converters meant them.
+- uint8 hybrid weights with a zero point other than 0. LiteRT: ignores the zero point. Here: (q -
+  zero point) * scale, in float. With 0 they are int8, as old converters meant them.
 - A bias whose `quantized_dimension` is past its rank. LiteRT: refuses the file. Here: runs it, as
   TFLite Micro does.
 - MAXIMUM, MINIMUM, SELECT, NEG and int16 comparisons whose scales differ. LiteRT: uses the stored

@@ -10,7 +10,7 @@ import pytest
 
 from delegate import ConfigError, Session, fit
 from delegate.fitting import rerunning
-from delegate.fitting.frontier import Choices, Conversion, _best_at
+from delegate.fitting.frontier import Choices, TensorConversion, _best_at
 from tests.fitting import networks
 from tests.fitting.networks import Network, chain, normal, pictures
 from tests.support.fitting import Scores
@@ -146,7 +146,7 @@ def test_the_cut_is_the_cheapest_of_all_choices(seed):
     units = range(7)
     costs = dict(enumerate(rng.integers(1, 30, 6).tolist()))  # the last cannot be widened
     conversions = [
-        Conversion(unit, set(rng.integers(7, size=2).tolist()), int(rng.integers(20)))
+        TensorConversion(unit, set(rng.integers(7, size=2).tolist()), int(rng.integers(20)))
         for unit in units
     ]
     noises = [(frozenset(rng.integers(7, size=2).tolist()), int(rng.integers(60))) for _ in units]

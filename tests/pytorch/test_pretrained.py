@@ -9,12 +9,12 @@ import pytest
 import timm
 import torch
 
-from benchmarks.zoo_models import pictures
 from delegate import Delegate, Session, fit, load
 from delegate.data.feeds import adapted
 from tests.support.data import ROOT, data_file
 from tests.support.fitting import in_litert
 from tests.support.hub import hub_file
+from tests.support.imagenet import pictures
 from tests.support.vela import compile_all
 
 

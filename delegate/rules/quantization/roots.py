@@ -77,7 +77,7 @@ def _only_sets_a_scale(graph: Graph, root: Step) -> bool:
 
 
 @dataclass(frozen=True)
-class _Norm:
+class _NormSteps:
     """x * RSQRT(floor(reduction(x * x), epsilon))."""
 
     x: Value
@@ -108,7 +108,7 @@ def with_norms_in_two_stages(graph: Graph, seen: _Seen) -> Graph:
 
 
 def _in_two_stages(
-    norm: _Norm, product: Step, emit: Builder, x: Value, axes: Value, epsilon: Value
+    norm: _NormSteps, product: Step, emit: Builder, x: Value, axes: Value, epsilon: Value
 ) -> Value:
     least_peak = emit(Sqrt(), epsilon) + 1e-18
     peak = emit(ReduceMax(keep_dims=True), emit(Abs(), x), axes) + least_peak
@@ -121,7 +121,7 @@ def _in_two_stages(
     return emit(product.definition, unit, emit(Rsqrt(), floored))
 
 
-def _norm_ending_at(graph: Graph, product: Step) -> _Norm | None:
+def _norm_ending_at(graph: Graph, product: Step) -> _NormSteps | None:
     if not isinstance(product.definition, Mul):
         return None
     for x, factor in (product.reads, product.reads[::-1]):
@@ -135,7 +135,7 @@ def _norm_ending_at(graph: Graph, product: Step) -> _Norm | None:
         is_plain = epsilon is not None and epsilon.size == 1 and epsilon.item() >= 0
         squares_x = all(y.key == x.key for y in squares.reads)
         if is_plain and squares_x and reduction.attributes["keep_dims"]:
-            return _Norm(x, squares, reduction, floor, root)
+            return _NormSteps(x, squares, reduction, floor, root)
     return None
 
 
@@ -146,7 +146,7 @@ def _writer(graph: Graph, x: Value, *kinds: type) -> Step | None:
     return step if step.attributes.get("activation", "NONE") == "NONE" else None
 
 
-def _is_strained(norm: _Norm, seen: _Seen) -> bool:
+def _is_strained(norm: _NormSteps, seen: _Seen) -> bool:
     energies = seen[norm.root.reads[0].key]
     least_mean = float(energies.lows.min())
     if isinstance(norm.reduction.definition, Sum):
