@@ -31,6 +31,7 @@ PAGES = {
             "The op map": "delegate.formats.tflite.op_map",
             "Pixel scaling": "delegate.formats.tflite.pixel_scaling",
             "The layout record": "delegate.formats.tflite.channels_last",
+            "Compile options": "delegate.formats.tflite.compile_options",
         },
     ),
     "planning.md": Page(

@@ -243,6 +243,9 @@ class Compilation:
     """Whether that memory is the SRAM. They are then on top of `sram_bytes`."""
     dram_bytes: int = 0
     """All the DRAM in use, with any constants that are there."""
+    arena_bytes: int = 0
+    """All the arena that TFLite Micro needs for the file, or 0 if that is not known. It has the
+    tensors and the runtime's own share, and is in the DRAM if `sram_is_cache`."""
     arguments: Sequence[str] = ()
     """The options with which the toolchain's own command gives the same."""
     config: str = field(default="", repr=False)

@@ -261,6 +261,18 @@ class ChannelsLast:
     outputs: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class SramChoice:
+    """What a compiler is to aim for. By default, that is speed."""
+
+    sram_bytes: int | None = None
+    least_sram: bool = False
+
+    def as_options(self) -> dict[str, int | bool]:
+        """Those that are set, as a device's `compile` takes them."""
+        return {name: value for name, value in vars(self).items() if value}
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
@@ -276,6 +288,8 @@ class Model:
     pixel_scaling: "PixelScaling | None" = None
     """How it takes images, if its file says."""
     channels_last: ChannelsLast = ChannelsLast()
+    compile_options: SramChoice = SramChoice()
+    """Those that its file records."""
     is_as_stored: bool = True
     """False if its graphs are no longer in the order of its file."""
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from accelerator_server.backends.tflite_micro.trials import MicroTrials, indices
 from accelerator_server.backends.tflite_micro.worker import ARENA_SIZES
 from delegate.errors import DeviceError, ModelError, ResultCode
+from delegate.formats.tflite.editing import op_name
 from delegate.formats.tflite.flatbuffer import pack, unpack
-from delegate.formats.tflite.schema import OPERATORS, VERSION, Table, schema
-from delegate.formats.tflite.tensors import text
+from delegate.formats.tflite.schema import VERSION, Table, schema
 from delegate.ir.tensors import Array
 from delegate.text import printable
 
@@ -87,11 +87,7 @@ def _operators(model: Table) -> Iterator[_FileOperator]:
     number = 0
     for index, graph in enumerate(model.subgraphs):
         for position, operator in enumerate(graph.operators or []):
-            code = model.operatorCodes[operator.opcodeIndex]
-            builtin_code = max(code.builtinCode, code.deprecatedBuiltinCode)
-            builtin = OPERATORS.get(builtin_code, f"operator code {builtin_code}")
-            name = text(code.customCode) if builtin == "CUSTOM" else builtin
-            yield _FileOperator(number, index, position, name)
+            yield _FileOperator(number, index, position, op_name(model, operator))
             number += 1
 
 

@@ -79,8 +79,10 @@ class TfliteMicroDevice(TfliteRuntimeDevice):
         return Compilation(
             verdicts=[Verdict()] * operator_count,
             content=b"" if options.get("figures_only") else content,
+            file_bytes=len(content),
             sram_bytes=arena_bytes,
             flash_bytes=len(content),
+            arena_bytes=arena_bytes,
         )
 
     def _objection(self, content: bytes, abandoned: Abandoned) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from accelerator_server.backends.vela.arena import arena_bytes
 from accelerator_server.backends.vela.names import PlainNames
 from accelerator_server.backends.vela.outputs import VelaOutput, read_output
 from accelerator_server.backends.vela.process import VelaFailedError, run_vela
@@ -51,6 +52,7 @@ class CompileJob:
             sram_bytes=whole.sram_bytes,
             flash_bytes=whole.flash_bytes,
             dram_bytes=whole.dram_bytes,
+            arena_bytes=arena_bytes(whole.content),
             arguments=tuple(self.arguments),
             config=self.config,
         )

@@ -72,7 +72,7 @@ def compilation(device: Device, content: bytes, operators: int, **options: Any) 
     if not isinstance(answer, Compilation):
         raise malformed(f"compile gave a {type(answer).__name__}, not a Compilation")
     _checked_verdicts("compile", answer.verdicts, operators)
-    for name in ("file_bytes", "sram_bytes", "flash_bytes", "dram_bytes"):
+    for name in ("file_bytes", "sram_bytes", "flash_bytes", "dram_bytes", "arena_bytes"):
         size = getattr(answer, name)
         if not isinstance(size, int) or size < 0:
             raise malformed(f"a Compilation's {name} is not a number of bytes")

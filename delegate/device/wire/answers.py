@@ -113,6 +113,7 @@ def encode_compilation(compilation: Compilation, message: pb.Compiled) -> None:
     message.flash_bytes = compilation.flash_bytes
     message.constants_in_sram = compilation.constants_in_sram
     message.dram_bytes = compilation.dram_bytes
+    message.arena_bytes = compilation.arena_bytes
     message.arguments.extend(compilation.arguments)
     message.config = compilation.config
 
@@ -127,6 +128,7 @@ def decode_compilation(message: pb.Compiled) -> Compilation:
         flash_bytes=message.flash_bytes,
         constants_in_sram=message.constants_in_sram,
         dram_bytes=message.dram_bytes,
+        arena_bytes=message.arena_bytes,
         arguments=tuple(message.arguments),
         config=message.config,
     )

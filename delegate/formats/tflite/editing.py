@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from delegate.formats.tflite.flatbuffer import pack, unpack
-from delegate.formats.tflite.schema import Table, schema
+from delegate.formats.tflite.schema import OPERATORS, Table, schema
+from delegate.formats.tflite.tensors import text
 from delegate.ir.tensors import Array
 
 _STAND_IN = b"stand-in"
@@ -14,6 +15,32 @@ _STAND_IN = b"stand-in"
 def operators_of(model: Table) -> list[Table]:
     """Graph by graph, as the nodes that are read from them are numbered."""
     return [operator for graph in model.subgraphs or () for operator in graph.operators or ()]
+
+
+def op_name(model: Table, operator: Table) -> str:
+    """Such as "CONV_2D", or a custom op's own name."""
+    code = model.operatorCodes[operator.opcodeIndex]
+    number = max(code.builtinCode, code.deprecatedBuiltinCode)
+    if number == schema.BuiltinOperator.CUSTOM:
+        return text(code.customCode)
+    return OPERATORS.get(number, f"operator code {number}")
+
+
+def resource_variables(model: Table) -> dict[tuple[bytes, bytes], list[Table]]:
+    """For each variable's container and name, the tensors that are assigned to it."""
+    variables: dict[tuple[bytes, bytes], list[Table]] = {}
+    for graph in model.subgraphs:
+        by_handle = {}
+        for operator in graph.operators or ():
+            name = op_name(model, operator)
+            if name == "VAR_HANDLE":
+                options = operator.builtinOptions or schema.VarHandleOptionsT()
+                key = options.container or b"", options.sharedName or b""
+                by_handle[int(operator.outputs[0])] = variables.setdefault(key, [])
+            elif name == "ASSIGN_VARIABLE":
+                handle, value = indices(operator.inputs)
+                by_handle.get(handle, []).append(graph.tensors[value])
+    return variables
 
 
 def with_stand_ins(content: bytes, operators: Collection[int]) -> bytes:

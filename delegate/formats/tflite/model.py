@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from delegate.errors import ModelError
 from delegate.formats.tflite.channels_last import read_channels_last
+from delegate.formats.tflite.compile_options import read_compile_options
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.op_map import read_originals
 from delegate.formats.tflite.pixel_scaling import read_scaling
@@ -35,6 +36,7 @@ def import_tflite(content: bytes, name: str, custom_ops: CustomOps) -> Model:
         tflite=content,
         pixel_scaling=read_scaling(model),
         channels_last=read_channels_last(model),
+        compile_options=read_compile_options(model),
     )
 
 

@@ -71,8 +71,11 @@ class CompiledModel:
         return [self._source_nodes[node_id] for node_id in sorted(ids)]
 
     def compile(self, **options: Any) -> Compilation:
-        """Without the compiled file. A failure names the source's nodes."""
-        options = self.target.compile_options | options | {"figures_only": True}
+        """Without the compiled file, unless `figures_only` is False. A failure names the source's
+        nodes. `sram_bytes` or `least_sram` replaces all the options that the file records."""
+        if options.keys().isdisjoint(["sram_bytes", "least_sram"]):
+            options |= self.source.model.compile_options.as_options()
+        options = self.target.compile_options | {"figures_only": True} | options
         try:
             return checked.compilation(
                 self.target.device, self._content, len(self.nodes), **options
@@ -89,7 +92,7 @@ class CompiledModel:
 
     @cached_property
     def compilation(self) -> Compilation:
-        """With the compiler's default options."""
+        """With the options that the file records, or else the compiler's defaults."""
         return self.compile()
 
     @cached_property

@@ -81,7 +81,9 @@ def _first_file(subject: DeviceUnderTest) -> tuple[Sample, bytes, int]:
 
 def _figures(compilation: Compilation) -> object:
     sizes = compilation.sram_bytes, compilation.flash_bytes, compilation.dram_bytes
-    return sizes, [(verdict.accepted, verdict.cost) for verdict in compilation.verdicts]
+    return (*sizes, compilation.arena_bytes), [
+        (verdict.accepted, verdict.cost) for verdict in compilation.verdicts
+    ]
 
 
 def declared_checks(info: DeviceInfo) -> dict[str, Check]:

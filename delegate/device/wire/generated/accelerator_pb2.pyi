@@ -371,7 +371,7 @@ class Compile(_message.Message):
     def __init__(self, device: _Optional[str] = ..., sha256: _Optional[bytes] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
 
 class Compiled(_message.Message):
-    __slots__ = ("verdicts", "content", "sram_bytes", "flash_bytes", "dram_bytes", "arguments", "config", "file_bytes", "sram_is_cache", "constants_in_sram")
+    __slots__ = ("verdicts", "content", "sram_bytes", "flash_bytes", "dram_bytes", "arguments", "config", "file_bytes", "sram_is_cache", "constants_in_sram", "arena_bytes")
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -382,6 +382,7 @@ class Compiled(_message.Message):
     FILE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SRAM_IS_CACHE_FIELD_NUMBER: _ClassVar[int]
     CONSTANTS_IN_SRAM_FIELD_NUMBER: _ClassVar[int]
+    ARENA_BYTES_FIELD_NUMBER: _ClassVar[int]
     verdicts: Verdicts
     content: bytes
     sram_bytes: int
@@ -392,7 +393,8 @@ class Compiled(_message.Message):
     file_bytes: int
     sram_is_cache: bool
     constants_in_sram: bool
-    def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ..., config: _Optional[str] = ..., file_bytes: _Optional[int] = ..., sram_is_cache: bool = ..., constants_in_sram: bool = ...) -> None: ...
+    arena_bytes: int
+    def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ..., config: _Optional[str] = ..., file_bytes: _Optional[int] = ..., sram_is_cache: bool = ..., constants_in_sram: bool = ..., arena_bytes: _Optional[int] = ...) -> None: ...
 
 class Execute(_message.Message):
     __slots__ = ("handle", "inputs", "capture", "runs", "hold")
