@@ -8,6 +8,7 @@ from delegate.graph.value import Value
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Quantization
 from delegate.ops.creation import Range
+from delegate.ops.layers import Weighted
 from delegate.ops.pooling import AveragePool2D
 
 _Q8, _INDEX = "qint8 quint8", "int32 int64"
@@ -79,4 +80,6 @@ def wide_parameters(step: Operation[Value]) -> list[int]:
     if isinstance(op, Range):
         return []
     steering = {*op.shape_inputs, *op.parameters, *op.per_axis_inputs, op.axis_input}
+    if isinstance(op, Weighted):
+        steering -= set(op.parameters)  # the weights and the bias, whose type sets the rounding
     return [i for i, x in enumerate(step.inputs) if i in steering and x and x.dtype == np.int64]
