@@ -15,6 +15,7 @@ nav:
   - tutorial.md
   - How to:
       - fit.md
+      - firmware.md
       - estimates.md
       - explain.md
       - compare.md
@@ -33,6 +34,7 @@ nav:
       - reference/profiles.md
       - reference/planning.md
       - reference/fitting.md
+      - reference/firmware.md
       - reference/reports.md
       - reference/server.md
       - failures.md

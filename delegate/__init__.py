@@ -37,6 +37,8 @@ if TYPE_CHECKING:
         ResultCode,
         UnsupportedError,
     )
+    from delegate.firmware.building import compile
+    from delegate.firmware.result import Firmware
     from delegate.fitting.exporter import Exported, export
     from delegate.fitting.fit import fit
     from delegate.fitting.report import Fitted
@@ -73,6 +75,7 @@ __all__ = [
     "Exported",
     "Fallback",
     "FallbackWarning",
+    "Firmware",
     "Fitted",
     "Handle",
     "InputError",
@@ -98,6 +101,7 @@ __all__ = [
     "Timing",
     "UnsupportedError",
     "Verdict",
+    "compile",
     "devices",
     "evaluate",
     "export",
@@ -124,6 +128,8 @@ _MODULES = (
     "fitting.exporter",
     "reports.evaluating.findings",
     "reports.evaluating.evaluation",
+    "firmware.result",
+    "firmware.building",
     "fitting.report",
     "fitting.fit",
     "reports.probing.probe",

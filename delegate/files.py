@@ -48,7 +48,7 @@ class OutputKind:
         `inputs` has the paths that the caller knows of. Others, such as a model's external data
         or a profile's parent, are safe because they are files of another kind.
         """
-        with _naming(path):
+        with naming_output(path):
             target = Path(path)
             if target.exists():
                 self._check_replaceable(target, inputs)
@@ -67,7 +67,7 @@ class OutputKind:
         The draft is in a folder that only this user can enter.
         """
         self.check(path, inputs)
-        with _naming(path):
+        with naming_output(path):
             target = Path(path).resolve()
             with tempfile.TemporaryDirectory(prefix=".delegate-", dir=target.parent) as folder:
                 draft = Path(folder, "draft")
@@ -75,7 +75,7 @@ class OutputKind:
                 if self.sign:
                     self.sign(draft)
                 if target.exists():
-                    _copy_access(target, draft)
+                    copy_access(target, draft)
                 draft.replace(target)
 
     def _check_replaceable(self, target: Path, inputs: Iterable[object]) -> None:
@@ -106,7 +106,7 @@ def _is_blank(path: Path) -> bool:
     return path.stat().st_size == 0 or matching(rb"\s*\Z")(path)
 
 
-def _copy_access(source: Path, draft: Path) -> None:
+def copy_access(source: Path, draft: Path) -> None:
     """Gives the draft the mode, access list, group and owner of the file that it replaces."""
     earlier = source.stat()
     shutil.copystat(source, draft)
@@ -159,7 +159,7 @@ ARRAYS = OutputKind(
 
 
 @contextmanager
-def _naming(path: PathName) -> Iterator[None]:
+def naming_output(path: PathName) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, ConfigError) as error:  # a loop of links is a RuntimeError

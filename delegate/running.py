@@ -11,7 +11,7 @@ import numpy as np
 from delegate.data.arrays import write_outputs
 from delegate.data.dataset import Scaling, image_reader
 from delegate.data.labels import Labels, TopClass, top_classes, top_classes_table
-from delegate.data.run_inputs import file_entries, inputs_for_run
+from delegate.data.run_inputs import input_paths, inputs_for_run
 from delegate.files import ARRAYS, PathName
 from delegate.ir.tensors import Array, format_shape
 from delegate.planner.plan import Plan
@@ -110,13 +110,8 @@ def run(
         top_classes=best,
         fallbacks=tuple(session.fallbacks),
         plan=session.plan,
-        _sources=(parsed.path, labels, *_paths_in(file_entries(inputs))),
+        _sources=(parsed.path, labels, *input_paths(inputs)),
     )
-
-
-def _paths_in(entries: list[str]) -> list[str]:
-    """An entry may be a path, or a name and a path."""
-    return [*entries, *(entry.partition("=")[2] for entry in entries)]
 
 
 def _json_values(array: Array) -> Any:

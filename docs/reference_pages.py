@@ -99,6 +99,19 @@ PAGES = {
             "Uneven outputs": "delegate.rules.quantization.uneven_outputs",
         },
     ),
+    "firmware.md": Page(
+        "Firmware",
+        "What [`compile`](../firmware.md) writes.",
+        {
+            "The header": "delegate.firmware.c_sources",
+            "The self-test": "delegate.firmware.self_test",
+            "The resolver": "delegate.firmware.resolver",
+            "The example": "delegate.firmware.example",
+            "The manifest": "delegate.firmware.manifest",
+            "The folder": "delegate.firmware.folder",
+            "An Ethos-U's arena": "accelerator_server.backends.vela.arena",
+        },
+    ),
     "server.md": Page(
         "Server",
         "[Serve a device](../server.md) shows how to start one.",

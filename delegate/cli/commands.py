@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 from delegate import __version__
 from delegate.cli.check import check
 from delegate.cli.compare import compare
+from delegate.cli.compile import compile
 from delegate.cli.conform import conform
 from delegate.cli.devices import devices
 from delegate.cli.estimate import estimate
@@ -23,6 +24,7 @@ from delegate.cli.shrink import shrink
 JOBS: dict[str, list[tuple[Callable[..., None], str]]] = {
     "Get a model onto a chip": [
         (fit, "model.onnx --device ethos-u55 --calibration photos/ -o int8.tflite"),
+        (compile, "int8.tflite --device ethos-u55 -o firmware/"),
         (export, "model.onnx -o model.tflite"),
         (run, "model.tflite --device ethos-u55 --input cat.jpg"),
     ],

@@ -17,6 +17,12 @@ def file_entries(inputs: Any) -> list[str]:
     return []
 
 
+def input_paths(inputs: Any) -> list[str]:
+    """All that may name a file in `inputs`. An entry may be a path, or a name and a path."""
+    entries = file_entries(inputs)
+    return [*entries, *(entry.partition("=")[2] for entry in entries)]
+
+
 def inputs_for_run(planning: Planning, inputs: Any, images: ImageReader, seed: int) -> Any:
     """What `Session.run` takes. Files are read, and None stands for a random input."""
     if inputs is None:

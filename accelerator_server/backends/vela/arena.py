@@ -39,8 +39,6 @@ _SPARE = 128
 _PER_REQUEST = 12
 _SPARE_REQUESTS = 12
 _PER_PLANNED_BUFFER = 64
-_VIEWS_OF_AN_OPERAND = 3
-"""A kernel may ask for the same full tensor again as it prepares, and none is freed until then."""
 
 
 @dataclass(frozen=True)
@@ -109,10 +107,8 @@ def _start_up_bytes(graphs: Sequence[_PlannedGraph]) -> int:
     buffers = requests + sum(len(graph.table.tensors or ()) for graph in graphs)
     peak = aligned(_PER_POINTER * len(graphs)) + _PER_PLANNED_BUFFER * buffers
     for graph in graphs:
-        for operator in graph.table.operators or ():
-            operands = [*indices(operator.inputs), *indices(operator.outputs)]
-            views = sum(_full_tensor(graph.table.tensors[i]) for i in operands if i >= 0)
-            peak = max(peak, _VIEWS_OF_AN_OPERAND * views)
+        for kernel in graph.kernels:
+            peak = max(peak, sum(map(_full_tensor, kernel.viewed)))
     return aligned(_PER_REQUEST * (requests + _SPARE_REQUESTS)) + peak
 
 

@@ -20,7 +20,7 @@ from delegate.device.protocol import Compilation
 from delegate.errors import DeviceError, ModelError, ResultCode
 from delegate.version import VERSION
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _LARGEST_ARENA = 2**32
 """All that an Ethos-U55 can address. Vela refuses a limit above that."""
 

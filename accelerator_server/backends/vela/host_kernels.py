@@ -13,10 +13,14 @@ from delegate.ir.tensors import DTYPES
 _ALIGNMENT = 16
 _DETECTION = "TFLite_Detection_PostProcess"
 _USUAL_RECORDS = 96
+_WITHOUT_RECORDS = """
+    ASSIGN_VARIABLE CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR
+    MAXIMUM MINIMUM NEG READ_VARIABLE ROUND SIN SLICE SQRT SQUARE TRANSPOSE
+"""
 _RECORDS = {
+    **dict.fromkeys(_WITHOUT_RECORDS.split(), 0),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN", "CAST", "PACK", "SPLIT", "SPLIT_V", "UNPACK"), 16),
     "ethos-u": 16,
-    "ASSIGN_VARIABLE": 0,
-    "READ_VARIABLE": 0,
     "VAR_HANDLE": 32,
     "QUANTIZE": 32,
     "DEQUANTIZE": 32,
@@ -31,6 +35,8 @@ _RECORDS = {
 _SOFTMAX_TABLE = 2 * 513
 _TRANSPOSED_COPY = 48
 """A tensor's record and its shape."""
+_MOST_VIEWS = 3
+"""How often a kernel may ask for the same tensor."""
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL")
 _LSTM_CELL_STATE = 19
@@ -43,6 +49,8 @@ class KernelNeeds:
     """For as long as the model is loaded."""
     scratch: Sequence[int]
     """The buffers that it borrows while it runs."""
+    viewed: Sequence[Table]
+    """The tensors of which it asks for a full record as it prepares. None is freed until then."""
 
 
 def aligned(size: int) -> int:
@@ -59,11 +67,13 @@ def needs_of(op: str, operator: Table, graph: Table) -> KernelNeeds:
     inputs = [graph.tensors[i] if i >= 0 else None for i in indices(operator.inputs)]
     outputs = [graph.tensors[i] for i in indices(operator.outputs)]
     records = _RECORDS.get(op, _USUAL_RECORDS)
+    operands = [*filter(None, inputs), *outputs]
+    viewed = operands[:1] if op == "ethos-u" else operands * _MOST_VIEWS
     try:
         kept = sum(map(aligned, _kept_buffers(op, operator, inputs, outputs)))
-        return KernelNeeds(records + kept, _scratch_buffers(op, operator, inputs, outputs))
+        return KernelNeeds(records + kept, _scratch_buffers(op, operator, inputs, outputs), viewed)
     except (LookupError, AttributeError, TypeError, ValueError):
-        return KernelNeeds(records, ())  # the runtime refuses a malformed node in any arena
+        return KernelNeeds(records, (), viewed)  # the runtime refuses a malformed node in any arena
 
 
 def _kept_buffers(op: str, operator: Table, inputs: list[Table], outputs: list[Table]) -> list[int]:

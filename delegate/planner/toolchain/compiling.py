@@ -41,7 +41,7 @@ class CompiledModel:
     def __init__(self, source: Planning, forecast: Schedules) -> None:
         assert source.target
         self.source, self.target = source, source.target
-        self._forecast = forecast
+        self.forecast = forecast
         self.file = source if _is_its_own_file(source, forecast) else _exported(source, forecast)
         self.nodes = nodes_of(self.file.model)
         self._source_nodes = nodes_of(source.model)
@@ -106,7 +106,7 @@ class CompiledModel:
     def schedules(self) -> Schedules:
         """The file's, with the compiler's placement."""
         if self.file is self.source and not self.disagreements:
-            return self._forecast
+            return self.forecast
         withheld = self.left_to_host | self._forecast_reasons()
         obliging = _obliging(self.target)
         schedules = {}

@@ -1,0 +1,97 @@
+"""`manifest.json`, which `--json` prints too. It has no path and no time.
+
+| Key | Value |
+|---|---|
+| `format`, `format_version` | "npu-delegate firmware" and 1 |
+| `name`, `device`, `versions` | `versions` has ours and the compiler's |
+| `options` | With these, the compiler's own command gives the same file when run in the folder |
+| `source` | The `sha256` of the model's file, and `tflite_sha256` of the one that was compiled |
+| `files` | The `bytes` and `sha256` of each other file |
+| `model_bytes`, `arena_bytes` | The arena is null if the device does not use TFLite Micro |
+| `memory` | `flash_bytes`, `sram_bytes` and `dram_bytes`; `model_region` and `arena_region` |
+| `cycles`, `latency_seconds` | The compiler's estimate, without the host's nodes, or null |
+| `inputs`, `outputs`, `pixel_scaling` | What the header says, and each tensor's `macro` |
+| `ops`, `missing_ops` | The resolver's, and those of them that TFLite Micro lacks |
+| `self_test` | Its `seed`, null for your own input, and each output's tolerance |
+| `op_map` | For each operator that was compiled: its placement, cycles and original `nodes` |
+| `notes`, `failures` | What the command prints. A failure is a limit that is not met |
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from delegate.device.protocol import Compilation
+from delegate.graph.graph import Node
+from delegate.planner.toolchain.compiling import CompiledModel
+
+FILE_NAME = "manifest.json"
+FORMAT = "npu-delegate firmware"
+FORMAT_VERSION = 1
+
+
+class _ListedFile(msgspec.Struct):
+    sha256: str
+
+
+class _Listing(msgspec.Struct):
+    format: Literal["npu-delegate firmware"]
+    format_version: Literal[1]
+    files: dict[str, _ListedFile]
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def with_manifest(files: Mapping[str, bytes], facts: Mapping[str, Any]) -> dict[str, bytes]:
+    listing = {name: {"bytes": len(data), "sha256": sha256(data)} for name, data in files.items()}
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **facts, "files": listing}
+    return {**files, FILE_NAME: json.dumps(manifest, indent=2).encode() + b"\n"}
+
+
+def listed_hashes(manifest: bytes) -> dict[str, str] | None:
+    """By the name of each file. None if that is no manifest of ours, or a newer one."""
+    try:
+        listing = msgspec.convert(json.loads(manifest), _Listing)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
+    return {name: file.sha256 for name, file in listing.files.items()}
+
+
+def timing_facts(compiled: CompiledModel, compilation: Compilation) -> dict[str, Any]:
+    costs = [verdict.cost for verdict in compilation.verdicts if verdict.cost]
+    cycles = round(sum(cost.cycles for cost in costs)) if costs else None
+    timing = compiled.target.info.timing
+    seconds = cycles / timing.clock_hz if cycles and timing and timing.clock_hz > 0 else None
+    return {"cycles": cycles, "latency_seconds": seconds}
+
+
+def op_map(compiled: CompiledModel, compilation: Compilation) -> list[dict[str, Any]]:
+    return [
+        {
+            "operator": node.id,
+            "op": node.op,
+            "placement": "device" if verdict.accepted else "host",
+            "cycles": round(verdict.cost.cycles) if verdict.cost else None,
+            "nodes": _originals(compiled, node),
+        }
+        for node, verdict in zip(compiled.nodes, compilation.verdicts, strict=True)
+    ]
+
+
+def _originals(compiled: CompiledModel, node: Node) -> list[dict[str, Any]]:
+    """A fitted file's nodes lead on to those of the model that it was made from."""
+    found = {}
+    for source in compiled.source_nodes([node.id]):
+        for each in source.originals or [source]:
+            found[each.id] = {
+                "id": each.id,
+                "op": each.op,
+                "name": each.name,
+                "module": each.module,
+            }
+    return list(found.values())
