@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from delegate.fitting.blank import why_blank
+from delegate.fitting.candidates import Candidate
 from delegate.fitting.report import ErrorShare, Fitted, NodeNote
-from delegate.fitting.search import Candidate, FitSearch
+from delegate.fitting.search import FitSearch
 from delegate.fitting.summary import PlacedModel, PlanSummary
 from delegate.fitting.widening import remaining_noises
 from delegate.graph.graph import OriginalNode, Step

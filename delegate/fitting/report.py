@@ -142,9 +142,11 @@ class Fitted:
         ]
         if self.narrow_cycles and self.after.total_cycles:
             extra = self.after.total_cycles - self.narrow_cycles
+            cost = f"{extra:,} cycles, {extra / self.narrow_cycles:.0%} more than"
+            if extra <= 0:
+                cost = "no more cycles than"
             lines.append(
-                f"Raising nodes for accuracy costs {extra:,} cycles,"
-                f" {extra / self.narrow_cycles:.0%} more than the {self.narrow_cycles:,} without."
+                f"Raising nodes for accuracy costs {cost} the {self.narrow_cycles:,} without."
             )
         return lines
 

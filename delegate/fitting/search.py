@@ -1,23 +1,20 @@
 """Finds the quantized graph for a device, and the file that its compiler takes."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 from delegate.errors import ConfigError
 from delegate.fitting.aims import Aim
 from delegate.fitting.assessment import Assessment, Criteria
 from delegate.fitting.blame import largest_loss
 from delegate.fitting.calibration import SampleWorkers, calibrate
+from delegate.fitting.candidates import Basis, Candidate
 from delegate.fitting.corrections import Corrections
-from delegate.fitting.error_sources import ErrorSource, error_sources
-from delegate.fitting.measuring import SourceModel
 from delegate.fitting.precision_search import PrecisionSearch
 from delegate.fitting.precisions import FixedPrecisions
 from delegate.fitting.preparing import GraphPreparer
-from delegate.fitting.samples import Samples
-from delegate.fitting.sensitivity import output_noises
-from delegate.fitting.step_costs import cycles_by_step, work_by_step
+from delegate.fitting.step_costs import cycles_by_step
 from delegate.fitting.tuning import Tuned, tune
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Graph
@@ -41,40 +38,6 @@ _FLOAT: Precision = "float32"
 _NOTICEABLE = 1.0
 _EXACT = 100.0
 """In decibels. Above this, only float32's own rounding is left."""
-_PROBED_WORK = 2e10
-"""In bytes multiplied. As many samples probe the sources of error as take this much to run once."""
-_FEWEST_PROBES, _MOST_PROBES = 3, 8
-
-
-@dataclass(frozen=True)
-class Basis:
-    """A calibrated graph before any search, and the noise of each of its sources of error."""
-
-    tuned: Tuned
-    fixed: frozenset[Hashable]
-    """The ids of the steps whose precision the user has set, and of `joins`."""
-    joins: frozenset[Hashable]
-    """Those that put an output of uneven parts together, in float."""
-    source: SourceModel
-    samples: Samples
-    workers: SampleWorkers
-
-    @cached_property
-    def noises(self) -> Mapping[ErrorSource, float]:
-        graph = self.tuned.graph
-        affordable = int(_PROBED_WORK / (work_by_step(graph).total() or 1))
-        count = min(max(affordable, _FEWEST_PROBES), _MOST_PROBES)
-        probes = (self.samples.held_out or self.samples.usual)[:count]
-        return output_noises(graph, error_sources(self.tuned), self.source, probes, self.workers)
-
-
-@dataclass(frozen=True)
-class Candidate:
-    tuned: Tuned | None
-    """None if the model was quantized already."""
-    assessment: Assessment
-    basis: Basis | None = None
-    """None if nothing was calibrated."""
 
 
 @dataclass(frozen=True)
@@ -214,8 +177,10 @@ class FitSearch:
         recipe = replace(
             recipe, float_io=self.float_io, expansions=expansions, raised={**recipe.raised, **fixed}
         )
-        tuned = tune(graph, recipe, calibration, held_out, self.workers.progress)
-        return Basis(tuned, frozenset(fixed), frozenset(joins), source, samples, self.workers)
+        tuned, rounder = tune(graph, recipe, calibration, held_out, self.workers.progress)
+        return Basis(
+            tuned, rounder, frozenset(fixed), frozenset(joins), source, samples, self.workers
+        )
 
     def _recipe(self, graph: Graph) -> Recipe:
         wanted = self.precisions.default

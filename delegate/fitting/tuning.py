@@ -10,17 +10,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from delegate.fitting.calibration import Calibration
+from delegate.fitting.layer_rounding import LayerRounder
 from delegate.fitting.measuring import Measurer
 from delegate.graph.graph import Graph, Step
 from delegate.graph.value import constant
 from delegate.ops.layers import Weighted
-from delegate.progress import tracked
 from delegate.rules.quantization.equalization import Equalized, equalized
 from delegate.rules.quantization.expansions import expanded
-from delegate.rules.quantization.layer_inputs import Unfolding, is_layer, moments_key
 from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
 from delegate.rules.quantization.ranges import choose_ranges, with_headroom
-from delegate.rules.quantization.rounding import RoundedLayer, rounded_layer
+from delegate.rules.quantization.rounding import RoundedLayer
 from delegate.rules.quantization.weights import dequantized
 
 _CAUTION = 2.0
@@ -43,14 +42,15 @@ class Tuned:
 
 def tune(
     graph: Graph, recipe: Recipe, calibration: Calibration, held_out: Measurer, progress: bool
-) -> Tuned:
+) -> tuple[Tuned, LayerRounder]:
+    """Also gives what can round its layers again."""
     tuner = _Tuner(graph, calibration, held_out, progress)
     tuned = tuner.with_ranges(Tuned(graph, recipe))
     tuned = tuner.with_equalization(tuned)
     tuned = tuner.with_rounding(tuned)
     if recipe.precision != "int16":  # 16 bits have room for the whole range
         tuned = tuner.with_clipping(tuned)
-    return tuner.with_headroom(tuned)
+    return tuner.with_headroom(tuned), tuner.rounder
 
 
 class _Tuner:
@@ -60,6 +60,7 @@ class _Tuner:
         self._original, self._moments = graph, calibration.moments
         self._held_out, self._progress = held_out, progress
         self._form = Equalized(graph, calibration.statistics, {})
+        self.rounder = self._rounder_for(self._form)
 
     def with_ranges(self, tuned: Tuned, form: Equalized | None = None) -> Tuned:
         graph, seen, _ = form or self._form
@@ -74,9 +75,10 @@ class _Tuner:
             return plain
         even = replace(self.with_ranges(plain, form), steps=(*plain.steps, "equalization"))
         # The weights' mean errors would decide it otherwise, and those are taken off anyway.
+        even_rounder = self._rounder_for(form)
         trials = [
-            replace(each, recipe=replace(each.recipe, layers=self._rounded(each, own, False)))
-            for each, own in ((plain, self._form), (even, form))
+            _with_layers(each, rounder.rounded(each.recipe, compensates=False))
+            for each, rounder in ((plain, self.rounder), (even, even_rounder))
         ]
         before, after = map(self._noise, trials)
         if min(before, after) > _SWAMPED:
@@ -84,14 +86,17 @@ class _Tuner:
             before *= _AS_GOOD
         if after >= before:
             return plain
-        self._form = form
+        self._form, self.rounder = form, even_rounder
         return even
 
     def with_rounding(self, nearest: Tuned) -> Tuned:
         """Judged with float activations, whose own noise would hide the weights'."""
         best, least = nearest, self._weights_noise(nearest)
         for steps in (("bias correction",), ("bias correction", "compensated rounding")):
-            layers = self._rounded(nearest, self._form, len(steps) > 1)
+            compensates = "compensated rounding" in steps
+            layers = self.rounder.rounded(
+                nearest.recipe, compensates=compensates, progress=self._progress and compensates
+            )
             recipe = replace(nearest.recipe, layers=layers)
             candidate = Tuned(nearest.graph, recipe, (*nearest.steps, *steps))
             if layers and (noise := self._weights_noise(candidate)) < least:
@@ -113,34 +118,8 @@ class _Tuner:
         ranges = with_headroom(tuned.graph, tuned.recipe.ranges, self._form.statistics)
         return replace(tuned, recipe=replace(tuned.recipe, ranges=ranges))
 
-    def _rounded(
-        self, tuned: Tuned, form: Equalized, compensates: bool
-    ) -> Mapping[Hashable, RoundedLayer]:
-        keys = {step.id: moments_key(step) for step in self._original.steps if is_layer(step)}
-        layers = [
-            step
-            for step in tuned.graph.steps
-            if keys.get(step.id) in self._moments and tuned.recipe.precision_of(step) in INTEGERS
-        ]
-        shared: dict[Hashable, RoundedLayer] = {}
-        rounded = {}
-        for step in tracked(
-            layers, "Rounding weights", len(layers), self._progress and compensates
-        ):
-            key = keys[step.id], step.id in tuned.recipe.per_tensor
-            if key not in shared:
-                unfolding = Unfolding.of(step)
-                factors = form.factors.get(step.reads[0].key, np.ones(unfolding.channels))
-                shared[key] = rounded_layer(
-                    unfolding,
-                    step.reads[1].operand.value,
-                    tuned.recipe.nearest_weights(step),
-                    self._moments[keys[step.id]],
-                    factors,
-                    compensates=compensates,
-                )
-            rounded[step.id] = shared[key]
-        return rounded
+    def _rounder_for(self, form: Equalized) -> LayerRounder:
+        return LayerRounder(self._original, self._moments, form.graph, form.factors)
 
     def _noise(self, tuned: Tuned) -> float:
         return self._held_out.measure(quantize(tuned.graph, tuned.recipe)).noise.share
@@ -148,6 +127,10 @@ class _Tuner:
     def _weights_noise(self, tuned: Tuned) -> float:
         steps = (with_rounded_weights(step, tuned.recipe) for step in tuned.graph.steps)
         return self._held_out.measure(tuned.graph.with_steps(steps)).noise.share
+
+
+def _with_layers(tuned: Tuned, layers: Mapping[Hashable, RoundedLayer]) -> Tuned:
+    return replace(tuned, recipe=replace(tuned.recipe, layers=layers))
 
 
 def _in_16_bits(tuned: Tuned) -> Tuned:

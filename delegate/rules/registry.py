@@ -48,6 +48,8 @@ class When(Enum):
     FOLDING = auto()
     """On a graph that is written, unless it is to keep a TFLite file's own operators."""
     BEFORE_QUANTIZING = auto()
+    PLAIN_FORMULAS = auto()
+    """After those, on a graph that is to be quantized."""
     FOR_INTEGERS = auto()
     """On a float graph of which a device would refuse some part in integers."""
     EXPANDING = auto()

@@ -51,8 +51,17 @@ CURVES = {
     "LayerNormalization": lambda g, x: g.norm(x, 16),
     "RMS norm": lambda g, x: g.op("Div", x, root_mean_square(g, x)),
     "LpNormalization": lambda g, x: g.op("LpNormalization", x),
+    "Mish": lambda g, x: g.op("Mish", x),
+    "Softplus": lambda g, x: g.op("Softplus", x),
+    "Softplus by PyTorch": lambda g, x: softplus_with_a_threshold(g, x, np.float32(2)),
     "Softsign": lambda g, x: g.op("Softsign", x),
 }
+
+
+def softplus_with_a_threshold(g, x, beta):
+    scaled = g.op("Mul", x, beta)
+    curve = g.op("Div", g.op("Softplus", scaled), beta)
+    return g.op("Where", g.op("Greater", scaled, np.float32(20)), x, curve)
 
 
 def root_mean_square(g, x):
@@ -187,3 +196,14 @@ def test_a_budget_past_8_bit_weights_is_met_on_the_device():
     assert list(fitted.precisions) == ["int16"]
     assert "with a second layer" in str(fitted)
     assert scores.sqnr() > 60
+
+
+def test_a_comparison_of_large_values_runs_in_litert():
+    def draw(seed):
+        return {"x": tokens(seed)["x"] * 500}
+
+    g = Network()
+    x = g.input("x", [1, 8, 16])
+    model = g.build(g.op("Where", g.op("Greater", x, np.float32(100)), x, np.float32(-50)))
+    fitted = fit(model, on(U55), draw(1)["x"])
+    assert Scores(model, fitted.content, draw(2)).sqnr() > 20

@@ -62,7 +62,7 @@ def test_it_gains_where_inputs_go_together_on_fresh_samples(mocker):
 
     compensated, refinements = fresh_sqnr()
     assert "compensated rounding" in refinements
-    mocker.patch("delegate.fitting.tuning.is_layer", return_value=False)
+    mocker.patch("delegate.fitting.layer_rounding.is_layer", return_value=False)
     assert compensated > fresh_sqnr()[0] + 6
 
 

@@ -37,7 +37,8 @@ class Fittable:
         )
         unrolled = Unrolled(graph)
         if not self.is_quantized:
-            unrolled = unrolled_for(rewritten(graph, When.BEFORE_QUANTIZING), planning.target)
+            plain = rewritten(rewritten(graph, When.BEFORE_QUANTIZING), When.PLAIN_FORMULAS)
+            unrolled = unrolled_for(plain, planning.target)
         self.notes = tuple(unrolling_notes(unrolled, self.conversion))
         """What the user should know of the model's loops."""
         self._is_unrolled = bool(unrolled.loops)

@@ -12,6 +12,7 @@ from delegate.graph.value import Value
 from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.tensors import Operand, TensorType
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected, Weighted
+from delegate.ops.logic import Relation
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.rules import litert_operands
 from delegate.rules.quantization.expansions import Expansions, expanded
@@ -244,6 +245,8 @@ class _Quantizer:
     def _add(self, step: Step) -> None:
         op = step.definition
         precision = self._recipe.precision_of(step)
+        if isinstance(op, Relation) and any(self._is_coarse(x, precision) for x in step.reads):
+            precision = "float32"
         inputs = list(step.inputs)
         is_integer = precision in INTEGERS
         kinds = [self._type(y, precision) for y in step.outputs]
@@ -259,6 +262,11 @@ class _Quantizer:
             inputs = [x and self._compressed(step, i, x, precision) for i, x in enumerate(inputs)]
         outputs = tuple(self._written(y, kind) for y, kind in zip(step.outputs, kinds, strict=True))
         self._steps.append(replace(step, inputs=tuple(inputs), outputs=outputs))
+
+    def _is_coarse(self, x: Value, precision: str) -> bool:
+        """LiteRT and TFLite Micro abort on a comparison of a tensor with a scale of 1 or more."""
+        quantization = self._type(x, precision).quantization
+        return quantization is not None and quantization.scale >= 1
 
     def _layer(self, step: Step, x: TensorType, out: TensorType) -> list[Value]:
         """The layer's weights and bias in integers. A missing bias becomes zeros."""

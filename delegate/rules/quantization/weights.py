@@ -41,6 +41,25 @@ def quantize_weights(weights: Operand, axis: int | None, *, unsigned: bool = Fal
     return quantized(values, TensorType(np.dtype(np.int8), (), q), weights.name)
 
 
+def coarsened(stored: Operand, weights: Array, factor: float) -> Operand:
+    """With steps that are about so many times as large, and so with fewer levels and more zeros.
+
+    A compressed weight's bits follow its channel's spread and not its peak, so the steps do too.
+    """
+    if factor == 1:
+        return stored
+    old = stored.quantization
+    scales = np.array(old.scales)
+    other_axes = tuple(each for each in range(weights.ndim) if each != old.axis)
+    spreads = np.atleast_1d(np.sqrt(np.square(weights).mean(other_axes)))
+    if not spreads.any():
+        return stored
+    usual_step = np.median(scales[spreads > 0] / spreads[spreads > 0])
+    larger = np.maximum(scales, factor * usual_step * spreads)
+    new = replace(old, scales=tuple(map(stored_scale, larger)))
+    return quantized(weights, TensorType(stored.dtype, (), new), stored.name)
+
+
 def quantize_layer(
     stored: Operand, bias: Array, x: TensorType, out: Quantization
 ) -> tuple[Operand, Operand]:
