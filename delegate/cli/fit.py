@@ -23,6 +23,7 @@ from delegate.cli.flags import (
     with_flags,
 )
 from delegate.cli.printing import print_message, print_result
+from delegate.cli.units import seconds, size_in_bytes
 from delegate.cli.workers import Jobs, Scheduler, workers
 from delegate.errors import ConfigError
 from delegate.files import PAGE, TFLITE
@@ -77,6 +78,16 @@ def fit(
     min_sqnr: Annotated[
         float | None, Option(metavar="DB", help="The least SQNR of any part of any output.")
     ] = None,
+    flash: Annotated[
+        int | None,
+        Option(parser=size_in_bytes, metavar="SIZE", help="The most for the compiled file."),
+    ] = None,
+    sram: Annotated[
+        int | None, Option(parser=size_in_bytes, metavar="SIZE", help="The most, such as 512K.")
+    ] = None,
+    max_latency: Annotated[
+        float | None, Option(parser=seconds, metavar="TIME", help="The most, such as 20ms.")
+    ] = None,
     mean: Mean = None,
     std: Std = None,
     labels: LabelsFile = None,
@@ -113,6 +124,10 @@ def fit(
             scored=scored,
             max_drop=max_drop,
             min_sqnr=min_sqnr,
+            flash=flash,
+            sram=sram,
+            max_latency=max_latency,
+            alternatives=html is not None,
             mean=mean,
             std=std,
             labels=labels,

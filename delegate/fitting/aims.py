@@ -18,6 +18,9 @@ from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.graph.graph import Graph, Model
 from delegate.ir.tensors import Array
 
+MARGIN = 1.0
+"""In decibels, above a budget. A search stops at the first file that passes, and fresh samples vary
+about it."""
 _SQNR = 28.0
 _SCORES_SQNR = 20.0
 _CHANGED_SHARE = 0.02
@@ -41,12 +44,19 @@ class Shortfall:
 
 
 class Aim:
-    def __init__(self, source: SourceModel, usual: Measurer, held_out: Measurer) -> None:
-        self._source, self._held_out = source, held_out
+    def __init__(
+        self,
+        source: SourceModel,
+        usual: Measurer,
+        held_out: Measurer,
+        least_sqnr: float | None = None,
+    ) -> None:
+        """`least_sqnr` replaces the aim, for all outputs."""
+        self._source, self._held_out, self.least_sqnr = source, held_out, least_sqnr
         self._scored = source.reference.scored
         self._close_calls = 0.0
         self._is_probability = False
-        if self._scored and _holds_class_scores(source, self._scored, usual):
+        if least_sqnr is None and self._scored and _holds_class_scores(source, self._scored, usual):
             scores = _rows(
                 [outputs[self._scored.position] for outputs in usual.wanted], self._scored
             )
@@ -81,6 +91,7 @@ class Aim:
         for position, noise in enumerate(fidelity.outputs):
             is_scored = self._scored and position == self._scored.position
             least = _SCORES_SQNR if is_scored or noise.worst.is_indices else _SQNR
+            least = least if self.least_sqnr is None else self.least_sqnr
             worst = max(worst, noise.worst.share * 10 ** (least / 10))
         return worst
 

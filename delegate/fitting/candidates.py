@@ -8,6 +8,7 @@ from delegate.fitting.assessment import Assessment
 from delegate.fitting.calibration import SampleWorkers
 from delegate.fitting.error_sources import ErrorSource, error_sources
 from delegate.fitting.layer_rounding import LayerRounder
+from delegate.fitting.measured_file import MeasuredFile
 from delegate.fitting.measuring import SourceModel
 from delegate.fitting.samples import Samples
 from delegate.fitting.sensitivity import output_noises
@@ -49,3 +50,7 @@ class Candidate:
     assessment: Assessment
     basis: Basis | None = None
     """None if nothing was calibrated."""
+    measured: tuple[MeasuredFile, ...] = ()
+    """It, and the others that it was chosen from."""
+    bits_cut: float = 0
+    """From its weights, on average, to meet a board's budgets."""

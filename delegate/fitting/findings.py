@@ -1,16 +1,19 @@
 """Gathers what there is to say of a fit: its failures, its notes, and what it changed."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from delegate.fitting.blame import causes
 from delegate.fitting.blank import why_blank
+from delegate.fitting.board import Footprint
 from delegate.fitting.candidates import Candidate
+from delegate.fitting.overruns import overrun_sentences
 from delegate.fitting.report import ErrorShare, Fitted, NodeNote
 from delegate.fitting.search import FitSearch
 from delegate.fitting.summary import PlacedModel, PlanSummary
 from delegate.fitting.widening import remaining_noises
-from delegate.graph.graph import OriginalNode, Step
+from delegate.graph.graph import OriginalNode, SramChoice, Step
 from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import format_shape
 from delegate.ops.rearranging import Transpose
@@ -38,10 +41,12 @@ def findings(
     compiler = search.corrections.real.info.compiler if file.placed.is_compiled else None
     precisions = _precisions(chosen)
     precision = next(iter(precisions))
+    taken = Footprint.of(file.placed, file.choice)
     failures = (
         *_data_failures(search, chosen.tuned.recipe.precision if chosen.tuned else "float32"),
         *_accuracy_failures(search, chosen),
         *_toolchain_failures(search, file.placed),
+        *_board_failures(search, chosen, taken),
         *_placement_failures(after, requires_full),
     )
     worst, measured = assessment.worst_part, assessment.with_outliers or assessment.on_usual
@@ -62,6 +67,11 @@ def findings(
         agreement=measured.agreement if measured else None,
         error_sources=tuple(_error_shares(search, chosen)),
         narrow_cycles=_narrow_cycles(search, chosen),
+        flash_bytes=taken.flash_bytes if taken else None,
+        sram_bytes=taken.sram_bytes if taken else None,
+        seconds=taken.seconds if taken else None,
+        budget=search.board,
+        candidates=chosen.measured,
         inputs=tuple(map(_described, inputs)),
         outputs=tuple(map(_described, outputs)),
         refinements=chosen.tuned.steps if chosen.tuned else (),
@@ -83,6 +93,8 @@ def _error_shares(search: FitSearch, chosen: Candidate) -> Iterator[ErrorShare]:
         return
     noises: Counter[tuple[frozenset[int], str]] = Counter()
     for source, noise in remaining_noises(chosen.tuned, chosen.basis.noises):
+        if source.needs_float:
+            noise *= max(_noise_factor(chosen, step_id) for step_id in source.steps)
         noises[source.origins, source.kind] += noise  # type: ignore[assignment]
     total = noises.total()
     for (origins, kind), noise in noises.most_common(_MOST_ERROR_SOURCES):
@@ -91,10 +103,19 @@ def _error_shares(search: FitSearch, chosen: Candidate) -> Iterator[ErrorShare]:
             yield ErrorShare(nodes, kind, noise / total)
 
 
+def _noise_factor(chosen: Candidate, layer: Hashable) -> float:
+    rounded = chosen.tuned.recipe.layers.get(layer) if chosen.tuned else None
+    return rounded.coarseness**2 if rounded else 1
+
+
 def _narrow_cycles(search: FitSearch, chosen: Candidate) -> int | None:
-    if not (chosen.tuned and chosen.basis) or chosen.tuned.recipe is chosen.basis.tuned.recipe:
+    if not (chosen.tuned and chosen.basis):
         return None
-    return search.cycles(chosen.basis, chosen.basis.tuned.recipe) or None
+    recipe, plain = chosen.tuned.recipe, chosen.basis.tuned.recipe
+    if recipe.has_the_precisions_of(plain):
+        return None
+    narrow = replace(plain, layers=recipe.layers)
+    return search.cycles(chosen.basis, narrow, chosen.assessment.file.choice) or None
 
 
 def _precisions(chosen: Candidate) -> dict[str, int]:
@@ -119,7 +140,10 @@ def _data_failures(search: FitSearch, precision: str) -> Iterator[str]:
 
 def _accuracy_failures(search: FitSearch, chosen: Candidate) -> Iterator[str]:
     if shortfall := chosen.assessment.shortfall():
-        sentences = [shortfall, *search.causes(chosen)]
+        sentences = [
+            shortfall,
+            *causes(chosen, search.criteria.held_out, search.fittable.conversion),
+        ]
         if chosen.tuned and not search.criteria.budget.is_set:
             if search.precisions.default:
                 sentences.append("Without --precision, fit raises the precision of such nodes.")
@@ -143,6 +167,16 @@ def _toolchain_failures(search: FitSearch, placed: PlacedModel) -> Iterator[str]
         yield f"{sentence}. Take that out of the model, and do it in your own code."
 
 
+def _board_failures(search: FitSearch, chosen: Candidate, taken: Footprint | None) -> Iterator[str]:
+    budget, assessment = search.board, chosen.assessment
+    if taken and budget.load(taken) > 1:
+        is_sound = chosen.basis is not None and assessment.shortfall() is None
+        info = search.corrections.real.info
+        yield " ".join(overrun_sentences(assessment.file, taken, budget, info, is_sound=is_sound))
+    elif budget.is_set and not (taken or assessment.file.placed.failure):
+        yield "The budget cannot be checked, as the compiler gets none of the file."
+
+
 def _placement_failures(after: PlanSummary, requires_full: bool) -> Iterator[str]:
     if after.cpu_nodes and not after.partitions:
         yield "The device takes none of the nodes."
@@ -157,6 +191,10 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield "The model is quantized already, and keeps its ranges."
     if not samples and not search.criteria.top1:
         yield "Accuracy was not measured. That needs samples, from --calibration."
+    if chosen.bits_cut:
+        yield f"For the budgets, the weights have lost {chosen.bits_cut:.1f} bits on average."
+    if file.choice != SramChoice():
+        yield "The file records the compiler's options for its SRAM, which `delegate compile` uses."
     if chosen.basis and chosen.basis.joins:
         yield "--split-outputs gives each part of an output in integers, with nothing to join."
     if samples and samples.outliers:
@@ -193,6 +231,8 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
                 text = f"now in {precision}"
             else:
                 text = f"left in {precision}"
+            if step.id in recipe.layers and recipe.layers[step.id].coarseness > 1:
+                text += ", with fewer levels for its weights"
             if step.id in recipe.residuals:
                 text += ", with a second layer for what rounding took off its weights"
             if step.id in recipe.per_tensor:

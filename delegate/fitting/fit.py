@@ -10,6 +10,7 @@ from delegate.data.fidelity import ReferenceModel
 from delegate.errors import ConfigError
 from delegate.files import PathName
 from delegate.fitting.assessment import AccuracyBudget, Criteria
+from delegate.fitting.board import BoardBudget
 from delegate.fitting.calibration import SampleWorkers
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.findings import findings
@@ -46,6 +47,10 @@ def fit(
     scored: str | None = None,
     max_drop: float | None = None,
     min_sqnr: float | None = None,
+    flash: int | None = None,
+    sram: int | None = None,
+    max_latency: float | None = None,
+    alternatives: bool = False,
     input_shapes: ShapesByName | None = None,
     mean: Scaling = None,
     std: Scaling = None,
@@ -73,6 +78,10 @@ def fit(
         scored: The output that has the class scores, if more than one could.
         max_drop: The most points of top-1 to lose on `data`.
         min_sqnr: The least SQNR of any part of any output, in decibels.
+        flash: The most bytes for the compiled file. Like the next two, the compiler judges it.
+        sram: The most bytes of SRAM.
+        max_latency: The most seconds for a run, on the device and its host.
+        alternatives: Also measures faster, smaller and more accurate files, for the page to plot.
         input_shapes: Fixes these inputs' shapes.
         mean: With `std`, an image's pixels become (pixel - mean) / std.
         std: One value, or one for each channel.
@@ -87,6 +96,8 @@ def fit(
     if io not in ("device", "float"):
         raise ConfigError(f'io is "device" or "float", not {io!r}')
     budget = AccuracyBudget(min_sqnr, max_drop)
+    board = BoardBudget(flash, sram, max_latency)
+    board.check_device(target.info)
     if max_drop is not None and data is None:
         raise ConfigError("a budget for top-1 needs labelled samples; give --data")
     if min_sqnr is not None and calibration is None:
@@ -134,6 +145,8 @@ def fit(
         precisions,
         float_io=io == "float",
         workers=SampleWorkers(None if has_state else executor, progress),
+        board=board,
+        tries_alternatives=alternatives,
     )
     fitted = findings(search, search.run(), planning, requires_full=requires_full)
     sources = (parsed.path, calibration, data, labels, truth)

@@ -1,6 +1,7 @@
 """Rounds each layer of a calibrated graph, from the moments of its inputs."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class LayerRounder:
 
     def _layer(self, step: Step, recipe: Recipe, compensates: bool, factor: float) -> RoundedLayer:
         unfolding, weights = Unfolding.of(step), step.reads[1].operand.value
-        return rounded_layer(
+        rounded = rounded_layer(
             unfolding,
             weights,
             coarsened(recipe.nearest_weights(step), weights, factor),
@@ -62,3 +63,4 @@ class LayerRounder:
             self._factors.get(step.reads[0].key, np.ones(unfolding.channels)),
             compensates=compensates,
         )
+        return replace(rounded, coarseness=factor)

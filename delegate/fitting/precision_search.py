@@ -71,6 +71,10 @@ class PrecisionSearch:
             return with_floats
         return self._first(self._widening(with_floats, wider).recipes(), is_met)
 
+    def recipes(self) -> list[Recipe]:
+        """From the cheapest that raises any step on the device, to the widest."""
+        return self._widening(self.tuned.recipe, self._wider).recipes() if self._wider else []
+
     def widest(self) -> Recipe:
         plain = self.tuned.recipe
         return self._widening(plain, self._wider).widest()

@@ -9,12 +9,14 @@ import msgspec
 
 from delegate.data.noise import WorstSamples
 from delegate.files import TFLITE, PathName
+from delegate.fitting.board import BoardBudget
+from delegate.fitting.measured_file import MeasuredFile
 from delegate.fitting.summary import PlanSummary
 from delegate.graph.graph import OriginalNode
 from delegate.planner.plan import Plan
 from delegate.reports.html.sheets import write_sheet
 from delegate.reports.sheet import Section, Sheet
-from delegate.text import counted, listed, printable
+from delegate.text import counted, duration, listed, printable, size
 
 FORMAT_VERSION = 1
 _MOST_NAMED = 3
@@ -75,6 +77,15 @@ class Fitted:
     """The largest first."""
     narrow_cycles: int | None
     """If some nodes were raised for accuracy, the cycles of the file that has none raised."""
+    flash_bytes: int | None
+    """The compiled file. Like the next two, it is None without a compiler."""
+    sram_bytes: int | None
+    """The runtime's arena, or the chip's cache where the arena is in DRAM."""
+    seconds: float | None
+    """For a run, on the device and its host."""
+    budget: BoardBudget
+    candidates: tuple[MeasuredFile, ...]
+    """The files that were compiled and measured for a board's budgets, or as `alternatives`."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     refinements: tuple[str, ...]
@@ -133,6 +144,19 @@ class Fitted:
             rows.append(("  on held-out samples", "-", f"{self.held_out_sqnr:.1f} dB"))
         return rows
 
+    def _on_the_board(self) -> list[str]:
+        if self.flash_bytes is None or self.sram_bytes is None:
+            return []
+        flash, sram, max_latency = self.budget.flash, self.budget.sram, self.budget.max_latency
+        lines = [
+            f"Flash: {size(self.flash_bytes)}" + (f", of {size(int(flash))}" if flash else ""),
+            f"SRAM: {size(self.sram_bytes)}" + (f", of {size(int(sram))}" if sram else ""),
+        ]
+        if self.seconds:
+            limit = f", of {duration(max_latency)}" if max_latency else ""
+            lines.append(f"Latency: {duration(self.seconds)}{limit}")
+        return lines
+
     def _accuracy(self) -> list[str]:
         if self.worst_samples is None:
             return []
@@ -152,6 +176,7 @@ class Fitted:
 
     def _sheet(self) -> Sheet:
         lists = {
+            "On the board": self._on_the_board(),
             f"Accuracy, on {counted(self.samples, 'calibration sample')}": self._accuracy(),
             "Where the error comes from": list(map(str, self.error_sources)),
             "Inputs": self.inputs,

@@ -1,13 +1,14 @@
 """Finds the quantized graph for a device, and the file that its compiler takes."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, cached_property, partial
 
 from delegate.errors import ConfigError
-from delegate.fitting.aims import Aim
+from delegate.fitting.aims import MARGIN, Aim
 from delegate.fitting.assessment import Assessment, Criteria
-from delegate.fitting.blame import largest_loss
+from delegate.fitting.board import BoardBudget, OptionChooser
+from delegate.fitting.board_search import BoardSearch
 from delegate.fitting.calibration import SampleWorkers, calibrate
 from delegate.fitting.candidates import Basis, Candidate
 from delegate.fitting.corrections import Corrections
@@ -15,9 +16,11 @@ from delegate.fitting.precision_search import PrecisionSearch
 from delegate.fitting.precisions import FixedPrecisions
 from delegate.fitting.preparing import GraphPreparer
 from delegate.fitting.step_costs import cycles_by_step
+from delegate.fitting.trade import measured_files, try_alternatives
+from delegate.fitting.trials import BoardTrial, BoardTrials, NotCompiledError
 from delegate.fitting.tuning import Tuned, tune
 from delegate.fitting.written import WrittenFile
-from delegate.graph.graph import Graph
+from delegate.graph.graph import Graph, SramChoice
 from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
 from delegate.planner.writing.fittable import Fittable
@@ -27,17 +30,11 @@ from delegate.rules.quantization.narrowing import with_int32_indices
 from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, can_take, quantize
 from delegate.rules.quantization.uneven_outputs import uneven_joins
 from delegate.rules.unrolling.sharing import pooled_over_iterations
-from delegate.text import listed
 
-_MARGIN = 1.0
-"""In decibels. A search stops at the first file that passes, and fresh samples vary about it."""
 _MOST_SEARCHES = 3
 """What the compiler refuses may make another precision the better one."""
 _MOST_COMPILES = 16
 _FLOAT: Precision = "float32"
-_NOTICEABLE = 1.0
-_EXACT = 100.0
-"""In decibels. Above this, only float32's own rounding is left."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +45,8 @@ class FitSearch:
     precisions: FixedPrecisions
     float_io: bool
     workers: SampleWorkers
+    board: BoardBudget
+    tries_alternatives: bool
     _bases: list[tuple[Recipe, Basis]] = field(default_factory=list)
 
     @property
@@ -58,9 +57,8 @@ class FitSearch:
         """The file to write, whether or not it passes."""
         if self.fittable.is_quantized:
             graph = self.fittable.graph
-            return Candidate(
-                None, self._assess(graph if self.float_io else with_integer_edges(graph))
-            )
+            graph = graph if self.float_io else with_integer_edges(graph)
+            return Candidate(None, self._assess_with_options(graph))
         for _ in range(_MOST_SEARCHES):
             known = self.corrections.count
             candidate = self._search()
@@ -77,22 +75,60 @@ class FitSearch:
             if any(each in INTEGERS for each in raised.values()):
                 raise ConfigError(f"set: a node cannot be integer in a file of {recipe.precision}")
             tuned = Tuned(graph, replace(recipe, raised=raised))
-            return Candidate(tuned, self._assess(quantize(graph, tuned.recipe)))
+            return Candidate(tuned, self._assess_with_options(quantize(graph, tuned.recipe)))
         basis = next((basis for same, basis in self._bases if same == recipe), None)
         if basis is None:
             basis = self._calibrated(graph, recipe)
             self._bases.append((recipe, basis))
-        if self.precisions.default:
-            return self._candidate(basis, basis.tuned.recipe)
         search = PrecisionSearch(basis.tuned, basis.fixed, lambda: basis.noises, self.corrections)
-        if self.criteria.budget.is_set:
-            return self._within_budget(basis, search)
-        return self._at_the_aim(basis, search)
+        if self.precisions.default:
+            unlimited = self._candidate(basis, basis.tuned.recipe)
+        elif self.criteria.budget.is_set:
+            unlimited = self._within_budget(basis, search)
+        else:
+            unlimited = self._at_the_aim(basis, search)
+        if self.target.info.compiler and (self.board.is_set or self.tries_alternatives):
+            with suppress(NotCompiledError):
+                return self._on_the_board(basis, search, unlimited)
+        return unlimited
+
+    def _on_the_board(
+        self, basis: Basis, search: PrecisionSearch, unlimited: Candidate
+    ) -> Candidate:
+        assert unlimited.tuned
+        recipe = unlimited.tuned.recipe
+        trials = BoardTrials(basis, self.fittable, self.corrections, self._aim, self.board)
+        on_the_board = BoardSearch(trials, None if self.precisions.default else search)
+
+        @cache
+        def candidate_for(trial: BoardTrial) -> Candidate:
+            if trial.recipe is recipe and trial.footprint.choice == SramChoice():
+                return unlimited
+            return self._candidate(basis, trial.recipe, trial.footprint.choice)
+
+        def is_sound(trial: BoardTrial) -> bool:
+            return candidate_for(trial).assessment.shortfall() is None
+
+        chosen = on_the_board.best(recipe)
+        if not (chosen and is_sound(chosen)):
+            nearest = on_the_board.nearest(recipe, is_sound)
+            chosen = nearest if is_sound(nearest) or not chosen else chosen
+        widest = search.widest()
+        if self.tries_alternatives:
+            try_alternatives(trials, chosen.precisions, widest)
+        measured = tuple(measured_files(trials, chosen, recipe, widest))
+        return replace(candidate_for(chosen), measured=measured, bits_cut=chosen.bits)
+
+    @cached_property
+    def _aim(self) -> Aim:
+        criteria, least = self.criteria, self.criteria.budget.min_sqnr
+        assert criteria.usual
+        assert criteria.held_out
+        aimed_sqnr = None if least is None else least + MARGIN
+        return Aim(criteria.source, criteria.usual, criteria.held_out, aimed_sqnr)
 
     def _at_the_aim(self, basis: Basis, search: PrecisionSearch) -> Candidate:
-        assert self.criteria.usual
-        assert self.criteria.held_out
-        recipe = search.for_aim(Aim(basis.source, self.criteria.usual, self.criteria.held_out))
+        recipe = search.for_aim(self._aim)
         if recipe is not basis.tuned.recipe:
             widest = search.widest()
             # Conversions can cost more than the estimates say, and then nothing is saved.
@@ -110,44 +146,15 @@ class FitSearch:
         plain = self._candidate(basis, basis.tuned.recipe)
         if plain.assessment.shortfall() is None:
             return plain
-        for margin in (_MARGIN, 0) if self.criteria.budget.min_sqnr is not None else (0,):
+        for margin in (MARGIN, 0) if self.criteria.budget.min_sqnr is not None else (0,):
             if recipe := search.for_budget(partial(self._passes, margin)):
                 return self._candidate(basis, recipe)
         return self._candidate(basis, search.widest())
 
-    def cycles(self, basis: Basis, recipe: Recipe) -> int:
+    def cycles(self, basis: Basis, recipe: Recipe, choice: SramChoice | None = None) -> int:
         """0 if the device has no figures."""
-        cycles = cycles_by_step(quantize(basis.tuned.graph, recipe), self.corrections)
+        cycles = cycles_by_step(quantize(basis.tuned.graph, recipe), self.corrections, choice)
         return cycles.total() if cycles else 0
-
-    def causes(self, failed: Candidate) -> Iterator[str]:
-        """Sentences on where a file's accuracy goes."""
-        tuned, held_out, measured = (
-            failed.tuned,
-            self.criteria.held_out,
-            failed.assessment.on_held_out,
-        )
-        if not (tuned and held_out and measured):
-            return
-        plain_sqnr = held_out.measure(quantize(tuned.graph, tuned.recipe)).noise.sqnr
-        if plain_sqnr - measured.noise.sqnr > _NOTICEABLE:
-            yield self._cost_of_the_device(failed.assessment.file, plain_sqnr - measured.noise.sqnr)
-        if loss := largest_loss(tuned, held_out):
-            nodes = listed(map(str, self.fittable.conversion.originals(sorted(loss.nodes))), "and")
-            fall = f"to {loss.after:.1f} dB"
-            if loss.before < _EXACT:
-                fall = f"from {loss.before:.1f} dB {fall}"
-            yield f"Most is lost at {nodes}, where quantizing takes the SQNR {fall}."
-
-    def _cost_of_the_device(self, file: WrittenFile, decibels: float) -> str:
-        if file.runs_in_float16:
-            return (
-                f"The device's float16 arithmetic costs {decibels:.1f} dB; `delegate compare` names"
-                " the node."
-            )
-        inexact = (o for node in file.rewrites.nodes if not node.exact for o in node.originals)
-        ops = listed(sorted({original.op for original in inexact}) or ["its ops"], "and")
-        return f"Rewriting {ops} for the device costs {decibels:.1f} dB."
 
     def _calibrated(self, graph: Graph, recipe: Recipe) -> Basis:
         source, samples, held_out = (
@@ -195,14 +202,27 @@ class FitSearch:
                 raise ConfigError(f"{what} needs typical inputs; give --calibration")
         return replace(recipe, float_io=self.float_io)
 
-    def _candidate(self, basis: Basis, recipe: Recipe) -> Candidate:
+    def _candidate(
+        self, basis: Basis, recipe: Recipe, choice: SramChoice | None = None
+    ) -> Candidate:
         tuned = replace(basis.tuned, recipe=recipe)
-        return Candidate(tuned, self._assess(quantize(tuned.graph, recipe)), basis)
+        return Candidate(tuned, self._assess(quantize(tuned.graph, recipe), choice), basis)
 
-    def _assess(self, graph: Graph) -> Assessment:
+    def _assess_with_options(self, graph: Graph) -> Assessment:
+        """For a graph in which nothing can be traded, but for the compiler's options."""
+        plain = self._assess(graph)
+        if not self.board.sram:
+            return plain
+        write = partial(WrittenFile, graph, self.fittable, self.corrections, is_trial=False)
+        taken = OptionChooser(self.board.sram).footprint(lambda each: write(choice=each).placed)
+        return self._assess(graph, taken.choice) if taken else plain
+
+    def _assess(self, graph: Graph, choice: SramChoice | None = None) -> Assessment:
         """Writes the file again for as long as its compiler refuses something new."""
         for _ in range(_MOST_COMPILES):
-            file = WrittenFile(graph, self.fittable, self.corrections, is_trial=False)
+            file = WrittenFile(
+                graph, self.fittable, self.corrections, is_trial=False, choice=choice
+            )
             compiled = file.placed.compiled
             if not (compiled and self.corrections.learn(compiled)):
                 break

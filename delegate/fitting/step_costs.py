@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from delegate.fitting.corrections import Corrections
-from delegate.graph.graph import Graph, Step
+from delegate.graph.graph import Graph, SramChoice, Step
 from delegate.graph.linking import model_of
 from delegate.graph.value import Value
 from delegate.ir.tensors import Operand, Quantization, TensorType
 from delegate.kernels.context import PrepareContext
 from delegate.ops.quantization import Quantize
 from delegate.planner.planning import Planning
-from delegate.planner.toolchain.compiling import CompilerFailedError
+from delegate.planner.toolchain.compiling import CompilerFailedError, compiled_model
 from delegate.planner.writing.acceptance import with_stored_rules
 from delegate.reports.estimating.estimation import estimate_cycles
 from delegate.reports.estimating.figures import EstimatedNode, HostNode
@@ -23,11 +25,14 @@ WORK_TO_CONVERT = 4
 """An element, where a multiply-add of bytes is 1."""
 
 
-def cycles_by_step(graph: Graph, corrections: Corrections) -> Counter[Hashable] | None:
+def cycles_by_step(
+    graph: Graph, corrections: Corrections, choice: SramChoice | None = None
+) -> Counter[Hashable] | None:
     """By id, on the device or its host. None if the device has no figures for the graph."""
     if not corrections.real.info.timing:
         return None
-    planning = Planning(model_of(graph), with_stored_rules(corrections.target))
+    model = replace(model_of(graph), compile_options=choice or SramChoice())
+    planning = Planning(model, with_stored_rules(corrections.target))
     try:
         estimate = estimate_cycles(planning, planning.schedules())
     except CompilerFailedError:
@@ -40,6 +45,19 @@ def cycles_by_step(graph: Graph, corrections: Corrections) -> Counter[Hashable] 
         if node.id < len(graph.steps):  # the rest are in graphs that it calls
             cycles[graph.steps[node.id].id] += node.estimated_cycles
     return cycles
+
+
+def least_sram_by_step(graph: Graph, corrections: Corrections) -> Counter[Hashable]:
+    """By id, all that is in use while it runs, if the compiler aims for the least."""
+    planning = Planning(model_of(graph), with_stored_rules(corrections.target))
+    needs: Counter[Hashable] = Counter()
+    if compiled := compiled_model(planning, planning.schedules()):
+        with suppress(CompilerFailedError):
+            for node_id, verdict in enumerate(compiled.compile(least_sram=True).verdicts):
+                origins = (i for i in compiled.origins(node_id) if i < len(graph.steps))
+                need = verdict.cost.sram_bytes if verdict.cost else 0
+                needs |= Counter({graph.steps[origin].id: need for origin in origins})
+    return needs
 
 
 def work_by_step(graph: Graph) -> Counter[Hashable]:

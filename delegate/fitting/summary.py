@@ -16,6 +16,7 @@ from delegate.planner.toolchain.compiling import (
     unrunnable,
 )
 from delegate.reports.estimating.estimation import estimate_cycles
+from delegate.reports.estimating.figures import Estimate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,10 @@ class PlacedModel:
     def plan(self) -> Plan:
         return self._planning.report(self.schedules)
 
+    @cached_property
+    def estimate(self) -> Estimate:
+        return estimate_cycles(self._planning, self.forecast)
+
     def unrunnable(self) -> dict[int, Reason]:
         """By id, the nodes of a TFLite file that are left to a host which cannot run them."""
         if self.compiled and self.is_compiled:
@@ -81,7 +86,7 @@ class PlacedModel:
         delegated = (node.id for node in plan.nodes if node.placement == "device")
         total_cycles = None
         if plan.partitions and not self.failure:
-            total_cycles = estimate_cycles(self._planning, self.forecast).total_cycles
+            total_cycles = self.estimate.total_cycles
         working_bytes = max((part.working_bytes for part in plan.partitions), default=None)
         if plan.partitions and self.compiled and self.is_compiled:
             working_bytes = self.compiled.compilation.working_bytes

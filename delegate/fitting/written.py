@@ -9,7 +9,8 @@ from delegate.data.feeds import Feed
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.summary import PlacedModel
 from delegate.formats import load_model
-from delegate.graph.graph import Graph, Model, Node
+from delegate.formats.tflite.compile_options import metadata_for
+from delegate.graph.graph import Graph, Model, Node, SramChoice
 from delegate.graph.host.base import HostOp
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.numerics import Numerics
@@ -26,9 +27,19 @@ _NO_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "CONCATENATION", "PACK", "SPLIT", "S
 
 class WrittenFile:
     def __init__(
-        self, graph: Graph, fittable: Fittable, corrections: Corrections, *, is_trial: bool
+        self,
+        graph: Graph,
+        fittable: Fittable,
+        corrections: Corrections,
+        *,
+        is_trial: bool,
+        choice: SramChoice | None = None,
     ) -> None:
-        """A trial is measured as it stands. Any other file is written and read back first."""
+        """A trial is measured as it stands. Any other file is written and read back first.
+
+        The file records `choice`, if that asks anything of the compiler.
+        """
+        self.choice = choice or SramChoice()
         model = fittable.model(graph)
         self._converted, self.rewrites = acceptance.with_lowerings(model, corrections.target)
         self._conversion, self._is_trial = fittable.conversion, is_trial
@@ -41,7 +52,10 @@ class WrittenFile:
     @cached_property
     def content(self) -> bytes:
         file = BytesIO()
-        file.writelines(self._conversion.pieces(self._converted))
+        metadata = {}
+        if self.choice != SramChoice():
+            metadata = metadata_for(self.choice.sram_bytes, self.choice.least_sram)
+        file.writelines(self._conversion.pieces(self._converted, metadata))
         self._conversion.attach(file)
         return file.getvalue()
 

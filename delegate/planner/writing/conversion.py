@@ -131,7 +131,9 @@ class ModelConversion:
         """Its nodes have the source's as their originals."""
         return model_of(main, entry_points, self.originals, self.model.name)
 
-    def pieces(self, converted: Model) -> Iterator[bytes]:
+    def pieces(
+        self, converted: Model, metadata: Mapping[bytes, Array] | None = None
+    ) -> Iterator[bytes]:
         """The file, with the source's metadata."""
         kept: dict[bytes, Array] = {}
         if self.model.tflite:
@@ -141,7 +143,7 @@ class ModelConversion:
                     with suppress(IndexError):
                         if (data := source.buffers[entry.buffer].data) is not None:
                             kept[entry.name] = data
-        return write(converted, kept | self.added_metadata)
+        return write(converted, kept | self.added_metadata | dict(metadata or {}))
 
     def attach(self, file: io.IOBase) -> None:
         """Appends the files that the source's metadata names, such as its labels."""

@@ -83,14 +83,14 @@ def _openers(
         yield nullcontext
     elif isinstance(chip, str) and is_pattern(chip):
         server = connect(None, stack)
-        for name in _matching_names(chip, server.devices):
+        for name in matching_names(chip, server.devices):
             chosen: dict[str, Any] = options | {"device_name": name}
             yield partial(Delegate, server.address, **chosen)
     else:
         yield partial(Delegate, chip, **options)
 
 
-def _matching_names(pattern: str, devices: Sequence[DeviceInfo]) -> list[str]:
+def matching_names(pattern: str, devices: Sequence[DeviceInfo]) -> list[str]:
     """By family, and then from small to large."""
     macs = {
         info.name: info.timing.macs_per_cycle if info.timing else 0

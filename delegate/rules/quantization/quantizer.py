@@ -59,6 +59,10 @@ class Recipe:
             return wanted
         return wanted if can_take(step, wanted) else "float32"
 
+    def has_the_precisions_of(self, other: "Recipe") -> bool:
+        own = self.raised, self.residuals, self.narrow_inputs
+        return own == (other.raised, other.residuals, other.narrow_inputs)
+
     def nearest_weights(self, layer: Step) -> Operand:
         """Each rounded on its own."""
         assert isinstance(layer.definition, Weighted)

@@ -31,6 +31,8 @@ class RoundedLayer:
     weights: Operand
     bias_change: Array
     """To add to the float bias."""
+    coarseness: float = 1
+    """How many times larger its steps are than 8 bits allow."""
 
 
 def rounded_layer(

@@ -1,0 +1,86 @@
+"""Compiles and measures the candidates that trade accuracy for flash, SRAM and time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from delegate.fitting.aims import Aim, Shortfall
+from delegate.fitting.board import BoardBudget, Footprint, OptionChooser
+from delegate.fitting.candidates import Basis
+from delegate.fitting.corrections import Corrections
+from delegate.fitting.levels import WeightLevels
+from delegate.fitting.written import WrittenFile
+from delegate.graph.graph import Graph, SramChoice
+from delegate.planner.writing.fittable import Fittable
+from delegate.rules.quantization.quantizer import Recipe, quantize
+
+
+class NotCompiledError(Exception):
+    """A candidate has no figures. The verdict on the file says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class BoardTrial:
+    precisions: Recipe
+    """Before its weights lost any bits."""
+    bits: float
+    recipe: Recipe
+    footprint: Footprint
+    measure: Callable[[], Shortfall]
+
+    @cached_property
+    def shortfall(self) -> Shortfall:
+        return self.measure()
+
+
+class BoardTrials:
+    def __init__(
+        self,
+        basis: Basis,
+        fittable: Fittable,
+        corrections: Corrections,
+        aim: Aim,
+        budget: BoardBudget,
+    ) -> None:
+        self.basis, self.aim, self.budget = basis, aim, budget
+        self._fittable, self.corrections = fittable, corrections
+        self._options = OptionChooser(budget.sram)
+        self._made: list[BoardTrial] = []
+
+    def __iter__(self) -> Iterator[BoardTrial]:
+        return iter(self._made)
+
+    def of(self, precisions: Recipe, bits: float = 0) -> BoardTrial:
+        """With the weights cut by so many bits, on average."""
+        for made in self._made:
+            if made.bits == bits and made.precisions.has_the_precisions_of(precisions):
+                return made
+        recipe = self.levels.applied(precisions, bits) if bits else precisions
+        graph = self.quantized(recipe)
+        footprint = self._options.footprint(lambda choice: self.file(graph, choice).placed)
+        if footprint is None:
+            raise NotCompiledError
+        trial = BoardTrial(
+            precisions, bits, recipe, footprint, lambda: self.aim.shortfall(self.quantized(recipe))
+        )
+        self._made.append(trial)
+        return trial
+
+    def quantized(self, recipe: Recipe) -> Graph:
+        return quantize(self.basis.tuned.graph, recipe)
+
+    def file(self, graph: Graph, choice: SramChoice) -> WrittenFile:
+        return WrittenFile(graph, self._fittable, self.corrections, is_trial=False, choice=choice)
+
+    @cached_property
+    def levels(self) -> WeightLevels:
+        """Bits are taken where they save what a budget limits, or else flash."""
+        budget, timing = self.budget, self.corrections.real.info.timing
+        plain = self.of(self.basis.tuned.recipe).footprint
+        flash_bytes = budget.flash
+        if flash_bytes and budget.max_latency and plain.flash_bytes < flash_bytes:
+            flash_bytes = None
+        if not (flash_bytes or budget.max_latency):
+            flash_bytes = plain.flash_bytes
+        cycles = budget.max_latency * timing.clock_hz if budget.max_latency and timing else None
+        return WeightLevels(self.basis, self.corrections, flash_bytes=flash_bytes, cycles=cycles)
