@@ -51,14 +51,19 @@ class BoardSearch:
         whole = trials.of(unlimited)
         if not is_sound(whole):
             return whole
-        ladder = [*self._ladder, unlimited]
-        position = bisect_left(ladder[:-1], True, key=lambda each: is_sound(trials.of(each)))
-        uncut = min(trials.of(ladder[position]), whole, key=self._load)
-        if self._load(trials.of(uncut.precisions, MOST_BITS)) > _WORTH_CUTTING * self._load(uncut):
-            return uncut
-        sound, too_many = uncut, float(MOST_BITS)
+        sound = trials.of(self._plain)
+        if not is_sound(sound):
+            ladder = [*self._ladder[1:], unlimited]
+            position = bisect_left(ladder[:-1], True, key=lambda each: is_sound(trials.of(each)))
+            sound = min(trials.of(ladder[position]), whole, key=self._load)
+        if self._cuttable_load(sound) <= 1:
+            return sound
+        least_load = self._cuttable_load(trials.of(sound.precisions, MOST_BITS))
+        too_many = float(MOST_BITS)
         for _ in range(_NEAREST_STEPS):
-            trial = trials.of(uncut.precisions, (sound.bits + too_many) / 2)
+            if least_load > _WORTH_CUTTING * self._cuttable_load(sound):
+                break
+            trial = trials.of(sound.precisions, (sound.bits + too_many) / 2)
             if is_sound(trial):
                 sound = trial
             else:

@@ -51,6 +51,10 @@ def findings(
     )
     worst, measured = assessment.worst_part, assessment.with_outliers or assessment.on_usual
     inputs, outputs = file.planning.interface()
+    errors = list(_error_shares(search, chosen))
+    by_node: dict[OriginalNode, float] = {}
+    for each in errors:
+        by_node[each.nodes[0]] = by_node.get(each.nodes[0], 0) + each.share
     return Fitted(
         device=plan.device,
         compiler=compiler,
@@ -65,7 +69,9 @@ def findings(
         worst_part=worst.name if worst else None,
         worst_samples=measured.worst_samples if measured else None,
         agreement=measured.agreement if measured else None,
-        error_sources=tuple(_error_shares(search, chosen)),
+        error_sources=tuple(
+            each for each in errors[:_MOST_ERROR_SOURCES] if each.share >= _LEAST_ERROR_SHARE
+        ),
         narrow_cycles=_narrow_cycles(search, chosen),
         flash_bytes=taken.flash_bytes if taken else None,
         sram_bytes=taken.sram_bytes if taken else None,
@@ -85,6 +91,7 @@ def findings(
         failures=failures,
         plan=plan,
         content=file.content,
+        _errors=by_node,
     )
 
 
@@ -97,8 +104,8 @@ def _error_shares(search: FitSearch, chosen: Candidate) -> Iterator[ErrorShare]:
             noise *= max(_noise_factor(chosen, step_id) for step_id in source.steps)
         noises[source.origins, source.kind] += noise  # type: ignore[assignment]
     total = noises.total()
-    for (origins, kind), noise in noises.most_common(_MOST_ERROR_SOURCES):
-        if origins and total and noise / total >= _LEAST_ERROR_SHARE:
+    for (origins, kind), noise in noises.most_common():
+        if origins and total:
             nodes = tuple(search.fittable.conversion.originals(sorted(origins)))
             yield ErrorShare(nodes, kind, noise / total)
 
@@ -225,6 +232,8 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
                 continue
             if chosen.basis and step.id in chosen.basis.joins:
                 text = "left in float32, as the output's parts differ in range"
+            elif chosen.basis and step.id in chosen.basis.fixed:
+                text = f"set to {precision}"
             elif step.id in recipe.raised:
                 text = f"raised to {precision}"
             elif precision == recipe.precision:

@@ -1,10 +1,10 @@
 """Gives a model other outputs: inner tensors, or the parts of a concatenated one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from delegate.errors import ConfigError
-from delegate.graph.graph import ChannelsLast, Signature
+from delegate.graph.graph import ChannelsLast, Node, Signature
 from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.interface import unique_names
 from delegate.session.parsed import ParsedModel
@@ -27,18 +27,24 @@ def with_outputs(parsed: ParsedModel, names: Sequence[str] | str) -> ParsedModel
 
 
 def with_split_outputs(parsed: ParsedModel) -> ParsedModel:
-    """Each output that a concatenation makes gives way to its parts."""
+    """Each output that a concatenation makes gives way to its parts, and those to theirs."""
     inference = parsed.planning(None).inferences[0]
     results = inference.graph.results
-    parts = [part for index in results for part in _parts(inference, index) or [index]]
+    writers = {i: node for node in inference.graph.nodes for i in node.operation.outputs}
+    parts, waiting, seen = [], list(reversed(results)), set()
+    while waiting:
+        if (index := waiting.pop()) not in seen:
+            seen.add(index)
+            own = _parts(inference, writers, index)
+            waiting += reversed(own)
+            parts += [] if own else [index]
     if parts == list(results):
         raise ConfigError(f"split_outputs: no output of {parsed.model.name} is a concatenation")
     return _with_results(parsed, parts)
 
 
-def _parts(inference: ShapeInference, index: int) -> Sequence[int]:
+def _parts(inference: ShapeInference, writers: Mapping[int, Node], index: int) -> Sequence[int]:
     """Looks back through reshapes and transposes, so a part has the shape that was joined."""
-    writers = {i: node for node in inference.graph.nodes for i in node.operation.outputs}
     while node := writers.get(index):
         ops = inference.ops(node)
         varying = [i for i in node.operation.reads if inference.tensors[i].data is None]

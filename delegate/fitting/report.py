@@ -11,6 +11,7 @@ from delegate.data.noise import WorstSamples
 from delegate.files import TFLITE, PathName
 from delegate.fitting.board import BoardBudget
 from delegate.fitting.measured_file import MeasuredFile
+from delegate.fitting.page import graph_section, trade_sections
 from delegate.fitting.summary import PlanSummary
 from delegate.graph.graph import OriginalNode
 from delegate.planner.plan import Plan
@@ -96,6 +97,7 @@ class Fitted:
     plan: Plan = field(repr=False)
     content: bytes = field(repr=False)
     """The TFLite file."""
+    _errors: Mapping[OriginalNode, float] = field(repr=False, default_factory=dict)
     _sources: tuple[object, ...] = field(repr=False, default=())
     _subject: tuple[str, ...] = field(repr=False, default=())
 
@@ -201,11 +203,15 @@ class Fitted:
         return "No compiler has confirmed the file, so the placement is a forecast."
 
     def write_html(self, path: PathName) -> None:
-        """The report as a page, with a row for each change."""
+        """The report as a page, with the `candidates` in plots, the graph, and each change."""
         rows = [(str(node), note.text) for note in self.changes for node in note.nodes]
         sheet = self._sheet()
         by_node = Section("Each node", [("Node", "Change"), *dict.fromkeys(rows)])
-        write_sheet(replace(sheet, sections=[*sheet.sections, by_node]), path, self._sources)
+        figures, *others = sheet.sections
+        trade = trade_sections(self.candidates, self.budget)
+        graph = graph_section(self.content, self.plan, self._errors)
+        sections = [figures, *trade, *others, graph, by_node]
+        write_sheet(replace(sheet, sections=sections), path, self._sources)
 
     def __str__(self) -> str:
         return str(self._sheet())

@@ -9,6 +9,7 @@ from delegate.fitting.trials import BoardTrial, BoardTrials
 from delegate.rules.quantization.quantizer import Recipe
 
 _SHOWN_BITS = (1, 2, 3)
+_ALIKE = 0.03
 _ROOM = 1.005
 """A budget for a file like this one has so much room, as the search may take another way."""
 
@@ -53,12 +54,20 @@ def measured_files(
         )
 
 
-def _distinct(trials: Iterable[BoardTrial], chosen: BoardTrial) -> Iterable[BoardTrial]:
-    """A compiler that does not compress gives one size for any number of levels."""
-    by_figures: dict[tuple[int | None, int], BoardTrial] = {}
-    for trial in (chosen, *sorted(trials, key=lambda each: each.bits)):
-        by_figures.setdefault((trial.footprint.cycles, trial.footprint.flash_bytes), trial)
-    return by_figures.values()
+def _distinct(trials: Iterable[BoardTrial], chosen: BoardTrial) -> list[BoardTrial]:
+    """A search ends with several that are nearly alike."""
+    kept = [chosen]
+    for trial in sorted(trials, key=lambda each: each.bits):
+        if not any(_are_alike(trial, other) for other in kept):
+            kept.append(trial)
+    return kept
+
+
+def _are_alike(one: BoardTrial, other: BoardTrial) -> bool:
+    first, second = one.footprint, other.footprint
+    figures = (first.flash_bytes, second.flash_bytes), (first.cycles or 0, second.cycles or 0)
+    is_as_large = all(math.isclose(*pair, rel_tol=_ALIKE) for pair in figures)
+    return is_as_large and one.precisions.has_the_precisions_of(other.precisions)
 
 
 def _flags(

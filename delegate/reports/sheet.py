@@ -2,19 +2,54 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from delegate.text import printable, table
 
 _MOST_LINES = 12
 
 
+class PlotPoint(NamedTuple):
+    x: float
+    y: float
+    label: str
+    """What a pointer shows."""
+    tag: str = ""
+    """A few letters that are written beside it."""
+    is_chosen: bool = False
+
+
 @dataclass(frozen=True)
 class Curves:
-    """Named series of (x, y, label) points, on logarithmic axes."""
+    """Named series of points. An axis is logarithmic if its values span many times their least."""
 
     x_title: str
     y_title: str
-    series: Mapping[str, Sequence[tuple[float, float, str]]]
+    series: Mapping[str, Sequence[PlotPoint]]
+    has_lines: bool = True
+    y_is_linear: bool = False
+    x_limit: float | None = None
+    """A budget, which is drawn as a line."""
+
+
+class DiagramBox(NamedTuple):
+    title: str
+    detail: str
+    label: str
+    """What a pointer shows."""
+    kind: Literal["narrow", "wide", "float"]
+    tag: str
+    """The kind, in a few letters."""
+    share: float
+    """From 0 to 1, drawn as a bar."""
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """A graph, with each writer before its readers."""
+
+    boxes: Sequence[DiagramBox]
+    edges: Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +64,7 @@ class Section:
     """A confusion matrix: a row for each true class in `labels`, and a column for each answer."""
     labels: Sequence[str] = ()
     curves: Curves | None = None
+    diagram: Diagram | None = None
 
 
 @dataclass(frozen=True)

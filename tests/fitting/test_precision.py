@@ -21,7 +21,7 @@ FRAGILE = chain(8, fragile=4)
 
 
 def raised(fitted):
-    return {node.id for note in fitted.changes if "raised" in note.text for node in note.nodes}
+    return {node.id for note in fitted.changes if "int16" in note.text for node in note.nodes}
 
 
 def test_it_stays_in_int8_where_that_serves():
@@ -161,3 +161,14 @@ def test_the_cut_is_the_cheapest_of_all_choices(seed):
 
     every = (set(each) for n in range(7) for each in itertools.combinations(costs, n))
     assert math.isclose(total(_best_at(1, choices, choices.removable())), min(map(total, every)))
+
+
+def test_the_parts_of_parts_are_split_too():
+    g = Network()
+    x = g.input("x", [1, 3, 8, 8])
+    levels = (g.op("Concat", g.conv(x, 3, 4, gains=600), g.conv(x, 3, 2), axis=1) for _ in "ab")
+    rows = (g.op("Reshape", each, np.int64([1, 6, 64])) for each in levels)
+    model = g.build(g.op("Concat", *rows, axis=2))
+    split = fit(model, on("ethos-u55"), pictures(1)["x"], split_outputs=True)
+    assert (split.passed, split.on_cpu) == (True, ())
+    assert [info.shape[1] for info in Session(split).outputs] == [4, 2, 4, 2]

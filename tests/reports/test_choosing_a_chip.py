@@ -177,7 +177,7 @@ def test_the_command_marks_the_smallest_chip_that_serves(cli, tmp_path):
         "u55-64",
     ]
     assert len(found["devices"]) == 6
-    assert page.read_text().count("<svg") == 2
+    assert page.read_text().count('<svg class="axes"') == 2
     code, out, _ = cli("estimate --device ethos-u55 --sram 1K", path)
     assert code == 1
     assert "does not fit in 1.0 KiB" in out

@@ -10,6 +10,7 @@ from delegate.reports.html.sheets import write_sheet
 from delegate.reports.naming import source_name
 from delegate.reports.sheet import Section, Sheet
 from tests.reports.test_choosing_a_chip import three_convolutions
+from tests.support.pages import looks_without_colour, on_a_phone
 
 
 def written(sheet, folder):
@@ -58,12 +59,7 @@ def test_the_page_of_chips_names_the_model_and_draws_no_two_chips_alike(browser,
     (model := tmp_path / "net.tflite").write_bytes(three_convolutions())
     path = tmp_path / "chips.html"
     assert cli("estimate --device ethos-u* --html", path, model)[0] == 0
-    page = browser.new_page(offline=True)
-    page.goto(path.as_uri())
-    series = page.locator("svg").last.locator(".series")
-    colours = series.evaluate_all("all => all.map(each => getComputedStyle(each).color)")
-    assert len(colours) == len(set(colours)) == 11
-    markers = series.locator(".key").evaluate_all("all => all.map(key => key.getAttribute('d'))")
-    assert len({marker.partition("m")[2] for marker in markers}) == 5
+    page = on_a_phone(browser, path)
+    assert len(set(looks_without_colour(page.locator(".plot").last))) == 11
     assert page.title().startswith("Model: net.tflite")
     assert str(tmp_path) not in page.content()

@@ -7,10 +7,10 @@ from typing import Any
 from delegate.files import PathName
 from delegate.reports.estimating.figures import FORMAT_VERSION, Estimate
 from delegate.reports.html.sheets import write_sheet
-from delegate.reports.sheet import Curves, Section, Sheet
+from delegate.reports.sheet import Curves, PlotPoint, Section, Sheet
 from delegate.text import duration, listed, size
 
-_Series = dict[str, list[tuple[float, float, str]]]
+_Series = dict[str, list[PlotPoint]]
 _TITLES = (
     "Device",
     "Delegated",
@@ -139,7 +139,7 @@ def _by_macs(costed: Sequence[Estimate]) -> _Series:
         if each.macs_per_cycle and each.total_seconds:
             family = each.device.removesuffix(f"-{each.macs_per_cycle:g}")
             label = f"{each.device}: {each.latency()}"
-            point = (each.macs_per_cycle, 1e3 * each.total_seconds, label)
+            point = PlotPoint(each.macs_per_cycle, 1e3 * each.total_seconds, label)
             series.setdefault(family, []).append(point)
     return {family: sorted(points) for family, points in series.items()}
 
@@ -148,7 +148,9 @@ def _by_sram(costed: Sequence[Estimate]) -> _Series:
     """A line for each chip."""
     return {
         each.device: [
-            (sram / 1024, 1e3 * seconds, f"{each.device}: {duration(seconds)} in {size(sram)}")
+            PlotPoint(
+                sram / 1024, 1e3 * seconds, f"{each.device}: {duration(seconds)} in {size(sram)}"
+            )
             for sram, seconds in each.sram_curve
         ]
         for each in costed
