@@ -226,7 +226,11 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
 
     if tuned := chosen.tuned:
         recipe = tuned.recipe
-        for step in tuned.graph.steps:
+        # A node that became several steps is listed with its widest.
+        listed_nodes: set[int] = set()
+        for step in sorted(
+            tuned.graph.steps, key=lambda s: recipe.precision_of(s) == recipe.precision
+        ):
             precision = recipe.precision_of(step)
             if precision != recipe.precision and not any(map(is_float32, step.reads)):
                 continue
@@ -246,7 +250,11 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
                 text += ", with a second layer for what rounding took off its weights"
             if step.id in recipe.per_tensor:
                 text += ", with one scale for its weights"
-            yield note(step.origins, text)
+            if precision != recipe.precision:
+                listed_nodes |= step.origins
+                yield note(step.origins, text)
+            elif unlisted := step.origins - listed_nodes:
+                yield note(unlisted, text)
     for step in search.fittable.graph.steps:
         if step.is_inserted_for(Purpose.KERNEL_QUANTIZATION):
             yield note(step.origins, "given the scale that its op needs")

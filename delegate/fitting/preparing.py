@@ -12,12 +12,13 @@ from delegate.ops.activations import HardSwish, Logistic
 from delegate.ops.base import Op
 from delegate.ops.elementwise import Div
 from delegate.ops.normalization import Softmax
-from delegate.ops.unary import Cast, Rsqrt, Sqrt
+from delegate.ops.unary import Cast, Log, Rsqrt, Sqrt
 from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
 from delegate.rules.quantization import masks, roots
 from delegate.rules.quantization.expansions import expanded, expansions_of
 from delegate.rules.quantization.gates import with_open_gates
+from delegate.rules.quantization.logarithms import with_logarithms_in_pieces
 from delegate.rules.quantization.quantizer import Recipe, quantize
 from delegate.rules.quantization.statistics import Summary
 from delegate.rules.quantization.uneven_outputs import with_joins_last
@@ -57,7 +58,7 @@ class GraphPreparer:
         graph = self._faithful(graph, self._informed(graph, with_joins_last, Op))
         for rewrite in (roots.with_norms_in_two_stages, roots.with_refined_roots):
             graph = self._if_taken_as_well(graph, self._informed(graph, rewrite, Rsqrt))
-        return graph
+        return self._if_taken_as_well(graph, self._informed(graph, with_logarithms_in_pieces, Log))
 
     def _in_integer_forms(self, graph: Graph, refused: frozenset[Hashable]) -> Graph:
         graph = expanded(graph, expansions_of([s for s in graph.steps if s.id in refused]))

@@ -207,3 +207,10 @@ def test_a_comparison_of_large_values_runs_in_litert():
     model = g.build(g.op("Where", g.op("Greater", x, np.float32(100)), x, np.float32(-50)))
     fitted = fit(model, on(U55), draw(1)["x"])
     assert Scores(model, fitted.content, draw(2)).sqnr() > 20
+
+
+def test_the_logarithm_of_a_power():
+    g = Network()
+    x = g.input("x", [1, 8, 16])
+    model = g.build(g.op("Log", g.op("Add", g.op("Mul", x, x), np.float32(0.005))))
+    assert fitted_whole(model, U55, tokens)[1].sqnr() > 27
