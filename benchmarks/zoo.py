@@ -38,6 +38,8 @@ ZOO = {
     "gru": (U55, "SQNR", 20),
 }
 """For each model, its chip, its measure and the target."""
+IN_LESS_FLASH = {"mobilenetv2": (0.8, 0.93), "resnet18": (0.7, 0.93)}
+"""A share of the flash that the int8 file takes by Vela, and the target within it."""
 
 
 def fitted_file(folder, name, **options):
@@ -69,23 +71,49 @@ def measure(kind, scores):
     return min(scores.sqnr(np.s_[:, :, :4]), scores.sqnr(np.s_[:, :, 4:]))
 
 
+def score(folder, name, content, most, target):
+    _, kind, _ = ZOO[name]
+    test = {key: x[:most] for key, x in np.load(folder / f"{name}.test.npz").items()}
+    figure = measure(kind, Scores((folder / f"{name}.onnx").read_bytes(), content, test))
+    return f"{kind} {figure:.4g}{'' if figure >= target else ', MISSED'}"
+
+
 def row(folder, name, most, against_16_bits):
-    chip, kind, target = ZOO[name]
+    chip, _, target = ZOO[name]
     content, passed, narrow_cycles, seconds, gigabytes = in_a_fresh_process(folder, name)
     (folder / f"{name}.tflite").write_bytes(content)
     files = [content]
     if against_16_bits:
         files.append(in_a_fresh_process(folder, name, precision="int16")[0])
     compiled, *wide = compile_all(sys.executable, files, chip)
-    test = {key: x[:most] for key, x in np.load(folder / f"{name}.test.npz").items()}
-    figure = measure(kind, Scores((folder / f"{name}.onnx").read_bytes(), content, test))
     return (
         name,
         "passed" if passed else "FAILED",
-        f"{kind} {figure:.4g}{'' if figure >= target else ', MISSED'}",
+        score(folder, name, content, most, target),
         f"{compiled.cycles:,.0f}",
         f"{compiled.cycles / (narrow_cycles or compiled.cycles):.2f}",
         f"{compiled.cycles / wide[0].cycles:.2f}" if wide else "-",
+        ", ".join(compiled.cpu_ops) or "-",
+        f"{len(content) / 1e6:.1f}",
+        f"{seconds:.0f}",
+        f"{gigabytes:.1f}",
+    )
+
+
+def row_in_less_flash(folder, name, most):
+    (chip, _, _), (share, target) = ZOO[name], IN_LESS_FLASH[name]
+    narrow, *_ = in_a_fresh_process(folder, name, precision="int8")
+    (whole,) = compile_all(sys.executable, [narrow], chip)
+    flash = int(share * whole.flash_bytes)
+    content, passed, _, seconds, gigabytes = in_a_fresh_process(folder, name, flash=flash)
+    (compiled,) = compile_all(sys.executable, [content], chip)
+    return (
+        f"{name} in {share:.0%} of the flash",
+        "passed" if passed and len(compiled.content) <= flash else "FAILED",
+        score(folder, name, content, most, target),
+        f"{compiled.cycles:,.0f}",
+        f"{compiled.cycles / whole.cycles:.2f}",
+        "-",
         ", ".join(compiled.cpu_ops) or "-",
         f"{len(content) / 1e6:.1f}",
         f"{seconds:.0f}",
@@ -111,6 +139,8 @@ def main():
             build(name, arguments.folder)
         rows.append(row(arguments.folder, name, arguments.most, not arguments.no_16_bits))
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
+        if name in IN_LESS_FLASH:
+            rows.append(row_in_less_flash(arguments.folder, name, arguments.most))
     print("\n".join(table(rows)))
     sys.exit(any("MISSED" in each[2] or each[1] == "FAILED" for each in rows[1:]))
 

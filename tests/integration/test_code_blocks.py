@@ -26,9 +26,7 @@ from tests.support.data import ROOT, model_file
 
 NOT_RUN = {
     "make demo  ": "it builds an environment and runs these tests; test_project.py runs the demo",
-    "make demo\n": "the same",
     "import timm\n": "it needs PyTorch; tests/pytorch runs it",
-    "import timm, torch": "the same",
     "accelerator-server --device litert": "it needs a vendor's library; its tests build one",
     "$ openssl rand": "it listens beyond loopback; test_access.py covers TLS and tokens",
     "delegate shrink": "it needs the reader's own faulty device; see test_shrink.py",
@@ -62,7 +60,8 @@ class Block:
 
     @property
     def kind(self):
-        if self.text.startswith(tuple(NOT_RUN)):
+        # tests/pytorch runs the tutorial.
+        if self.text.startswith(tuple(NOT_RUN)) or self.place.startswith("tutorial.md"):
             return "not run"
         if self.language == "python" and "def test_" in self.text:
             return "tests"

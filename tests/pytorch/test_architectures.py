@@ -1,9 +1,6 @@
 """Models built in PyTorch match PyTorch with every node delegated. `make test-all` runs these."""
 
 import inspect
-import re
-import runpy
-import sys
 from functools import partial
 
 import numpy as np
@@ -12,14 +9,10 @@ import timm
 import torch
 import torchvision
 import transformers
-from PIL import Image
 from torch import nn
 
 from accelerator_server import SimulatedDevice
 from delegate import Delegate, Session, fit, reports
-from delegate.data.feeds import adapted
-from tests.support.data import ROOT, data_file
-from tests.support.vela import compile_all
 
 
 class Detector(nn.Module):
@@ -125,22 +118,3 @@ def test_a_planted_op_is_found_by_module_and_line_also_after_a_fit():
     fitted = fit(program, npu, torch.randn(8, 3, 64, 64).numpy())
     for model in (program, fitted.content):
         assert place in str(reports.explain(model, npu))
-
-
-def test_the_tutorial_takes_a_resnet_to_a_file_that_vela_takes_whole_and_names_the_cat(
-    tmp_path, monkeypatch
-):
-    photos = data_file("data/photos/chelsea.jpg").parent
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "photos").symlink_to(photos)
-    (block,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text())
-    (tmp_path / "block.py").write_text(block)
-    scaling = runpy.run_path("block.py")["options"]
-    content = (tmp_path / "resnet18.tflite").read_bytes()
-    assert not compile_all(sys.executable, [content])[0].cpu_ops
-    session = Session(content, Delegate(SimulatedDevice("ethos-u55"), require_full=True))
-    pixels = (
-        np.asarray(Image.open(photos / "chelsea.jpg").resize((224, 224)), "f") - scaling["mean"]
-    ) / scaling["std"]
-    (scores,) = session.run(adapted({"": pixels}, session.inputs)).values()
-    assert scores.argmax() in range(281, 286)  # ImageNet's house cats

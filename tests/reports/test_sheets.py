@@ -63,3 +63,11 @@ def test_the_page_of_chips_names_the_model_and_draws_no_two_chips_alike(browser,
     assert len(set(looks_without_colour(page.locator(".plot").last))) == 11
     assert page.title().startswith("Model: net.tflite")
     assert str(tmp_path) not in page.content()
+
+
+def test_a_page_names_samples_without_their_directories(tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    sheet = Sheet("Failed.", [f"{photos}/a.png is blank"], [Section(items=[f"{photos}/b.png"])])
+    write_sheet(sheet, tmp_path / "page.html", [f"{photos}/", None])
+    page = (tmp_path / "page.html").read_text()
+    assert re.findall(r">(\S+\.png)", page) == ["photos/a.png", "photos/b.png"]
