@@ -1,10 +1,15 @@
 """What a compiled file needs in each of a board's memories, and compiling within an SRAM limit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from delegate.device.protocol import Compilation
+from delegate.graph.graph import SramChoice
 from delegate.planner.toolchain.compiling import CompiledModel
+
+_MOST_LIMITS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,18 +44,31 @@ def memory_needs(compilation: Compilation) -> MemoryNeeds:
     )
 
 
+def choice_within(
+    sram: int, compile_with: Callable[[SramChoice], Compilation], reserved: int = 0
+) -> SramChoice:
+    """For the fastest file whose firmware needs at most `sram`, or else the one that needs least.
+
+    The compiler counts only its tensors. `reserved` is a guess at the rest.
+    """
+    needs: dict[SramChoice, int] = {}
+    for _ in range(_MOST_LIMITS):
+        limit = max(sram - reserved, 1)
+        compilation = compile_with(choice := SramChoice(sram_bytes=limit))
+        needs[choice] = memory_needs(compilation).sram_bytes
+        if needs[choice] <= sram:
+            return choice
+        if compilation.sram_bytes > limit:
+            break
+        reserved = needs[choice] - compilation.sram_bytes
+    least = SramChoice(least_sram=True)
+    needs[least] = memory_needs(compile_with(least)).sram_bytes
+    return min(needs, key=needs.__getitem__)
+
+
 def compiled_within(compiled: CompiledModel, sram: int | None) -> Compilation:
-    """The fastest file whose firmware needs at most `sram`, or else the one that needs least."""
-    if sram is None:
-        return compiled.compile(figures_only=False)
+    @cache
+    def compile_with(choice: SramChoice) -> Compilation:
+        return compiled.compile(figures_only=False, **choice.as_options())
 
-    def need(compilation: Compilation) -> int:
-        return memory_needs(compilation).sram_bytes
-
-    tried = [compiled.compile(figures_only=False, sram_bytes=sram)]
-    room = sram - (need(tried[0]) - tried[0].sram_bytes)  # the compiler counts only its tensors
-    if need(tried[0]) > sram and 0 < room < sram:
-        tried.append(compiled.compile(figures_only=False, sram_bytes=room))
-    if need(tried[-1]) > sram:
-        tried.append(compiled.compile(figures_only=False, least_sram=True))
-    return min(tried, key=need)
+    return compile_with(SramChoice() if sram is None else choice_within(sram, compile_with))

@@ -8,15 +8,18 @@ host together.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 from delegate.device.protocol import Compilation, DeviceInfo
 from delegate.errors import ConfigError
+from delegate.firmware.memory import choice_within, memory_needs
 from delegate.fitting.summary import PlacedModel
 from delegate.graph.graph import SramChoice
 from delegate.text import duration, printable, quoted, size
 
-_MOST_TRIES = 3
-"""To find the limit on the compiler's plan that leaves room for the runtime's own share."""
+
+class NotCompiledError(Exception):
+    """A file has no figures. The verdict on it says why."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +39,10 @@ class Footprint:
         if not (placed.compiled and placed.is_compiled):
             return None
         compilation, estimate = placed.compiled.compilation, placed.estimate
-        flash_bytes = max(compilation.file_bytes, compilation.flash_bytes)
-        sram_bytes = compilation.sram_bytes
-        if not compilation.sram_is_cache:
-            sram_bytes = max(sram_bytes, compilation.arena_bytes)
+        needs = memory_needs(compilation)
         return cls(
-            flash_bytes=flash_bytes,
-            sram_bytes=sram_bytes + (flash_bytes if compilation.constants_in_sram else 0),
+            flash_bytes=max(needs.flash_bytes, compilation.flash_bytes),
+            sram_bytes=needs.sram_bytes,
             cycles=estimate.total_cycles,
             seconds=None if estimate.holes or estimate.obstacles else estimate.total_seconds,
             choice=choice,
@@ -117,21 +117,19 @@ class OptionChooser:
         self._reserved = 0
         """What the files so far have needed beside the compiler's plan."""
 
-    def footprint(self, placed_with: Callable[[SramChoice], PlacedModel]) -> Footprint | None:
-        def attempt(choice: SramChoice) -> Footprint | None:
-            return Footprint.of(placed_with(choice), choice)
+    def footprint(self, placed_with: Callable[[SramChoice], PlacedModel]) -> Footprint:
+        @cache
+        def attempt(choice: SramChoice) -> Footprint:
+            if taken := Footprint.of(placed_with(choice), choice):
+                return taken
+            raise NotCompiledError
 
         if not self._sram:
             return attempt(SramChoice())
-        room = int(self._sram) - self._reserved
-        for _ in range(_MOST_TRIES):
-            taken = attempt(SramChoice(sram_bytes=max(room, 1)))
-            if taken is None or taken.sram_bytes <= self._sram:
-                return taken
-            planned = taken.compilation.sram_bytes
-            if planned > room:
-                break
-            self._reserved = taken.sram_bytes - planned
-            room = int(self._sram) - self._reserved
-        least = attempt(SramChoice(least_sram=True))
-        return least if least and taken and least.sram_bytes < taken.sram_bytes else taken
+        choice = choice_within(
+            int(self._sram), lambda each: attempt(each).compilation, self._reserved
+        )
+        taken = attempt(choice)
+        if not taken.compilation.constants_in_sram:  # those differ from file to file
+            self._reserved = taken.sram_bytes - taken.compilation.sram_bytes
+        return taken

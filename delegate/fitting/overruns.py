@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from delegate.device.protocol import DeviceInfo
-from delegate.fitting.board import BoardBudget, Footprint, OptionChooser
+from delegate.fitting.board import BoardBudget, Footprint, NotCompiledError, OptionChooser
 from delegate.fitting.summary import PlacedModel
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Model, OriginalNode, SramChoice
@@ -99,4 +99,7 @@ def _footprint_on(chip: Delegate, model: Model, budget: BoardBudget) -> Footprin
     def placed_with(choice: SramChoice) -> PlacedModel:
         return PlacedModel(Planning(replace(model, compile_options=choice), target_of(chip)))
 
-    return OptionChooser(budget.sram).footprint(placed_with)
+    try:
+        return OptionChooser(budget.sram).footprint(placed_with)
+    except NotCompiledError:
+        return None

@@ -7,7 +7,7 @@ from functools import cache, cached_property, partial
 from delegate.errors import ConfigError
 from delegate.fitting.aims import MARGIN, Aim
 from delegate.fitting.assessment import Assessment, Criteria
-from delegate.fitting.board import BoardBudget, OptionChooser
+from delegate.fitting.board import BoardBudget, NotCompiledError, OptionChooser
 from delegate.fitting.board_search import BoardSearch
 from delegate.fitting.calibration import SampleWorkers, calibrate
 from delegate.fitting.candidates import Basis, Candidate
@@ -17,7 +17,7 @@ from delegate.fitting.precisions import FixedPrecisions
 from delegate.fitting.preparing import GraphPreparer
 from delegate.fitting.step_costs import cycles_by_step
 from delegate.fitting.trade import measured_files, try_alternatives
-from delegate.fitting.trials import BoardTrial, BoardTrials, NotCompiledError
+from delegate.fitting.trials import BoardTrial, BoardTrials
 from delegate.fitting.tuning import Tuned, tune
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Graph, SramChoice
@@ -210,12 +210,13 @@ class FitSearch:
 
     def _assess_with_options(self, graph: Graph) -> Assessment:
         """For a graph in which nothing can be traded, but for the compiler's options."""
-        plain = self._assess(graph)
-        if not self.board.sram:
-            return plain
         write = partial(WrittenFile, graph, self.fittable, self.corrections, is_trial=False)
-        taken = OptionChooser(self.board.sram).footprint(lambda each: write(choice=each).placed)
-        return self._assess(graph, taken.choice) if taken else plain
+        plain = self._assess(graph)
+        if self.board.sram:
+            with suppress(NotCompiledError):
+                taken = OptionChooser(self.board.sram).footprint(lambda c: write(choice=c).placed)
+                return self._assess(graph, taken.choice)
+        return plain
 
     def _assess(self, graph: Graph, choice: SramChoice | None = None) -> Assessment:
         """Writes the file again for as long as its compiler refuses something new."""

@@ -15,10 +15,6 @@ from delegate.planner.writing.fittable import Fittable
 from delegate.rules.quantization.quantizer import Recipe, quantize
 
 
-class NotCompiledError(Exception):
-    """A candidate has no figures. The verdict on the file says why."""
-
-
 @dataclass(frozen=True, eq=False)
 class BoardTrial:
     precisions: Recipe
@@ -57,9 +53,7 @@ class BoardTrials:
                 return made
         recipe = self.levels.applied(precisions, bits) if bits else precisions
         graph = self.quantized(recipe)
-        footprint = self._options.footprint(lambda choice: self.file(graph, choice).placed)
-        if footprint is None:
-            raise NotCompiledError
+        footprint = self._options.footprint(lambda choice: self._file(graph, choice).placed)
         trial = BoardTrial(
             precisions, bits, recipe, footprint, lambda: self.aim.shortfall(self.quantized(recipe))
         )
@@ -69,7 +63,7 @@ class BoardTrials:
     def quantized(self, recipe: Recipe) -> Graph:
         return quantize(self.basis.tuned.graph, recipe)
 
-    def file(self, graph: Graph, choice: SramChoice) -> WrittenFile:
+    def _file(self, graph: Graph, choice: SramChoice) -> WrittenFile:
         return WrittenFile(graph, self._fittable, self.corrections, is_trial=False, choice=choice)
 
     @cached_property

@@ -37,9 +37,9 @@ class WrittenFile:
     ) -> None:
         """A trial is measured as it stands. Any other file is written and read back first.
 
-        The file records `choice`, if that asks anything of the compiler.
+        The file records `choice`, or else the compiler's options that its source had.
         """
-        self.choice = choice or SramChoice()
+        self.choice = choice or fittable.conversion.model.compile_options
         model = fittable.model(graph)
         self._converted, self.rewrites = acceptance.with_lowerings(model, corrections.target)
         self._conversion, self._is_trial = fittable.conversion, is_trial
