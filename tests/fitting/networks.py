@@ -118,3 +118,11 @@ def chain(depth, fragile=None, side=8, width=16, size=1):
         kernel = np.pad(weights[..., None, None], [(0, 0)] * 2 + [(size // 2,) * 2] * 2)
         x = g.op("Conv", x, kernel, np.full(width, offset, "f"), pads=[size // 2] * 4)
     return g.build(x)
+
+
+def two_branches():
+    """They have as many weights, and the second counts a hundred times less."""
+    g = Network()
+    x = g.input("x", [1, 8, 128])
+    loud, quiet = (g.op("Tanh", g.dense(x, 128, 128)) for _ in "ab")
+    return g.build(g.op("Add", loud, g.op("Mul", quiet, np.float32(0.01))))

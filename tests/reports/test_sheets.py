@@ -9,8 +9,8 @@ import pytest
 from delegate.reports.html.sheets import write_sheet
 from delegate.reports.naming import source_name
 from delegate.reports.sheet import Section, Sheet
+from tests.reports.phone import looks_without_colour, on_a_phone
 from tests.reports.test_choosing_a_chip import three_convolutions
-from tests.support.pages import looks_without_colour, on_a_phone
 
 
 def written(sheet, folder):
@@ -70,4 +70,4 @@ def test_a_page_names_samples_without_their_directories(tmp_path):
     sheet = Sheet("Failed.", [f"{photos}/a.png is blank"], [Section(items=[f"{photos}/b.png"])])
     write_sheet(sheet, tmp_path / "page.html", [f"{photos}/", None])
     page = (tmp_path / "page.html").read_text()
-    assert re.findall(r">(\S+\.png)", page) == ["photos/a.png", "photos/b.png"]
+    assert re.findall(r">([^<>]+\.png)", page) == ["photos/a.png", "photos/b.png"]
