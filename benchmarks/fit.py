@@ -1,4 +1,4 @@
-"""`fit` beside ai-edge-quantizer and ONNX Runtime's quantizer, and before Vela.
+"""`fit` in int8, beside ai-edge-quantizer and ONNX Runtime's quantizer, and before Vela.
 
 Usage: python -m benchmarks.fit [--peer-python PYTHON] [MODEL]...
 PYTHON is an interpreter that has ai-edge-quantizer, which pins an older LiteRT.
@@ -119,7 +119,7 @@ def main():
                 [y.astype(float) for y in session.run(x.astype(dtype)).values()] for x in others
             ]
         start = time.perf_counter()
-        fitted = fit(path, npu, calibration)
+        fitted = fit(path, npu, calibration, precision="int8")
         seconds = time.perf_counter() - start
         run, own = in_litert(fitted.content), on_the_cpu_path(fitted.content)
         same = all(

@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks.client import ask, sample_inputs
 from benchmarks.runs import MINILM, MOBILENET, model_path
 from benchmarks.timing import interleaved, milliseconds, once, spread
-from delegate import Delegate, Session, evaluate
+from delegate import Delegate, Session, evaluate, fit
 from delegate.text import table
+from tests.fitting.networks import chain, normal
 from tests.support.processes import child, resident_mib, server
 
 BATCHES = {"mlperf_resnet_int8": (1, 10, 100), "mlperf_vww_float": (1, 10, 100), MINILM: (1, 10)}
@@ -83,7 +84,18 @@ def data_sets():
     print("evaluate, on the CPU path and ethos-u55.", *table(rows), "", sep="\n")
 
 
+def fits():
+    rows = [["Nodes", "Seconds"]]
+    with Delegate("ethos-u55") as npu:
+        for depth in (30, 300):
+            model, samples = chain(depth, depth // 2, side=16, size=3), normal(1, 40, 1, 16, 16, 16)
+            seconds = once(partial(fit, model, npu, samples, min_sqnr=15))
+            rows.append([str(depth), f"{seconds:.1f}"])
+    print("fit with a budget, on a chain of convolutions.", *table(rows), "", sep="\n")
+
+
 if __name__ == "__main__":
+    fits()
     data_sets()
     batches()
     throughput()

@@ -5,6 +5,7 @@ have 28 dB in its worst part. Where even 16 bits throughout cannot give that, th
 close to what they give, or to better that with residuals in no more cycles.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from delegate.data.parts import Meaning
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.graph.graph import Graph, Model
 from delegate.ir.tensors import Array
+from delegate.progress import busy
 
 MARGIN = 1.0
 """In decibels, above a budget. A search stops at the first file that passes, and fresh samples vary
@@ -49,10 +51,12 @@ class Aim:
         source: SourceModel,
         usual: Measurer,
         held_out: Measurer,
-        least_sqnr: float | None = None,
+        least_sqnr: float | None,
+        progress: bool,
     ) -> None:
         """`least_sqnr` replaces the aim, for all outputs."""
         self._source, self._held_out, self.least_sqnr = source, held_out, least_sqnr
+        self._progress, self._numbers = progress, itertools.count(1)
         self._scored = source.reference.scored
         self._close_calls = 0.0
         self._is_probability = False
@@ -70,7 +74,8 @@ class Aim:
     def shortfall(self, candidate: Graph | Model) -> Shortfall:
         meter = FidelityMeter(self._source.reference)
         scores = []
-        with self._source.running(candidate) as run:
+        measuring = busy(f"Measuring candidate {next(self._numbers)}", self._progress)
+        with measuring, self._source.running(candidate) as run:
             for sample, wanted in zip(self._held_out.samples, self._held_out.wanted, strict=True):
                 outputs = run(sample.inputs)
                 meter.add(sample.facts, outputs, wanted)

@@ -4,6 +4,7 @@ Two things are traded: how many nodes have 16-bit activations, and how many bits
 The compiler judges each candidate. Accuracy beyond the aim is not worth any cycles.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -35,7 +36,8 @@ class BoardSearch:
         """`unlimited` is what a fit without these budgets gives. None if no file meets them."""
         if self._fits(first := self._trials.of(unlimited)):
             return first
-        if narrow := self._least_cut(self._plain, 0):
+        narrow = self._least_cut(self._plain, 0) if self._may_fit(self._plain) else None
+        if narrow and self._fits(narrow):
             self._widen(narrow)
         fitting = list(filter(self._fits, self._trials))
         if not fitting:
@@ -56,19 +58,25 @@ class BoardSearch:
             ladder = [*self._ladder[1:], unlimited]
             position = bisect_left(ladder[:-1], True, key=lambda each: is_sound(trials.of(each)))
             sound = min(trials.of(ladder[position]), whole, key=self._load)
-        if self._cuttable_load(sound) <= 1:
-            return sound
-        least_load = self._cuttable_load(trials.of(sound.precisions, MOST_BITS))
-        too_many = float(MOST_BITS)
+        enough = self._least_cut(sound.precisions, 0)
+        if enough and is_sound(enough):
+            return enough
+        unsound = enough or trials.of(sound.precisions, MOST_BITS)
         for _ in range(_NEAREST_STEPS):
-            if least_load > _WORTH_CUTTING * self._cuttable_load(sound):
+            if self._cuttable_load(unsound) > _WORTH_CUTTING * self._cuttable_load(sound):
                 break
-            trial = trials.of(sound.precisions, (sound.bits + too_many) / 2)
+            trial = trials.of(sound.precisions, (sound.bits + unsound.bits) / 2)
             if is_sound(trial):
                 sound = trial
             else:
-                too_many = trial.bits
+                unsound = trial
         return sound
+
+    def _may_fit(self, precisions: Recipe) -> bool:
+        """False if it is over a budget that smaller weights cannot help."""
+        trial = self._trials.of(precisions)
+        in_sram = trial.footprint.compilation.constants_in_sram
+        return in_sram or self._budget.sram_load(trial.footprint) <= 1
 
     def _widen(self, narrow: BoardTrial) -> None:
         """Tries the files with 16-bit nodes that may be better than this one."""
@@ -138,32 +146,33 @@ class BoardSearch:
         return ladder[bisect_left(ladder[:-1], True, key=is_enough)]
 
     def _least_cut(self, precisions: Recipe, start: float) -> BoardTrial | None:
-        """The file that loses the fewest bits and fits. Its load falls about in line with those."""
+        """The file that loses the fewest bits, and meets the budgets that bits count against.
+
+        Its load falls about in line with those bits.
+        """
         trial = self._trials.of(precisions, start)
-        over, fitting = None, None
+        over, within = None, None
         for _ in range(_MOST_CUTS):
-            if self._fits(trial):
-                fitting = trial
-                if not trial.bits or self._cuttable_load(trial) > 1 - _CLOSE:
-                    return fitting
-            elif self._cuttable_load(trial) <= 1 or trial.bits == MOST_BITS:
-                return fitting
+            load = self._cuttable_load(trial)
+            if load <= 1:
+                within = trial
             else:
                 over = trial
-            if not self._trials.levels.saving_for_a_bit:
-                return fitting
-            trial = self._trials.of(precisions, self._next_bits(over, fitting))
-        if self._fits(trial):
-            return trial
-        last = fitting or self._trials.of(precisions, MOST_BITS)
-        return last if self._fits(last) else None
+            is_close = load <= 1 and (not trial.bits or load > 1 - _CLOSE)
+            is_hopeless = load > 1 and (trial.bits == MOST_BITS or math.isinf(load))
+            if is_close or is_hopeless or not self._trials.levels.saving_for_a_bit:
+                return within
+            trial = self._trials.of(precisions, self._next_bits(over, within))
+        if self._cuttable_load(trial) > 1:
+            trial = within or self._trials.of(precisions, MOST_BITS)
+        return trial if self._cuttable_load(trial) <= 1 else None
 
-    def _next_bits(self, over: BoardTrial | None, fitting: BoardTrial | None) -> float:
-        known = over or fitting
+    def _next_bits(self, over: BoardTrial | None, within: BoardTrial | None) -> float:
+        known = over or within
         assert known
         load = self._cuttable_load(known)
         others = (t for t in self._trials if t.precisions is known.precisions and t is not known)
-        other = fitting if over and fitting else next(reversed(list(others)), None)
+        other = within if over and within else next(reversed(list(others)), None)
         slope = self._trials.levels.saving_for_a_bit
         if other and other.bits != known.bits:
             measured = (load - self._cuttable_load(other)) / (other.bits - known.bits)

@@ -45,9 +45,11 @@ def overrun_sentences(
         cycles = {node_id: round(cost.cycles) for node_id, cost in costs.items()}
         cycles |= {node.id: node.estimated_cycles for node in file.placed.estimate.host_nodes}
         yield from _largest("The most time goes to", compiled, cycles)
+    if not info.timing:  # it is no chip of a family
+        return
     if budget.flash_load(taken) > _FLASH_BY_CHIP:
-        yield "No other chip would serve, as each needs about as much flash."
-    elif info.timing:
+        yield "No chip of its family would serve, as each needs about as much flash."
+    else:
         yield _smallest_chip(file.model, budget, info)
 
 

@@ -24,6 +24,7 @@ from delegate.graph.graph import Graph, SramChoice
 from delegate.planner.target import Target
 from delegate.planner.writing import acceptance
 from delegate.planner.writing.fittable import Fittable
+from delegate.progress import busy
 from delegate.rules.quantization.edges import with_integer_edges
 from delegate.rules.quantization.expansions import expanded, expansions_of
 from delegate.rules.quantization.narrowing import with_int32_indices
@@ -125,7 +126,9 @@ class FitSearch:
         assert criteria.usual
         assert criteria.held_out
         aimed_sqnr = None if least is None else least + MARGIN
-        return Aim(criteria.source, criteria.usual, criteria.held_out, aimed_sqnr)
+        return Aim(
+            criteria.source, criteria.usual, criteria.held_out, aimed_sqnr, self.workers.progress
+        )
 
     def _at_the_aim(self, basis: Basis, search: PrecisionSearch) -> Candidate:
         recipe = search.for_aim(self._aim)
@@ -224,11 +227,13 @@ class FitSearch:
             file = WrittenFile(
                 graph, self.fittable, self.corrections, is_trial=False, choice=choice
             )
-            compiled = file.placed.compiled
-            if not (compiled and self.corrections.learn(compiled)):
-                break
+            with busy("Compiling the file", self.workers.progress):
+                compiled = file.placed.compiled
+                if not (compiled and self.corrections.learn(compiled)):
+                    break
         return Assessment(file, self.criteria)
 
     def _passes(self, margin: float, graph: Graph) -> bool:
         trial = WrittenFile(graph, self.fittable, self.corrections, is_trial=True)
-        return Assessment(trial, self.criteria).shortfall(margin) is None
+        with busy("Measuring a candidate", self.workers.progress):
+            return Assessment(trial, self.criteria).shortfall(margin) is None

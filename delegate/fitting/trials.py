@@ -12,6 +12,7 @@ from delegate.fitting.levels import WeightLevels
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Graph, SramChoice
 from delegate.planner.writing.fittable import Fittable
+from delegate.progress import busy
 from delegate.rules.quantization.quantizer import Recipe, quantize
 
 
@@ -53,7 +54,8 @@ class BoardTrials:
                 return made
         recipe = self.levels.applied(precisions, bits) if bits else precisions
         graph = self.quantized(recipe)
-        footprint = self._options.footprint(lambda choice: self._file(graph, choice).placed)
+        with busy(f"Compiling candidate {len(self._made) + 1}", self.basis.workers.progress):
+            footprint = self._options.footprint(lambda choice: self._file(graph, choice).placed)
         trial = BoardTrial(
             precisions, bits, recipe, footprint, lambda: self.aim.shortfall(self.quantized(recipe))
         )

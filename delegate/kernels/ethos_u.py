@@ -8,6 +8,19 @@ LEAKY_RELU that keeps its scale without the float32 product. Vela rounds an LSTM
 is truncated here. And a 16-bit FULLY_CONNECTED with no bias rounds twice if its options ask for
 32-bit sums. Where a file breaks TFLite's rules for quantization, as with a 16-bit LOGISTIC whose
 output's scale is not 2**-15, Vela ignores the scales and we compute what the model means.
+
+Vela's stream differs from TFLite Micro here:
+
+- FULLY_CONNECTED with one scale, BATCH_MATMUL, MUL, PRELU, the RELUs: Vela multiplies scales in
+  float32. Steps apart: 1, rarely.
+- SUM: Vela rounds once. Steps apart: 1.
+- 8-bit LOGISTIC and TANH: Vela fills a table in float64. Steps apart: at most 1.
+- Comparisons, on an Ethos-U85: Vela rounds both sides to 1/256 in its own way. Steps apart: the
+  answer, for close values.
+- 16-bit RSQRT: Vela interpolates a table. Steps apart: thousands, near 0.
+- RELU6 that changes scale: Vela rescales, where TFLite Micro does not. Steps apart: any.
+- Quantized DIV, on an Ethos-U85: Vela drops the scales, so the profile refuses it. Steps apart:
+  any.
 """
 
 import math

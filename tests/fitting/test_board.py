@@ -151,3 +151,11 @@ def test_accuracy_and_flash_that_cannot_both_be_had():
 def test_a_budget_that_cannot_be_judged_is_refused(chip, options, words):
     with pytest.raises(ConfigError, match=words):
         fit(two_branches(), on(chip), ROWS, **options)
+
+
+@pytest.mark.slow
+def test_a_file_that_misses_its_sram_loses_only_the_bits_that_its_flash_needs():
+    flash = round(0.9 * unlimited().flash_bytes)
+    fitted = fit(two_branches(), on(U55), ROWS, flash=flash, sram=1000)
+    assert "of SRAM" in fitted.failures[0]
+    assert 0.95 * flash < fitted.flash_bytes <= flash

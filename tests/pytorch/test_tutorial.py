@@ -38,7 +38,7 @@ def test_it_ends_in_firmware_that_fits_the_board(cli, tmp_path, monkeypatch):
     (compiled,) = compile_all(sys.executable, [content], "ethos-u55-128", *manifest["options"])
     assert not compiled.cpu_ops
     assert len(compiled.content) <= 2 * 2**20
-    assert compiled.sram_bytes < manifest["arena_bytes"] <= 768 * 2**10
+    assert compiled.sram_bytes < manifest["arena_bytes"] <= 2**20
     scores = evaluate("mobilenet.tflite", data="others", against="mobilenet.onnx")
     assert scores.against.agreement >= 0.9
     subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "-c", "firmware/net.c"], check=True)

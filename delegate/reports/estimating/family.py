@@ -94,6 +94,8 @@ class Choice:
         yield from (f"The host is {each.host}." for each in costed if each.host_cycles)
         if any(each.sram_is_cache for each in costed):
             yield "Where SRAM is a cache, less than the least serves too, and only costs time."
+        if any(each.file_bytes for each in costed):
+            yield "Flash is for the constants. `fit --flash` counts the whole compiled file."
         if any(each.constants_in_sram for each in costed):
             yield "Where the constants are in SRAM, the flash figure counts against its limit too."
         yield from (f"Warning: {obstacle}." for each in costed for obstacle in each.obstacles)
