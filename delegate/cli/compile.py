@@ -7,9 +7,10 @@ import typer
 from typer import Option
 
 from delegate.cli.flags import MODEL, AsJson, Flags, Inputs, Mean, ModelPath, Seed, Std, with_flags
-from delegate.cli.printing import print_result
+from delegate.cli.printing import print_message, print_result
 from delegate.cli.units import size_in_bytes
 from delegate.errors import ConfigError
+from delegate.text import printable
 
 
 @with_flags(*MODEL, "device_name", "ca_file", "require_full")
@@ -35,7 +36,7 @@ def compile(
 ) -> None:
     """Compile a model into C sources for a board. The input is for their self-test."""
     from delegate.data.run_inputs import input_paths
-    from delegate.firmware import building
+    from delegate.firmware import building, manifest
     from delegate.firmware.folder import check_folder
 
     check_folder(output, [model, device, flags.ca_file, *input_paths(inputs)])
@@ -48,7 +49,13 @@ def compile(
         firmware = building.compile(
             loaded, npu, name=name, inputs=inputs or None, sram=sram, mean=mean, std=std, seed=seed
         )
-    firmware.save(output)
+    is_written = firmware.passed or not (output / manifest.FILE_NAME).exists()
+    if is_written:
+        firmware.save(output)
     print_result(firmware, as_json)
+    if not is_written:
+        print_message(
+            f"Kept the earlier {printable(str(output))}, since this one is over its limit."
+        )
     if not firmware.passed:
         raise typer.Exit(1)

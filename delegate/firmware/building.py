@@ -21,6 +21,7 @@ from delegate.firmware.self_test import SelfTest, record_self_test
 from delegate.formats.tflite.editing import op_name, operators_of, resource_variables
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.schema import IDENTIFIER
+from delegate.graph.graph import SramChoice
 from delegate.planner.interface import ShapesByName
 from delegate.planner.placement import require_full
 from delegate.planner.target import Target
@@ -79,6 +80,10 @@ def compile(
             require_full(compiled.schedules.values())
         compilation = compiled_within(compiled, sram)
         folder = _Contents(name, parsed, compiled, compilation)
+        if sram is None and source.model.compile_options != SramChoice():
+            folder.notes.append(
+                "It is compiled for the SRAM that it was fitted to; --sram gives another."
+            )
         if compilation.arena_bytes and (why := checks.why_no_self_test(compiled.file)):
             folder.notes.append(why)
         elif compilation.arena_bytes:

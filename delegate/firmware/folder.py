@@ -74,6 +74,8 @@ def _check_is_ours(folder: Path) -> None:
         raise ConfigError(f"it is neither empty nor a folder that `compile` wrote; {_REMEDY}")
     for entry in entries:
         if entry == own:
+            if manifest.is_edited(own.read_bytes()):
+                raise ConfigError(f"{quoted(entry.name)} in it has been edited; {_REMEDY}")
             continue
         if entry.name not in hashes:
             raise ConfigError(f"{quoted(entry.name)} has been added to it; {_REMEDY}")

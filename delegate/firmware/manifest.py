@@ -5,8 +5,9 @@
 | `format`, `format_version` | "npu-delegate firmware" and 1 |
 | `name`, `device`, `versions` | `versions` has ours and the compiler's |
 | `options` | With these, the compiler's own command gives the same file when run in the folder |
-| `source` | The `sha256` of the model's file, and `tflite_sha256` of the one that was compiled |
+| `source` | The `sha256` of the model's file, and `tflite_sha256` of its TFLite form |
 | `files` | The `bytes` and `sha256` of each other file |
+| `sha256` | Of the other keys, as JSON with sorted keys, by which an edit is seen |
 | `model_bytes`, `arena_bytes` | The arena is null if the device does not use TFLite Micro |
 | `memory` | `flash_bytes`, `sram_bytes` and `dram_bytes`; `model_region` and `arena_region` |
 | `cycles`, `latency_seconds` | The compiler's estimate, without the host's nodes, or null |
@@ -50,7 +51,19 @@ def sha256(content: bytes) -> str:
 def with_manifest(files: Mapping[str, bytes], facts: Mapping[str, Any]) -> dict[str, bytes]:
     listing = {name: {"bytes": len(data), "sha256": sha256(data)} for name, data in files.items()}
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **facts, "files": listing}
+    manifest["sha256"] = _hash_of_the_rest(manifest)
     return {**files, FILE_NAME: json.dumps(manifest, indent=2).encode() + b"\n"}
+
+
+def _hash_of_the_rest(manifest: Mapping[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "sha256"}
+    return sha256(json.dumps(rest, sort_keys=True).encode())
+
+
+def is_edited(manifest: bytes) -> bool:
+    """For one of ours."""
+    facts = json.loads(manifest)
+    return bool(facts.get("sha256") != _hash_of_the_rest(facts))
 
 
 def listed_hashes(manifest: bytes) -> dict[str, str] | None:

@@ -130,7 +130,7 @@ def fit(
             planning = parsed.with_shapes(shapes).planning(target)
     preparation.images.check_used()
 
-    fittable = Fittable(planning, channels_last=channels_last)
+    fittable = Fittable(planning, channels_last=channels_last, attaches_op_map=flash is not None)
     if fittable.is_quantized and (precisions.default or precisions.by_node):
         raise ConfigError(f"{parsed.model.name} is quantized already, and keeps its precision")
     if scaling := preparation.images.scaling_used(reference.inputs):

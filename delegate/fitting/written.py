@@ -9,7 +9,9 @@ from delegate.data.feeds import Feed
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.summary import PlacedModel
 from delegate.formats import load_model
+from delegate.formats.tflite import op_map
 from delegate.formats.tflite.compile_options import metadata_for
+from delegate.formats.tflite.editing import without_metadata
 from delegate.graph.graph import Graph, Model, Node, SramChoice
 from delegate.graph.host.base import HostOp
 from delegate.graph.shape_inference import ShapeInference
@@ -37,11 +39,12 @@ class WrittenFile:
     ) -> None:
         """A trial is measured as it stands. Any other file is written and read back first.
 
-        The file records `choice`, or else the compiler's options that its source had.
+        The file records `choice`, if that asks anything of the compiler.
         """
-        self.choice = choice or fittable.conversion.model.compile_options
+        self.choice = choice or SramChoice()
         model = fittable.model(graph)
         self._converted, self.rewrites = acceptance.with_lowerings(model, corrections.target)
+        self._attaches_op_map = fittable.attaches_op_map
         self._conversion, self._is_trial = fittable.conversion, is_trial
         target = corrections.real
         options = replace(target.options, exclude=frozenset())
@@ -56,7 +59,13 @@ class WrittenFile:
         if self.choice != SramChoice():
             metadata = metadata_for(self.choice.sram_bytes, self.choice.least_sram)
         file.writelines(self._conversion.pieces(self._converted, metadata))
+        moved_map = None
+        if self._attaches_op_map:
+            bare, moved_map = without_metadata(file.getvalue(), op_map.NAME)
+            file = BytesIO(bare)
         self._conversion.attach(file)
+        if moved_map:
+            op_map.attach_op_map(file, moved_map)
         return file.getvalue()
 
     @cached_property

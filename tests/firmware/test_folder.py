@@ -91,3 +91,17 @@ def test_an_interrupt_leaves_the_earlier_folder(firmware, earlier, monkeypatch, 
     with pytest.raises(KeyboardInterrupt):
         firmware.save(earlier)
     assert contents(earlier.parent) == before
+
+
+def test_an_edited_manifest_is_kept(firmware, earlier):
+    path = earlier / "manifest.json"
+    path.write_text(path.read_text().replace("{", '{"board": "mine",', 1))
+    with pytest.raises(ConfigError, match=r'"manifest\.json" in it has been edited'):
+        firmware.save(earlier)
+
+
+def test_a_build_over_its_limit_does_not_replace_an_earlier_one(cli, earlier, tmp_path):
+    (model := tmp_path / "m.tflite").write_bytes(convolutions())
+    before = contents(earlier)
+    status, _, err = cli("compile --device ethos-u55 --sram 1K -o", earlier, model)
+    assert (status, "Kept the earlier" in err, contents(earlier)) == (1, True, before)

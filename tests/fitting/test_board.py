@@ -8,6 +8,7 @@ import pytest
 
 import delegate
 from delegate import ConfigError, fit
+from delegate.formats.tflite.op_map import without_op_map
 from tests.fitting.networks import Network, chain, normal, two_branches
 from tests.support.fitting import Scores
 from tests.support.vela import compile_all
@@ -67,8 +68,19 @@ def test_fewer_levels_save_time_where_the_chip_waits_for_weights():
 
 def test_budgets_that_the_usual_file_meets_change_nothing():
     fitted = fit(two_branches(), on(U55), ROWS, flash=2**20, max_latency=1)
-    assert fitted.content == unlimited().content
+    assert without_op_map(fitted.content) == without_op_map(unlimited().content)
     assert "Flash: " in str(fitted)
+
+
+@pytest.mark.parametrize("flash", [None, 2**20])
+def test_the_op_map_reaches_the_manifest_and_takes_no_flash(flash):
+    fitted = fit(two_branches(), on(U55), ROWS, flash=flash)
+    firmware = delegate.compile(fitted.content, on(U55))
+    assert b"MatMul" not in firmware.files["net.tflite"]
+    assert len(firmware.files["net.tflite"]) == fitted.flash_bytes
+    assert firmware.to_dict()["op_map"][0]["nodes"][0]["op"] == "MatMul"
+    again = fit(fitted.content, on(U55), flash=flash)
+    assert again.plan.nodes[0].originals[0].op == "MatMul"
 
 
 def test_the_compilers_options_for_an_sram_budget_travel_in_the_file():
@@ -83,6 +95,7 @@ def test_a_quantized_model_gets_options_too():
     fastest = fit(model, on(U55)).sram_bytes
     fitted = fit(model, on(U55), sram=fastest - 1)
     assert by_hand(fitted)[1]["arena_bytes"] < fastest
+    assert fit(fitted, on(U55)).sram_bytes == fastest
 
 
 @pytest.mark.slow

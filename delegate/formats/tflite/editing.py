@@ -1,6 +1,7 @@
 """Small changes to a TFLite file's own tables, which keep each operator's number."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -114,6 +115,24 @@ def with_tensor_names(content: bytes, names: Mapping[tuple[int, int], bytes | No
     for (graph, tensor), name in names.items():
         model.subgraphs[graph].tensors[tensor].name = name
     return pack(model)
+
+
+def without_metadata(content: bytes, name: bytes) -> tuple[bytes, bytes | None]:
+    """The file without that entry and without any attached files, and what the entry held."""
+    model = _editable(content)
+    held = None
+    for entry in (entry for entry in model.metadata or () if entry.name == name):
+        with suppress(IndexError):
+            buffer = model.buffers[entry.buffer]
+            if buffer.data is not None and not _is_a_tensors(model, entry.buffer):
+                held, buffer.data = buffer.data.tobytes(), None
+    model.metadata = [entry for entry in model.metadata or () if entry.name != name]
+    return pack(model), held
+
+
+def _is_a_tensors(model: Table, buffer: int) -> bool:
+    graphs = model.subgraphs or ()
+    return any(tensor.buffer == buffer for graph in graphs for tensor in graph.tensors or ())
 
 
 def with_one_graph(content: bytes, index: int) -> bytes:

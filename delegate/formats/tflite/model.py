@@ -50,7 +50,7 @@ class _Subgraphs:
         entries = frozenset({0, *(s.subgraphIndex for s in model.signatureDefs or [])})
         reader = TensorReader(model, content)
         self._file = TfliteFile(content, codes, reader, self.get, custom_ops, entries)
-        self._originals = read_originals(model)
+        self._originals = read_originals(model, content)
         self._graphs: dict[int, Graph] = {}
         self._depths: dict[int, int] = {}  # how many levels of calls lie below each graph
         self._callers: list[int] = []

@@ -10,6 +10,7 @@ from delegate.device.protocol import Compilation, Device, Reason, Verdict
 from delegate.errors import DeviceError, ResultCode
 from delegate.formats import load_model
 from delegate.formats.tflite.editing import with_stand_ins
+from delegate.formats.tflite.op_map import without_op_map
 from delegate.graph.graph import Model, Node, OriginalNode
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.options import Options
@@ -142,7 +143,7 @@ class CompiledModel:
     @cached_property
     def _content(self) -> bytes:
         assert self.file.model.tflite
-        return with_stand_ins(self.file.model.tflite, self._withheld)
+        return with_stand_ins(without_op_map(self.file.model.tflite), self._withheld)
 
     def _works_for(self, node_id: int) -> tuple[int, ...]:
         """An operator that was merged from several nodes is on the CPU for those forecast there."""

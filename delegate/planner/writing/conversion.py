@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from delegate.errors import InputError, ModelError, UnsupportedError
-from delegate.formats.tflite import op_map
+from delegate.formats.tflite import compile_options, op_map
 from delegate.formats.tflite.channels_last import metadata_for
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.support import obstacle
@@ -33,8 +33,9 @@ _STALE_METADATA = (
     b"OfflineMemoryAllocation",
     b"model_control_dependencies",
     b"debug_metadata",
+    compile_options.NAME,
 )
-"""These refer to tensors and operators by number."""
+"""These refer to tensors and operators by number, or were chosen for the file as it was."""
 _MOST_ATTACHED_BYTES = 2**28
 
 
@@ -155,7 +156,11 @@ class ModelConversion:
                 raise ModelError(
                     f"{self.model.name}: its attached files pass {_MOST_ATTACHED_BYTES:,} bytes"
                 )
-            members = [(info, source.read(info)) for info in source.infolist()]
+            members = [
+                (info, source.read(info))
+                for info in source.infolist()
+                if info.filename != op_map.ATTACHED_NAME
+            ]
             with zipfile.ZipFile(file, "a") as archive:  # type: ignore[call-overload]
                 for info, content in members:
                     archive.writestr(info, content)

@@ -17,7 +17,11 @@ from delegate.rules.unrolling.sharing import with_shared_constants
 class Fittable:
     """`graph` has float32 weights and activations, unless the model `is_quantized` already."""
 
-    def __init__(self, planning: Planning, *, channels_last: bool = False) -> None:
+    def __init__(
+        self, planning: Planning, *, channels_last: bool = False, attaches_op_map: bool = False
+    ) -> None:
+        self.attaches_op_map = attaches_op_map
+        """Whether its files have the op map where a compiler leaves it out."""
         model = planning.model
         if any(signature.graph for signature in model.signatures.values()):
             raise UnsupportedError(
