@@ -3,10 +3,14 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from delegate.data.arrays import read_inputs
 from delegate.data.images import ImageReader
+from delegate.errors import ConfigError
 from delegate.planner.planning import Planning
 from delegate.session.samples import random_inputs
+from delegate.text import quoted
 
 
 def file_entries(inputs: Any) -> list[str]:
@@ -26,6 +30,8 @@ def input_paths(inputs: Any) -> list[str]:
 def inputs_for_run(planning: Planning, inputs: Any, images: ImageReader, seed: int) -> Any:
     """What `Session.run` takes. Files are read, and None stands for a random input."""
     if inputs is None:
+        if not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise ConfigError(f"seed: expected a whole number from 0, but got {quoted(seed)}")
         inputs = random_inputs(planning, seed)
     elif entries := file_entries(inputs):
         model_inputs, _ = planning.interface()

@@ -84,6 +84,8 @@ def compile(
             folder.notes.append(
                 "It is compiled for the SRAM that it was fitted to; --sram gives another."
             )
+        if source.model.pixel_scaling and (mean is not None or std is not None):
+            folder.notes.append("--mean and --std are for the self-test. The header has the fit's.")
         if compilation.arena_bytes and (why := checks.why_no_self_test(compiled.file)):
             folder.notes.append(why)
         elif compilation.arena_bytes:

@@ -23,7 +23,7 @@ class NotCompiledError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Footprint:
+class BoardUse:
     flash_bytes: int
     sram_bytes: int
     cycles: int | None
@@ -34,7 +34,7 @@ class Footprint:
     compilation: Compilation = field(repr=False)
 
     @classmethod
-    def of(cls, placed: PlacedModel, choice: SramChoice) -> "Footprint | None":
+    def of(cls, placed: PlacedModel, choice: SramChoice) -> "BoardUse | None":
         """None if the file does not compile."""
         if not (placed.compiled and placed.is_compiled):
             return None
@@ -77,22 +77,22 @@ class BoardBudget:
         if self.max_latency and not info.timing:
             raise ConfigError(f"max_latency cannot be checked, as {name} has no cost figures")
 
-    def flash_load(self, taken: Footprint) -> float:
+    def flash_load(self, taken: BoardUse) -> float:
         """The share of the budget that is taken. So are the other loads."""
         return taken.flash_bytes / self.flash if self.flash else 0
 
-    def sram_load(self, taken: Footprint) -> float:
+    def sram_load(self, taken: BoardUse) -> float:
         return taken.sram_bytes / self.sram if self.sram else 0
 
-    def time_load(self, taken: Footprint) -> float:
+    def time_load(self, taken: BoardUse) -> float:
         if not self.max_latency:
             return 0
         return math.inf if taken.seconds is None else taken.seconds / self.max_latency
 
-    def load(self, taken: Footprint) -> float:
+    def load(self, taken: BoardUse) -> float:
         return max(self.flash_load(taken), self.sram_load(taken), self.time_load(taken))
 
-    def overruns(self, taken: Footprint) -> Iterator[str]:
+    def overruns(self, taken: BoardUse) -> Iterator[str]:
         if self.flash and self.flash_load(taken) > 1:
             yield _bytes_over(taken.flash_bytes, self.flash, "flash")
         if self.sram and self.sram_load(taken) > 1:
@@ -117,10 +117,10 @@ class OptionChooser:
         self._reserved = 0
         """What the files so far have needed beside the compiler's plan."""
 
-    def footprint(self, placed_with: Callable[[SramChoice], PlacedModel]) -> Footprint:
+    def footprint(self, placed_with: Callable[[SramChoice], PlacedModel]) -> BoardUse:
         @cache
-        def attempt(choice: SramChoice) -> Footprint:
-            if taken := Footprint.of(placed_with(choice), choice):
+        def attempt(choice: SramChoice) -> BoardUse:
+            if taken := BoardUse.of(placed_with(choice), choice):
                 return taken
             raise NotCompiledError
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from delegate.fitting.blame import causes
 from delegate.fitting.blank import why_blank
-from delegate.fitting.board import Footprint
+from delegate.fitting.board import BoardUse
 from delegate.fitting.candidates import Candidate
 from delegate.fitting.overruns import overrun_sentences
 from delegate.fitting.report import ErrorShare, Fitted, NodeNote
@@ -41,7 +41,7 @@ def findings(
     compiler = search.corrections.real.info.compiler if file.placed.is_compiled else None
     precisions = _precisions(chosen)
     precision = next(iter(precisions))
-    taken = Footprint.of(file.placed, file.choice)
+    taken = BoardUse.of(file.placed, file.choice)
     failures = (
         *_data_failures(search, chosen.tuned.recipe.precision if chosen.tuned else "float32"),
         *_accuracy_failures(search, chosen),
@@ -174,7 +174,7 @@ def _toolchain_failures(search: FitSearch, placed: PlacedModel) -> Iterator[str]
         yield f"{sentence}. Take that out of the model, and do it in your own code."
 
 
-def _board_failures(search: FitSearch, chosen: Candidate, taken: Footprint | None) -> Iterator[str]:
+def _board_failures(search: FitSearch, chosen: Candidate, taken: BoardUse | None) -> Iterator[str]:
     budget, assessment = search.board, chosen.assessment
     if taken and budget.load(taken) > 1:
         is_sound = chosen.basis is not None and assessment.shortfall() is None

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from delegate.device.protocol import DeviceInfo
-from delegate.fitting.board import BoardBudget, Footprint, NotCompiledError, OptionChooser
+from delegate.fitting.board import BoardBudget, BoardUse, NotCompiledError, OptionChooser
 from delegate.fitting.summary import PlacedModel
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Model, OriginalNode, SramChoice
@@ -24,7 +24,7 @@ _FLASH_BY_CHIP = 1.1
 
 
 def overrun_sentences(
-    file: WrittenFile, taken: Footprint, budget: BoardBudget, info: DeviceInfo, *, is_sound: bool
+    file: WrittenFile, taken: BoardUse, budget: BoardBudget, info: DeviceInfo, *, is_sound: bool
 ) -> Iterator[str]:
     """`is_sound` says that the file is accurate enough to pass."""
     compiled = file.placed.compiled
@@ -97,7 +97,7 @@ def _smallest_chip(model: Model, budget: BoardBudget, info: DeviceInfo) -> str:
     return "No built-in chip would serve."
 
 
-def _footprint_on(chip: Delegate, model: Model, budget: BoardBudget) -> Footprint | None:
+def _footprint_on(chip: Delegate, model: Model, budget: BoardBudget) -> BoardUse | None:
     def placed_with(choice: SramChoice) -> PlacedModel:
         return PlacedModel(Planning(replace(model, compile_options=choice), target_of(chip)))
 

@@ -26,7 +26,7 @@ def trade_sections(files: Sequence[MeasuredFile], budget: BoardBudget) -> Iterat
     sizes = [each.flash_bytes / 1024 for each in files]
     most_flash = budget.flash and budget.flash / 1024
     yield _plot("Accuracy against flash", "Flash, KiB", files, sizes, most_flash)
-    titles = "File", "Activations", "Bits cut", "SQNR", "Latency", "Flash", "SRAM"
+    titles = "File", "SQNR", "Latency", "Flash", "SRAM", "Activations", "Bits cut"
     rows = (_row(number, each) for number, each in enumerate(files, 1))
     flags = [f"File {n}: {each.flags}" for n, each in enumerate(files, 1) if not each.is_chosen]
     yield Section("The files that were measured; the chosen one has a ring", [titles, *rows])
@@ -57,12 +57,12 @@ def _row(number: int, file: MeasuredFile) -> tuple[str, ...]:
     verdict += "" if file.is_within_budgets else ", over"
     return (
         f"{number}{verdict}",
-        file.activations,
-        f"{file.bits_cut:.1f}",
         f"{file.sqnr:.1f} dB",
         duration(file.seconds) if file.seconds else "-",
         size(file.flash_bytes),
         size(file.sram_bytes),
+        file.activations,
+        f"{file.bits_cut:.1f}",
     )
 
 

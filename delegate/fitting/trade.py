@@ -79,11 +79,12 @@ def _flags(
     elif is_unlimited:
         least = trials.aim.least_sqnr
         yield "--precision auto" if least is None else f"--min-sqnr {least - MARGIN:g}"
-    else:
+    elif trial.shortfall.noise < 1:  # budgets alone would stop at the aim
         yield f"--min-sqnr {math.floor(trial.shortfall.sqnr - MARGIN)}"
     if trial.bits:
         yield f"--flash {math.ceil(_ROOM * footprint.flash_bytes / 1024)}K"
-    if trial.bits and footprint.seconds and trials.budget.max_latency:
+    sets_its_time = activations == "mixed" and not is_unlimited
+    if footprint.seconds and (sets_its_time or (trial.bits and trials.budget.max_latency)):
         yield f"--max-latency {math.ceil(_ROOM * footprint.seconds * 1e6)}us"
     if trials.budget.sram:
         yield f"--sram {math.ceil(footprint.sram_bytes / 1024)}K"

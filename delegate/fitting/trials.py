@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from delegate.fitting.aims import Aim, Shortfall
-from delegate.fitting.board import BoardBudget, Footprint, OptionChooser
+from delegate.fitting.board import BoardBudget, BoardUse, OptionChooser
 from delegate.fitting.candidates import Basis
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.levels import WeightLevels
@@ -22,7 +22,7 @@ class BoardTrial:
     """Before its weights lost any bits."""
     bits: float
     recipe: Recipe
-    footprint: Footprint
+    footprint: BoardUse
     measure: Callable[[], Shortfall]
 
     @cached_property

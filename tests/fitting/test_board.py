@@ -172,3 +172,9 @@ def test_a_file_that_misses_its_sram_loses_only_the_bits_that_its_flash_needs():
     fitted = fit(two_branches(), on(U55), ROWS, flash=flash, sram=1000)
     assert "of SRAM" in fitted.failures[0]
     assert 0.95 * flash < fitted.flash_bytes <= flash
+
+
+def test_a_profiles_clock_reaches_the_config_that_the_firmware_has(tmp_path):
+    (chip := tmp_path / "chip.toml").write_text('extends = "ethos-u55"\n[cost]\nclock_hz = 4e8')
+    firmware = delegate.compile(convolutions(), on(chip))
+    assert b"core_clock=400000000\n" in firmware.files["vela.ini"]

@@ -174,6 +174,7 @@ def test_an_integer_chip_needs_samples():
         fit(classifier(), device())
 
 
+@pytest.mark.slow
 def test_the_command(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("m.onnx").write_bytes(classifier())

@@ -139,6 +139,7 @@ def hard_swishes():
     return g.build(x)
 
 
+@pytest.mark.slow
 def test_a_budget_holds_after_the_rewrites_for_the_device():
     least = fit(hard_swishes(), device(), PICTURES, precision="int8").sqnr - 0.1
     plain = fit(hard_swishes(), device("edgetpu"), PICTURES)
@@ -303,6 +304,7 @@ def test_the_headline_counts_the_nodes_that_stay_in_float():
     assert fitted.precision == "float32"
 
 
+@pytest.mark.slow
 def test_the_share_of_the_work_counts_each_step_of_a_loop(monkeypatch):
     monkeypatch.setattr("delegate.rules.unrolling.loops.MOST_OPERATIONS", 0)
     g, steps = OnnxGraph(), 49

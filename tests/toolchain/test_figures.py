@@ -311,6 +311,7 @@ def test_explain_and_its_page_say_that_a_model_does_not_compile(cli, tmp_path):
     assert "cannot compile this model: node 2" in page.read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_progress_and_goes_on_past_a_chip_that_fails(cli, tmp_path):
     builder = ModelBuilder()
     x = builder.op("ABS", builder.input("x", [1, 8], **INT8), **INT8)

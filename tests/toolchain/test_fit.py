@@ -143,6 +143,7 @@ def test_the_compilers_failure_goes_back_into_the_search(micro):
     assert fresh_sqnr(fitted, model) > 25
 
 
+@pytest.mark.slow
 def test_a_failure_that_no_rewrite_mends_fails_the_fit():
     g = OnnxGraph()
     x = g.op("Conv", g.input("x", [1, 4, 8, 8]), WEIGHTS[0])

@@ -33,10 +33,10 @@ def test_recorded_options_are_the_default_and_a_size_replaces_them_all(u55):
     assert estimate(model, u55).sram_bytes <= limit
 
 
-def test_a_file_that_is_written_again_has_one_entry():
+def test_a_file_that_is_written_again_has_none():
     model = recording(compile_options.metadata_for(4096, least_sram=False))
     names = [entry.name for entry in unpack(exported(model)).metadata]
-    assert names.count(compile_options.NAME) == 1
+    assert compile_options.NAME not in names
 
 
 @pytest.mark.parametrize("size", [0, -1, 2**60])

@@ -58,7 +58,7 @@ def read_board(settings: VelaSettings, figures: Mapping[str, float]) -> Board:
             system_config=system_name,
             memory_mode=mode_name,
             config="" if is_arms and (system, mode) == as_read else _text(edited),
-            clock_hz=figures.get("clock_hz") or _positive(system, "core_clock"),
+            clock_hz=_positive(system, "core_clock"),
             sram_is_cache=_memory(system, mode, "arena") != _memory(system, mode, "cache"),
             constants_in_sram=_memory(system, mode, "const") == _memory(system, mode, "cache"),
         )
@@ -123,6 +123,8 @@ def _apply(
             ports_key = f"{memory}_ports_used"
             ports = _positive(system, ports_key) if ports_key in system else 1
             system[f"{memory}_clock_scale"] = f"{figures[key] / (port_bytes * ports):.12f}"
+    if "clock_hz" in figures:
+        system["core_clock"] = f"{figures['clock_hz']:.12g}"
     if "sram_cache_bytes" in figures:
         mode["arena_cache_size"] = str(int(figures["sram_cache_bytes"]))
 

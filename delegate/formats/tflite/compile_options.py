@@ -2,7 +2,8 @@
 
 It is JSON in the metadata entry "npu-delegate compile options", with `format_version` 1,
 `sram_bytes` (or null) and `least_sram`. `compile`, `check` and `estimate` use them unless they are
-given a size of their own. An entry that cannot be read is an error.
+given a size of their own. An entry that cannot be read is an error. `export`, and another `fit`,
+leave it out.
 """
 
 from typing import Annotated, Literal

@@ -48,7 +48,7 @@ def estimate(
 
 
 def check_sram(sram: int | None) -> None:
-    if sram is not None and not (isinstance(sram, int) and 0 < sram < 2**48):
+    if sram is not None and not (type(sram) is int and 0 < sram < 2**48):
         raise ConfigError(f"sram: expected a number of bytes above 0, but got {quoted(sram)}")
 
 
