@@ -7,8 +7,8 @@ import shutil
 import stat
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -147,6 +147,14 @@ _is_our_trace = matching(rb'\{"traceEvents".*"displayTimeUnit": "ns", "otherData
 PAGE = OutputKind("a page that `--html` wrote", (".html", ".htm"), _is_our_page)
 TRACE = OutputKind("a trace that `estimate` wrote", (".json",), _is_our_trace)
 TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), matching(rb".{4}TFL3"))
+# An ONNX file has no signature. It opens with its IR version, and then another field of a model.
+ONNX = OutputKind(
+    "an ONNX file", (".onnx",), matching(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]")
+)
+EXTERNAL_DATA_HEADER = b"Weights written by npu-delegate\n"
+EXTERNAL_DATA = OutputKind(
+    "external data that `export` wrote", (".data",), matching(re.escape(EXTERNAL_DATA_HEADER))
+)
 PROFILE = OutputKind(
     "a profile that `probe` wrote", (".toml",), matching(rb"\s*# Written by `delegate probe`")
 )
@@ -156,6 +164,47 @@ TEST = OutputKind(
 ARRAYS = OutputKind(
     "an .npz file that `run` or `shrink` wrote", (".npz",), _is_signed_archive, _sign_archive
 )
+
+
+def external_data_path(model: PathName) -> Path:
+    """Where the weights of the ONNX file at that path go. It is beside what a link leads to."""
+    with naming_output(model):
+        target = Path(model).resolve()
+    return target.with_name(f"{target.name}.data")
+
+
+def write_onnx(
+    path: PathName, content: bytes, data: Iterable[bytes] | None, inputs: Sequence[object]
+) -> None:
+    """Writes an ONNX file and any external data: both of them, or neither."""
+    with ExitStack() as undo, ONNX.replacing(path, inputs) as draft:
+        draft.write_bytes(content)
+        if data is not None:
+            beside = external_data_path(path)
+            if beside.is_symlink():
+                raise ConfigError(f"{printable(beside.name)} is a link, which runtimes refuse")
+            with EXTERNAL_DATA.replacing(beside, inputs) as data_draft:
+                with data_draft.open("wb") as file:
+                    file.writelines(data)
+                undo.enter_context(_restored_on_failure(beside, data_draft))
+
+
+@contextmanager
+def _restored_on_failure(target: Path, draft: Path) -> Iterator[None]:
+    """Moves a file out of its draft's way, and puts it back unless the block ends well."""
+    with tempfile.TemporaryDirectory(prefix=".delegate-", dir=target.parent) as folder:
+        earlier = Path(folder, "earlier")
+        try:
+            if target.exists():
+                copy_access(target, draft)
+                target.rename(earlier)
+            yield
+        except BaseException:
+            if earlier.exists():
+                earlier.replace(target)
+            elif not draft.exists():
+                target.unlink(missing_ok=True)
+            raise
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typer import Option
 from delegate.cli.flags import PLANNING, AsJson, Flags, ModelPath, with_flags
 from delegate.cli.printing import print_result
 
-Output = Annotated[Path, Option("--output", "-o", metavar="OUT.tflite", help="The file to write.")]
+Output = Annotated[Path, Option("--output", "-o", metavar="OUT", help="A .tflite or .onnx file.")]
 ChannelsLast = Annotated[
     bool, Option("--channels-last", help="Move the channels of inputs and outputs to the end.")
 ]
@@ -28,7 +28,7 @@ def export(
     channels_last: ChannelsLast = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a model as a standard TFLite file."""
+    """Write a model as a standard TFLite or ONNX file."""
     from delegate.fitting import exporter
 
     loaded = flags.load(model)

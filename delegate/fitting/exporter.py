@@ -1,4 +1,4 @@
-"""`export`: a model, or one partition of it, as a TFLite file."""
+"""`export`: a model, or one partition of it, as a TFLite or an ONNX file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from delegate.errors import ConfigError
-from delegate.files import TFLITE, PathName
+from delegate.extras import needs_extra
+from delegate.files import ONNX, TFLITE, PathName, external_data_path, write_onnx
 from delegate.formats.tflite.writer import write
 from delegate.graph.graph import Graph, Model
 from delegate.graph.linking import EntryPoint
 from delegate.graph.value import Value
+from delegate.ir.insertion import Purpose
 from delegate.planner.interface import ShapesByName, unique_names
 from delegate.planner.linker import graph_of
 from delegate.planner.placement import Schedule
@@ -55,11 +57,11 @@ def export(
     channels_last: bool = False,
     example_inputs: Any = None,
 ) -> Exported:
-    """Writes a TFLite, ONNX or NNEF model as a standard TFLite file, whole or not at all.
+    """Writes a TFLite, ONNX or NNEF model as a standard TFLite or ONNX file, whole or not at all.
 
     Args:
         model: What `load` takes or returns. With a `signature`, only that one is written.
-        output: The path to write.
+        output: The path to write. If it ends in `.onnx` the file is ONNX, and otherwise TFLite.
         device: Applies the lowerings that this device needs.
         partition: Writes only this partition of the device's plan, counted from 0.
         input_shapes: Fixes these inputs' shapes.
@@ -71,26 +73,33 @@ def export(
     if partition is not None and device is None:
         raise ConfigError("a partition needs a device")
     parsed = parse(model, example_inputs=example_inputs, input_shapes=input_shapes)
-    TFLITE.check(output, [parsed.path])
+    inputs = [parsed.path, *parsed.model.data_files]
+    is_onnx = Path(output).suffix.lower() in ONNX.suffixes
+    (ONNX if is_onnx else TFLITE).check(output, inputs)
+    conversion_type = _onnx_conversion() if is_onnx else ModelConversion
     planning = parsed.chosen_entry_point().planning(target)
     schedules = planning.schedules() if device else {}
-    conversion = ModelConversion(planning, schedules, channels_last=channels_last)
+    conversion = conversion_type(planning, schedules, channels_last=channels_last)
     if partition is None:
         converted = conversion.whole()
     else:
         converted = _partition(conversion, schedules, partition, planning)
-    with TFLITE.replacing(output, [parsed.path]) as draft, draft.open("w+b") as file:
-        if partition is None:
-            file.writelines(conversion.pieces(converted))
-            conversion.attach(file)
-        else:
-            file.writelines(write(converted))
-    notes = []
+    if is_onnx:
+        operators, notes = _write_onnx(converted, output, inputs)
+    else:
+        operators, notes = len(converted.graphs[0].nodes), []
+        with TFLITE.replacing(output, inputs) as draft, draft.open("w+b") as file:
+            if partition is None:
+                file.writelines(conversion.pieces(converted))
+                conversion.attach(file)
+            else:
+                file.writelines(write(converted))
     if channels_last and not conversion.moved:
         notes.append("No input or output has changed its layout.")
     if conversion.left_whole:
         count = counted(len(set(conversion.left_whole)), "node")
-        notes.append(f"TFLite cannot express the lowerings of {count}, which are written whole.")
+        name = conversion.format_name
+        notes.append(f"{name} cannot express the lowerings of {count}, which are written whole.")
     if any(
         a is not b.inference
         for a, b in zip(planning.inferences.values(), schedules.values(), strict=False)
@@ -100,10 +109,32 @@ def export(
     return Exported(
         path,
         path.stat().st_size,
-        len(converted.graphs[0].nodes),
+        operators,
         tuple(conversion.moved),
         tuple(notes),
     )
+
+
+def _onnx_conversion() -> type[ModelConversion]:
+    with needs_extra("onnx", "writing ONNX"):
+        from delegate.planner.writing.onnx_conversion import OnnxConversion
+    return OnnxConversion
+
+
+def _write_onnx(model: Model, output: PathName, inputs: Sequence[object]) -> tuple[int, list[str]]:
+    """Gives the number of operators, and notes."""
+    from delegate.formats.onnx.writing import writer
+
+    data_name = external_data_path(output).name
+    files = writer.write(model, data_name)
+    write_onnx(output, files.content, files.data_pieces() if files.external else None, inputs)
+    notes = []
+    nodes = (node for graph in model.graphs for node in graph.nodes)
+    if any(node.operation.is_inserted_for(Purpose.HYBRID_WEIGHTS) for node in nodes):
+        notes.append("Layers with only their weights quantized now compute in float.")
+    if files.external:
+        notes.append(f"Its weights are in {printable(data_name)}, which must stay beside it.")
+    return files.operators, notes
 
 
 def _partition(

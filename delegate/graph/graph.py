@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from delegate.graph.scopes import own_name
@@ -45,6 +46,12 @@ class Node:
     """If a rule has made it, the ids of the source nodes whose work it does."""
     identity: Hashable = None
     """If a rule has made it, the `id` of its Step."""
+
+    def with_originals(self, originals: tuple[OriginalNode, ...]) -> "Node":
+        """It also gets the module and line of the first that has either."""
+        known = (each for each in originals if each.module or each.source)
+        first = next(known, OriginalNode(0, "", ""))
+        return replace(self, originals=originals, module=first.module, source=first.source)
 
     def __str__(self) -> str:
         return describe(self.id, self.name, self.op) + (
@@ -292,6 +299,8 @@ class Model:
     """Those that its file records."""
     is_as_stored: bool = True
     """False if its graphs are no longer in the order of its file."""
+    data_files: tuple[Path, ...] = ()
+    """The other files that its weights were read from."""
 
 
 class PixelScaling(NamedTuple):

@@ -56,7 +56,7 @@ class StridedSlice(Copying, name="STRIDED_SLICE"):
             need_rank(indices, "each list of indices", 1)
             env.same(begin.shape[0], indices.shape[0], "the lengths of begin, end and strides")
         (count,) = dims.static(begin.shape)
-        cuts = self._cuts(x.rank, count)
+        cuts = self.cuts(x.rank, count)
         unknown: list[Any] = [None] * count
         starts, stops, steps = (known_dims(indices) or unknown for indices in (begin, end, strides))
         shape: list[Dim] = []
@@ -78,7 +78,7 @@ class StridedSlice(Copying, name="STRIDED_SLICE"):
         starts, stops, steps = begin.tolist(), end.tolist(), strides.tolist()
         index: list[Any] = []
         sizes = iter(x.shape)
-        for cut in self._cuts(x.ndim, len(starts)):
+        for cut in self.cuts(x.ndim, len(starts)):
             dim = 1 if cut.new else next(sizes)
             if (i := cut.entry) is None:
                 index.append(np.newaxis if cut.new else slice(None))
@@ -92,7 +92,7 @@ class StridedSlice(Copying, name="STRIDED_SLICE"):
                 index.append(slice(start, stop, steps[i]))
         yield outputs[0], x[*index, ...]
 
-    def _cuts(self, rank: int, count: int) -> Sequence[_Cut]:
+    def cuts(self, rank: int, count: int) -> Sequence[_Cut]:
         if count > 31:
             raise OpError(f"{count} indices are more than the masks can describe")
         cuts: list[_Cut] = []

@@ -36,13 +36,17 @@ class Legalizer:
     """Whether neighbouring operations are merged."""
     is_for_a_host: bool = False
     """Whether the target is a runtime with fewer kernels than the format has ops."""
+    own_rules: When | None = None
+    """The rules that are for this target alone, which are tried first."""
 
     def patch(self, nodes: frozenset[int], step: Operation[Value], depth: int = 0) -> Patch | str:
         """The operations that the format can hold for a step, or else why there are none."""
         problem = self.target(step, native=self.native and not depth)
         if problem is None:
             return Patch((step,))
-        for rule in _rules_for(step.definition, self.is_for_a_host) if depth < _MOST_DEPTH else ():
+        rules = rules_for(self.own_rules) if self.own_rules else []
+        rules += _rules_for(step.definition, self.is_for_a_host)
+        for rule in rules if depth < _MOST_DEPTH else ():
             patch = rule.patch(nodes, step)
             if isinstance(patch, str):
                 problem = f"{problem}, and its rewrite needs {patch}"

@@ -25,7 +25,7 @@ Sample = tuple[Op, Sequence[Array]]
 
 
 class When(Enum):
-    """When a rule is tried. The first seven are lowerings, which answer a target's refusal."""
+    """When a rule is tried. The first eight are lowerings, which answer a target's refusal."""
 
     LISTED = auto()
     """If the device lists its name, or lists none."""
@@ -41,12 +41,16 @@ class When(Enum):
     """For every target that refuses an operation which a TFLite file cannot hold."""
     HOST = auto()
     """For an operation that a chip leaves to a host whose runtime has no kernel for it."""
+    FOR_ONNX = auto()
+    """For an operation that an ONNX file cannot hold."""
     PATTERN = auto()
     """On the source graph, to offer several nodes to a device as one op."""
     TIDYING = auto()
     """On every graph that is written."""
     FOLDING = auto()
     """On a graph that is written, unless it is to keep a TFLite file's own operators."""
+    WITHOUT_COMPLEX = auto()
+    """On a graph that is written in a format whose ops take no complex numbers."""
     BEFORE_QUANTIZING = auto()
     PLAIN_FORMULAS = auto()
     """After those, on a graph that is to be quantized."""

@@ -23,7 +23,7 @@ from delegate.formats.onnx.order import in_running_order
 from delegate.formats.onnx.provenance import provenance
 from delegate.formats.onnx.tensors import declared_type, text
 from delegate.graph.decomposition import Decomposition
-from delegate.graph.graph import Graph, Node, describe
+from delegate.graph.graph import Graph, Node, OriginalNode, describe
 from delegate.graph.host.control_flow import Body
 from delegate.graph.host.custom import Custom, CustomOps, with_options
 from delegate.ir.model import Operation
@@ -40,6 +40,8 @@ class _OnnxFile:
     custom_ops: CustomOps
     weights: Mapping[int, Array]
     """The bytes of the main graph's large initializers, by position."""
+    originals: Mapping[str, tuple[OriginalNode, ...]]
+    """By the name of a node's first output."""
     graphs: list[Graph] = field(default_factory=list)
     graph_count: int = 0
     node_count: int = 0
@@ -48,10 +50,14 @@ class _OnnxFile:
 
 
 def import_graphs(
-    proto: GraphProto, library: Library, custom_ops: CustomOps, weights: Mapping[int, Array]
+    proto: GraphProto,
+    library: Library,
+    custom_ops: CustomOps,
+    weights: Mapping[int, Array],
+    originals: Mapping[str, tuple[OriginalNode, ...]],
 ) -> tuple[Graph, ...]:
     """The main graph first."""
-    file = _OnnxFile(library, custom_ops, weights)
+    file = _OnnxFile(library, custom_ops, weights, originals)
     _Scope(proto, file, None).graph()
     return tuple(sorted(file.graphs, key=lambda graph: graph.index))
 
@@ -191,7 +197,9 @@ class _Scope:
         except ModelError as error:
             raise ModelError(f"{describe(node_id, name, op_name)}: {error}") from None
         operation = Operation(op, tuple(reads), tuple(writes))
-        return Node(node_id, op_name, name, operation, (), *provenance(node, name))
+        read = Node(node_id, op_name, name, operation, (), *provenance(node, name))
+        originals = self._file.originals.get(next(iter(node.output), ""))
+        return read.with_originals(originals) if originals else read
 
     def _body(self, proto: GraphProto, reads: list[int | None]) -> Body:
         """Appends what the graph captures to its caller's inputs."""

@@ -8,6 +8,7 @@ from onnx import ModelProto, checker, defs, shape_inference
 
 from delegate.errors import ModelError
 from delegate.formats.onnx.graphs import import_graphs
+from delegate.formats.onnx.metadata import read_channels_last, read_originals, read_scaling
 from delegate.formats.onnx.nodes import Library, check_expansion, domain_of, opsets_of
 from delegate.formats.onnx.tensors import TensorProtoReader
 from delegate.formats.onnx.weights import without_weights
@@ -38,8 +39,16 @@ def import_onnx(
     library = Library(opsets_of(model.opset_import), functions, TensorProtoReader(folder, size))
     check_expansion(model.graph, library)
     graph = model.graph if op_names.isdisjoint(custom_ops) else _with_inferred_types(model).graph
-    graphs = import_graphs(graph, library, custom_ops, weights)
-    return Model(name, graphs, {}, op_names)
+    graphs = import_graphs(graph, library, custom_ops, weights, read_originals(model))
+    return Model(
+        name,
+        graphs,
+        {},
+        op_names,
+        pixel_scaling=read_scaling(model),
+        channels_last=read_channels_last(model),
+        data_files=tuple(sorted(library.reader.data_files)),
+    )
 
 
 def _with_inferred_types(model: ModelProto) -> ModelProto:

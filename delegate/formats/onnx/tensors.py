@@ -77,7 +77,7 @@ class TensorProtoReader:
     def __init__(self, folder: Path | None, file_size: int) -> None:
         self._folder = folder and folder.resolve()
         self._allowance = Allowance(file_size)
-        self._files: set[Path] = set()
+        self.data_files: set[Path] = set()
 
     def read(self, tensor: TensorProto, raw: Array | None = None) -> Array:
         """`raw` has its bytes, if they were taken out of it."""
@@ -133,8 +133,8 @@ class TensorProtoReader:
                 raise ModelError(f"{where}, which is not a regular file")
             if int(offset) + size > available:
                 raise ModelError(f"{where}, which ends before byte {int(offset) + size:,}")
-            if path not in self._files:
-                self._files.add(path)
+            if path not in self.data_files:
+                self.data_files.add(path)
                 self._allowance.stored += available
             self._allowance.spend(size)
             with path.open("rb") as file:

@@ -18,17 +18,17 @@ NAME = b"npu-delegate channels last"
 _Positions = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 
 
-class _StoredLayout(msgspec.Struct):
+class StoredLayout(msgspec.Struct):
     format_version: Literal[1]
     inputs: _Positions
     outputs: _Positions
 
 
 def metadata_for(moved: ChannelsLast) -> dict[bytes, Array]:
-    stored = _StoredLayout(1, moved.inputs, moved.outputs)
+    stored = StoredLayout(1, moved.inputs, moved.outputs)
     return {NAME: encoded(stored)}
 
 
 def read_channels_last(model: Table) -> ChannelsLast:
-    stored = read_entry(model, NAME, _StoredLayout)
+    stored = read_entry(model, NAME, StoredLayout)
     return ChannelsLast(stored.inputs, stored.outputs) if stored else ChannelsLast()

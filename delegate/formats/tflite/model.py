@@ -13,7 +13,7 @@ from delegate.formats.tflite.pixel_scaling import read_scaling
 from delegate.formats.tflite.schema import OPERATORS, Table
 from delegate.formats.tflite.subgraph import Code, TfliteFile, import_subgraph
 from delegate.formats.tflite.tensors import TensorReader, text
-from delegate.graph.graph import Graph, Model, Node, OriginalNode, Signature
+from delegate.graph.graph import Graph, Model, Signature
 from delegate.graph.host.custom import CustomOps
 from delegate.text import quoted
 
@@ -68,7 +68,9 @@ class _Subgraphs:
             graph = import_subgraph(table, index, first_id, self._file)
             if self._originals:
                 pairs = zip(graph.nodes, self._originals[index], strict=True)
-                graph = replace(graph, nodes=tuple(_with_originals(*pair) for pair in pairs))
+                graph = replace(
+                    graph, nodes=tuple(node.with_originals(each) for node, each in pairs)
+                )
             self._graphs[index] = graph
             self._callers.pop()
         if self._callers:
@@ -89,10 +91,3 @@ def _signature(definition: Table, graphs: Sequence[Graph]) -> Signature:
     if (index := definition.subgraphIndex) >= len(graphs):
         raise ModelError(f"the signature {quoted(text(definition.signatureKey))} has no graph")
     return Signature(index, inputs, outputs)
-
-
-def _with_originals(node: Node, originals: tuple[OriginalNode, ...]) -> Node:
-    """The node with its originals, and the module and line of the first that has either."""
-    known = (each for each in originals if each.module or each.source)
-    first = next(known, OriginalNode(0, "", ""))
-    return replace(node, originals=originals, module=first.module, source=first.source)

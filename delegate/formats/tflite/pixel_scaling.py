@@ -17,16 +17,16 @@ NAME = b"npu-delegate pixel scaling"
 _CHANNELS = msgspec.Meta(min_length=1, max_length=4)
 
 
-class _StoredScaling(msgspec.Struct):
+class StoredScaling(msgspec.Struct):
     format_version: Literal[1]
     mean: Annotated[tuple[float, ...], _CHANNELS]
     std: Annotated[tuple[Annotated[float, msgspec.Meta(gt=0)], ...], _CHANNELS]
 
 
 def metadata_for(scaling: PixelScaling) -> dict[bytes, Array]:
-    return {NAME: encoded(_StoredScaling(1, *scaling))}
+    return {NAME: encoded(StoredScaling(1, *scaling))}
 
 
 def read_scaling(model: Table) -> PixelScaling | None:
-    stored = read_entry(model, NAME, _StoredScaling)
+    stored = read_entry(model, NAME, StoredScaling)
     return PixelScaling(stored.mean, stored.std) if stored else None

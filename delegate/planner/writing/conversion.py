@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from delegate.errors import InputError, ModelError, UnsupportedError
-from delegate.formats.tflite import compile_options, op_map
+from delegate.formats.tflite import compile_options, op_map, pixel_scaling
 from delegate.formats.tflite.channels_last import metadata_for
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.support import obstacle
@@ -42,6 +42,9 @@ _MOST_ATTACHED_BYTES = 2**28
 class ModelConversion:
     """A model's graphs in our own operations, and the file for any graphs that stand for them."""
 
+    format_name = "TFLite"
+    legalizer = Legalizer(obstacle)
+
     def __init__(
         self,
         planning: Planning,
@@ -68,7 +71,7 @@ class ModelConversion:
         """The names of the inputs and outputs whose channels are now last."""
         self.layout = model.channels_last
         self.left_whole: list[int] = []
-        """The nodes whose lowerings TFLite cannot express."""
+        """The nodes whose lowerings the format cannot express."""
         if model.lacking:
             raise ModelError(f"{model.name}: {model.lacking}")
         inferences = planning.inferences.values()
@@ -89,12 +92,12 @@ class ModelConversion:
         return self._flat_graphs[graph]
 
     def lowerings(self, schedule: Schedule) -> dict[int, Fragment]:
-        """Those that the device took and that TFLite can express."""
+        """Those that the device took and that the format can express."""
         kept = {}
         for node_id, fragment in schedule.fragments.items():
             if not set(fragment.lowerings) - {"signedness"}:
                 continue
-            if _is_writable(fragment):
+            if self._is_writable(fragment):
                 kept[node_id] = fragment
             else:
                 self.left_whole.append(node_id)
@@ -144,6 +147,11 @@ class ModelConversion:
                     with suppress(IndexError):
                         if (data := source.buffers[entry.buffer].data) is not None:
                             kept[entry.name] = data
+        else:
+            if self.model.pixel_scaling:
+                kept |= pixel_scaling.metadata_for(self.model.pixel_scaling)
+            if self.model.channels_last != ChannelsLast():
+                kept |= metadata_for(self.model.channels_last)
         return write(converted, kept | self.added_metadata | dict(metadata or {}))
 
     def attach(self, file: io.IOBase) -> None:
@@ -190,12 +198,22 @@ class ModelConversion:
         if self._keeps_operators and not schedule:
             return Assembler(inference, ())
         found = (schedule.assembler if schedule else Assembler(inference)).groups.values()
-        return Assembler(inference, [g for g in found if not _has_no_form(g.fragment)])
+        return Assembler(inference, [g for g in found if not self._has_no_form(g.fragment)])
+
+    def _is_writable(self, fragment: Fragment) -> bool:
+        patches = (self.legalizer.patch(fragment.nodes, step) for step in fragment.steps)
+        return not any(isinstance(patch, str) for patch in patches)
+
+    def _has_no_form(self, fragment: Fragment) -> bool:
+        """A file has no op for most tables, and then the nodes that made one stay in float."""
+        tables = tuple(step for step in fragment.steps if isinstance(step.definition, Table))
+        return not self._is_writable(Fragment(fragment.nodes, tables))
 
     def _fail(self, problems: Mapping[int, str]) -> None:
         if problems:
             lines = (f"  {self._nodes[i]}: {problem}" for i, problem in sorted(problems.items()))
-            heading = f"{self.model.name}: TFLite cannot express {counted(len(problems), 'node')}:"
+            count = counted(len(problems), "node")
+            heading = f"{self.model.name}: {self.format_name} cannot express {count}:"
             raise UnsupportedError("\n".join([heading, *lines]))
 
 
@@ -212,14 +230,3 @@ def _plan_for_stored_shapes(inference: ShapeInference) -> None:
             if not isinstance(dim, int):
                 sizes[str(dim)] = dims.static([size])[0]
     inference.plan_for(sizes)
-
-
-def _is_writable(fragment: Fragment) -> bool:
-    patches = (Legalizer(obstacle).patch(fragment.nodes, step) for step in fragment.steps)
-    return not any(isinstance(patch, str) for patch in patches)
-
-
-def _has_no_form(fragment: Fragment) -> bool:
-    """TFLite has no op for most tables, and then the nodes that made one stay in float."""
-    tables = tuple(step for step in fragment.steps if isinstance(step.definition, Table))
-    return not _is_writable(Fragment(fragment.nodes, tables))

@@ -12,7 +12,7 @@ from delegate.ir.model import Operation
 from delegate.ir.tensors import Quantization, TensorType
 from delegate.ops import elementwise, layers, logic, unary
 from delegate.ops.base import Op
-from delegate.ops.quantization import Dequantize, Quantize
+from delegate.ops.quantization import Bitcast, Dequantize, Quantize
 from delegate.rules import litert_operands
 from delegate.rules.registry import legalizes
 
@@ -20,7 +20,7 @@ _WIDER = {"float16": "float32", "uint32": "int64"} | dict.fromkeys(
     ("bool", "int8", "uint8", "int16", "uint16"), "int32"
 )
 _INT16 = np.dtype(np.int16)
-_ON_BITS = (elementwise.BitwiseXor, unary.Cast)
+_ON_BITS = (elementwise.BitwiseXor, unary.Cast, Bitcast)
 
 
 def _quantized(emit: Builder) -> list[Value]:
