@@ -26,6 +26,7 @@ PAGES = {
         "[Model formats](../formats.md) says what is supported.",
         {
             "ONNX": "delegate.formats.onnx",
+            "Writing ONNX": "delegate.formats.onnx.writing",
             "NNEF": "delegate.formats.nnef",
             "PyTorch": "delegate.formats.pytorch",
             "The op map": "delegate.formats.tflite.op_map",

@@ -115,7 +115,7 @@ def test_a_data_set_is_not_taken_for_earlier_outputs(cli):
 @pytest.mark.parametrize(
     "line",
     [
-        "export -o new.onnx",
+        "export -o new.nnef",
         "export -o new.cc",
         "export -o new.H",
         "export -o new.tflite.gz",

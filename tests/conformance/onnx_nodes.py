@@ -23,6 +23,7 @@ from delegate import Delegate, Session, UnsupportedError
 from delegate.ir.tensors import widened
 from tests.support.exported import exported
 from tests.support.litert import LiteRt
+from tests.support.written_onnx import exported_onnx, run_in_order
 
 PINS = Path(__file__).with_name("onnx_cases.txt")
 LEFT_OUT = re.compile(
@@ -45,7 +46,7 @@ def case_named(name):
 
 
 def pinned():
-    """For each case, the forms in which it passes: any of "plain", "exported" and "litert"."""
+    """For each case, the forms in which it passes: "plain", "exported", "litert" and "onnx"."""
     return {name: forms for name, *forms in map(str.split, PINS.read_text().splitlines())}
 
 
@@ -65,6 +66,10 @@ def pin():
                 if forms[:1] == ["plain"]:
                     check_in_litert(case)
                     forms.append("litert")
+            with suppress(UnsupportedError):
+                if forms[:1] == ["plain"]:
+                    check_in_onnx(case)
+                    forms.append("onnx")
             lines.append(" ".join([name, *forms]) + "\n")
     PINS.write_text("".join(lines))
 
@@ -102,6 +107,27 @@ def check_in_litert(case):
     for inputs, expected in case.data_sets:
         for got, wanted in zip(runtime.run(list(map(_array, inputs))), expected, strict=True):
             _compare(got, _array(wanted), case)
+
+
+def check_in_onnx(case):
+    """The case as we write it in ONNX. We read it back if ONNX Runtime cannot take its tensors.
+
+    ONNX Runtime loses digits near 0 in a log softmax, a GELU and a Fourier transform.
+    """
+    content = exported_onnx(case.model.SerializeToString())
+    if re.search("small_log_probability|sce_small_loss|geglu_tanh", case.name):
+        case = dataclasses.replace(case, atol=1e-6)
+    elif re.search("_dft|_stft", case.name):
+        case = dataclasses.replace(case, atol=1e-3)
+    for inputs, expected in case.data_sets:
+        given, wanted = list(map(_array, inputs)), list(map(_array, expected))
+        has_small_types = any(widened(x.dtype) != x.dtype for x in given + wanted)
+        if has_small_types or case.name == "test_top_k_uint64":
+            results = Session(content).run(given).values()
+        else:
+            results = run_in_order(content, given)
+        for got, each in zip(results, wanted, strict=True):
+            _compare(got, each, case)
 
 
 def _compare_all(session, inputs, expected, case):

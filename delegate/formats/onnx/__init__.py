@@ -1,4 +1,4 @@
-"""Reads ONNX files. Only this package imports `onnx`.
+"""Reads and writes ONNX files. Only this package imports `onnx`.
 
 ## Particular ops
 

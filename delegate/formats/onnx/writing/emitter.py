@@ -137,7 +137,9 @@ class Emitter:
         x, dtype = self.real(x), np.dtype(dtype)
         if x.dtype == dtype:
             return x
-        return self("Cast", x, gives=dtype, to=element_type(dtype))
+        # Our CAST overflows, where ONNX's by default saturates.
+        overflow = {"saturate": 0} if dtype.name.startswith("float8") else {}
+        return self("Cast", x, gives=dtype, to=element_type(dtype), **overflow)
 
     def ints(self, values: Value | npt.ArrayLike) -> DraftTensor:
         """As int64, which ONNX wants for shapes, axes and most indices."""

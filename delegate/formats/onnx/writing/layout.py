@@ -14,8 +14,9 @@ from delegate.ops.base import Op
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.normalization import LocalResponseNormalization
 from delegate.ops.rearranging import Transpose
-from delegate.ops.shapes import Squeeze
+from delegate.ops.shapes import ShapeOf, Squeeze
 from delegate.rules.layout.propagation import Layouts
+from delegate.rules.layout.transpose_sinking import moved, working_rank
 from delegate.rules.registry import When
 from delegate.rules.rewriter import rewritten
 
@@ -42,8 +43,10 @@ class InOnnxLayout(Op):
         return self.op.op_name
 
 
-class _GraphEdge(Op):
-    """A copy that holds an input or an output to its layout."""
+class _Anchor(Op):
+    """A copy that holds a tensor to its own layout."""
+
+    name = "ANCHOR"
 
 
 def in_onnx_layout(graph: Graph) -> Graph:
@@ -53,6 +56,7 @@ def in_onnx_layout(graph: Graph) -> Graph:
     """
     if not any(map(_layouts_of, graph.steps)):
         return graph
+    graph = _anchored(graph)
     in_place = _laid_out(graph)
     if not (_transposes(graph) and _transposes(in_place)):
         return in_place
@@ -63,17 +67,47 @@ def _transposes(graph: Graph) -> int:
     return sum(isinstance(step.definition, Transpose) for step in graph.steps)
 
 
+def _anchored(graph: Graph) -> Graph:
+    """Where one reader needs a tensor in its own layout, the others share that, unless they lead
+    to an op that wants another. Or a transformer's residual would keep the layout of the
+    convolution before it, and be transposed again for each norm."""
+    wanted_otherwise: set[Hashable] = set()
+    leading: set[Hashable] = set()
+    for step in reversed(graph.steps):
+        passes_on = _takes_any_layout(step) and any(y.key in wanted_otherwise for y in step.outputs)
+        if passes_on or step.op in _ON_IMAGES or isinstance(step.definition, Transpose):
+            leading.add(step.id)
+            wanted_otherwise.update(x.key for x in step.reads)
+    anchors: dict[Hashable, Value] = {}
+    steps = []
+    for step in graph.steps:
+        inputs = tuple(x and anchors.get(x.key, x) for x in step.inputs)
+        steps.append(step if step.id in leading else replace(step, inputs=inputs))
+        for y in step.outputs:
+            readers = [reader for reader in graph.readers(y) if reader.id not in leading]
+            if len(readers) > 1 and not all(map(_takes_any_layout, readers)):
+                anchors[y.key] = Value(("anchored", y.key), y.operand)
+                steps.append(Step(_Anchor(), (y,), (anchors[y.key],), origins=step.origins))
+    return graph.with_steps(steps)
+
+
+def _takes_any_layout(step: Step) -> bool:
+    if isinstance(step.definition, ShapeOf):
+        return True
+    return moved(step, own_order(working_rank(step))) is not None
+
+
 def _laid_out(graph: Graph) -> Graph:
     inputs = [Value(("input", i), x.operand) for i, x in enumerate(graph.input_values)]
     outputs = [Value(("output", i), x.operand) for i, x in enumerate(graph.output_values)]
     fragments = []
     for given, x in zip(inputs, graph.input_values, strict=True):
         origins = (graph.readers(x) or graph.steps)[0].origins
-        fragments.append(Fragment(origins, (Operation(_GraphEdge(), (given,), (x,)),)))
+        fragments.append(Fragment(origins, (Operation(_Anchor(), (given,), (x,)),)))
     fragments += (Fragment(step.origins, tuple(with_transposes(step))) for step in graph.steps)
     for x, result in zip(graph.output_values, outputs, strict=True):
         origins = (graph.writer(x) or graph.steps[-1]).origins
-        fragments.append(Fragment(origins, (Operation(_GraphEdge(), (x,), (result,)),)))
+        fragments.append(Fragment(origins, (Operation(_Anchor(), (x,), (result,)),)))
     steps = [
         Step.of(replace(step, definition=_as_a_copy(step.definition)), fragment.nodes)
         for fragment in Layouts(fragments).fragments
@@ -107,9 +141,9 @@ def with_transposes(step: Operation[Value]) -> list[Operation[Value]]:
     inputs = list(step.inputs)
     for position, (x, order) in enumerate(zip(step.reads, wanted, strict=False)):
         if order != own_order(x.rank):
-            inputs[position] = moved = _arranged(x, order)
+            inputs[position] = given = _arranged(x, order)
             if not x.is_constant:
-                steps.append(_transposing(x, order, moved))
+                steps.append(_transposing(x, order, given))
     (out,) = step.outputs
     op = InOnnxLayout(op=step.definition)
     if result == own_order(out.rank):
@@ -154,4 +188,4 @@ def _transposing(x: Value, order: Layout, result: Value) -> Operation[Value]:
 
 
 def _as_a_copy(op: Op) -> Op:
-    return Squeeze(axes=()) if isinstance(op, _GraphEdge) else op
+    return Squeeze(axes=()) if isinstance(op, _Anchor) else op
