@@ -43,7 +43,7 @@ class InOnnxLayout(Op):
         return self.op.op_name
 
 
-class _Anchor(Op):
+class _LayoutAnchor(Op):
     """A copy that holds a tensor to its own layout."""
 
     name = "ANCHOR"
@@ -87,7 +87,7 @@ def _anchored(graph: Graph) -> Graph:
             readers = [reader for reader in graph.readers(y) if reader.id not in leading]
             if len(readers) > 1 and not all(map(_takes_any_layout, readers)):
                 anchors[y.key] = Value(("anchored", y.key), y.operand)
-                steps.append(Step(_Anchor(), (y,), (anchors[y.key],), origins=step.origins))
+                steps.append(Step(_LayoutAnchor(), (y,), (anchors[y.key],), origins=step.origins))
     return graph.with_steps(steps)
 
 
@@ -103,11 +103,11 @@ def _laid_out(graph: Graph) -> Graph:
     fragments = []
     for given, x in zip(inputs, graph.input_values, strict=True):
         origins = (graph.readers(x) or graph.steps)[0].origins
-        fragments.append(Fragment(origins, (Operation(_Anchor(), (given,), (x,)),)))
+        fragments.append(Fragment(origins, (Operation(_LayoutAnchor(), (given,), (x,)),)))
     fragments += (Fragment(step.origins, tuple(with_transposes(step))) for step in graph.steps)
     for x, result in zip(graph.output_values, outputs, strict=True):
         origins = (graph.writer(x) or graph.steps[-1]).origins
-        fragments.append(Fragment(origins, (Operation(_Anchor(), (x,), (result,)),)))
+        fragments.append(Fragment(origins, (Operation(_LayoutAnchor(), (x,), (result,)),)))
     steps = [
         Step.of(replace(step, definition=_as_a_copy(step.definition)), fragment.nodes)
         for fragment in Layouts(fragments).fragments
@@ -188,4 +188,4 @@ def _transposing(x: Value, order: Layout, result: Value) -> Operation[Value]:
 
 
 def _as_a_copy(op: Op) -> Op:
-    return Squeeze(axes=()) if isinstance(op, _Anchor) else op
+    return Squeeze(axes=()) if isinstance(op, _LayoutAnchor) else op
