@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
@@ -128,6 +129,19 @@ def in_the_layout_of(ours, theirs):
     forms = [theirs, np.moveaxis(theirs, -1, 1)] if theirs.ndim > 2 else [theirs]
     forms = [x.reshape(ours.shape) for x in forms]
     return min(forms, key=lambda x: np.abs(x.astype(int) - ours).sum())
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2_224_int8", "mlperf_kws_int8"])
+def test_onnx_runtime_s_fused_kernels_agree(name):
+    """The steps add up over the layers. Sums that saturated would be 50 steps away."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    fused = onnxruntime.InferenceSession(exported_onnx(tflite_path(name)), options)
+    litert = models.oracle(name)
+    inputs = inputs_for(litert.interpreter)
+    (got,) = fused.run(None, {fused.get_inputs()[0].name: inputs[0]})
+    np.testing.assert_allclose(got.astype(int), *litert.run(inputs), atol=10)
 
 
 def test_ssd_finds_the_same_objects():

@@ -5,7 +5,8 @@ a QuantizeLinear. Tensors keep their types, scales and zero points. A bias is in
 does not fit. A fused activation is left out if the output's range does its work, and is otherwise a
 group of its own. A result may differ by a step for each op, since ONNX rounds once. Where only the
 weights are quantized, the op runs in float. A cast of a float that its integer type cannot hold is
-undefined in ONNX.
+undefined in ONNX. On x86 without VNNI, ONNX Runtime's fused int8 kernels saturate unless
+`session.x64quantprecision` is set.
 
 **Layout.** Inputs and outputs keep their layout. ONNX's convolutions and pools are channels-first,
 so a channels-last model gets transposes at its edges, and where its own ops need that order.

@@ -114,7 +114,9 @@ class Emitter:
         return self.stored(x)
 
     def dequantized(self, x: DraftTensor, quantization: Quantization) -> DraftTensor:
-        parameters, axis = self._parameters(quantization, x.dtype)
+        # ONNX Runtime changes the signedness of weights in place, and fails on a shared zero point.
+        owner = "" if x.data is None else x.hint or "weights"
+        parameters, axis = self._parameters(quantization, x.dtype, owner)
         return self("DequantizeLinear", x, *parameters, gives=np.float32, **axis)
 
     def quantized(self, x: DraftTensor, kind: TensorType) -> DraftTensor:
@@ -174,11 +176,16 @@ class Emitter:
         return self("Shape", self.stored(x), gives=np.int64)
 
     def _parameters(
-        self, quantization: Quantization, dtype: DType
+        self, quantization: Quantization, dtype: DType, owner: str = ""
     ) -> tuple[list[DraftTensor], dict[str, int]]:
+        """Those that have an `owner` are named after it, and are not shared."""
         shape = () if quantization.axis is None else (-1,)
-        scales = self.constant(np.reshape(quantization.scales, shape), np.float32)
-        zero_points = self.constant(np.reshape(quantization.zero_points, shape), dtype)
+        scales = self.constant(
+            np.reshape(quantization.scales, shape), np.float32, owner and f"{owner}_scale"
+        )
+        zero_points = self.constant(
+            np.reshape(quantization.zero_points, shape), dtype, owner and f"{owner}_zero_point"
+        )
         axis = {} if quantization.axis is None else {"axis": quantization.axis}
         return [scales, zero_points], axis
 
