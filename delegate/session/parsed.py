@@ -84,9 +84,9 @@ class ParsedModel:
 
     @cached_property
     def file_size(self) -> int:
-        """In bytes. For a folder, that of all its files."""
+        """In bytes. With any external data, and for a folder that of all its files."""
         if self.stamp:
-            return self.stamp.size
+            return self.stamp.size + sum(file.stat().st_size for file in self.model.data_files)
         if self.path:
             return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
         return len(self.model.tflite or self.content or b"")

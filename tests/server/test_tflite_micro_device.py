@@ -233,6 +233,6 @@ def test_a_fitted_file_runs_in_the_runtime(tmp_path):
     path = tmp_path / "m.tflite"
     samples = np.random.default_rng(0).standard_normal((8, 640), np.float32)
     with Delegate("tflite-micro", on_error="raise") as npu:
-        fit(tflite_path("mlperf_ad_float"), npu, samples).save(path)
+        fit(tflite_path("mlperf_ad_float"), npu, samples, precision="int8").save(path)
         assert reports.compare(path, npu).first_divergence is None
     assert run_directly(path.read_bytes(), [np.zeros((1, 640), np.int8)]).dtype == np.int8

@@ -51,7 +51,7 @@ class Join:
 
 def _carriers(graph: Graph, step: Step) -> list[Value]:
     """The inputs whose factors the step's output gets. There are none if it is not linear."""
-    if step.attributes.get("activation", "NONE") not in ("NONE", "RELU"):
+    if not step.outputs or step.attributes.get("activation", "NONE") not in ("NONE", "RELU"):
         return []
     carriers = []
     if isinstance(step.definition, Mul):
@@ -129,9 +129,10 @@ def region_around(graph: Graph, start: Value) -> Region:
 
 def _join(graph: Graph, step: Step, part: Value) -> Join | None:
     """None unless the step is one, and only layers compute with its result."""
-    op, whole = step.definition, step.outputs[0]
-    if not (isinstance(op, Concatenation) and is_static(whole.shape[-1:])):
+    op = step.definition
+    if not (isinstance(op, Concatenation) and is_static(step.outputs[0].shape[-1:])):
         return None
+    (whole,) = step.outputs
     if op.axis % whole.rank != whole.rank - 1 or step.reads.count(part) > 1:
         return None
     tensors, sinks = [whole], []
