@@ -1,5 +1,6 @@
 """What each step of a quantized graph costs a device, in its cycles or else in work."""
 
+from delegate.graph.host.base import HostOp
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
@@ -63,7 +64,7 @@ def least_sram_by_step(graph: Graph, corrections: Corrections) -> Counter[Hashab
 def work_by_step(graph: Graph) -> Counter[Hashable]:
     """Multiply-adds or element visits, times the bytes of an element."""
     work: Counter[Hashable] = Counter()
-    for step in graph.steps:
+    for step in (step for step in graph.steps if not isinstance(step.definition, HostOp)):
         operands = [x and x.operand for x in step.inputs], [y.operand for y in step.outputs]
         width = max((x.dtype.itemsize for x in (*step.reads[:1], *step.outputs)), default=1)
         work[step.id] = step.definition.work(PrepareContext(*operands)) * width
