@@ -5,7 +5,7 @@ PIP_FLAGS := --quiet --no-compile
 RUNTIME_TESTS ?= tests/litert tests/reports/test_compare.py
 # These are slow, and need transformers as well.
 MODEL_ZOO_TESTS := tests/pytorch/test_architectures.py tests/pytorch/test_decoder.py
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.14.1
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -35,7 +35,7 @@ test-no-data: $(VENV)/.test
 		$(BIN)/pytest -q -n auto --dist worksteal -m "not slow" $(TESTS)
 
 test-pytorch: $(VENV)-pytorch/.test
-	$(VENV)-pytorch/bin/pytest -q tests/pytorch $(addprefix --ignore=,$(MODEL_ZOO_TESTS))
+	OMP_NUM_THREADS=1 $(VENV)-pytorch/bin/pytest -q -n 2 --dist worksteal tests/pytorch $(addprefix --ignore=,$(MODEL_ZOO_TESTS))
 
 test-all: $(VENV)/.test-torch
 	DELEGATE_SEEDS=20 $(BIN)/pytest -q -n auto --dist worksteal

@@ -95,5 +95,5 @@ def _forms(operation: Operation[int], operands: Sequence[Operand]) -> tuple[Hash
     Scales and signedness are left out, or a search would meet the same refusal with each.
     """
     own = [operands[index] for index in (*operation.reads, *operation.outputs)]
-    kind = operation.op, tuple((x.dtype.kind == "f", x.dtype.itemsize) for x in own)
+    kind = operation.op, tuple((x.dtype.kind.replace("u", "i"), x.dtype.itemsize) for x in own)
     return (kind, operation.definition, tuple(x.shape for x in own)), kind
