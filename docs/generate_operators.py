@@ -22,7 +22,8 @@ is imported as the op of its own name, unless it is listed under [TFLite](#tflit
 A row of types reads `inputs -> outputs`. `a|b` is either type, `?` marks an input that may be
 omitted and `*` one that repeats. A letter stands for one type throughout its row. `qint8` is int8
 with a scale, and `qint8/channel` has a scale per channel. Every op also takes `round_even=False`:
-when set, integer results are rounded once with ties to even, as ONNX has it.
+when set, integer results are rounded once with ties to even, as ONNX has it. A row marked
+"Even" needs it.
 """
 _INTEGERS = "int8|uint8|int16|uint16|uint32|uint64|index"
 
@@ -95,8 +96,9 @@ def page():
 
 def _row(name, op):
     types = [
-        f"`{row}`" + "".join(f", {letter}: `{kinds}`" for letter, kinds in variables.items())
-        for row, variables in op.signatures.written
+        f"{label}`{row}`" + "".join(f", {letter}: `{kinds}`" for letter, kinds in variables.items())
+        for label, signatures in (("", op.signatures), ("Even: ", op.even_signatures))
+        for row, variables in signatures.written
     ]
     inputs, types = (
         ("See below", "See below")

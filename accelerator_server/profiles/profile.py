@@ -11,7 +11,7 @@
   parameters.
 - `variable_dtypes` (default: none). The types of the variables that the chip itself keeps.
 - `signedness` (default: from `dtypes`). `"signed"`, `"unsigned"` or `"any"`, for 8-bit tensors with
-  one scale. Per-channel weights are exempt.
+  one scale. Per-channel weights are exempt. That of 16-bit tensors always follows `dtypes`.
 - `min_rank`, `max_rank` (default: 0, no limit). For every tensor but constant parameters.
 - `broadcast`, `equal_ranks` (default: true, false). Whether elementwise ops broadcast, and whether
   their inputs need one rank.
@@ -106,11 +106,13 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def signedness_trait(self) -> Signedness:
         """The key if it is given, or else what `dtypes` implies."""
-        if self.signedness:
-            return self.signedness
-        if ("int8" in self.dtypes) == ("uint8" in self.dtypes):
+        return self.signedness or self.implied_signedness(8)
+
+    def implied_signedness(self, bits: int) -> Signedness:
+        has_signed = f"int{bits}" in self.dtypes
+        if has_signed == (f"uint{bits}" in self.dtypes):
             return "any"
-        return "signed" if "int8" in self.dtypes else "unsigned"
+        return "signed" if has_signed else "unsigned"
 
 
 KEYS = [key for key in Profile.__struct_fields__ if key not in ("users_figures", "retired_keys")]

@@ -53,6 +53,7 @@ class SimulatedDevice:
             dynamic_shapes=profile.dynamic_shapes,
             limits=constraints.in_words(profile),
             signedness=profile.signedness_trait,
+            signedness16=profile.implied_signedness(16),
             max_partitions=profile.max_partitions,
             prefix_only=profile.prefix_only,
             lowerings=None if profile.lowerings is None else tuple(sorted(profile.lowerings)),

@@ -129,6 +129,8 @@ class DeviceInfo:
     """The name and version of the toolchain behind its `compile`, if it has that method."""
     host_runtime: str = ""
     """What runs the nodes that it does not, if its `host_operations` answers for that."""
+    signedness16: Signedness = "any"
+    """As `signedness`, for 16-bit tensors."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,12 @@ Layout = tuple[int, ...]
 NEW = -1
 """An added axis of 1."""
 
-OTHER_SIGNEDNESS = {"int8": np.dtype(np.uint8), "uint8": np.dtype(np.int8)}
+OTHER_SIGNEDNESS: dict[str, DType] = {
+    "int8": np.dtype(np.uint8),
+    "uint8": np.dtype(np.int8),
+    "int16": np.dtype(np.uint16),
+    "uint16": np.dtype(np.int16),
+}
 _Size = TypeVar("_Size")
 
 
@@ -37,10 +42,10 @@ class OperandForm:
 
 
 def retyped(values: Array, dtype: DType) -> Array:
-    """8-bit values in the other signedness, or indices in another width."""
+    """Values in the other signedness, or indices in another width."""
     if values.dtype == dtype:
         return values
-    if dtype.itemsize == 1:
+    if dtype.itemsize <= 2:
         return flipped(values)
     if not np.array_equal(result := values.astype(dtype), values):
         raise OpError(f"index {values[result != values][0]} is out of range")
@@ -48,9 +53,11 @@ def retyped(values: Array, dtype: DType) -> Array:
 
 
 def flipped(values: Array) -> Array:
-    """Stored values of one 8-bit type as those of the other: a new array, 128 above or below."""
+    """Stored values of one signedness as those of the other: a new array, half the range away."""
     other = OTHER_SIGNEDNESS[values.dtype.name]
-    return np.asarray(values.view(np.uint8) ^ np.uint8(0x80)).view(other)
+    bits = values.view(f"u{values.itemsize}")
+    top_bit = bits.dtype.type(1 << (8 * values.itemsize - 1))
+    return np.asarray(bits ^ top_bit).view(other)
 
 
 def own_order(rank: int) -> Layout:

@@ -22,6 +22,7 @@ class Rectifier(Elementwise):
     """Clamps to a range of real values."""
 
     signatures = Signatures("T -> T", T="float|index|q8|qint16")
+    even_signatures = Signatures("quint16 -> quint16")
     limits: ClassVar[Bounds]
 
     def prepare(self, prep: PrepareContext, x: Operand) -> Kernel:
@@ -81,6 +82,7 @@ class Elu(Sloped, name="ELU"):
 
 class Prelu(Pointwise, name="PRELU"):
     signatures = Signatures("T T -> T", T="float|q8") + Signatures("qint16 qint8|qint16 -> qint16")
+    even_signatures = Signatures("quint16 q8|quint16 -> quint16")
 
     def record(self, ctx: BindContext, out: Array, x: Array, alpha: Array) -> None:
         curves.leaky(ctx, out, x, alpha)

@@ -17,7 +17,8 @@ from delegate.ir.shape_env import ShapeEnv, resolve_axis
 from delegate.ir.tensors import Array, Operand, TensorType, check_shape
 from delegate.kernels import plain, through_float
 from delegate.kernels.context import Kernel, PrepareContext
-from delegate.ops.signatures import Signatures
+from delegate.kernels.pointwise import is_symmetric_int16
+from delegate.ops.signatures import GROUPS, Signatures
 
 OPS: dict[str, type[Op]] = {}
 """The vocabulary, by name."""
@@ -40,6 +41,8 @@ class Op:
 
     name: ClassVar[str]
     signatures: ClassVar[Signatures]
+    even_signatures: ClassVar[Signatures] = Signatures()
+    """The further types that it takes with `round_even`. LiteRT has no rule for them."""
     shape_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs whose values decide the outputs' shapes."""
     parameters: ClassVar[tuple[int, ...]] = ()
@@ -66,7 +69,7 @@ class Op:
     differ, the op runs in float and is rounded."""
     has_multiplier: ClassVar[bool] = False
     """Whether it rescales by a fixed-point multiplier. A device's own rounding of that, if it has
-    one, then overrides `round_even`."""
+    one, then overrides `round_even`, except on 16 bits that are unsigned or have a zero point."""
     moves_data: ClassVar[bool] = False
     """Whether it only picks elements of input 0, or zeros. Such an op keeps the input's
     quantization, and gives the same before rounding as after."""
@@ -145,8 +148,13 @@ class Op:
         return False
 
     def rounds_even(self, prep: PrepareContext) -> bool:
-        overridden = self.has_multiplier and prep.rounding != "reference"
-        return self.round_even and prep.out.is_quantized and not overridden
+        if not (self.round_even and prep.out.is_quantized):
+            return False
+        if not self.has_multiplier or prep.rounding == "reference":
+            return True
+        # The fixed-point rules for 16 bits have room only for values that are centred on 0.
+        quantized = (x for x in (*prep.inputs, prep.out) if x and x.is_quantized)
+        return not is_symmetric_int16(*(x for x in quantized if x.type.kind in GROUPS["q16"]))
 
     def limitation(self, prep: PrepareContext) -> str | None:
         """Why there is no kernel for operands that the signatures accept, if there is none."""
@@ -194,7 +202,8 @@ class Op:
             unrounded = dataclasses.replace(self, round_even=False)
             if problem := unrounded.refusal(real.inputs, real.outputs):
                 return problem
-        if self.signatures.accept(given, wanted):
+        is_even_form = self.round_even and self.even_signatures.accept(given, wanted)
+        if is_even_form or self.signatures.accept(given, wanted):
             return self.limitation(PrepareContext(inputs, outputs))
         listed = ", ".join(kind or "none" for kind in given[:24])
         return f"there is no {self.name} from ({listed}) to ({', '.join(wanted[:24])})"

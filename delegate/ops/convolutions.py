@@ -33,6 +33,7 @@ class TransposeConv(Convolution, name="TRANSPOSE_CONV"):
         "qint16 weights8 int32|int64? int32? -> qint16",
         "float32 weights8 float32? int32? -> float32",
     )
+    even_signatures = Signatures("T weights8|quint8 int32? int32? -> T", T="q16")
     shape_inputs = (3,)
 
     def infer(

@@ -101,6 +101,7 @@ class Arithmetic(Pointwise):
 
     fuses_activation = True
     signatures = Signatures("T T -> T", T=f"float|float64|{INTEGERS}|q8|qint16")
+    even_signatures = Signatures("quint16 q8|quint16 -> quint16", "q8 quint16 -> quint16")
 
     has_multiplier = True
 
@@ -253,7 +254,7 @@ class Pow(Pointwise, name="POW"):
 class Extreme(Pointwise):
     """LiteRT compares stored values whatever their scales. Here the real values count."""
 
-    signatures = Arithmetic.signatures
+    signatures = Arithmetic.signatures + Signatures("quint16 quint16 -> quint16")
 
     def integer_rule(self, a: Operand, b: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
         left, right = integer_rules.nearest(a, out), integer_rules.nearest(b, out)

@@ -33,6 +33,10 @@ _INTEGER = Signatures(
     "qint16 weights8 int32|int64? -> qint16",
 )
 _DYNAMIC = Signatures("int8 weights8|quint8 float32? float32 -> float32")
+_EVEN = Signatures(
+    "quint16 weights8|quint8|q16|qint16/channel int32? -> quint16",
+    "qint16 quint8 int32? -> qint16",
+)
 _IMAGE = (-3, -2, -1)
 
 
@@ -174,6 +178,7 @@ class Conv2D(Convolution, name="CONV_2D"):
     """The filter is [outputs, height, width, depth]. A deeper input is split into groups."""
 
     signatures = _FLOAT + _INTEGER + _HYBRID + _DYNAMIC
+    even_signatures = _EVEN
     scale_inputs = (3,)
 
     per_pixel: bool = False
@@ -216,6 +221,7 @@ class DepthwiseConv2D(Convolution, name="DEPTHWISE_CONV_2D"):
     """The filter is [1, height, width, outputs], with a whole number of outputs per channel."""
 
     signatures = _FLOAT + _INTEGER + _HYBRID
+    even_signatures = _EVEN
     channel_axis = 3
 
     def _fits(self, channels: int, weights: tuple[int, ...]) -> bool:
@@ -242,6 +248,7 @@ class FullyConnected(Weighted, name="FULLY_CONNECTED"):
         + Signatures("qint8 weights8 int32? -> qint16", "quint8 quint8 int32? -> qint16")
         + Signatures("qint16 qint16|qint16/channel int32|int64? -> qint16")
     )
+    even_signatures = _EVEN
     scale_inputs = (3,)
 
     keep_dims: bool = False

@@ -1,11 +1,9 @@
 """Ops on stacks of matrices: products, whose leading axes broadcast, and determinants."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from delegate.ir.dims import Shape
-from delegate.ir.numerics import ETHOS_U, Rounding
+from delegate.ir.numerics import ETHOS_U
 from delegate.ir.shape_env import ShapeEnv, broadcast_shapes, need_rank
 from delegate.ir.tensors import MAX_RANK, Array, Operand
 from delegate.kernels import dynamic, epilogue, plain, requantize
@@ -13,11 +11,9 @@ from delegate.kernels.clamp import UNBOUNDED, working_bounds
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.fixed_point import rescaler
 from delegate.kernels.working import centre, to_working
-from delegate.ops.base import Inputs, Op
+from delegate.ops.base import Op
 from delegate.ops.quantization import parameters_shape
 from delegate.ops.signatures import Signatures
-
-_UNSIGNED = Signatures("quint8 quint8|weights8 -> quint8")
 
 
 class BatchMatMul(Op, name="BATCH_MATMUL"):
@@ -32,6 +28,12 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
         "float32 weights8 -> float32",
         "int8 weights8 float32 -> float32",
     )
+    even_signatures = Signatures(
+        "quint8 quint8|weights8 -> quint8",
+        "quint16 quint8|weights8|q16 -> quint16",
+        "q8 quint16 -> quint16",
+        "qint16 quint8 -> qint16",
+    )
 
     weight_inputs = (1,)
     scale_inputs = (2,)
@@ -45,14 +47,6 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
     @property
     def row_axes(self) -> tuple[int, ...]:
         return (-2,) if self.transpose_a else (-1,)
-
-    def refusal(self, inputs: Inputs, outputs: Sequence[Operand]) -> str | None:
-        """LiteRT has no rule for uint8, so only a product that rounds to even takes it."""
-        given = tuple(x.type.kind if x else None for x in inputs)
-        wanted = tuple(x.type.kind for x in outputs)
-        if self.round_even and _UNSIGNED.accept(given, wanted):
-            return self.limitation(PrepareContext(inputs, outputs))
-        return super().refusal(inputs, outputs)
 
     def limitation(self, prep: PrepareContext) -> str | None:
         b = prep.inputs[1]
@@ -88,7 +82,7 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
         self, prep: PrepareContext, a: Operand, b: Operand, rows: Operand | None = None
     ) -> Kernel:
         if a.is_quantized:
-            return self._in_integers(a, b, prep.out, prep.rounding)
+            return self._in_integers(prep, a, b)
         if b.is_quantized:
             return self._row_by_row(prep, b)
         if a.dtype == np.int32:
@@ -100,9 +94,9 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
     def _sides(self, a: Array, b: Array) -> tuple[Array, Array]:
         return a.mT if self.transpose_a else a, b.mT if self.transpose_b else b
 
-    def _in_integers(self, a: Operand, b: Operand, out: Operand, rounding: Rounding) -> Kernel:
+    def _in_integers(self, prep: PrepareContext, a: Operand, b: Operand) -> Kernel:
         offsets = _offsets(b)
-        rescale = self._rescaling(a, b, out, rounding) if out.is_quantized else None
+        rescale = self._rescaling(prep, a, b) if prep.out.is_quantized else None
 
         def bind(ctx: BindContext) -> None:
             left, right, result = ctx.input(0), ctx.input(1), ctx.output()
@@ -118,15 +112,15 @@ class BatchMatMul(Op, name="BATCH_MATMUL"):
 
         return bind
 
-    def _rescaling(
-        self, a: Operand, b: Operand, out: Operand, rounding: Rounding
-    ) -> epilogue.Epilogue:
+    def _rescaling(self, prep: PrepareContext, a: Operand, b: Operand) -> epilogue.Epilogue:
+        out, rounding = prep.out, prep.rounding
+        rounds_even = self.rounds_even(prep)
         units = a.quantization.scale * np.array(b.quantization.scales)
-        if rounding == ETHOS_U:
+        if rounding == ETHOS_U and not rounds_even:
             units = units.astype(np.float32).astype(np.float64)
         multipliers = units / out.quantization.scale
         bounds = working_bounds(UNBOUNDED, out)
-        if self.round_even and rounding == "reference":
+        if rounds_even:
             no_bias = np.zeros(1, np.int64)
             return requantize.round_to_even(units, out.quantization.scale, no_bias, bounds)
         if a.dtype == np.int16:

@@ -53,6 +53,7 @@ class Exponential(AlongAxis):
 
 class Softmax(Exponential, name="SOFTMAX"):
     signatures = Signatures("T -> T", T="float|float64|q8|qint16") + Signatures("q8 -> qint16")
+    even_signatures = Signatures("quint16 -> quint16")
 
     def output_quantization(self, x: Operand) -> Quantization | None:
         return Quantization((2.0**-15,), (0,)) if x.dtype == np.int16 else None

@@ -46,6 +46,7 @@ class Pool(Op):
 
 
 class AveragePool2D(Pool, name="AVERAGE_POOL_2D"):
+    even_signatures = Signatures("quint16 -> quint16")
     kernel = pooling.average_pool
 
     @property
@@ -61,5 +62,6 @@ class L2Pool2D(Pool, name="L2_POOL_2D"):
 
 
 class MaxPool2D(Pool, name="MAX_POOL_2D"):
+    signatures = Signatures("T -> T", T="float|q8|q16")
     moves_data = True
     kernel = pooling.max_pool

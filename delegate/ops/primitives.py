@@ -20,14 +20,15 @@ INT32 = TensorType(np.dtype(np.int32), ())
 
 
 class Table(Op, name="TABLE"):
-    """Looks 8-bit values up in 256 entries, or interpolates int16 in 512 slope-and-base words.
+    """Looks each value up in its own entry, or interpolates int16 in 512 slope-and-base words.
 
     Entries are stored values, in ascending order of the input. A word covers 128 inputs: its low
     half is the first result, and its high half is the rise over all 128. Both halves are signed.
+    A 16-bit input with a table of its own type has an entry for each of its 65,536 values.
     """
 
     signatures = Signatures("q8 T -> T", T="q8|qint16|quint16|int32") + Signatures(
-        "qint16 uint32 -> qint16"
+        "qint16 uint32 -> qint16", "qint16 qint16 -> qint16", "quint16 quint16 -> quint16"
     )
     storage = "in_place"
 
@@ -36,16 +37,16 @@ class Table(Op, name="TABLE"):
 
     def infer(self, env: ShapeEnv, x: Operand, table: Operand) -> Shape:
         need_rank(table, "the table", 1)
-        entries = 256 if x.dtype.itemsize == 1 else 512
+        entries = 512 if table.dtype == np.uint32 else 256**x.dtype.itemsize
         env.same(table.shape[0], entries, f"the table's length and {entries}")
         return x.shape
 
     def output_types(self, x: Operand, table: Operand) -> list[TensorType]:
-        return [table.type if x.dtype.itemsize == 1 else x.type]
+        return [x.type if table.dtype == np.uint32 else table.type]
 
     def compute(self, x: Array, table: Array) -> Any:
         position = x.astype(np.int32) - np.iinfo(x.dtype).min
-        if x.itemsize == 1:
+        if table.dtype != np.uint32:
             return table.take(position)
         words = table.take(position >> 7)
         base, slope = (half.astype(np.int16).astype(np.int32) for half in (words, words >> 16))

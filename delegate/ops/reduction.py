@@ -69,6 +69,7 @@ class Mean(Reduction, name="MEAN"):
     """The mean of plain integers is rounded toward zero."""
 
     signatures = Signatures("T int32 -> T", T="float|float64|index|q8|qint16")
+    even_signatures = Signatures("quint16 int32 -> quint16")
 
     @property
     def is_proportional(self) -> bool:
@@ -82,6 +83,7 @@ class Mean(Reduction, name="MEAN"):
 
 class Sum(Reduction, name="SUM"):
     signatures = Signatures("T int32 -> T", T="float|float64|index|uint32|uint64|bool|q8|qint16")
+    even_signatures = Signatures("quint16 int32 -> quint16")
     function = np.add
     symbolic = staticmethod(operator.add)
 
@@ -109,7 +111,7 @@ class ReduceExtreme(Reduction):
     """Picks an element, passing over NaNs. Of no elements, it gives the type's opposite limit."""
 
     moves_data = True
-    signatures = Signatures("T int32 -> T", T=f"{_PLAIN}|q8|qint16")
+    signatures = Signatures("T int32 -> T", T=f"{_PLAIN}|q8|q16")
 
     ieee: bool = False
     """Whether, of floats, a NaN wins instead, and the limits are the infinities."""

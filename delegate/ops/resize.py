@@ -39,6 +39,7 @@ class Resize(Op):
 
 class ResizeBilinear(Resize, name="RESIZE_BILINEAR"):
     signatures = Signatures("T int32 -> T", T="float|q8|qint16|int8|uint8|int16")
+    even_signatures = Signatures("quint16 int32 -> quint16")
 
     def infer(self, env: ShapeEnv, x: Operand, size: Operand) -> Shape:
         if self.align_corners and self.half_pixel_centers:

@@ -17,6 +17,7 @@ GROUPS = {
     "float": ("float32", "float16"),
     "index": ("int32", "int64"),
     "q8": ("qint8", "quint8"),
+    "q16": ("qint16", "quint16"),
     "weights8": ("qint8", "qint8/channel"),
     "small": tuple(SMALL_TYPES),
     "any": (*(name for name in DTYPES if name not in SMALL_TYPES), *_QUANTIZED),

@@ -8,7 +8,8 @@ from delegate.errors import OpError
 from delegate.ir.dims import Shape
 from delegate.ir.shape_env import ShapeEnv, broadcast_shapes, need_rank, resolve_axis
 from delegate.ir.tensors import MAX_RANK, Array, Operand, check_shape, format_shape
-from delegate.kernels.context import PrepareContext
+from delegate.kernels import plain
+from delegate.kernels.context import Kernel, PrepareContext
 from delegate.ops.base import Op
 from delegate.ops.signatures import Signatures
 
@@ -17,6 +18,9 @@ class Norm(Op):
     """Normalizes over `axis` and all the axes after it, and then scales and shifts."""
 
     signatures = Signatures("T T? T? -> T", T="float")
+    even_signatures = Signatures("T q8|T? q8|T|int32? -> T", T="q16")
+    rounds_itself = True
+
     axis: int = -1
     epsilon: float = 1e-5
 
@@ -28,6 +32,27 @@ class Norm(Op):
 
     def work(self, prep: PrepareContext) -> int:
         return len(self.parts) * prep.out.expected_size
+
+    def limitation(self, prep: PrepareContext) -> str | None:
+        for x in filter(None, prep.inputs):
+            quantization = x.type.quantization
+            if x.dtype == np.int32 and (quantization is None or quantization.axis is not None):
+                return f"an int32 bias of {self.name} needs one scale"
+        return None
+
+    def prepare(self, prep: PrepareContext, x: Operand, *factors: Operand | None) -> Kernel:
+        if not x.is_quantized:
+            return super().prepare(prep, x, *factors)
+        out, limits = prep.out.quantization, np.iinfo(x.dtype)
+
+        def normalize(stored: Array, *stored_factors: Array) -> Array:
+            pairs = zip(factors, stored_factors, strict=True)
+            real_factors = (_real(factor, values) if factor else None for factor, values in pairs)
+            real = self.compute(_real(x, stored), *real_factors)
+            steps = np.rint(np.nan_to_num(real / out.scale))
+            return np.asarray(np.clip(steps + out.zero_point, limits.min, limits.max))
+
+        return plain.on_declared(prep, normalize)
 
     def centred(self, rows: Array) -> Array:
         return rows
@@ -109,6 +134,10 @@ class Attention(Op, name="ATTENTION"):
         if scores.shape[-1]:
             y /= scores @ np.ones((scores.shape[-1], 1), np.float32)
         return y
+
+
+def _real(x: Operand, stored: Array) -> Array:
+    return (stored.astype(np.float64) - x.quantization.zero_point) * x.quantization.scale
 
 
 def _need_broadcast(x: Operand, shape: Shape) -> None:

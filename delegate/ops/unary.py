@@ -20,12 +20,14 @@ _FLOAT = Signatures("T -> T", T="float")
 _ANY_FLOAT = Signatures("T -> T", T="float|float64")
 _SIGNED = Signatures("T -> T", T="float|float64|int8|int16|index")
 _QUANTIZED = Signatures("T -> T", T="q8|qint16")
+_EVEN = Signatures("quint16 -> quint16")
 
 
 class Unary(Pointwise):
     """A real function of one tensor. On quantized values it is a table, filled in float."""
 
     signatures = _FLOAT + _QUANTIZED
+    even_signatures = _EVEN
 
     def integer_rule(self, x: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
         return pointwise.tabulated(rounded_once(type(self).function), x, out)
@@ -39,6 +41,7 @@ class Precise(Unary):
 
 class Abs(Pointwise, name="ABS"):
     signatures = _SIGNED + _QUANTIZED
+    even_signatures = _EVEN
     function = np.absolute
 
     def integer_rule(self, x: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
@@ -48,6 +51,7 @@ class Abs(Pointwise, name="ABS"):
 
 class Neg(Pointwise, name="NEG"):
     signatures = _SIGNED + _QUANTIZED
+    even_signatures = _EVEN
     function, symbolic = np.negative, operator.neg
 
     def integer_rule(self, x: Operand, out: Operand, rounding: Rounding) -> IntegerRule:

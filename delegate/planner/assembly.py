@@ -1,9 +1,8 @@
 """Builds the model for any run of a graph's live nodes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
-from delegate.device.protocol import Signedness
 from delegate.graph.fragment import Fragment
 from delegate.graph.graph import Node
 from delegate.graph.liveness import live_nodes
@@ -65,9 +64,9 @@ class Assembler:
         return replace(group.fragment, nodes=frozenset({node.id, *owners}))
 
     def for_device(
-        self, nodes: Sequence[Node], fragments: Mapping[int, Fragment], signedness: Signedness
+        self, nodes: Sequence[Node], fragments: Mapping[int, Fragment], lacking: Set[str]
     ) -> LoweredPartition:
-        """A deferred node that has no fragment is folded."""
+        """A deferred node that has no fragment is folded. The `lacking` kinds change signedness."""
         chosen = []
         for node in nodes:
             chosen += [
@@ -75,7 +74,7 @@ class Assembler:
             ]
             chosen.append(fragments[node.id])
         lowered = self._build(nodes, chosen)
-        return replace(lowered, model=converted(lowered.model, signedness))
+        return replace(lowered, model=converted(lowered.model, lacking))
 
     def for_cpu(self, nodes: Sequence[Node]) -> LoweredPartition:
         return self._build(nodes, [self.native(node) for node in nodes])

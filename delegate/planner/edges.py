@@ -20,7 +20,7 @@ from delegate.planner.linker import LoweredPartition
 
 @dataclass(frozen=True)
 class Conversion:
-    """Between int8 and uint8 or int64 and int32, or to another order or number of axes."""
+    """To the other signedness, between int64 and int32, or to another order or number of axes."""
 
     edge: Literal["input", "output"]
     position: int

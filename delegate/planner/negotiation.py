@@ -9,6 +9,7 @@ from delegate.graph.graph import Node
 from delegate.graph.value import Padded
 from delegate.ir.insertion import Purpose
 from delegate.ir.model import AcceleratorModel
+from delegate.ir.tensors import Operand
 from delegate.planner.assembly import Assembler
 from delegate.planner.linker import LoweredPartition, Origin, side_by_side
 from delegate.planner.partitioning import Cutter, Segment, past_the_cut
@@ -211,7 +212,8 @@ class Negotiation:
             model.operations, op_map, keys, verdicts, strict=True
         ):
             purpose = origin.inserted.purpose if origin.inserted else None
-            reasons = self._reasons_against(purpose, verdict)
+            out = model.operands[operation.outputs[0]]
+            reasons = self._reasons_against(purpose, verdict, out)
             if not (reasons or purpose):
                 for reason in verdict.costly:
                     reason = about_operation(reason, model, operation)
@@ -247,9 +249,13 @@ class Negotiation:
             lowered = LoweredPartition(model, op_map, (), ())
             raise in_source_terms(error, lowered, self._assembler.inference.graph) from None
 
-    def _reasons_against(self, purpose: Purpose | None, verdict: Verdict) -> Sequence[Reason]:
+    def _reasons_against(
+        self, purpose: Purpose | None, verdict: Verdict, out: Operand
+    ) -> Sequence[Reason]:
         """The device's reasons, unless a change of signedness rules the operation out anyway."""
-        if purpose is Purpose.OTHER_SCALES and (wanted := self._target.signedness) != "any":
+        info = self._target.info
+        wanted = info.signedness16 if out.dtype.itemsize == 2 else info.signedness
+        if purpose is Purpose.OTHER_SCALES and wanted != "any" and self._target.signedness:
             return [Reason("signedness", f"stored values change as they are made {wanted}")]
         return verdict.reasons
 

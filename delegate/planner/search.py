@@ -203,19 +203,22 @@ class Search:
         return None
 
     def _in_the_devices_types(self, fragment: Fragment) -> tuple[Fragment, list[Objection]]:
-        wanted = self._target.signedness
+        lacking = self._target.signedness
         name = self._target.info.name
-        steps = [step for step in fragment.steps if signedness.is_affected(step, wanted)]
+        steps = [step for step in fragment.steps if signedness.is_affected(step, lacking)]
         if not steps:
             return fragment, []
         objections = [
             Objection(
-                Reason("signedness", f"{name} takes {wanted} 8-bit tensors only, and {obstacle}"),
+                Reason(
+                    "signedness",
+                    f"{name} takes {signedness.taken(step, lacking)} only, and {obstacle}",
+                ),
                 step.op,
                 step.outputs[0].key,
             )
             for step in steps
-            if (obstacle := signedness.obstacle(step, wanted))
+            if (obstacle := signedness.obstacle(step, lacking))
         ]
         notes = dict.fromkeys((*fragment.notes, *filter(None, map(signedness.difference, steps))))
         names = (*fragment.lowerings, "signedness")

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from delegate.device.client import checked
-from delegate.device.protocol import Device, DeviceInfo, FloatPrecision, Signedness, Verdict
+from delegate.device.protocol import Device, DeviceInfo, FloatPrecision, Verdict
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.cache import QueryCache
 from delegate.planner.options import Options
 from delegate.planner.query_memory import QueryMemory
+from delegate.rules.lowerings.signedness import lacking_kinds
 from delegate.rules.registry import When, rules_named
 
 
@@ -58,9 +59,9 @@ class Target:
         return "float16" if self.options.allow_fp16 else self.info.float_precision
 
     @property
-    def signedness(self) -> Signedness:
-        """What 8-bit tensors are converted to."""
-        return self.info.signedness if self.allows("signedness") else "any"
+    def signedness(self) -> frozenset[str]:
+        """The kinds of tensor that are converted to the other signedness."""
+        return lacking_kinds(self.info) if self.allows("signedness") else frozenset()
 
     @property
     def prefers_qd8(self) -> bool:

@@ -307,7 +307,7 @@ def test_only_the_integers_of_a_group_can_be_captured():
     graph = load_model(g.build(g.q(g.op("Tanh", g.dq(first, 0.05, 5))))).graphs[0]
     assembler = Assembler(ShapeInference.solved(graph, {}))
     fragments = {node.id: assembler.native(node) for node in assembler.nodes}
-    built = assembler.for_device(assembler.nodes, fragments, "signed")
+    built = assembler.for_device(assembler.nodes, fragments, {"quint8"})
     assert sorted(built.forms) == [graph.nodes[i].operation.outputs[0] for i in (5, 8)]
     held, x = built.forms[min(built.forms)], integers(SHAPE, "uint8")
     given = conversions(built, assembler.inference)[0](x)

@@ -27,7 +27,12 @@ from delegate.ir.tensors import Array, format_shape
 from delegate.runtime.stage import check_dims
 from delegate.text import counted, quoted
 
-_TRAITS = {"signedness": Signedness, "float_precision": FloatPrecision, "rounding": Rounding}
+_TRAITS = {
+    "signedness": Signedness,
+    "signedness16": Signedness,
+    "float_precision": FloatPrecision,
+    "rounding": Rounding,
+}
 _REASON_FIELDS: dict[str, Any] = {
     "code": str,
     "message": str,

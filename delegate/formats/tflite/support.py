@@ -52,6 +52,9 @@ def obstacle(step: Operation[Value], *, native: bool = False) -> str | None:
         name == "DETECTION_POSTPROCESS" and native
     ):
         return None
+    has_uint16 = any(x.type.kind == "quint16" for x in (*step.reads, *step.outputs))
+    if has_uint16 and not (native or name in ANY_TYPE):
+        return "LiteRT has no unsigned 16 bits"
     if name not in CONVERTERS or CONVERTERS[name].custom:
         return f"TFLite has no {name}"
     _, left = write_attributes(op, CONVERTERS[name].options)
@@ -119,7 +122,7 @@ def _by_quantization(step: Operation[Value]) -> str | None:
     name, out = step.op, step.outputs[0]
     quantized = [x for x in (*step.reads, *step.outputs) if x.operand.is_quantized]
     if not quantized or name in ("DEQUANTIZE", "QUANTIZE"):
-        return "LiteRT has no unsigned 16 bits" if out.type.kind == "quint16" else None
+        return None
     if any(x.dtype == np.int16 and x.operand.quantization.zero_point for x in quantized):
         return "LiteRT's int16 tensors have a zero point of 0"
     if isinstance(step.definition, Weighted) or name == "BATCH_MATMUL":

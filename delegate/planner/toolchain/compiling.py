@@ -225,6 +225,11 @@ class _TakesAll:
 def _obliging(target: Target) -> Target:
     """A target that takes every node that is not withheld from it."""
     info = replace(
-        target.info, signedness="any", max_partitions=None, prefix_only=False, lowerings=None
+        target.info,
+        signedness="any",
+        signedness16="any",
+        max_partitions=None,
+        prefix_only=False,
+        lowerings=None,
     )
     return Target(cast(Device, _TakesAll()), info, Options())

@@ -22,6 +22,7 @@ from delegate.ops.layers import Weighted
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.splitting import Split, SplitV, Unpack
+from delegate.ops.transformer import Norm
 from delegate.ops.unary import Cast
 from delegate.rules.simplifications.layers import with_activation
 
@@ -157,6 +158,11 @@ class _Fusion:
             x = self._integer(x)
             weights = self._operand(weights, x, op.channel_axis)
             inputs = [x, weights, bias and _bias(bias, x, weights, self._result), *rest]
+        elif isinstance(op, Norm):
+            x, scale, bias = (*inputs, None, None)[:3]
+            x = self._integer(x)
+            scale = scale and self._operand(scale, x, None)
+            inputs = [x, scale, bias and self._shift(bias, x, scale)]
         else:
             varying = [self._values[x.key] for x in inputs if x and x.key in self._values]
             _need(bool(varying), _NOT_DEQUANTIZED)
@@ -180,6 +186,15 @@ class _Fusion:
                 return Value((x.key, recovered.dtype, recovered.type.quantization), recovered)
         scales = "one scale" if axis is None else "one scale, or one for each output channel"
         raise _NotIntegerError(f"its constant input needs 8 or 16 bits and {scales}")
+
+    def _shift(self, bias: Value, x: Value, scale: Value | None) -> Value:
+        """A norm's bias, which quantizers store as a layer's or else as any other constant."""
+        try:
+            return self._operand(bias, x, None)
+        except _NotIntegerError:
+            if scale is None or bias.rank != 1:
+                raise
+            return _bias(bias, x, scale, self._result)
 
     def _clamp(self, step: Operation[Value], *, requantize: bool) -> None:
         x = self._integer(step.inputs[0])
@@ -327,7 +342,8 @@ def _recovered(
     if not np.array_equal(steps * scales, real.value):
         return None
     if dtype.itemsize == 1:  # kernels take weights in their input's signedness, or else signed
-        wanted = np.dtype(np.uint8 if beside == np.uint8 and axis is None else np.int8)
+        is_unsigned = beside == np.uint8 or (beside == np.uint16 and dtype == np.uint8)
+        wanted = np.dtype(np.uint8 if is_unsigned and axis is None else np.int8)
         zero_points = zero_points + (np.iinfo(wanted).min - limits.min)
         dtype = wanted
     data: Array = np.asarray(steps + zero_points, dtype, order="C")
@@ -355,9 +371,11 @@ def integer_bias(real: Array, x: Operand, weights: Operand, out: Quantization) -
     scales = x.quantization.scale * np.array(weights.quantization.scales)
     with np.errstate(all="ignore"):
         exact = np.nan_to_num(real.ravel() / scales, nan=np.inf).clip(-(2**32), 2**32)
-    units = np.rint(exact)
-    is_near = (abs(exact - units) <= abs(exact) * _BIAS_ERROR) | (scales <= out.scale)
-    if not (is_near.all() and (abs(units) < 2**31).all()):
+    # Beside 16 bits a bias may be at int32's limit, and float32 rounds that up past it.
+    units = np.rint(exact).clip(1 - 2**31, 2**31 - 1)
+    error = abs(exact - units)
+    is_near = (error <= abs(exact) * _BIAS_ERROR) | ((scales <= out.scale) & (error <= 0.5))
+    if not is_near.all():
         return None
     axis = 0 if len(scales) > 1 else None
     quantization = Quantization(tuple(scales.tolist()), (0,) * len(scales), axis)

@@ -4,7 +4,7 @@ In ONNX, a group of DequantizeLinear nodes, one op and a QuantizeLinear becomes 
 that belong to all those nodes. Ops that only move values may come before or after the op, and Relu
 or Clip after it. The result is rounded once, with ties to even: the operation has the attribute
 `round_even`. A device that declares other rounding uses its own rule for convolutions, matrix
-products, ADD, SUB, MUL and DIV.
+products, ADD, SUB, MUL and DIV, unless they have 16 bits that are unsigned or have a zero point.
 
 The members stand alone if:
 

@@ -1,4 +1,7 @@
-"""Turns a function of one 8-bit tensor, however many operations compute it, into a lookup table."""
+"""Turns a function of one tensor, however many operations compute it, into a lookup table.
+
+The tensor has 8 bits, or unsigned 16. Signed 16 bits are left out, since their chips interpolate.
+"""
 
 from collections.abc import Sequence
 
@@ -20,7 +23,7 @@ def as_table(steps: Sequence[Operation[Value]]) -> tuple[Operation[Value]] | Non
     given = {x.key: x for step in steps for x in step.reads if x.key not in written}
     varying = [x for x in given.values() if not x.is_constant]
     out = steps[-1].outputs[0]
-    if len(varying) != 1 or (x := varying[0]).type.kind not in ("qint8", "quint8"):
+    if len(varying) != 1 or (x := varying[0]).type.kind not in ("qint8", "quint8", "quint16"):
         return None
     if x.shape != out.shape or any(
         c.operand.expected_size != 1 for c in given.values() if c is not x
@@ -28,7 +31,7 @@ def as_table(steps: Sequence[Operation[Value]]) -> tuple[Operation[Value]] | Non
         return None
     if not all(isinstance(s.definition, Elementwise | Quantize | Dequantize) for s in steps):
         return None
-    every = np.arange(256) + np.iinfo(x.dtype).min
+    every = np.arange(256**x.dtype.itemsize) + np.iinfo(x.dtype).min
     known = {
         key: Operand.constant(
             (every if y is x else y.operand.value.ravel()).astype(y.dtype), y.type.quantization
@@ -39,7 +42,7 @@ def as_table(steps: Sequence[Operation[Value]]) -> tuple[Operation[Value]] | Non
         (y,) = step.outputs
         inputs = [each and known[each.key] for each in step.inputs]
         try:
-            (values,) = evaluate(step.definition, inputs, [Operand(y.type.with_shape((256,)))])
+            (values,) = evaluate(step.definition, inputs, [Operand(y.type.with_shape(every.shape))])
         except OpError:  # some input is an error, which no entry can say
             return None
         known[y.key] = Operand.constant(values, y.type.quantization)

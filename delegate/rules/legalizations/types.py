@@ -13,6 +13,7 @@ from delegate.ir.tensors import Quantization, TensorType
 from delegate.ops import elementwise, layers, logic, unary
 from delegate.ops.base import Op
 from delegate.ops.quantization import Bitcast, Dequantize, Quantize
+from delegate.ops.transformer import Norm
 from delegate.rules import litert_operands
 from delegate.rules.registry import legalizes
 
@@ -169,7 +170,8 @@ def in_float(emit: Builder, *inputs: Value | None) -> Sequence[Value] | None:
             return emit.constant(
                 x.need("a bias") * np.multiply(weights.scales, image.scale), "float32"
             )
-        return emit(Dequantize(), x) if x.operand.is_quantized else x
+        is_scaled_bias = isinstance(op, Norm) and x.dtype == np.int32
+        return emit(Dequantize(), x) if x.operand.is_quantized or is_scaled_bias else x
 
     types = ["float32" if y.operand.is_quantized else y.type for y in emit.outputs]
     results = emit.several(op, *(x and real(i, x) for i, x in enumerate(inputs)), like=types)

@@ -52,8 +52,8 @@ for `resize`. Each of these is exact unless it says otherwise:
   SPACE_TO_DEPTH and a STRIDED_SLICE with steps into plain slices, RESHAPE and CONCATENATION.
 - `indices` narrows int64 indices to int32.
 - `ranks` gives an elementwise op's operands leading axes of 1.
-- `signedness` has the host convert an int8 or uint8 that the device lacks. It is exact for most
-  ops.
+- `signedness` has the host convert the 8-bit or 16-bit type that the device lacks. It is exact for
+  most ops.
 
 A profile's `lowerings` key, or `DeviceInfo.lowerings`, lists those that the chip's own toolchain
 would apply. `lowerings = []` gets the device's verdict on each node as it is; a float input with

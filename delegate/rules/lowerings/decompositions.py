@@ -19,7 +19,9 @@ from delegate.rules.registry import decomposes, lowers
 @decomposes(Norm)
 def norm(
     emit: Builder[Norm], x: Value, scale: Value | None = None, bias: Value | None = None
-) -> Value:
+) -> Value | None:
+    if x.operand.is_quantized:
+        return None
     op = emit.source
     axes = list(range(op.axis % x.rank, x.rank))
     wide = emit.cast(x, np.float32)  # squares overflow float16 from 256 on

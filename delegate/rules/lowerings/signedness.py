@@ -1,4 +1,4 @@
-"""Puts 8-bit tensors that have one scale into the only signedness that a device has.
+"""Puts 8-bit and 16-bit tensors that have one scale into the only signedness that a device has.
 
 If a device has only one of int8 and uint8, each 8-bit tensor with one scale is sent in that type,
 with its stored values and zero point moved by 128. The host converts a partition's inputs and
@@ -13,11 +13,18 @@ described by `signedness = "unsigned"`, with int8 left in its `dtypes`.
   the CPU: they work on stored values.
 - Those with a kernel for one type only, such as BATCH_MATMUL and integer LSTMs: on the CPU.
 - All others: exact.
+
+16-bit tensors move by 32,768, if `dtypes` has only one of int16 and uint16. A chip that needs a
+zero point of 0 in int16 takes only the uint16 tensors whose zero point is 32,768, and refuses the
+rest by the zero point that it is sent. SOFTMAX in int16 has one fixed output quantization.
 """
 
+from collections.abc import Set
 from dataclasses import replace
 
-from delegate.device.protocol import Signedness
+import numpy as np
+
+from delegate.device.protocol import DeviceInfo
 from delegate.graph.value import Value
 from delegate.ir.layout import OTHER_SIGNEDNESS, flipped
 from delegate.ir.model import AcceleratorModel, Operation
@@ -30,19 +37,30 @@ from delegate.ops.normalization import L2Normalization
 from delegate.ops.pooling import AveragePool2D
 from delegate.ops.resize import ResizeBilinear
 
-_LACKING = {"signed": "quint8", "unsigned": "qint8"}
+_LACKING = {"signed": "quint", "unsigned": "qint"}
 _LONGEST_COMPARED = 2**16
 
 
-def converted(model: AcceleratorModel, signedness: Signedness) -> AcceleratorModel:
-    return replace(model, operands=tuple(_converted(o, signedness) for o in model.operands))
+def lacking_kinds(info: DeviceInfo) -> frozenset[str]:
+    traits = {8: info.signedness, 16: info.signedness16}
+    return frozenset(f"{_LACKING[only]}{bits}" for bits, only in traits.items() if only != "any")
 
 
-def is_affected(step: Operation[Value], signedness: Signedness) -> bool:
-    return any(x and x.type.kind == _LACKING.get(signedness) for x in (*step.inputs, *step.outputs))
+def converted(model: AcceleratorModel, lacking: Set[str]) -> AcceleratorModel:
+    return replace(model, operands=tuple(_converted(o, lacking) for o in model.operands))
 
 
-def obstacle(step: Operation[Value], signedness: Signedness) -> str | None:
+def is_affected(step: Operation[Value], lacking: Set[str]) -> bool:
+    return any(x and x.type.kind in lacking for x in (*step.inputs, *step.outputs))
+
+
+def taken(step: Operation[Value], lacking: Set[str]) -> str:
+    """In words, what the device has in place of the first type that an affected step loses."""
+    dtype = next(x.dtype for x in (*step.reads, *step.outputs) if x.type.kind in lacking)
+    return f"{'signed' if dtype.kind == 'u' else 'unsigned'} {8 * dtype.itemsize}-bit tensors"
+
+
+def obstacle(step: Operation[Value], lacking: Set[str]) -> str | None:
     """Why an affected step cannot be done in the other type, if it cannot."""
     if step.definition.reads_stored_values:
         return f"{step.op} works on stored values, which a conversion would change"
@@ -50,14 +68,12 @@ def obstacle(step: Operation[Value], signedness: Signedness) -> str | None:
         step.definition, step
     ):
         return "at these sizes, RESIZE_BILINEAR samples int8 and uint8 images in different places"
-    inputs = [x and _converted(x.operand, signedness) for x in step.inputs]
+    inputs = [x and _converted(x.operand, lacking) for x in step.inputs]
     if isinstance(step.definition, EmbeddingLookup) and not step.outputs[0].operand.is_quantized:
         tables = (x.type for x in (step.inputs[0], inputs[0]) if x)
         if any(map(is_signed_in_disguise, tables)):
             return "a uint8 table with a zero point of 0 is read as int8, so it cannot be converted"
-    return step.definition.refusal(
-        inputs, [_converted(x.operand, signedness) for x in step.outputs]
-    )
+    return step.definition.refusal(inputs, [_converted(x.operand, lacking) for x in step.outputs])
 
 
 def difference(step: Operation[Value]) -> str | None:
@@ -94,16 +110,17 @@ def _has_the_same_samples(op: ResizeBilinear, step: Operation[Value]) -> bool:
     return True
 
 
-def _converted(operand: Operand, signedness: Signedness) -> Operand:
-    if operand.type.kind != _LACKING.get(signedness):
+def _converted(operand: Operand, lacking: Set[str]) -> Operand:
+    if operand.type.kind not in lacking:
         return operand
     old = operand.quantization
-    shift = 128 if signedness == "unsigned" else -128
+    other = OTHER_SIGNEDNESS[operand.dtype.name]
+    shift = np.iinfo(other).min - np.iinfo(operand.dtype).min
     quantization = Quantization(
         old.scales, (old.zero_point + shift,), source_type=old.source_type or operand.dtype.name
     )
     return replace(
         operand,
-        type=TensorType(OTHER_SIGNEDNESS[operand.dtype.name], operand.shape, quantization),
+        type=TensorType(other, operand.shape, quantization),
         data=None if operand.data is None else flipped(operand.data),
     )

@@ -105,7 +105,7 @@ class ListDevicesReply(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many", "tolerance", "compiler", "host_runtime", "variable_dtypes")
+    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many", "tolerance", "compiler", "host_runtime", "variable_dtypes", "signedness16")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_SHAPES_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +123,7 @@ class DeviceInfo(_message.Message):
     COMPILER_FIELD_NUMBER: _ClassVar[int]
     HOST_RUNTIME_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_DTYPES_FIELD_NUMBER: _ClassVar[int]
+    SIGNEDNESS16_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     dynamic_shapes: bool
@@ -140,7 +141,8 @@ class DeviceInfo(_message.Message):
     compiler: str
     host_runtime: str
     variable_dtypes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ..., runs_many: bool = ..., tolerance: _Optional[_Union[Tolerance, _Mapping]] = ..., compiler: _Optional[str] = ..., host_runtime: _Optional[str] = ..., variable_dtypes: _Optional[_Iterable[str]] = ...) -> None: ...
+    signedness16: str
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ..., runs_many: bool = ..., tolerance: _Optional[_Union[Tolerance, _Mapping]] = ..., compiler: _Optional[str] = ..., host_runtime: _Optional[str] = ..., variable_dtypes: _Optional[_Iterable[str]] = ..., signedness16: _Optional[str] = ...) -> None: ...
 
 class Tolerance(_message.Message):
     __slots__ = ("steps", "wide_steps", "relative")

@@ -118,8 +118,17 @@ def norm(
         sizes = onnx("Shape", x, gives=np.int64, start=axis)
         factor = onnx("Expand", onnx.constant(1, x.dtype), sizes)
     name = "LayerNormalization" if is_centred else "RMSNormalization"
-    shift = bias if takes_bias else None
-    y = onnx(name, x, factor, shift, axis=axis - x.rank, epsilon=float(op.epsilon))
+    shift: Value | DraftTensor | None = bias
+    if bias and bias.dtype == np.int32:
+        shift = onnx.dequantized(onnx.stored(bias), bias.operand.quantization)
+    y = onnx(
+        name,
+        x,
+        factor,
+        shift if takes_bias else None,
+        axis=axis - x.rank,
+        epsilon=float(op.epsilon),
+    )
     if scale and not takes_scale:
         y = onnx("Mul", y, scale)
-    return onnx("Add", y, bias) if bias and not takes_bias else y
+    return onnx("Add", y, shift) if bias and not takes_bias else y
