@@ -16,6 +16,7 @@ import typer
 from threadpoolctl import threadpool_limits
 
 from accelerator_server.backends.litert.worker import Kernels, LiteRtSetup
+from accelerator_server.backends.onnxruntime.worker import ProviderSetup
 from accelerator_server.devices import open_device
 from accelerator_server.pool import PooledDevice
 from accelerator_server.profiles.profile import built_in_names
@@ -45,7 +46,7 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="D",
-            help="A profile's name or path, litert or tflite-micro. Repeat it to host several."
+            help="A built-in device's name, or a profile's path. Repeat it to host several."
             "  [default: reference]",
         ),
     ] = None,
@@ -61,6 +62,18 @@ def run(
     ] = None,
     litert_option: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For that delegate. Repeatable.")
+    ] = None,
+    onnxruntime_provider: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For --device onnxruntime.  [default: CPUExecutionProvider]"
+        ),
+    ] = None,
+    onnxruntime_library: Annotated[
+        str | None, typer.Option(metavar="LIBRARY", help="That provider's plug-in, if it is one.")
+    ] = None,
+    onnxruntime_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For that provider. Repeatable.")
     ] = None,
     workers: Annotated[
         int, typer.Option(metavar="N", min=1, max=256, help="Run each device in N processes.")
@@ -114,7 +127,10 @@ def run(
     try:
         limits = {**(_EMBEDDED_LIMITS if parent else {}), **parse_limits(limit or [])}
         runtime = _runtime(profiles, litert_kernels, litert_delegate, litert_option or [])
-        makers = [partial(open_device, spec, runtime) for spec in profiles]
+        provider = _provider(
+            profiles, onnxruntime_provider, onnxruntime_library, onnxruntime_option or []
+        )
+        makers = [partial(open_device, spec, runtime, provider) for spec in profiles]
         server = serve(
             *(
                 make() if workers == 1 else PooledDevice(make, workers, make_limits(limits))
@@ -157,10 +173,26 @@ def _runtime(
         raise ConfigError("--litert-kernels and --litert-delegate need --device litert")
     if options and not (library and all("=" in option for option in options)):
         raise ConfigError("--litert-option is KEY=VALUE, and needs --litert-delegate")
-    pairs = (option.partition("=") for option in options)
-    return LiteRtSetup(
-        kernels or "xnnpack", library, tuple((key, value) for key, _, value in pairs)
-    )
+    return LiteRtSetup(kernels or "xnnpack", library, _pairs(options))
+
+
+def _provider(
+    devices: list[str], name: str | None, library: str | None, options: list[str]
+) -> ProviderSetup:
+    if name and "onnxruntime" not in map(str.lower, devices):
+        raise ConfigError("--onnxruntime-provider needs --device onnxruntime")
+    if (library or options) and not name:
+        raise ConfigError(
+            "--onnxruntime-library and --onnxruntime-option need --onnxruntime-provider"
+        )
+    if not all("=" in option for option in options):
+        raise ConfigError("--onnxruntime-option is KEY=VALUE")
+    return ProviderSetup(name, library, _pairs(options)) if name else ProviderSetup()
+
+
+def _pairs(options: list[str]) -> tuple[tuple[str, str], ...]:
+    parts = (option.partition("=") for option in options)
+    return tuple((key, value) for key, _, value in parts)
 
 
 def _start_log(level: LogLevel) -> logging.Handler:

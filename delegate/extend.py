@@ -16,6 +16,7 @@ import delegate.formats.tflite.operators  # noqa: F401 (built-in names are taken
 from delegate import extensions
 from delegate.device.protocol import Device
 from delegate.errors import ConfigError, OpError
+from delegate.extras import RUNTIMES
 from delegate.formats import registry
 from delegate.formats.graph_builder import GraphBuilder, Reader, read_with
 from delegate.formats.onnx.registry import converts as converts_onnx
@@ -95,6 +96,6 @@ def provides_device(name: str) -> Callable[[_Factory], _Factory]:
 
 
 def _free(name: str) -> str:
-    if name.lower() in (*extensions.PROFILES, *extensions.DEVICES, "cpu", "litert", "tflite-micro"):
+    if name.lower() in (*extensions.PROFILES, *extensions.DEVICES, "cpu", *RUNTIMES):
         raise ConfigError(f"there is a device called {name} already")
     return name.lower()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from delegate.errors import UnsupportedError
 
@@ -10,7 +11,8 @@ _PACKAGES = {
     "nnef": ("nnef",),
     "litert": ("ai_edge_litert", "cffi"),
     "tflite-micro": ("tflite_micro",),
-    "onnxruntime": ("onnxruntime",),
+    "onnxruntime": ("onnxruntime", "onnx"),
+    "qnn": ("onnxruntime_qnn", "onnxruntime", "onnx"),
     "html": ("jinja2", "fast_sugiyama"),
     "dask": ("dask", "distributed"),
     "torch": ("torch", "onnxscript"),
@@ -18,11 +20,25 @@ _PACKAGES = {
 }
 
 
+class HexagonChip(NamedTuple):
+    chip: str
+    soc_model: int
+    """QNN's number for it."""
+
+
+HEXAGONS = {
+    "hexagon-v73": HexagonChip("Snapdragon 8 Gen 2", 43),
+    "hexagon-v75": HexagonChip("Snapdragon 8 Gen 3", 57),
+    "hexagon-v79": HexagonChip("Snapdragon 8 Elite", 69),
+    "hexagon-v81": HexagonChip("Snapdragon 8 Elite Gen 5", 87),
+}
 RUNTIMES = {
     "litert": "LiteRT itself, with XNNPACK, its reference kernels or a vendor's delegate",
     "tflite-micro": "TFLite Micro itself, as on a microcontroller with no NPU",
+    "onnxruntime": "ONNX Runtime itself, with its CPU provider or a vendor's",
+    **{name: f"The NPU of the {each.chip}, by Qualcomm's QNN" for name, each in HEXAGONS.items()},
 }
-"""The devices that are real runtimes, and what each is. Each needs the extra of its name."""
+"""The devices that are real runtimes, and what each is. Each needs an extra."""
 
 
 @contextmanager

@@ -1,18 +1,21 @@
 """An object in a process of its own, which is started again after it has died."""
 
+import math
 import multiprocessing
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import IO, Any
 
 from delegate.errors import DeviceError, ResultCode
 from delegate.processes import end_with_parent, on_interrupt, starting_workers
-from delegate.runtime.budget import Abandoned
+from delegate.runtime.budget import Abandoned, given_up
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 5
@@ -54,6 +57,25 @@ class WorkerProcess:
             raise error
         return result
 
+    def attempt(
+        self, method: str, *arguments: Any, abandoned: Abandoned, seconds: float = math.inf
+    ) -> Any:
+        """As `call`, but it takes the lock itself, and the message of a failure or a crash is its
+        result. The call is stopped some time after `seconds`."""
+        with self.lock:
+            deadline = time.monotonic() + seconds
+
+            def is_over() -> bool:
+                return bool(abandoned and abandoned()) or time.monotonic() > deadline
+
+            try:
+                return self.call(method, *arguments, abandoned=is_over)
+            except DeviceError as error:
+                return error.message
+            finally:
+                if abandoned and abandoned():
+                    raise given_up()
+
     def close(self) -> None:
         if self._running:
             (process, pipe), self._running = self._running, None
@@ -70,6 +92,17 @@ class WorkerProcess:
             process = self._context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
         return process, ours
+
+
+def confine_native_code(log: IO[bytes]) -> None:
+    """In a worker, sends what native code prints to `log`. An abort then leaves no core file,
+    since it is an ordinary answer."""
+    for stream in (1, 2):
+        os.dup2(log.fileno(), stream)
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def _serve(pipe: Connection, make: Callable[..., object], is_abandoned: Any) -> None:

@@ -48,6 +48,7 @@ from accelerator_server.tomlfile import naming, read_toml
 from delegate import extensions
 from delegate.device.protocol import LOWERINGS, FloatPrecision, Rounding, Signedness
 from delegate.errors import ConfigError
+from delegate.extras import RUNTIMES
 from delegate.ir.tensors import DTYPES
 from delegate.ops import OPS
 from delegate.text import printable, quoted, suggestion
@@ -143,8 +144,9 @@ def _locate(spec: str) -> Path:
         return Path(spec)
     raise ConfigError(
         f"there is no device {quoted(spec)}; give a built-in one"
-        f" ({', '.join([*named, 'litert', 'tflite-micro', *extensions.DEVICES])}), a profile's path"
-        f" ending in .toml, or a server's address as grpc://HOST:PORT{suggestion(spec, named)}"
+        f" ({', '.join([*named, *RUNTIMES, *extensions.DEVICES])}), a profile's path"
+        f" ending in .toml, or a server's address as grpc://HOST:PORT"
+        f"{suggestion(spec, [*named, *RUNTIMES])}"
     )
 
 

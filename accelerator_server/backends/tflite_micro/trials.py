@@ -1,18 +1,16 @@
 """Tries files in TFLite Micro, on inputs that give a sound kernel no cause to fail."""
 
 import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from accelerator_server.backends.tflite_micro.worker import ARENA_SIZES
 from accelerator_server.backends.worker_process import WorkerProcess
-from delegate.errors import DeviceError
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.schema import TENSOR_TYPES, Table
 from delegate.ir.tensors import DTYPES, Array
-from delegate.runtime.budget import Abandoned, given_up
+from delegate.runtime.budget import Abandoned
 
 
 class MicroTrials:
@@ -28,19 +26,9 @@ class MicroTrials:
     ) -> int | str:
         """Loads a file, and runs it if there are inputs. Gives the bytes of the arena that it used,
         or else why it failed, which may be a crash. It is stopped some time after `seconds`."""
-        with self._worker.lock:
-            deadline = time.monotonic() + seconds
-
-            def is_over() -> bool:
-                return self._is_abandoned() or time.monotonic() > deadline
-
-            try:
-                used: int = self._worker.call("attempt", content, inputs, arena, abandoned=is_over)
-            except DeviceError as error:
-                return error.message
-            finally:
-                if self._is_abandoned():
-                    raise given_up()
+        used: int | str = self._worker.attempt(
+            "attempt", content, inputs, arena, abandoned=self._abandoned, seconds=seconds
+        )
         return used
 
     def run(self, content: bytes, seconds: float = math.inf) -> list[Array] | str:
@@ -63,9 +51,6 @@ class MicroTrials:
     def objection(self, content: bytes) -> str | None:
         outcome = self.run(content)
         return outcome if isinstance(outcome, str) else None
-
-    def _is_abandoned(self) -> bool:
-        return bool(self._abandoned and self._abandoned())
 
 
 def indices(vector: Array | None) -> list[int]:

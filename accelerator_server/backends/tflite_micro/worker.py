@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from accelerator_server.backends.worker_process import confine_native_code
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir.tensors import Array
 
@@ -29,9 +29,7 @@ class _MicroInterpreters:
     def __init__(self) -> None:
         # The runtime prints its reasons from C. They belong in errors, and not on a terminal.
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lasts as the process does)
-        for stream in (1, 2):
-            os.dup2(self._log.fileno(), stream)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort is an ordinary answer here
+        confine_native_code(self._log)
 
         from tflite_micro.python.tflite_micro import runtime
 

@@ -33,6 +33,7 @@ _FIXED_REMEDIES = {
     "excluded": "take it out of --exclude",
     "no_kernel": _OTHER_FORM,
     "tflite": _OTHER_FORM,
+    "onnx": _OTHER_FORM,
     "runtime": _OTHER_FORM,
 }
 """By code, for the reasons whose fields make no difference."""

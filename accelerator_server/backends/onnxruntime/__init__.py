@@ -1,0 +1,1 @@
+"""Devices that are ONNX Runtime with one of its execution providers."""

@@ -1,0 +1,106 @@
+"""The `onnxruntime` device: it writes each model as ONNX, and has one execution provider run that.
+
+That is the CPU provider, unless `--onnxruntime-provider` names another. `--onnxruntime-library`
+loads a plug-in provider, and `--onnxruntime-option` sets a provider's options. They are given on
+the server's command line alone, and never by a client.
+
+A support query has the provider compile all the operations at once, in a child process. Those with
+a node that it leaves to the CPU provider are refused, with its reason if it gives one. If it fails
+or crashes on the whole graph, the graph is halved until the operation at fault is found. A prepared
+model runs on the provider alone, with ONNX Runtime's fallback to the CPU turned off.
+
+The stated tolerance is that of the CPU provider. The device has no `compile`.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import onnx
+import onnxruntime
+
+from accelerator_server.backends.onnxruntime.worker import (
+    CPU_PROVIDER,
+    ProviderSetup,
+    UnassignedNode,
+    open_provider,
+)
+from accelerator_server.backends.runtime_device import Objection, RuntimeDevice
+from accelerator_server.backends.worker_process import WorkerProcess
+from delegate.device.protocol import DeviceInfo, DeviceTolerance, Reason
+from delegate.formats.onnx.metadata import read_originals
+from delegate.formats.onnx.writing.support import LEGALIZER
+from delegate.formats.onnx.writing.writer import write
+from delegate.graph.graph import Graph, OriginalNode
+from delegate.graph.linking import model_of
+from delegate.graph.value import Value
+from delegate.ir.model import Operation
+from delegate.runtime.budget import Abandoned
+from delegate.version import VERSION
+
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Transpose")
+"""A provider may leave these only because it leaves a neighbour."""
+
+
+class OnnxRuntimeDevice(RuntimeDevice):
+    _legalizer = LEGALIZER
+    _format = "onnx"
+
+    def __init__(self, provider: ProviderSetup) -> None:
+        self._provider = provider
+        worker = WorkerProcess("ONNX Runtime", partial(open_provider, provider))
+        super().__init__(worker, provider.name)
+
+    def info(self) -> DeviceInfo:
+        provider, version = self._provider.name, onnxruntime.__version__
+        return DeviceInfo(
+            "onnxruntime",
+            description=f"ONNX Runtime {version} with {provider}",
+            version=f"{VERSION} {version}",
+            dynamic_shapes=provider == CPU_PROVIDER,
+            limits=("ops: those that the provider takes when it is asked",),
+            rounding="single",
+            tolerance=DeviceTolerance(steps=1, wide_steps=1, relative=1e-5),
+        )
+
+    def _written(self, graph: Graph) -> bytes:
+        return write(model_of(graph, originals=_as_originals)).content
+
+    def _objection(self, content: bytes, abandoned: Abandoned) -> Objection | None:
+        answer: str | list[UnassignedNode]
+        answer = self._worker.attempt("unassigned", content, abandoned=abandoned)
+        if isinstance(answer, str):
+            return Objection(answer)
+        if not answer:
+            return None
+        left = [node for node in answer if node.op not in _CONVERSIONS] or answer
+        sources = _source_operations(content)
+        by_operation: dict[int, str] = {}
+        for node in left:
+            # A node that ONNX Runtime made, or that serves several operations, blames none.
+            if len(positions := sources.get(node.name, [])) == 1:
+                by_operation.setdefault(positions[0], self._refusal(node))
+        return Objection(self._refusal(left[0]), by_operation)
+
+    def _refusal(self, node: UnassignedNode) -> str:
+        refusal = f"{self._provider.name} does not take its {node.op}"
+        reason = " ".join(node.reason.split())
+        return f"{refusal}: {reason}" if reason else refusal
+
+    def _unreported_faults(self, step: Operation[Value]) -> list[Reason]:
+        for x in (*step.reads, *step.outputs):
+            if not x.is_constant and x.dtype.type.__module__ != "numpy":
+                message = f"ONNX Runtime cannot exchange arrays of {x.dtype}"
+                return [Reason("dtype", message, quantity="type", found=x.dtype.name)]
+        return []
+
+
+def _as_originals(positions: Iterable[int]) -> Sequence[OriginalNode]:
+    """They put each node's operations into the file's op map."""
+    return [OriginalNode(position, "", "") for position in positions]
+
+
+def _source_operations(content: bytes) -> dict[str, list[int]]:
+    """By the name of each of the file's nodes, the positions of the operations that it is for."""
+    proto = onnx.load_from_string(content)
+    originals = read_originals(proto)
+    return {node.name: [each.id for each in originals[node.output[0]]] for node in proto.graph.node}
