@@ -39,7 +39,7 @@ def open_device(
         with needs_extra("qnn", f"the {name} device"):
             from accelerator_server.backends.onnxruntime.hexagon import HexagonDevice
 
-        return HexagonDevice(name)
+            return HexagonDevice(name)
     if (make := extensions.DEVICES.get(name)) is None:
         return SimulatedDevice(spec)
     if not is_device(device := make()):

@@ -130,6 +130,8 @@ PAGES = {
             "Workers": "accelerator_server.pool",
             "LiteRT": "accelerator_server.backends.litert.device",
             "TFLite Micro": "accelerator_server.backends.tflite_micro.device",
+            "ONNX Runtime": "accelerator_server.backends.onnxruntime.device",
+            "Hexagon": "accelerator_server.backends.onnxruntime.hexagon",
             "Faults": "accelerator_server.faults.data",
             "The fixture": "accelerator_server.testing.fixture",
             "Conformance": "delegate.testing.contract.suite",

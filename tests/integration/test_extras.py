@@ -10,7 +10,7 @@ from onnx import parser
 from delegate.testing import ModelBuilder
 
 OPTIONAL = [
-    *("ai_edge_litert", "cffi", "onnx", "onnxruntime", "nnef"),
+    *("ai_edge_litert", "cffi", "onnx", "onnxruntime", "onnxruntime_qnn", "nnef"),
     *("jinja2", "fast_sugiyama", "prometheus_client", "tflite_micro"),
 ]
 
@@ -50,6 +50,8 @@ def test_a_model_runs_through_grpc(bare):
         ("html", "delegate explain m.tflite --device cpu --html m.html"),
         ("litert", "delegate compare m.tflite --device cpu --against litert"),
         ("tflite-micro", "delegate explain m.tflite --device tflite-micro"),
+        ("onnxruntime", "delegate explain m.tflite --device onnxruntime"),
+        ("qnn", "delegate explain m.tflite --device hexagon-v75"),
         ("metrics", "accelerator_server --listen 127.0.0.1:0 --metrics 127.0.0.1:0"),
     ],
 )

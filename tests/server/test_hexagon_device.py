@@ -1,0 +1,104 @@
+"""Qualcomm's own compiler and simulator behind the Device protocol."""
+
+from contextlib import closing
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from accelerator_server import serve
+from accelerator_server.devices import open_device
+from delegate import Delegate, Session, reports
+from delegate.testing import ModelBuilder, assert_delegated
+from tests.planner.devices import codes
+from tests.support.data import lacking
+from tests.support.litert import LiteRt
+from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def device():
+    if not find_spec("onnxruntime_qnn"):
+        lacking("onnxruntime-qnn is not installed")
+    with closing(open_device("hexagon-v75")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def npu(device):
+    with serve(device) as server, Delegate(server.address, on_error="raise") as connected:
+        yield connected
+
+
+def convolution(builder, x, op="CONV_2D", bias_type=np.int32, **options):
+    rng = np.random.default_rng(0)
+    shape = (4, 3, 3, 4) if op == "CONV_2D" else (1, 3, 3, 4)
+    weights = builder.constant(rng.integers(-127, 128, shape, np.int8), scale=0.01)
+    bias = builder.constant(np.zeros(4, bias_type), scale=0.001)
+    return builder.op(op, x, weights, bias, scale=2, **options)
+
+
+def test_an_int8_model_runs_whole_and_within_the_tolerance(npu, device):
+    b = ModelBuilder()
+    x = b.input("x", [1, 8, 8, 4], np.int8, scale=0.1, zero_point=-3)
+    model = b.build(b.op("RELU", convolution(b, x), scale=2))
+    session = Session(model, npu)
+    assert_delegated(session.plan)
+    image = np.random.default_rng(1).integers(-128, 128, (1, 8, 8, 4), np.int8)
+    (got,), (wanted,) = session.run(image).values(), LiteRt(model).run([image])
+    assert np.ptp(wanted) > 4 * device.info().tolerance.steps
+    np.testing.assert_allclose(got.astype(int), wanted, atol=device.info().tolerance.steps)
+    assert reports.compare(model, npu).first_divergence is None
+
+
+def test_one_question_finds_the_refused_nodes_and_the_provider_s_reasons(npu, device, mocker):
+    graph = OnnxGraph()
+    x = graph.input("x", [2, 4])
+    for op in ("Relu", "Erf", "Abs", "Erf", "Sigmoid"):
+        x = graph.op(op, x)
+    model = graph.build(x)
+    objection = mocker.spy(device, "_objection")
+    session = Session(model, npu)
+    assert codes(session.plan) == [[], ["runtime"], [], ["runtime"], []]
+    assert sorted(objection.spy_return_list[0].by_operation) == [1, 3]
+    assert "not supported by QNN EP" in session.plan.nodes[1].reasons[0].message
+    values = np.linspace(-2, 2, 8, dtype=np.float32).reshape(2, 4)
+    (got,), (wanted,) = session.run(values).values(), run_onnxruntime(model, {"x": values})
+    np.testing.assert_allclose(got, wanted, atol=5e-3)
+
+
+def test_signed_16_bit_convolutions_are_refused_whether_it_fails_or_claims_them(npu):
+    b = ModelBuilder()
+    x = b.input("x", [1, 8, 8, 4], np.int16, scale=0.1)
+    claimed = convolution(b, x, bias_type=np.int64)
+    fatal = convolution(b, x, "DEPTHWISE_CONV_2D", np.int64)
+    plan = npu.plan(b.build(b.op("ADD", claimed, fatal, scale=4)))
+    assert_delegated(plan, "ADD", allow_cpu=["CONV_2D", "DEPTHWISE_CONV_2D"])
+    assert "signed 16-bit activations wrongly" in plan.nodes[0].reasons[0].message
+    assert "ONNX Runtime cannot load it" in plan.nodes[1].reasons[0].message
+
+
+def int8_pad(b):
+    x = b.input("x", [1, 3, 2, 4], np.int8, scale=0.1, zero_point=-69)
+    return b.op("PAD", x, np.int32([[0, 0], [1, 1], [0, 3], [0, 0]]))
+
+
+def int8_of_rank_5(b):
+    return b.op("RESHAPE", b.input("x", [2, 1, 1, 1, 1], np.int8, scale=0.1), np.int32([2, 1]))
+
+
+def strided_floats(b):
+    weights = np.linspace(-1, 1, 9, dtype=np.float32).reshape(1, 3, 3, 1)
+    options = {"padding": "VALID", "stride_h": 3, "stride_w": 3}
+    return b.op("CONV_2D", b.input("x", [1, 11, 14, 1]), weights, np.float32([1]), **options)
+
+
+@pytest.mark.parametrize("build", [int8_pad, int8_of_rank_5, strided_floats])
+def test_a_form_that_the_back_end_gets_wrong_is_lowered_or_left(npu, build):
+    b = ModelBuilder()
+    model = b.build(build(b))
+    (node,) = npu.plan(model).nodes
+    assert node.lowering or "wrongly" in node.reasons[0].message
+    assert reports.compare(model, npu).first_divergence is None
