@@ -56,7 +56,7 @@ def test_an_int8_model_runs_whole_and_within_the_tolerance(npu, device):
 def test_one_question_finds_the_refused_nodes_and_the_provider_s_reasons(npu, device, mocker):
     graph = OnnxGraph()
     x = graph.input("x", [2, 4])
-    for op in ("Relu", "Erf", "Abs", "Erf", "Sigmoid"):
+    for op in ("Relu", "Asinh", "Abs", "Asinh", "Sigmoid"):
         x = graph.op(op, x)
     model = graph.build(x)
     objection = mocker.spy(device, "_objection")

@@ -62,13 +62,13 @@ def test_an_int8_model_is_close_to_litert_after_one_question(npu, device, mocker
 
 def test_the_node_that_fails_a_whole_graph_is_found_and_refused(npu):
     graph = OnnxGraph()
-    x = graph.input("x", [1, 1, 3, 3], "float64")
-    x = graph.op("Neg", graph.op("Abs", x))
-    x = graph.op("Conv", x, np.ones((1, 1, 2, 2)))  # the CPU provider has no kernel for float64
-    session = Session(graph.build(graph.op("Neg", x)), npu)
+    x = graph.input("x", [3], "float64")
+    for op in ("Abs", "Neg", "Atan", "Neg"):  # the CPU provider has no Atan of float64
+        x = graph.op(op, x)
+    session, values = Session(graph.build(x), npu), np.float64([-1, 2, 3])
     assert codes(session.plan) == [[], [], ["runtime"], []]
-    assert "Could not find an implementation for Conv" in session.plan.nodes[2].reasons[0].message
-    assert_all_close(session.run(np.ones((1, 1, 3, 3))), [np.full((1, 1, 2, 2), 4.0)])
+    assert "Could not find an implementation for Atan" in session.plan.nodes[2].reasons[0].message
+    assert_all_close(session.run(values), [np.arctan(abs(values))])
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ such as RSQRT, where our kernel has LiteRT's coarse table.
 
 The back end takes these forms and then computes some of them wrongly, so they are refused:
 
-- a convolution of signed 16-bit activations, or a strided one of floats;
+- a convolution or a matrix product of signed 16-bit activations;
+- a strided convolution of floats;
 - a TRANSPOSE_CONV whose output goes beyond its last window;
 - a PAD of int8, and a signed quantized tensor of rank 5;
 - a SOFTMAX from int8 to int16;
@@ -30,6 +31,7 @@ from delegate.graph.value import Value
 from delegate.ir.model import Operation
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D")
+_PRODUCTS = (*_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL")
 
 
 class HexagonDevice(OnnxRuntimeDevice):
@@ -68,8 +70,8 @@ class HexagonDevice(OnnxRuntimeDevice):
 def _miscomputed_forms(step: Operation[Value]) -> Iterator[str]:
     activations = [x for x in (*step.reads, *step.outputs) if not x.is_constant]
     kinds, out = [x.type.kind for x in activations], step.outputs[0]
-    if step.op in _CONVOLUTIONS and out.type.kind == "qint16":
-        yield "a convolution of signed 16-bit activations"
+    if step.op in _PRODUCTS and "qint16" in kinds:
+        yield f"a {step.op} of signed 16-bit activations"
     if step.op in _CONVOLUTIONS and out.dtype.kind == "f" and _is_strided(step):
         yield "a strided convolution of floats"
     if step.op == "TRANSPOSE_CONV" and _passes_its_last_window(step):
