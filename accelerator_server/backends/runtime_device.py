@@ -38,7 +38,7 @@ class _LoadedPartition:
 
 
 @dataclass(frozen=True)
-class Objection:
+class RuntimeObjection:
     """Why a runtime does not take a file."""
 
     message: str
@@ -68,7 +68,7 @@ class RuntimeDevice(ABC):
     def info(self) -> DeviceInfo: ...
 
     @abstractmethod
-    def _objection(self, content: bytes, abandoned: Abandoned) -> Objection | None:
+    def _objection(self, content: bytes, abandoned: Abandoned) -> RuntimeObjection | None:
         """Why the runtime does not take the file, if it does not."""
 
     def _unreported_faults(self, step: Operation[Value]) -> list[Reason]:
@@ -125,7 +125,7 @@ class RuntimeDevice(ABC):
 
     def _objection_unless_just_taken(
         self, content: bytes, abandoned: Abandoned
-    ) -> Objection | None:
+    ) -> RuntimeObjection | None:
         """A prepare follows its query, and would otherwise have the runtime compile twice."""
         digest = hashlib.sha256(content).digest()
         if digest in self._taken:

@@ -10,7 +10,7 @@ from accelerator_server import serve
 from accelerator_server.devices import open_device
 from delegate import Delegate, Session, reports
 from delegate.testing import ModelBuilder, assert_delegated
-from tests.planner.devices import codes
+from tests.planner.devices import placements
 from tests.support.data import lacking
 from tests.support.litert import LiteRt
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
@@ -56,12 +56,12 @@ def test_an_int8_model_runs_whole_and_within_the_tolerance(npu, device):
 def test_one_question_finds_the_refused_nodes_and_the_provider_s_reasons(npu, device, mocker):
     graph = OnnxGraph()
     x = graph.input("x", [2, 4])
-    for op in ("Relu", "Asinh", "Abs", "Asinh", "Sigmoid"):
+    for op in ("Sigmoid", "Acos", "Sigmoid", "Acos", "Sigmoid"):
         x = graph.op(op, x)
     model = graph.build(x)
     objection = mocker.spy(device, "_objection")
     session = Session(model, npu)
-    assert codes(session.plan) == [[], ["runtime"], [], ["runtime"], []]
+    assert placements(session.plan) == ["device", "cpu", "device", "cpu", "device"]
     assert sorted(objection.spy_return_list[0].by_operation) == [1, 3]
     assert "not supported by QNN EP" in session.plan.nodes[1].reasons[0].message
     values = np.linspace(-2, 2, 8, dtype=np.float32).reshape(2, 4)
@@ -95,7 +95,11 @@ def strided_floats(b):
     return b.op("CONV_2D", b.input("x", [1, 11, 14, 1]), weights, np.float32([1]), **options)
 
 
-@pytest.mark.parametrize("build", [int8_pad, int8_of_rank_5, strided_floats])
+def uint8_cast(b):
+    return b.op("CAST", b.input("x", [8], np.uint8), dtype=np.float32)
+
+
+@pytest.mark.parametrize("build", [int8_pad, int8_of_rank_5, strided_floats, uint8_cast])
 def test_a_form_that_the_back_end_gets_wrong_is_lowered_or_left(npu, build):
     b = ModelBuilder()
     model = b.build(build(b))

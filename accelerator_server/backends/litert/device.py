@@ -9,7 +9,7 @@ from functools import partial
 from importlib import metadata
 
 from accelerator_server.backends.litert.worker import LiteRtSetup, open_runtime
-from accelerator_server.backends.runtime_device import Objection
+from accelerator_server.backends.runtime_device import RuntimeObjection
 from accelerator_server.backends.tflite_runtime import TfliteRuntimeDevice
 from accelerator_server.backends.worker_process import WorkerProcess
 from delegate.device.protocol import DeviceInfo
@@ -41,7 +41,7 @@ class LiteRtDevice(TfliteRuntimeDevice):
             else "single",
         )
 
-    def _objection(self, content: bytes, abandoned: Abandoned) -> Objection | None:
+    def _objection(self, content: bytes, abandoned: Abandoned) -> RuntimeObjection | None:
         with self._worker.lock:
             problem: str | None = self._worker.call("objection", content, abandoned=abandoned)
-        return Objection(problem) if problem else None
+        return RuntimeObjection(problem) if problem else None

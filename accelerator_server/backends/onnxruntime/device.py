@@ -9,7 +9,8 @@ a node that it leaves to the CPU provider are refused, with its reason if it giv
 or crashes on the whole graph, the graph is halved until the operation at fault is found. A prepared
 model runs on the provider alone, with ONNX Runtime's fallback to the CPU turned off.
 
-The stated tolerance is that of the CPU provider. The device has no `compile`.
+The stated tolerance is that of the CPU provider. It does not cover the 16-bit ops that our kernels
+interpolate as LiteRT does, such as LOG. The device has no `compile`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,7 +25,7 @@ from accelerator_server.backends.onnxruntime.worker import (
     UnassignedNode,
     open_provider,
 )
-from accelerator_server.backends.runtime_device import Objection, RuntimeDevice
+from accelerator_server.backends.runtime_device import RuntimeDevice, RuntimeObjection
 from accelerator_server.backends.worker_process import WorkerProcess
 from delegate.device.protocol import DeviceInfo, DeviceTolerance, Reason
 from delegate.formats.onnx.metadata import read_originals
@@ -65,11 +66,11 @@ class OnnxRuntimeDevice(RuntimeDevice):
     def _written(self, graph: Graph) -> bytes:
         return write(model_of(graph, originals=_as_originals)).content
 
-    def _objection(self, content: bytes, abandoned: Abandoned) -> Objection | None:
+    def _objection(self, content: bytes, abandoned: Abandoned) -> RuntimeObjection | None:
         answer: str | list[UnassignedNode]
         answer = self._worker.attempt("unassigned", content, abandoned=abandoned)
         if isinstance(answer, str):
-            return Objection(answer)
+            return RuntimeObjection(answer)
         if not answer:
             return None
         left = [node for node in answer if node.op not in _CONVERSIONS] or answer
@@ -79,7 +80,7 @@ class OnnxRuntimeDevice(RuntimeDevice):
             # A node that ONNX Runtime made, or that serves several operations, blames none.
             if len(positions := sources.get(node.name, [])) == 1:
                 by_operation.setdefault(positions[0], self._refusal(node))
-        return Objection(self._refusal(left[0]), by_operation)
+        return RuntimeObjection(self._refusal(left[0]), by_operation)
 
     def _refusal(self, node: UnassignedNode) -> str:
         refusal = f"{self._provider.name} does not take its {node.op}"

@@ -7,16 +7,18 @@ On x86-64 Linux, Qualcomm's compiler decides the placement, and its simulator gi
 Neither was compared with a chip. Shapes are static. Floats are computed in half precision, and
 outside a function's domain there is no NaN. Integers that overflow do not wrap around.
 
-The tolerance was measured on single ops against our kernels. It does not cover a 16-bit function
-such as RSQRT, where our kernel has LiteRT's coarse table.
+The tolerance was measured for `hexagon-v75`, on single ops against our kernels. It does not cover
+16-bit GELU and RSQRT, where our kernels have LiteRT's coarse tables.
 
-The back end takes these forms and then computes some of them wrongly, so they are refused:
+The back end takes these forms and then computes some of them wrongly, so they are refused. There
+may be others, which `compare` finds.
 
 - a convolution or a matrix product of signed 16-bit activations;
 - a strided convolution of floats;
 - a TRANSPOSE_CONV whose output goes beyond its last window;
 - a PAD of int8, and a signed quantized tensor of rank 5;
 - a SOFTMAX from int8 to int16;
+- a CAST from uint8 to floats, or from signed integers to bool;
 - a FLOOR_MOD of integers.
 """
 
@@ -29,6 +31,7 @@ from delegate.device.protocol import DeviceInfo, DeviceTolerance, Reason
 from delegate.extras import HEXAGONS
 from delegate.graph.value import Value
 from delegate.ir.model import Operation
+from delegate.ir.tensors import DType
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D")
 _PRODUCTS = (*_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL")
@@ -82,8 +85,16 @@ def _miscomputed_forms(step: Operation[Value]) -> Iterator[str]:
         yield "a signed quantized tensor of rank 5"
     if step.op == "SOFTMAX" and kinds == ["qint8", "qint16"]:
         yield "a SOFTMAX from int8 to int16"
+    if step.op == "CAST" and _is_a_faulty_cast(step.reads[0].dtype, out.dtype):
+        yield f"a CAST from {step.reads[0].dtype} to {out.dtype}"
     if step.op == "FLOOR_MOD" and out.dtype.kind in "iu":
         yield "a FLOOR_MOD of integers"
+
+
+def _is_a_faulty_cast(source: DType, target: DType) -> bool:
+    if target.kind == "b":
+        return source.kind == "i"  # negative numbers become false
+    return source.name == "uint8" and target.kind == "f"  # all but 0 become 1
 
 
 def _is_strided(step: Operation[Value]) -> bool:

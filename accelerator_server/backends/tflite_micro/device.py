@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerator_server import profiles
-from accelerator_server.backends.runtime_device import Objection
+from accelerator_server.backends.runtime_device import RuntimeObjection
 from accelerator_server.backends.tflite_micro import compiling
 from accelerator_server.backends.tflite_micro.state import with_state_exposed, writes_state_in_place
 from accelerator_server.backends.tflite_micro.trials import MicroTrials
@@ -86,9 +86,9 @@ class TfliteMicroDevice(TfliteRuntimeDevice):
             arena_bytes=arena_bytes,
         )
 
-    def _objection(self, content: bytes, abandoned: Abandoned) -> Objection | None:
+    def _objection(self, content: bytes, abandoned: Abandoned) -> RuntimeObjection | None:
         problem = MicroTrials(self._worker, abandoned).objection(content)
-        return Objection(compiling.without_node(problem)) if problem else None
+        return RuntimeObjection(compiling.without_node(problem)) if problem else None
 
     def _unreported_faults(self, step: Operation[Value]) -> list[Reason]:
         for x in (*step.reads, *step.outputs):
