@@ -49,6 +49,7 @@ PAGES = {
             "Layout": "delegate.rules.layout.propagation",
             "Fusion": "delegate.rules.fusion.qdq_groups",
             "Departures from LiteRT": "delegate.kernels",
+            "Integers in floats": "delegate.kernels.working",
             "The Ethos-U": "delegate.kernels.ethos_u",
             "The plan": "delegate.planner.plan",
             "The cache": "delegate.planner.cache",

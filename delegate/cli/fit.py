@@ -1,12 +1,13 @@
 """`delegate fit`: from a float model to a file that the device takes."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from typer import Option
 
 from delegate.cli.evaluate import Scored
-from delegate.cli.export import ChannelsLast, Output
+from delegate.cli.export import ChannelsLast
 from delegate.cli.flags import (
     DEVICE,
     MODEL,
@@ -34,7 +35,9 @@ from delegate.text import printable
 def fit(
     flags: Flags,
     model: ModelPath,
-    output: Output,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT.tflite", help="The file to write.")
+    ],
     device: Annotated[
         str, Option(metavar="D", help="A built-in device, a profile (.toml) or a server's address.")
     ],

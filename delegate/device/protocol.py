@@ -15,6 +15,7 @@ Handle: TypeAlias = Any
 
 
 Signedness = Literal["any", "signed", "unsigned"]
+FileFormat = Literal["tflite", "onnx"]
 FloatPrecision = Literal["float32", "float16"]
 Preference = Literal["low_power", "fast_single_answer", "sustained_speed"]
 Priority = Literal["low", "medium", "high"]
@@ -131,6 +132,8 @@ class DeviceInfo:
     """What runs the nodes that it does not, if its `host_operations` answers for that."""
     signedness16: Signedness = "any"
     """As `signedness`, for 16-bit tensors."""
+    file_format: FileFormat = "tflite"
+    """That of the model files which its toolchain takes."""
 
 
 @dataclass(frozen=True, kw_only=True)

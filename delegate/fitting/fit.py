@@ -30,6 +30,7 @@ from delegate.reports.naming import source_name
 from delegate.session.delegate import Delegate, target_of
 from delegate.session.loading import ModelLike, parse
 from delegate.session.parsed import ParsedModel
+from delegate.text import printable
 
 
 def fit(
@@ -93,6 +94,8 @@ def fit(
     """
     if (target := target_of(device)) is None:
         raise ConfigError("fit needs a device")
+    if target.info.file_format != "tflite":
+        raise ConfigError(f"{printable(target.info.name)} takes ONNX, and fit writes only TFLite")
     if io not in ("device", "float"):
         raise ConfigError(f'io is "device" or "float", not {io!r}')
     budget = AccuracyBudget(min_sqnr, max_drop)

@@ -1,6 +1,5 @@
 """What each step of a quantized graph costs a device, in its cycles or else in work."""
 
-from delegate.graph.host.base import HostOp
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
@@ -10,6 +9,7 @@ import numpy as np
 
 from delegate.fitting.corrections import Corrections
 from delegate.graph.graph import Graph, SramChoice, Step
+from delegate.graph.host.base import HostOp
 from delegate.graph.linking import model_of
 from delegate.graph.value import Value
 from delegate.ir.tensors import Operand, Quantization, TensorType

@@ -3,6 +3,11 @@
 An 8-bit or 16-bit tensor with one scale is *centred*: stored as float32 values of q - zero point.
 Those are exact, BLAS takes them as they are, and their padding is 0. Float16 is stored as float32.
 Everything else keeps its declared type.
+
+BLAS multiplies centred values exactly while sums stay within 2**24, and float64 takes over past
+that. A float multiply rescales a sum faster than LiteRT's integer rule, but may round otherwise.
+Both only rise with the sum, so comparing them on each side of each output step covers every sum.
+The few that differ are nudged by one.
 """
 
 import numpy as np

@@ -60,6 +60,7 @@ class OnnxRuntimeDevice(RuntimeDevice):
             dynamic_shapes=provider == CPU_PROVIDER,
             limits=("ops: those that the provider takes when it is asked",),
             rounding="single",
+            file_format="onnx",
             tolerance=DeviceTolerance(steps=1, wide_steps=1, relative=1e-5),
         )
 

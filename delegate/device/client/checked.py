@@ -11,6 +11,7 @@ from delegate.device.protocol import (
     Device,
     DeviceInfo,
     Execution,
+    FileFormat,
     FloatPrecision,
     Reason,
     Rounding,
@@ -31,6 +32,7 @@ _TRAITS = {
     "signedness": Signedness,
     "signedness16": Signedness,
     "float_precision": FloatPrecision,
+    "file_format": FileFormat,
     "rounding": Rounding,
 }
 _REASON_FIELDS: dict[str, Any] = {

@@ -105,7 +105,7 @@ class ListDevicesReply(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many", "tolerance", "compiler", "host_runtime", "variable_dtypes", "signedness16")
+    __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many", "tolerance", "compiler", "host_runtime", "variable_dtypes", "signedness16", "file_format")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     DYNAMIC_SHAPES_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +124,7 @@ class DeviceInfo(_message.Message):
     HOST_RUNTIME_FIELD_NUMBER: _ClassVar[int]
     VARIABLE_DTYPES_FIELD_NUMBER: _ClassVar[int]
     SIGNEDNESS16_FIELD_NUMBER: _ClassVar[int]
+    FILE_FORMAT_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     dynamic_shapes: bool
@@ -142,7 +143,8 @@ class DeviceInfo(_message.Message):
     host_runtime: str
     variable_dtypes: _containers.RepeatedScalarFieldContainer[str]
     signedness16: str
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ..., runs_many: bool = ..., tolerance: _Optional[_Union[Tolerance, _Mapping]] = ..., compiler: _Optional[str] = ..., host_runtime: _Optional[str] = ..., variable_dtypes: _Optional[_Iterable[str]] = ..., signedness16: _Optional[str] = ...) -> None: ...
+    file_format: str
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., dynamic_shapes: bool = ..., limits: _Optional[_Iterable[str]] = ..., signedness: _Optional[str] = ..., max_partitions: _Optional[int] = ..., prefix_only: bool = ..., lowerings: _Optional[_Union[Names, _Mapping]] = ..., float_precision: _Optional[str] = ..., rounding: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., version: _Optional[str] = ..., runs_many: bool = ..., tolerance: _Optional[_Union[Tolerance, _Mapping]] = ..., compiler: _Optional[str] = ..., host_runtime: _Optional[str] = ..., variable_dtypes: _Optional[_Iterable[str]] = ..., signedness16: _Optional[str] = ..., file_format: _Optional[str] = ...) -> None: ...
 
 class Tolerance(_message.Message):
     __slots__ = ("steps", "wide_steps", "relative")
