@@ -72,7 +72,7 @@ class RuntimeDevice(ABC):
         """Why the runtime does not take the file, if it does not."""
 
     def _unreported_faults(self, step: Operation[Value]) -> list[Reason]:
-        """Why an operation that the runtime takes would still give a wrong result."""
+        """Why an operation would give a wrong result, even if the runtime took it."""
         return []
 
     @abstractmethod
@@ -86,7 +86,6 @@ class RuntimeDevice(ABC):
             raise device_error(error) from None
         graph = _graph(model)
         reasons: list[list[Reason]] = [[] for _ in model.operations]
-        as_written: dict[int, Sequence[Operation[Value]]] = {}
         for position, step in enumerate(graph.steps):
             operands = model.operations[position].operands(model.operands)
             if problem := step.definition.refusal(*operands):
@@ -94,14 +93,12 @@ class RuntimeDevice(ABC):
             elif isinstance(legal := self._legalizer.patch(step.origins, step), str):
                 reasons[position].append(Reason(self._format, legal))
             else:
-                as_written[position] = legal.steps
-        objections = self._objections(graph, list(as_written), options.get("abandoned"))
-        for position, steps in as_written.items():
-            if position in objections:
-                reasons[position].append(Reason("runtime", printable(objections[position])))
-                continue
-            for written in steps:
-                reasons[position] += self._unreported_faults(written)
+                for written in legal.steps:
+                    reasons[position] += self._unreported_faults(written)
+        # One that is refused anyway could fail the whole graph, which then has to be halved.
+        asked = [position for position, against in enumerate(reasons) if not against]
+        for position, objection in self._objections(graph, asked, options.get("abandoned")).items():
+            reasons[position].append(Reason("runtime", printable(objection)))
         return list(map(Verdict, reasons))
 
     def _objections(self, graph: Graph, asked: list[int], abandoned: Abandoned) -> dict[int, str]:

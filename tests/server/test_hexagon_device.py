@@ -69,15 +69,17 @@ def test_one_question_finds_the_refused_nodes_and_the_provider_s_reasons(npu, de
     np.testing.assert_allclose(got, wanted, atol=5e-3)
 
 
-def test_signed_16_bit_convolutions_are_refused_whether_it_fails_or_claims_them(npu):
+def test_signed_16_bit_convolutions_are_refused_without_a_question(npu, device, mocker):
     b = ModelBuilder()
     x = b.input("x", [1, 8, 8, 4], np.int16, scale=0.1)
     claimed = convolution(b, x, bias_type=np.int64)
     fatal = convolution(b, x, "DEPTHWISE_CONV_2D", np.int64)
+    objection = mocker.spy(device, "_objection")
     plan = npu.plan(b.build(b.op("ADD", claimed, fatal, scale=4)))
     assert_delegated(plan, "ADD", allow_cpu=["CONV_2D", "DEPTHWISE_CONV_2D"])
     assert "signed 16-bit activations wrongly" in plan.nodes[0].reasons[0].message
-    assert "ONNX Runtime cannot load it" in plan.nodes[1].reasons[0].message
+    assert "signed 16-bit activations wrongly" in plan.nodes[1].reasons[0].message
+    assert not any(objection.spy_return_list)
 
 
 def int8_pad(b):
