@@ -64,7 +64,7 @@ PAGES = {
             "Rules": "accelerator_server.profiles.rules",
             "Quantities": "accelerator_server.profiles.quantities",
             "The vela table": "accelerator_server.backends.vela.settings:VelaSettings",
-            "Vela's cache": "accelerator_server.backends.vela.compiler",
+            "Vela's cache": "accelerator_server.backends.compile_cache",
             "Rough cycles": "accelerator_server.cost.rough",
             "The cost table": "accelerator_server.cost.figures:CostFigures",
         },

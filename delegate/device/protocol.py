@@ -35,6 +35,8 @@ LOWERINGS = [
 come after "decompose"."""
 BAR = "no_"
 """A reason with a code such as "no_softmax" rules out that lowering of the refused operation."""
+MISCOMPUTED = "miscomputed"
+"""The code of a reason against an operator that a compiler takes, and is known to get wrong."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,9 +236,11 @@ class Compilation:
 
     verdicts: Sequence[Verdict]
     """One for each of the file's operators, graph by graph. One with reasons is left to the host.
-    The costs add up to the toolchain's total."""
+    The costs add up to the toolchain's total. A toolchain without figures gives no costs, and 0
+    for each memory."""
     content: bytes = field(default=b"", repr=False)
-    """The toolchain's file. It may be empty if `figures_only` was set."""
+    """The toolchain's file. It may be empty if `figures_only` was set, or if a verdict has a
+    reason with the code "miscomputed"."""
     file_bytes: int = 0
     """The size of that file."""
     sram_bytes: int = 0
@@ -252,7 +256,8 @@ class Compilation:
     """All the arena that TFLite Micro needs for the file, or 0 if that is not known. It has the
     tensors and the runtime's own share, and is in the DRAM if `sram_is_cache`."""
     arguments: Sequence[str] = ()
-    """The options with which the toolchain's own command gives the same."""
+    """The options with which the toolchain's own command gives the same. For an execution provider
+    of ONNX Runtime, those that load the file, each as KEY=VALUE."""
     config: str = field(default="", repr=False)
     """The text of the config file that those name, unless it comes with the toolchain."""
 
@@ -301,11 +306,14 @@ class CompilingDevice(Device, Protocol):
     """A device with both optional methods. `DeviceInfo` says which of them it has."""
 
     def compile(self, content: bytes, **options: Any) -> Compilation:
-        """Compiles a whole TFLite file with the chip's own toolchain.
+        """Compiles a whole file, in the device's `file_format`, with the chip's own toolchain.
 
         `sram_bytes` is the SRAM to aim for, `least_sram` aims for the least instead of for speed,
         and `figures_only` says that the caller does not need the compiled file. If the toolchain
         fails, the DeviceError's `operations` are the operators that it fails on.
+
+        An ONNX file holds all its data. Its operators are the main graph's nodes, in the file's
+        order unless one comes before its inputs, and then those of each nested graph, depth first.
         """
 
     def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:

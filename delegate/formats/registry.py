@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from delegate.errors import ConfigError, ModelError
 from delegate.extras import needs_extra
 from delegate.formats import pytorch
+from delegate.formats.stored_file import FileStamp, read_again
 from delegate.formats.tflite.model import import_tflite
 from delegate.formats.tflite.schema import IDENTIFIER
-from delegate.graph.graph import Model
+from delegate.graph.graph import Model, OnnxSource
 from delegate.graph.host.custom import CustomOps
 
 START_BYTES = 2**16
@@ -92,8 +94,18 @@ def _read_onnx(file: ModelFile, custom_ops: CustomOps) -> Model:
     with needs_extra("onnx", "reading ONNX"):
         from delegate.formats.onnx.model import import_onnx
 
-    folder = file.path.parent if file.path else None
-    return import_onnx(file.stream, file.size, folder, file.name, custom_ops)
+    source = _onnx_source(file)
+    model = import_onnx(file.stream, file.size, source.folder, file.name, custom_ops)
+    return replace(model, onnx=source)
+
+
+def _onnx_source(file: ModelFile) -> OnnxSource:
+    if file.path is None:
+        content = file.content()
+        file.stream.seek(0)
+        return OnnxSource(partial(bytes, content), None)
+    path = file.path.absolute()
+    return OnnxSource(partial(read_again, path, FileStamp.of(path), file.name), path.parent)
 
 
 def _is_archive(start: bytes) -> bool:

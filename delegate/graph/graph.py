@@ -301,6 +301,15 @@ class Model:
     """False if its graphs are no longer in the order of its file."""
     data_files: tuple[Path, ...] = ()
     """The other files that its weights were read from."""
+    onnx: "OnnxSource | None" = field(default=None, repr=False)
+    """The file, if it is an ONNX one."""
+
+
+class OnnxSource(NamedTuple):
+    read: Callable[[], bytes]
+    """Raises ModelError if the file has changed since the model was read."""
+    folder: Path | None
+    """Where its external data is, if it was given by its path."""
 
 
 class PixelScaling(NamedTuple):

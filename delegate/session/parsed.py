@@ -6,28 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from delegate.errors import ConfigError, ModelError, UnsupportedError
 from delegate.formats import load_model
+from delegate.formats.stored_file import FileStamp, read_again
 from delegate.graph.graph import Model
 from delegate.graph.host.custom import COMPILERS, CustomOps
 from delegate.ops.base import UnknownOp
 from delegate.planner.interface import ShapesByName, with_one_entry_point
 from delegate.planner.planning import Planning
 from delegate.planner.target import Target
-
-
-class FileStamp(NamedTuple):
-    """Tells whether a file has changed."""
-
-    size: int
-    modified_ns: int
-
-    @classmethod
-    def of(cls, path: Path) -> "FileStamp":
-        status = path.stat()
-        return cls(status.st_size, status.st_mtime_ns)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,12 +64,7 @@ class ParsedModel:
             return in_memory
         if self.path is None or self.stamp is None:
             return b""
-        try:
-            if FileStamp.of(self.path) != self.stamp:
-                raise ModelError(f"{self.model.name} has changed since it was loaded")
-            return self.path.read_bytes()
-        except OSError as error:
-            raise ModelError(f"{self.model.name}: cannot read it again: {error.strerror}") from None
+        return read_again(self.path, self.stamp, self.model.name)
 
     @cached_property
     def file_size(self) -> int:

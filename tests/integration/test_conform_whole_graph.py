@@ -98,7 +98,7 @@ def test_sound_optional_methods_pass(name):
         ("compile", "no file", Toolchain(lambda c, **_: replace(c, content=b""))),
         ("compile", "changes", Toolchain(lambda c, **_: replace(c, sram_bytes=len(c.content)))),
         ("compile", "what is least_sram", Toolchain(without_least_sram)),
-        ("compile", "no TFLite file", TakingAnyFile()),
+        ("compile", "no model", TakingAnyFile()),
         ("host_operations", "1 verdict for 2", Toolchain(lambda v, **_: v[1:])),
         ("host_operations", "lacks", Toolchain(lambda v, **_: [Verdict([Reason("", "")])] * 2)),
         ("host_operations", "none", Toolchain(lambda v, **_: [Verdict([Reason("a", "b")])] * 2)),

@@ -10,36 +10,44 @@ or crashes on the whole graph, the graph is halved until the operation at fault 
 model runs on the provider alone, with ONNX Runtime's fallback to the CPU turned off.
 
 The stated tolerance is that of the CPU provider. It does not cover the 16-bit ops that our kernels
-interpolate as LiteRT does, such as LOG. The device has no `compile`.
+interpolate as LiteRT does, such as LOG.
+
+`compile` has the provider compile a whole ONNX file. If the provider has a context binary, the
+result is an ONNX file with that in EPContext nodes, beside any nodes that are left to the CPU.
+Otherwise it is the file that was given. There are no cycles or figures of memory. A file with
+external data or EPContext nodes is refused. Answers are cached as Vela's are.
 """
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
 
+from accelerator_server.backends.compile_cache import cached_compilation
+from accelerator_server.backends.onnxruntime.compiling import ProviderJob
 from accelerator_server.backends.onnxruntime.worker import (
+    CONVERSIONS,
     CPU_PROVIDER,
+    NodeAssignment,
     ProviderSetup,
-    UnassignedNode,
     open_provider,
 )
 from accelerator_server.backends.runtime_device import RuntimeDevice, RuntimeObjection
 from accelerator_server.backends.worker_process import WorkerProcess
-from delegate.device.protocol import DeviceInfo, DeviceTolerance, Reason
+from delegate.device.protocol import Compilation, DeviceInfo, DeviceTolerance, Reason
 from delegate.formats.onnx.metadata import read_originals
 from delegate.formats.onnx.writing.support import LEGALIZER
 from delegate.formats.onnx.writing.writer import write
+from delegate.formats.stored_file import FileStamp
 from delegate.graph.graph import Graph, OriginalNode
 from delegate.graph.linking import model_of
 from delegate.graph.value import Value
 from delegate.ir.model import Operation
 from delegate.runtime.budget import Abandoned
 from delegate.version import VERSION
-
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Transpose")
-"""A provider may leave these only because it leaves a neighbour."""
 
 
 class OnnxRuntimeDevice(RuntimeDevice):
@@ -50,6 +58,8 @@ class OnnxRuntimeDevice(RuntimeDevice):
         self._provider = provider
         worker = WorkerProcess("ONNX Runtime", partial(open_provider, provider))
         super().__init__(worker, provider.name)
+        self._library_stamp = FileStamp.of(Path(provider.library)) if provider.library else None
+        """Stands for the version of a plug-in provider."""
 
     def info(self) -> DeviceInfo:
         provider, version = self._provider.name, onnxruntime.__version__
@@ -61,32 +71,46 @@ class OnnxRuntimeDevice(RuntimeDevice):
             limits=("ops: those that the provider takes when it is asked",),
             rounding="single",
             file_format="onnx",
+            compiler=f"ONNX Runtime {version} with {provider}",
             tolerance=DeviceTolerance(steps=1, wide_steps=1, relative=1e-5),
         )
+
+    def compile(self, content: bytes, **options: Any) -> Compilation:
+        def compile_file(content: bytes) -> Compilation:
+            job = ProviderJob(content, self._provider, self._worker, options.get("abandoned"))
+            return job.compile(self._faults_within_a_file)
+
+        info = self.info()
+        return cached_compilation(
+            compile_file,
+            content,
+            folder_name="onnxruntime",
+            settings=(info.name, info.version, self._provider, self._library_stamp),
+            figures_only=bool(options.get("figures_only")),
+        )
+
+    def _faults_within_a_file(self, step: Operation[Value]) -> list[Reason]:
+        """A type that cannot be exchanged matters only at the edge of a partition."""
+        return [fault for fault in self._unreported_faults(step) if fault.code != "dtype"]
 
     def _written(self, graph: Graph) -> bytes:
         return write(model_of(graph, originals=_as_originals)).content
 
     def _objection(self, content: bytes, abandoned: Abandoned) -> RuntimeObjection | None:
-        answer: str | list[UnassignedNode]
-        answer = self._worker.attempt("unassigned", content, abandoned=abandoned)
+        answer: str | NodeAssignment
+        answer = self._worker.attempt("assignment", content, abandoned=abandoned)
         if isinstance(answer, str):
             return RuntimeObjection(answer)
-        if not answer:
+        if not answer.left:
             return None
-        left = [node for node in answer if node.op not in _CONVERSIONS] or answer
+        left = [node for node in answer.left if node.op not in CONVERSIONS] or answer.left
         sources = _source_operations(content)
         by_operation: dict[int, str] = {}
         for node in left:
             # A node that ONNX Runtime made, or that serves several operations, blames none.
             if len(positions := sources.get(node.name, [])) == 1:
-                by_operation.setdefault(positions[0], self._refusal(node))
-        return RuntimeObjection(self._refusal(left[0]), by_operation)
-
-    def _refusal(self, node: UnassignedNode) -> str:
-        refusal = f"{self._provider.name} does not take its {node.op}"
-        reason = " ".join(node.reason.split())
-        return f"{refusal}: {reason}" if reason else refusal
+                by_operation.setdefault(positions[0], node.refusal(self._provider.name))
+        return RuntimeObjection(left[0].refusal(self._provider.name), by_operation)
 
     def _unreported_faults(self, step: Operation[Value]) -> list[Reason]:
         for x in (*step.reads, *step.outputs):

@@ -58,6 +58,7 @@ class HexagonDevice(OnnxRuntimeDevice):
             name=self._name,
             description=f"The NPU of the {HEXAGONS[self._name].chip}, by onnxruntime-qnn {version}",
             version=f"{general.version} {version}",
+            compiler=f"onnxruntime-qnn {version}",
             float_precision="float16",
             tolerance=DeviceTolerance(steps=3, wide_steps=32, relative=4e-3),
         )

@@ -20,10 +20,14 @@ from delegate.text import listed
 CPU_PROVIDER = "CPUExecutionProvider"
 QNN_PROVIDER = "QNNExecutionProvider"
 
+CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Transpose")
+"""A provider may leave these only because it leaves a neighbour."""
+
 _CPU_CONFIG = {
     "session.x64quantprecision": "1",  # or int8 products saturate on x86 without VNNI
     "session.qdq_matmulnbits_accuracy_level": "1",  # or float activations are rounded to int8
 }
+_CONTEXT_CONFIG = {"ep.context_enable": "1", "ep.context_embed_mode": "1"}
 _FATAL_ONLY = 4
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 
@@ -35,6 +39,16 @@ class ProviderSetup:
     """The path of a plug-in provider. Without one, the provider is built into ONNX Runtime."""
     options: tuple[tuple[str, str], ...] = ()
 
+    def portable_options(self) -> tuple[str, ...]:
+        """As KEY=VALUE, what another machine needs for the same session. Paths are left out."""
+        options = dict(self.options)
+        if self.name == CPU_PROVIDER:
+            options |= _CPU_CONFIG
+        if self.name == QNN_PROVIDER and "QnnHtp" in options.get("backend_path", ""):
+            del options["backend_path"]
+            options = {"backend_type": "htp", **options}
+        return tuple(f"{key}={value}" for key, value in options.items() if not Path(value).anchor)
+
 
 class UnassignedNode(NamedTuple):
     """A node that the provider left to ONNX Runtime's CPU provider."""
@@ -43,6 +57,21 @@ class UnassignedNode(NamedTuple):
     op: str
     reason: str
     """The provider's own, if it gives one."""
+
+    def refusal(self, provider: str) -> str:
+        refusal = f"{provider} does not take its {self.op}"
+        reason = " ".join(self.reason.split())
+        return f"{refusal}: {reason}" if reason else refusal
+
+
+class NodeAssignment(NamedTuple):
+    """The nodes are those of the graph as ONNX Runtime has optimized it."""
+
+    left: Sequence[UnassignedNode] = ()
+    taken: Sequence[str] = ()
+    """By name. It is empty for the CPU provider, which leaves none."""
+    context: bytes = b""
+    """The file with the provider's binary in EPContext nodes, if it was asked for and has one."""
 
 
 class _ProviderSessions:
@@ -72,21 +101,27 @@ class _ProviderSessions:
     def ready(self) -> None:
         """Answers once ONNX Runtime and the provider's library are loaded."""
 
-    def unassigned(self, content: bytes) -> list[UnassignedNode]:
+    def assignment(self, content: bytes, with_context: bool = False) -> NodeAssignment:
         """Has the provider compile what it takes of the file."""
         if self._provider.name == CPU_PROVIDER:
             self._session(content, {})
-            return []
+            return NodeAssignment()
         with tempfile.TemporaryDirectory(prefix="onnxruntime-") as folder:
+            context_file = Path(folder, "context.onnx")
             config = {"session.record_ep_graph_assignment_info": "1"}
+            if with_context:
+                config |= _CONTEXT_CONFIG | {"ep.context_file_path": str(context_file)}
             session = self._session(content, config, self._trace_options(folder))
             reasons = _traced_reasons(Path(folder))
-        return [
-            UnassignedNode(node.name, node.op_type, reasons.get(node.name, ""))
-            for subgraph in session.get_provider_graph_assignment_info()
-            if subgraph.ep_name == CPU_PROVIDER
-            for node in subgraph.get_nodes()
-        ]
+            context = context_file.read_bytes() if context_file.exists() else b""
+        left, taken = [], []
+        for subgraph in session.get_provider_graph_assignment_info():
+            for node in subgraph.get_nodes():
+                if subgraph.ep_name == CPU_PROVIDER:
+                    left.append(UnassignedNode(node.name, node.op_type, reasons.get(node.name, "")))
+                else:
+                    taken.append(node.name)
+        return NodeAssignment(left, taken, context)
 
     def load(self, key: object, content: bytes) -> None:
         is_cpu = self._provider.name == CPU_PROVIDER
@@ -122,6 +157,8 @@ class _ProviderSessions:
         options.log_severity_level = _FATAL_ONLY
         if provider.name == CPU_PROVIDER:
             config = {**_CPU_CONFIG, **config}
+        # Certain bytes in a name would otherwise have it read as ONNX Runtime's own format.
+        options.add_session_config_entry("session.load_model_format", "ONNX")
         for key, value in config.items():
             options.add_session_config_entry(key, value)
         with _explained("load it"):
@@ -129,8 +166,13 @@ class _ProviderSessions:
                 devices = [d for d in self._runtime.get_ep_devices() if d.ep_name == provider.name]
                 options.add_provider_for_devices(devices, provider_options)
             built_in = None if provider.library else [(provider.name, provider_options)]
-            # By default, a session that fails is made again on the CPU provider.
-            return self._runtime.InferenceSession(content, options, built_in, enable_fallback=False)
+            return self._runtime.InferenceSession(
+                content,
+                options,
+                built_in,
+                enable_fallback=False,  # or a session that fails is made again on the CPU provider
+                read_config_from_model=False,
+            )
 
 
 def _traced_reasons(folder: Path) -> dict[str, str]:

@@ -1,35 +1,17 @@
-"""Vela for one chip on one board, with a cache of its answers.
+"""Vela for one chip on one board. Its answers are cached under `npu-delegate/vela`."""
 
-The answers are kept in the user's cache folder, under `npu-delegate/vela`, by the hash of the file,
-the options and the versions. They hold figures and reasons, and never a model or its compiled file.
-"""
-
-import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
-import platformdirs
-
+from accelerator_server.backends.compile_cache import cached_compilation
 from accelerator_server.backends.vela.board import PACKAGE, read_board
 from accelerator_server.backends.vela.settings import ARM_CONFIG, VelaSettings
-from delegate.cache_folder import CacheFolder
 from delegate.device.protocol import Compilation
-from delegate.errors import DeviceError, ModelError, ResultCode
-from delegate.version import VERSION
 
-_FORMAT_VERSION = 3
 _LARGEST_ARENA = 2**32
 """All that an Ethos-U55 can address. Vela refuses a limit above that."""
-
-
-@dataclass(frozen=True)
-class _CachedAnswer:
-    compilation: Compilation | None = None
-    failure: str = ""
-    at_fault: tuple[int, ...] = ()
 
 
 def installed_version() -> str | None:
@@ -59,31 +41,18 @@ class Vela:
             timeout_seconds=self._timeout_seconds,
             abandoned=options.get("abandoned"),
         )
-        question = (_FORMAT_VERSION, VERSION, self.name, job.arguments, job.config)
-        key = hashlib.sha256(hashlib.sha256(content).digest() + repr(question).encode()).hexdigest()
-        cache = _cache()
-        if cached := cache.read(key, _CachedAnswer):
-            if cached.compilation is None:
-                raise DeviceError(ResultCode.OP_FAILED, cached.failure, operations=cached.at_fault)
-            if options.get("figures_only"):
-                return cached.compilation
-        try:
-            compilation = job.compile(content)
-        except ModelError as error:
-            raise DeviceError(ResultCode.BAD_DATA, f"the file to compile: {error}") from None
-        except DeviceError as error:
-            if error.operations:  # bisection has seen it fail again
-                cache.write(key, _CachedAnswer(None, error.message, tuple(error.operations)))
-            raise
-        compilation = replace(
+        compilation = cached_compilation(
+            job.compile,
+            content,
+            folder_name="vela",
+            settings=(self.name, job.arguments, job.config),
+            figures_only=bool(options.get("figures_only")),
+        )
+        return replace(
             compilation,
             sram_is_cache=self.board.sram_is_cache,
             constants_in_sram=self.board.constants_in_sram,
         )
-        figures = replace(compilation, content=b"")
-        cache.write(key, _CachedAnswer(figures))
-        cache.evict()
-        return figures if options.get("figures_only") else compilation
 
     def _arguments(self, config: str, options: Mapping[str, Any]) -> tuple[str, ...]:
         arguments = [
@@ -97,10 +66,3 @@ class Vela:
         if limit := options.get("sram_bytes"):
             arguments.append(f"--arena-cache-size={min(int(limit), _LARGEST_ARENA)}")
         return tuple(arguments)
-
-
-def _cache() -> CacheFolder:
-    ours = platformdirs.user_cache_path("npu-delegate")
-    with suppress(OSError):
-        ours.mkdir(mode=0o700, parents=True)  # reasons name the tensors of users' models
-    return CacheFolder(ours / "vela")

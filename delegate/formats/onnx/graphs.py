@@ -25,7 +25,7 @@ from delegate.formats.onnx.tensors import declared_type, text
 from delegate.graph.decomposition import Decomposition
 from delegate.graph.graph import Graph, Node, OriginalNode, describe
 from delegate.graph.host.control_flow import Body
-from delegate.graph.host.custom import Custom, CustomOps, with_options
+from delegate.graph.host.custom import COMPILERS, Custom, CustomOps, already_compiled, with_options
 from delegate.ir.model import Operation
 from delegate.ir.tensors import Array, Operand, TensorType
 from delegate.ops.base import Op, UnknownOp
@@ -212,6 +212,8 @@ class _Scope:
     def _op(self, node: NodeProto, reads: Sequence[int | None], writes: Sequence[int]) -> Op:
         op, library = text(node.op_type), self._file.library
         if (function := self._file.custom_ops.get(op)) is None:
+            if op in COMPILERS:
+                raise UnsupportedError(already_compiled(op))
             return Decomposition(source_name=op, decompose=decomposition_for(node, library))
         for tensor in (self.tensors[index].name for index in writes):
             if declared_type(self._declared.get(tensor), self._file.unnamed)[0] is None:

@@ -73,6 +73,10 @@ def text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode(errors="replace")
 
 
+def _bits(dtype: DType) -> int:
+    return SMALL_TYPES.get(dtype.name, 8 * dtype.itemsize)
+
+
 class TensorProtoReader:
     def __init__(self, folder: Path | None, file_size: int) -> None:
         self._folder = folder and folder.resolve()
@@ -84,10 +88,10 @@ class TensorProtoReader:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         check_shape(shape, dtype)
         count = math.prod(shape)
-        bits = SMALL_TYPES.get(dtype.name, 8 * dtype.itemsize)
+        bits = _bits(dtype)
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
-                raw = np.frombuffer(self._external(tensor, -(-count * bits // 8)), np.uint8)
+                raw = np.frombuffer(self.external_bytes(tensor), np.uint8)
             if raw is not None and bits < 8:
                 array = unpacked(raw, bits, np.dtype(np.uint8))[:count].view(dtype).reshape(shape)
             elif raw is not None:
@@ -113,7 +117,10 @@ class TensorProtoReader:
             raise ModelError(f"its sparse data does not fit {format_shape(shape)}") from None
         return dense
 
-    def _external(self, tensor: TensorProto, size: int) -> bytes:
+    def external_bytes(self, tensor: TensorProto) -> bytes:
+        dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+        check_shape(shape, dtype)
+        size = -(-math.prod(shape) * _bits(dtype) // 8)
         entries = {entry.key: text(entry.value) for entry in tensor.external_data}
         location = entries.get("location", "")
         where = f"its data is in the file {quoted(location)}"

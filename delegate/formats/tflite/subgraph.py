@@ -18,7 +18,7 @@ from delegate.formats.tflite.schema import (
 from delegate.formats.tflite.source import Source
 from delegate.formats.tflite.tensors import Blocks, TensorReader, ints, text
 from delegate.graph.graph import Graph, Node, describe
-from delegate.graph.host.custom import COMPILERS, Custom, CustomOps, with_options
+from delegate.graph.host.custom import COMPILERS, Custom, CustomOps, already_compiled, with_options
 from delegate.graph.host.resources import Variable
 from delegate.graph.scopes import module_of
 from delegate.ir.model import Operation
@@ -259,5 +259,5 @@ def _fields(operator: Table) -> dict[str, object]:
 
 def _no_custom_kernel(name: str) -> str:
     if name in COMPILERS:
-        return f"the file is already compiled {COMPILERS[name]}; give the original model instead"
+        return already_compiled(name)
     return f"there is no kernel for the custom op {printable(name)}; give one in custom_ops"

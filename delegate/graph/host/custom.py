@@ -20,8 +20,16 @@ from delegate.text import counted
 CustomOps = Mapping[str, Callable[..., Any]]
 """By the op's name in the file."""
 
-COMPILERS = {"ethos-u": "by Vela", "edgetpu-custom-op": "for the Edge TPU"}
+COMPILERS = {
+    "ethos-u": "by Vela",
+    "edgetpu-custom-op": "for the Edge TPU",
+    "EPContext": "by an execution provider of ONNX Runtime",
+}
 """The custom ops in which vendors' compilers hide a model's nodes."""
+
+
+def already_compiled(op_name: str) -> str:
+    return f"the file is already compiled {COMPILERS[op_name]}; give the original model instead"
 
 
 class Custom(HostOp):

@@ -1,6 +1,6 @@
-"""A model as it is deployed: its TFLite file, and where the compiler puts each operator."""
+"""A model as it is deployed: its file, and where the compiler puts each operator."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -8,24 +8,19 @@ from typing import Any, cast
 from delegate.device.client import checked
 from delegate.device.protocol import Compilation, Device, Reason, Verdict
 from delegate.errors import DeviceError, ResultCode
-from delegate.formats import load_model
-from delegate.formats.tflite.editing import with_stand_ins
-from delegate.formats.tflite.op_map import without_op_map
-from delegate.graph.graph import Model, Node, OriginalNode
+from delegate.graph.graph import Model, Node
 from delegate.ir.model import AcceleratorModel
 from delegate.planner.options import Options
-from delegate.planner.placement import Placement, Schedule, place
+from delegate.planner.placement import Placement, place
 from delegate.planner.planning import Planning
 from delegate.planner.report import shown_placements
 from delegate.planner.target import Target
+from delegate.planner.toolchain.files import Schedules, content_to_compile, file_to_compile
 from delegate.planner.toolchain.host import host_refusals
-from delegate.planner.writing.conversion import ModelConversion
 from delegate.text import listed, printable
 
 _USERS_CHOICES = ("excluded", "min_partition_nodes", "max_partitions")
 """The codes of the reasons by which a Delegate's options keep a node on the CPU."""
-
-Schedules = Mapping[int, Schedule]
 
 
 class CompilerFailedError(DeviceError):
@@ -35,15 +30,16 @@ class CompilerFailedError(DeviceError):
 class CompiledModel:
     """`source` plans the model as it was given, and `file` the file that the compiler gets.
 
-    They are one where the model is a TFLite file, at the shapes that it stores. Any other model is
-    written as `export` would. `forecast` is the source's placement by the device's verdicts.
+    They are one where the model's file is in the compiler's format and, if that is TFLite, at the
+    shapes that it stores. Any other model is written as `export` would. `forecast` is the source's
+    placement by the device's verdicts.
     """
 
     def __init__(self, source: Planning, forecast: Schedules) -> None:
         assert source.target
         self.source, self.target = source, source.target
         self.forecast = forecast
-        self.file = source if _is_its_own_file(source, forecast) else _exported(source, forecast)
+        self.file = file_to_compile(source, forecast)
         self.nodes = nodes_of(self.file.model)
         self._source_nodes = nodes_of(source.model)
         self._placements: dict[int, tuple[Placement, Sequence[Reason]]] = {}
@@ -128,11 +124,14 @@ class CompiledModel:
             for node_id, reason in self.left_to_host.items()
             for origin in self._works_for(node_id)
         }
+        computed = {i: where for i, (where, _) in self._placements.items() if where != "folded"}
+        if self.file.model.onnx and on_host and on_host.keys().isdisjoint(computed):
+            # With constants alone on the CPU, the file still does not run on the device alone.
+            computed |= dict.fromkeys(on_host, "device")
         return {
             node_id: on_host.get(node_id)
-            for node_id, (placement, _) in self._placements.items()
-            if placement != "folded" and node_id in written
-            if (placement == "device") == (node_id in on_host)
+            for node_id, placement in computed.items()
+            if node_id in written and (placement == "device") == (node_id in on_host)
         }
 
     @cached_property
@@ -142,8 +141,7 @@ class CompiledModel:
 
     @cached_property
     def _content(self) -> bytes:
-        assert self.file.model.tflite
-        return with_stand_ins(without_op_map(self.file.model.tflite), self._withheld)
+        return content_to_compile(self.file, self._withheld)
 
     def _works_for(self, node_id: int) -> tuple[int, ...]:
         """An operator that was merged from several nodes is on the CPU for those forecast there."""
@@ -174,7 +172,7 @@ def compiled_model(planning: Planning, forecast: Schedules) -> CompiledModel | N
 
 
 def unrunnable(file: Planning, on_host: Iterable[int]) -> dict[int, Reason]:
-    """By id, those of these nodes of a TFLite file that the host's runtime cannot run."""
+    """By id, those of these nodes of a file that the host's runtime cannot run."""
     assert file.target
     on_host = set(on_host)
     refusals: dict[int, Reason] = {}
@@ -187,34 +185,6 @@ def unrunnable(file: Planning, on_host: Iterable[int]) -> dict[int, Reason]:
 def nodes_of(model: Model) -> list[Node]:
     """By id."""
     return sorted((node for graph in model.graphs for node in graph.nodes), key=lambda n: n.id)
-
-
-def _is_its_own_file(source: Planning, forecast: Schedules) -> bool:
-    model = source.model
-    if model.tflite is None or not model.is_as_stored:
-        return False
-    graph = model.graphs[source.signature.graph]
-    planned = forecast[graph.index].inference.tensors
-    return all(planned[i].expected_shape == graph.tensors[i].expected_shape for i in graph.inputs)
-
-
-class _OwnOriginals(ModelConversion):
-    """Its op map names the source's own nodes, even if the source was itself exported."""
-
-    def originals(self, ids: Iterable[int]) -> Sequence[OriginalNode]:
-        nodes = (self._nodes[node_id] for node_id in ids)
-        return [OriginalNode(n.id, n.op, n.name, n.module, n.source) for n in nodes]
-
-
-def _exported(source: Planning, forecast: Schedules) -> Planning:
-    assert source.target
-    conversion = _OwnOriginals(source, forecast)
-    written = load_model(b"".join(conversion.pieces(conversion.whole())))
-    target = replace(source.target, options=replace(source.target.options, exclude=frozenset()))
-    signature = next(
-        (key for key, each in source.model.signatures.items() if each == source.signature), None
-    )
-    return Planning(replace(written, name=source.model.name), target, signature)
 
 
 class _TakesAll:

@@ -28,23 +28,23 @@ FOR_THE_HOST = "host"
 def host_refusals(
     inference: ShapeInference, nodes: Iterable[Node], target: Target
 ) -> dict[int, Reason]:
-    """By id, why the host cannot run some of these nodes of a TFLite file as they are."""
+    """By id, why the host cannot run some of these nodes of a file as they are."""
     if not target.info.host_runtime:
         return {}
-    refusals = {}
-    steps = {}
+    refusals: dict[int, Reason] = {}
+    steps = []
     for node in nodes:
         if node.id in inference.unsupported or node.id in inference.untyped:
             continue
-        (step,) = inference.fragment(node).steps
-        if reason := _unknown_size(step, target):
-            refusals[node.id] = reason
-        elif not isinstance(step.definition, HostOp):
-            steps[node.id] = step
-    verdicts = _host_verdicts(list(steps.values()), target)
-    for node_id, verdict in zip(steps, verdicts, strict=True):
+        for step in inference.fragment(node).steps:
+            if reason := _unknown_size(step, target):
+                refusals.setdefault(node.id, reason)
+            elif not isinstance(step.definition, HostOp):
+                steps.append((node.id, step))
+    verdicts = _host_verdicts([step for _, step in steps], target)
+    for (node_id, _), verdict in zip(steps, verdicts, strict=True):
         if not verdict.accepted:
-            refusals[node_id] = _first_reason(verdict)
+            refusals.setdefault(node_id, _first_reason(verdict))
     return dict(sorted(refusals.items()))
 
 
@@ -90,8 +90,9 @@ def _first_reason(verdict: Verdict) -> Reason:
 
 
 def _unknown_size(step: Operation[Value], target: Target) -> Reason | None:
-    """A chip that needs static shapes has a host that lays out all memory before it runs."""
-    if target.info.dynamic_shapes:
+    """A chip that needs static shapes has a host that lays out all memory before it runs, unless
+    that is ONNX Runtime."""
+    if target.info.dynamic_shapes or target.info.file_format == "onnx":
         return None
     for x in (*step.reads, *step.outputs):
         if not is_static(x.shape):

@@ -9,6 +9,7 @@ from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
 from delegate.planner.toolchain.compiling import CompilerFailedError, compiled_model
+from delegate.planner.toolchain.files import FORMAT_NAMES
 from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.estimating.estimation import estimate_cycles
 from delegate.reports.naming import some_nodes
@@ -40,13 +41,18 @@ def memory_budget(
     try:
         if compiled := compiled_model(planning, schedules):
             peak = compiled.compile(least_sram=True).working_bytes
+            if not peak:
+                problem = f"{info.compiler} gives no figure for working memory"
+                raise ConfigError(f"the memory budget cannot be checked: {problem}")
             found = f"{info.compiler} needs at least {counted(peak, 'byte')} of working memory"
         elif info.timing and info.timing.stands_in_for:
             holes.append(f"only {info.timing.stands_in_for} can tell, and it is not installed")
     except CompilerFailedError:
         return Budgets("max_memory", False, _NOT_COMPILED)
     except (ModelError, UnsupportedError) as error:
-        holes.append(f"no TFLite file can be written for {info.compiler}: {error}")
+        holes.append(
+            f"no {FORMAT_NAMES[info.file_format]} file can be written for {info.compiler}: {error}"
+        )
     return _judged("max_memory", found, peak, most, holes, notes)
 
 

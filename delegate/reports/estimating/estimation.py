@@ -14,6 +14,7 @@ from delegate.planner.placement import Schedule, require_full
 from delegate.planner.planning import Planning, require_kernels
 from delegate.planner.target import Target
 from delegate.planner.toolchain.compiling import CompiledModel, compiled_model
+from delegate.planner.toolchain.files import FORMAT_NAMES
 from delegate.reports.estimating.figures import Estimate
 from delegate.reports.estimating.totals import Estimation
 from delegate.reports.naming import source_name
@@ -83,7 +84,8 @@ def _estimate(
         try:
             compiled = compiled_model(planning, forecast)
         except (ModelError, UnsupportedError) as error:
-            why_not_compiled = f"no TFLite file can be written for it: {error}"
+            format_name = FORMAT_NAMES[target.info.file_format]
+            why_not_compiled = f"no {format_name} file can be written for it: {error}"
     estimation = Estimation(
         planning, forecast, compiled, why_not_compiled, finds_least_sram=finds_least_sram
     )

@@ -6,12 +6,15 @@ from typing import Any, cast
 from delegate.device.client import checked
 from delegate.device.protocol import Compilation, CompilingDevice, DeviceInfo
 from delegate.errors import ResultCode
+from delegate.extras import needs_extra
 from delegate.formats.tflite.support import obstacle
 from delegate.formats.tflite.writer import write
+from delegate.graph.graph import Graph
 from delegate.graph.linking import model_of
 from delegate.ir.model import AcceleratorModel
 from delegate.ops.base import UnknownOp
 from delegate.planner.linker import Origin, graph_of
+from delegate.planner.toolchain.files import FORMAT_NAMES
 from delegate.rules.legalize import Legalizer
 from delegate.testing.contract.samples import Sample
 from delegate.testing.contract.subject import (
@@ -37,7 +40,7 @@ def compiling(subject: DeviceUnderTest) -> None:
 
     whole = compiled()
     require(whole.content, "compile gave no file, though figures_only was not set")
-    with failing("compiling what is no TFLite file", ResultCode.BAD_DATA, ResultCode.OP_FAILED):
+    with failing("compiling what is no model", ResultCode.BAD_DATA, ResultCode.OP_FAILED):
         cast(CompilingDevice, subject.device).compile(b"This is no model. " * 8)
     figures = compiled(figures_only=True)
     require(_figures(figures) == _figures(whole), "figures_only changes the verdicts or the sizes")
@@ -69,14 +72,32 @@ def host_verdicts(subject: DeviceUnderTest) -> None:
 
 
 def _first_file(subject: DeviceUnderTest) -> tuple[Sample, bytes, int]:
-    """The first accepted sample that TFLite can hold, its file, and how many operators that has."""
+    """The first accepted sample that the format can hold, its file, and its count of operators."""
+    file_format = subject.device.info().file_format
+    as_file = _as_onnx if file_format == "onnx" else _as_tflite
     for sample in subject.samples():
         if subject.accepts(sample.model):
             origins = [Origin((i,), None) for i in range(len(sample.model.operations))]
-            (legal,), problems = Legalizer(obstacle).legalized([graph_of(sample.model, origins)])
-            if not problems:
-                return sample, b"".join(write(model_of(legal))), len(legal.nodes)
-    raise InapplicableError("the device accepts no sample model that TFLite can hold")
+            if written := as_file(graph_of(sample.model, origins)):
+                return sample, *written
+    name = FORMAT_NAMES[file_format]
+    raise InapplicableError(f"the device accepts no sample model that {name} can hold")
+
+
+def _as_tflite(graph: Graph) -> tuple[bytes, int] | None:
+    (legal,), problems = Legalizer(obstacle).legalized([graph])
+    return None if problems else (b"".join(write(model_of(legal))), len(legal.nodes))
+
+
+def _as_onnx(graph: Graph) -> tuple[bytes, int] | None:
+    with needs_extra("onnx", "writing ONNX"):
+        from delegate.formats.onnx.writing import support, writer
+
+    (legal,), problems = support.LEGALIZER.legalized([graph])
+    if problems:
+        return None
+    files = writer.write(model_of(legal))
+    return files.content, files.operators
 
 
 def _figures(compilation: Compilation) -> object:
