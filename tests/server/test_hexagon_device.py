@@ -1,17 +1,15 @@
 """Qualcomm's own compiler and simulator behind the Device protocol."""
 
 from contextlib import closing
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 from accelerator_server import serve
-from accelerator_server.devices import open_device
 from delegate import Delegate, Session, reports
 from delegate.testing import ModelBuilder, assert_delegated
 from tests.planner.devices import placements
-from tests.support.data import lacking
+from tests.support.hexagon import open_hexagon
 from tests.support.litert import LiteRt
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 
@@ -20,9 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def device():
-    if not find_spec("onnxruntime_qnn"):
-        lacking("onnxruntime-qnn is not installed")
-    with closing(open_device("hexagon-v75")) as opened:
+    with closing(open_hexagon()) as opened:
         yield opened
 
 
