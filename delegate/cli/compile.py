@@ -18,7 +18,7 @@ def compile(
     flags: Flags,
     model: ModelPath,
     device: Annotated[
-        str, Option(metavar="D", help="One with a compiler, such as ethos-u55 or tflite-micro.")
+        str, Option(metavar="D", help="One with a compiler, such as ethos-u55 or hexagon-v75.")
     ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     name: Annotated[
@@ -34,7 +34,7 @@ def compile(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compile a model into C sources for a board. The input is for their self-test."""
+    """Compile a model into C sources for a board, or an ONNX file. The input is for a self-test."""
     from delegate.data.run_inputs import input_paths
     from delegate.firmware import building, manifest
     from delegate.firmware.folder import check_folder

@@ -1,6 +1,5 @@
 """`compile`: a model as the folder that a board's firmware is built from."""
 
-import re
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +14,7 @@ from delegate.firmware.c_text import check_name
 from delegate.firmware.edges import check_fixed_shapes, edges_of, has_edges
 from delegate.firmware.example import example_source
 from delegate.firmware.memory import compiled_within, memory_needs
+from delegate.firmware.onnx_folder import onnx_folder
 from delegate.firmware.resolver import missing_ops, resolver_header
 from delegate.firmware.result import Firmware
 from delegate.firmware.self_test import SelfTest, record_self_test
@@ -30,9 +30,6 @@ from delegate.reports.estimating.estimation import check_sram
 from delegate.session.delegate import Delegate, link_of
 from delegate.session.loading import ModelLike, parse
 from delegate.session.parsed import ParsedModel
-from delegate.version import VERSION
-
-_CONFIG_FILE = re.compile(r"(?:^|=)\./([\w-]+\.(?:ini|cfg|conf|toml|yaml))$", re.ASCII)
 
 
 def compile(
@@ -50,7 +47,8 @@ def compile(
 ) -> Firmware:
     """Compiles a model with the device's own toolchain. `save` writes the result as a folder.
 
-    A TFLite file is compiled as it is, and any other model as `export` writes it.
+    A file in the toolchain's format is compiled as it is, and any other model as `export` writes
+    it. For a chip that takes ONNX, the folder has only the compiled file and the manifest.
 
     Args:
         model: What `load` takes or returns.
@@ -72,6 +70,9 @@ def compile(
     checks.check_target(target)
     parsed = parse(model, example_inputs=example_inputs, input_shapes=input_shapes)
     parsed.check_not_compiled()
+    if target.info.file_format == "onnx":
+        _check_no_board_options(target, inputs=inputs, sram=sram, mean=mean, std=std)
+        return _for_onnx(name, parsed, target)
     with _without_limits(target) as whole_device:
         source = parsed.chosen_entry_point().planning(link_of(whole_device).target)
         check_fixed_shapes(source)
@@ -101,6 +102,21 @@ def compile(
         files=manifest.with_manifest(folder.files(), folder.facts() | {"failures": failures}),
         _sources=(parsed.path, *input_paths(inputs)),
     )
+
+
+def _check_no_board_options(target: Target, **options: object) -> None:
+    for option, value in options.items():
+        if value is not None:
+            lacking = "figure for SRAM" if option == "sram" else "self-test"
+            raise ConfigError(f"{option}: a file for {target.info.name} has no {lacking}")
+
+
+def _for_onnx(name: str, parsed: ParsedModel, target: Target) -> Firmware:
+    with _without_limits(target) as whole_device:
+        source = parsed.chosen_entry_point().planning(link_of(whole_device).target)
+        files = onnx_folder(name, parsed, source, is_full=target.options.require_full)
+    sources = (parsed.path, *parsed.model.data_files)
+    return Firmware(arena_bytes=None, passed=True, files=files, _sources=sources)
 
 
 def _without_limits(target: Target) -> Delegate:
@@ -152,31 +168,18 @@ class _Contents:
             files[f"{name}.h"] = sources.header().encode()
             files[f"{name}_resolver.h"] = resolver_header(name, self._ops).encode()
             files[f"{name}_example.cc"] = example.encode()
-        if compilation.config:
-            named = filter(None, map(_CONFIG_FILE.search, compilation.arguments))
-            files[next((match[1] for match in named), "compiler.cfg")] = compilation.config.encode()
-        return files
+        return files | manifest.config_file(compilation)
 
     def facts(self) -> dict[str, Any]:
         compiled, compilation = self._compiled, self._compilation
-        original = self._parsed.file_content()
-        scaling = self._parsed.model.pixel_scaling
         return {
-            "name": self._name,
-            "device": compiled.target.info.name,
-            "versions": {"npu-delegate": VERSION, "compiler": compiled.target.info.compiler},
-            "options": list(compilation.arguments),
-            "source": {
-                "sha256": manifest.sha256(original) if original else None,
-                "tflite_sha256": manifest.sha256(compiled.file.model.tflite or b""),
-            },
-            "model_bytes": len(compilation.content),
+            **manifest.origin_facts(self._name, self._parsed, compiled, compilation),
             "arena_bytes": compilation.arena_bytes or None,
             "memory": asdict(memory_needs(compilation)),
             **manifest.timing_facts(compiled, compilation),
             "inputs": [edge.to_dict() for edge in self.inputs],
             "outputs": [edge.to_dict() for edge in self.outputs],
-            "pixel_scaling": scaling._asdict() if scaling else None,
+            "pixel_scaling": manifest.pixel_scaling(self._parsed),
             "ops": self._ops,
             "missing_ops": missing_ops(self._ops),
             "self_test": self.self_test.to_dict() if self.self_test else None,

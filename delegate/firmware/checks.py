@@ -58,14 +58,14 @@ def _is_left_in_float(compiled: CompiledModel) -> bool:
     return is_all_left and not has_quantized_activations(compiled.file.model)
 
 
-def placement_notes(compiled: CompiledModel) -> Iterator[str]:
+def placement_notes(compiled: CompiledModel, *, has_self_test: bool = True) -> Iterator[str]:
     taken = {node_id for node_id, reason in compiled.disagreements.items() if reason is None}
     taken |= _refused_constants(compiled)
     if nodes := [n for n in nodes_of(compiled.source.model) if n.id in taken and computes(n)]:
+        outcome = " and fail the self-test" if has_self_test else ""
         yield (
-            f"the compiler takes {_named(nodes)}, which the device refuses when it is asked, so"
-            " the board may compute something else and fail the self-test; `delegate explain`"
-            " gives the reasons"
+            f"the compiler takes {named(nodes)}, which the device refuses when it is asked, so"
+            f" the board may compute something else{outcome}; `delegate explain` gives the reasons"
         )
 
 
@@ -98,12 +98,12 @@ def why_no_self_test(file: Planning) -> str | None:
     if not nodes:
         return None
     return (
-        f"there is no self-test, since we cannot compute {_named(nodes)}; `delegate.load` takes a"
+        f"there is no self-test, since we cannot compute {named(nodes)}; `delegate.load` takes a"
         " function for each custom op"
     )
 
 
-def _named(nodes: Sequence[Node]) -> str:
+def named(nodes: Sequence[Node]) -> str:
     """Without the line that made each, which may hold a path."""
     names = [describe(node.id, node.name, node.op) for node in nodes[:_MOST_NAMED]]
     if more := len(nodes) - len(names):

@@ -16,10 +16,16 @@
 | `self_test` | Its `seed`, null for your own input, and each output's tolerance |
 | `op_map` | For each operator that was compiled: its placement, cycles and original `nodes` |
 | `notes`, `failures` | What the command prints. A failure is a limit that is not met |
+
+For a chip that takes ONNX, `source` has `onnx_sha256`, of the file that the compiler got. `options`
+are the execution provider's, as KEY=VALUE, with which to load the file; one that starts with
+`session.` is a config entry of the session. `left_to_cpu` has each such operator's `reason` and
+original `nodes`. `memory` is null, and there are no macros, `ops`, `missing_ops` or `self_test`.
 """
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -28,10 +34,14 @@ import msgspec
 from delegate.device.protocol import Compilation
 from delegate.graph.graph import Node
 from delegate.planner.toolchain.compiling import CompiledModel
+from delegate.session.parsed import ParsedModel
+from delegate.version import VERSION
 
 FILE_NAME = "manifest.json"
 FORMAT = "npu-delegate firmware"
 FORMAT_VERSION = 1
+
+_CONFIG_FILE = re.compile(r"(?:^|=)\./([\w-]+\.(?:ini|cfg|conf|toml|yaml))$", re.ASCII)
 
 
 class _ListedFile(msgspec.Struct):
@@ -73,6 +83,50 @@ def listed_hashes(manifest: bytes) -> dict[str, str] | None:
     except (ValueError, RecursionError, msgspec.ValidationError):
         return None
     return {name: file.sha256 for name, file in listing.files.items()}
+
+
+def origin_facts(
+    name: str, parsed: ParsedModel, compiled: CompiledModel, compilation: Compilation
+) -> dict[str, Any]:
+    """What was compiled, for what, and by what."""
+    info, original = compiled.target.info, parsed.file_content()
+    compiler_input = compiled.file.model.tflite or compiled.content
+    return {
+        "name": name,
+        "device": info.name,
+        "versions": {"npu-delegate": VERSION, "compiler": info.compiler},
+        "options": list(compilation.arguments),
+        "source": {
+            "sha256": sha256(original) if original else None,
+            f"{info.file_format}_sha256": sha256(compiler_input),
+        },
+        "model_bytes": len(compilation.content),
+    }
+
+
+def config_file(compilation: Compilation) -> dict[str, bytes]:
+    """By the name that the options give it. Empty if the compiler had none."""
+    if not compilation.config:
+        return {}
+    named = filter(None, map(_CONFIG_FILE.search, compilation.arguments))
+    return {next((match[1] for match in named), "compiler.cfg"): compilation.config.encode()}
+
+
+def pixel_scaling(parsed: ParsedModel) -> dict[str, Any] | None:
+    scaling = parsed.model.pixel_scaling
+    return scaling._asdict() if scaling else None
+
+
+def left_to_cpu(compiled: CompiledModel) -> list[dict[str, Any]]:
+    return [
+        {
+            "operator": node_id,
+            "op": compiled.nodes[node_id].op,
+            "reason": reason.message,
+            "nodes": _originals(compiled, compiled.nodes[node_id]),
+        }
+        for node_id, reason in compiled.left_to_host.items()
+    ]
 
 
 def timing_facts(compiled: CompiledModel, compilation: Compilation) -> dict[str, Any]:

@@ -37,16 +37,21 @@ class Firmware:
         memory = facts["memory"]
         on_host = sum(entry["placement"] == "host" for entry in facts["op_map"])
         where = f"{counted(on_host, 'operator')} on the host" if on_host else "nothing on the host"
-        needs = (
-            f"{size(memory[f'{key}_bytes'])} of {region}"
-            for key, region in _REGIONS.items()
-            if memory[f"{key}_bytes"]
-        )
         lines = [
             f"Compiled for {facts['device']} by {facts['versions']['compiler']}, with {where}.",
             f"Files: {', '.join(self.files)}",
-            f"Memory: {', '.join(needs)}",
         ]
+        if memory:
+            needs = (
+                f"{size(memory[f'{key}_bytes'])} of {region}"
+                for key, region in _REGIONS.items()
+                if memory[f"{key}_bytes"]
+            )
+            lines.append(f"Memory: {', '.join(needs)}")
+        else:
+            lines.append(f"Size: {size(facts['model_bytes'])}")
+            if facts["options"]:
+                lines.append(f"Load it with: {' '.join(facts['options'])}")
         if self.arena_bytes:
             lines.append(
                 f"Arena: {self.arena_bytes:,} bytes, in {_REGIONS[memory['arena_region']]}"

@@ -1,71 +1,68 @@
-"""Opens Qualcomm's own back end, and builds the forms that it computes wrongly."""
+"""Small ONNX models for Qualcomm's back end, and its package as anyone would use it."""
 
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
 import numpy as np
 
+from accelerator_server import serve
 from accelerator_server.devices import open_device
+from delegate import Delegate
 from tests.support.data import lacking
-from tests.support.unsigned_ops import RealInput, parameter, quantized_op
+from tests.support.onnx_graphs import OnnxGraph
+
+PROVIDER = "QNNExecutionProvider"
 
 
-def open_hexagon():
-    if not find_spec("onnxruntime_qnn"):
+@contextmanager
+def served(name):
+    """The device itself, and a Delegate that reaches it through gRPC."""
+    if name.startswith("hexagon") and not find_spec("onnxruntime_qnn"):
         lacking("onnxruntime-qnn is not installed")
-    return open_device("hexagon-v75")
+    with (
+        closing(open_device(name)) as device,
+        serve(device) as server,
+        Delegate(server.address, on_error="raise") as npu,
+    ):
+        yield device, npu
 
 
-def _layer(op, image, filter_shape, **attributes):
-    axis = 3 if op == "DEPTHWISE_CONV_2D" else 0
-
-    def build(draw):
-        weights = draw.weights(filter_shape, axis)
-        return attributes, draw.varying(image), weights, draw.bias(filter_shape[axis])
-
-    return quantized_op(op, "uint8", "int8/channel", build=build)
+def requantized(graph, x, scale, dtype=np.uint8):
+    parameters = np.float32(scale), dtype(128 if dtype is np.uint8 else 0)
+    return graph.op("DequantizeLinear", graph.op("QuantizeLinear", x, *parameters), *parameters)
 
 
-def pointwise(faulty):
-    return _layer("CONV_2D", (2 if faulty else 1, 8, 8, 20), (4, 1, 1, 20), stride=(2, 2))
+def qdq_convolutions(batch=1):
+    rng, graph = np.random.default_rng(0), OnnxGraph()
+    x = requantized(graph, graph.input("x", [batch, 4, 8, 8]), 0.02)
+    for _ in range(2):
+        weights = rng.integers(-127, 128, (4, 4, 3, 3), np.int8)
+        weights = graph.op("DequantizeLinear", weights, np.float32(0.002), np.int8(0))
+        x = requantized(graph, graph.op("Conv", x, weights, pads=[1] * 4), 0.03)
+    return graph.build(x)
 
 
-def shallow_depthwise(faulty):
-    depth = 4 if faulty else 5
-    return _layer("DEPTHWISE_CONV_2D", (1, 8, 8, depth), (1, 2, 2, depth), stride=(2, 2))
+def chain_of(*ops, dtype="float32"):
+    graph = OnnxGraph()
+    x = graph.input("x", [2, 4], dtype)
+    for op in ops:
+        x = graph.op(op, x)
+    return graph.build(x)
 
 
-def dilated_depthwise(faulty):
-    image = (1, 9 if faulty else 10, 10, 40)
-    return _layer("DEPTHWISE_CONV_2D", image, (1, 3, 3, 40), dilation=(2, 2))
+def run_on_htp(model, options, inputs, *, fallback=False):
+    """`options` are a manifest's."""
+    import onnxruntime
+    import onnxruntime_qnn
 
+    def devices():
+        return [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
 
-def average(faulty):
-    window = {"size": (3, 3), "stride": (2, 2), "padding": "SAME"}
-    image = (1, 6, 9, 3) if faulty else (1, 9, 6, 3)
-    return quantized_op("AVERAGE_POOL_2D", "uint8", build=lambda d: (window, d.varying(image)))
-
-
-def _curve(op, low, high, seed=0):
-    x = RealInput(np.linspace(low, high, 64))
-    return quantized_op(op, "uint16", seed=seed, build=lambda draw: ({}, x))
-
-
-def _gather(shape, axis, indices):
-    def build(draw):
-        return {"axis": axis}, draw.varying(shape), parameter(indices)
-
-    return quantized_op("GATHER", "uint8", build=build)
-
-
-FAULTY_FORMS = {
-    "pointwise": pointwise,
-    "shallow depthwise": shallow_depthwise,
-    "dilated depthwise": dilated_depthwise,
-    "average": average,
-    "logistic": lambda faulty: _curve("LOGISTIC", -1, 1, seed=int(faulty)),
-    "tanh": lambda faulty: _curve("TANH", -1, 1, seed=int(faulty)),
-    "log": lambda faulty: _curve("LOG", 1, 50 if faulty else 60),
-    "gather to rank 5": lambda faulty: _gather((1 + faulty, 3, 4, 8), 2, [[1, 2], [3, 0]]),
-    "gather a row": lambda faulty: _gather((4, 3, 5), 2, [[1, 4, 2]] if faulty else [1, 4, 2]),
-}
-"""Each gives a faulty form if it is passed True, and else one nearby that is sound."""
+    if not devices():
+        onnxruntime.register_execution_provider_library(
+            PROVIDER, onnxruntime_qnn.get_library_path()
+        )
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not fallback)))
+    settings.add_provider_for_devices(devices(), dict(option.split("=") for option in options))
+    return onnxruntime.InferenceSession(model, settings, enable_fallback=False).run(None, inputs)

@@ -18,7 +18,9 @@ Otherwise it is the file that was given. There are no cycles or figures of memor
 external data or EPContext nodes is refused. Answers are cached as Vela's are.
 """
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,8 +58,8 @@ class OnnxRuntimeDevice(RuntimeDevice):
 
     def __init__(self, provider: ProviderSetup) -> None:
         self._provider = provider
-        worker = WorkerProcess("ONNX Runtime", partial(open_provider, provider))
-        super().__init__(worker, provider.name)
+        self._one_more_worker = threading.Lock()
+        super().__init__(_new_worker(provider), provider.name)
         self._library_stamp = FileStamp.of(Path(provider.library)) if provider.library else None
         """Stands for the version of a plug-in provider."""
 
@@ -76,9 +78,12 @@ class OnnxRuntimeDevice(RuntimeDevice):
         )
 
     def compile(self, content: bytes, **options: Any) -> Compilation:
+        figures_only = bool(options.get("figures_only"))
+
         def compile_file(content: bytes) -> Compilation:
-            job = ProviderJob(content, self._provider, self._worker, options.get("abandoned"))
-            return job.compile(self._faults_within_a_file)
+            with self._compiling_worker(figures_only) as worker:
+                job = ProviderJob(content, self._provider, worker, options.get("abandoned"))
+                return job.compile(self._faults_within_a_file)
 
         info = self.info()
         return cached_compilation(
@@ -86,8 +91,18 @@ class OnnxRuntimeDevice(RuntimeDevice):
             content,
             folder_name="onnxruntime",
             settings=(info.name, info.version, self._provider, self._library_stamp),
-            figures_only=bool(options.get("figures_only")),
+            figures_only=figures_only,
         )
+
+    @contextmanager
+    def _compiling_worker(self, figures_only: bool) -> Iterator[WorkerProcess]:
+        """QNN's binary depends on all that its process has compiled before. So a binary that is
+        wanted comes from a new process, and the same file then gives the same bytes."""
+        if figures_only or self._provider.name == CPU_PROVIDER:
+            yield self._worker
+            return
+        with self._one_more_worker, closing(_new_worker(self._provider)) as worker:
+            yield worker
 
     def _faults_within_a_file(self, step: Operation[Value]) -> list[Reason]:
         """A type that cannot be exchanged matters only at the edge of a partition."""
@@ -118,6 +133,10 @@ class OnnxRuntimeDevice(RuntimeDevice):
                 message = f"ONNX Runtime cannot exchange arrays of {x.dtype}"
                 return [Reason("dtype", message, quantity="type", found=x.dtype.name)]
         return []
+
+
+def _new_worker(provider: ProviderSetup) -> WorkerProcess:
+    return WorkerProcess("ONNX Runtime", partial(open_provider, provider))
 
 
 def _as_originals(positions: Iterable[int]) -> Sequence[OriginalNode]:

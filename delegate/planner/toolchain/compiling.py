@@ -74,9 +74,7 @@ class CompiledModel:
             options |= self.source.model.compile_options.as_options()
         options = self.target.compile_options | {"figures_only": True} | options
         try:
-            return checked.compilation(
-                self.target.device, self._content, len(self.nodes), **options
-            )
+            return checked.compilation(self.target.device, self.content, len(self.nodes), **options)
         except DeviceError as error:
             operators = [index for index in error.operations if 0 <= index < len(self.nodes)]
             if error.code != ResultCode.OP_FAILED or not operators:
@@ -91,6 +89,11 @@ class CompiledModel:
     def compilation(self) -> Compilation:
         """With the options that the file records, or else the compiler's defaults."""
         return self.compile()
+
+    def compile_for_deployment(self) -> Compilation:
+        """`compilation` with its file. That saves asking the compiler for the figures too."""
+        self.compilation = self.compile(figures_only=False)
+        return self.compilation
 
     @cached_property
     def left_to_host(self) -> dict[int, Reason]:
@@ -140,7 +143,8 @@ class CompiledModel:
         return unrunnable(self.file, self.left_to_host)
 
     @cached_property
-    def _content(self) -> bytes:
+    def content(self) -> bytes:
+        """What the compiler gets."""
         return content_to_compile(self.file, self._withheld)
 
     def _works_for(self, node_id: int) -> tuple[int, ...]:
