@@ -1,15 +1,12 @@
 """Qualcomm's own compiler and simulator behind the Device protocol."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
-from accelerator_server import serve
-from delegate import Delegate, Session, reports
+from delegate import Session, reports
 from delegate.testing import ModelBuilder, assert_delegated
 from tests.planner.devices import placements
-from tests.support.hexagon import open_hexagon
+from tests.support.hexagon import served
 from tests.support.litert import LiteRt
 from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 
@@ -17,15 +14,19 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def device():
-    with closing(open_hexagon()) as opened:
-        yield opened
+def connection():
+    with served("hexagon-v75") as pair:
+        yield pair
 
 
-@pytest.fixture(scope="module")
-def npu(device):
-    with serve(device) as server, Delegate(server.address, on_error="raise") as connected:
-        yield connected
+@pytest.fixture
+def device(connection):
+    return connection[0]
+
+
+@pytest.fixture
+def npu(connection):
+    return connection[1]
 
 
 def convolution(builder, x, op="CONV_2D", bias_type=np.int32, **options):

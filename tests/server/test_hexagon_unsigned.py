@@ -9,7 +9,8 @@ from accelerator_server import SimulatedDevice
 from accelerator_server.devices import open_device
 from delegate import DeviceError
 from delegate.device.tolerance import allowed_steps
-from tests.support.hexagon import FAULTY_FORMS, open_hexagon
+from tests.support.hexagon import served
+from tests.support.hexagon_faults import FAULTY_FORMS
 from tests.support.unsigned_ops import accepted, quantized_ops, results, steps_apart
 
 pytestmark = pytest.mark.slow
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def device():
-    with closing(open_hexagon()) as opened:
+    with served("hexagon-v75") as (opened, _):
         yield opened
 
 
