@@ -1,7 +1,7 @@
 """The folder for a chip that takes ONNX: the compiled file, and the manifest.
 
 An ONNX model is compiled as it is, with its external data, at the planned shapes. No file is
-written if the compiler takes a node that it is known to get wrong.
+written if the compiler would take a node that it is known to get wrong.
 """
 
 import math
@@ -17,7 +17,7 @@ from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import is_static
 from delegate.planner.planning import Planning
 from delegate.planner.report import shown
-from delegate.planner.toolchain.compiling import CompiledModel, compiled_model
+from delegate.planner.toolchain.compiling import CompiledModel, compiled_model, is_qdq
 from delegate.session.parsed import ParsedModel
 from delegate.text import counted, listed, printable
 
@@ -66,17 +66,18 @@ def _takes_nothing(source: Planning) -> UnsupportedError:
 
 
 def _check_result(compiled: CompiledModel, compilation: Compilation, *, is_full: bool) -> None:
+    if not any(schedule.partitions for schedule in compiled.schedules.values()):
+        raise _takes_nothing(compiled.source)
     left = compiled.left_to_host
     miscomputed = [node_id for node_id, reason in left.items() if reason.code == MISCOMPUTED]
     if miscomputed:
         heading = (
             f"{compiled.source.model.name}: the compiled file could give wrong results, since the"
-            f" compiler takes {counted(len(miscomputed), 'node')} with a known fault; `delegate"
-            " fit` and `delegate export --device` rewrite what they can:"
+            f" compiler takes {counted(len(miscomputed), 'node')} with a known fault, which"
+            " cannot be kept on the CPU in this file; compile what `delegate fit` or"
+            " `delegate export` writes from it:"
         )
         raise UnsupportedError(_with_reasons(heading, compiled, miscomputed))
-    if not any(schedule.partitions for schedule in compiled.schedules.values()):
-        raise _takes_nothing(compiled.source)
     if is_full and left:
         heading = f"require_full is set, but the CPU would run {counted(len(left), 'node')}:"
         raise PlacementError(_with_reasons(heading, compiled, list(left)))
@@ -98,6 +99,7 @@ def _notes(compiled: CompiledModel, compilation: Compilation) -> Iterator[str]:
         yield "the compiler has no binary of its own, so the file is the model that it has checked"
     if compiled.left_to_host:
         left = [compiled.nodes[node_id] for node_id in compiled.left_to_host]
+        left.sort(key=is_qdq)
         yield f"the CPU runs {checks.named(left)}, so load the file with the fallback to it on"
     yield from checks.placement_notes(compiled, has_self_test=False)
 

@@ -115,12 +115,50 @@ def test_nodes_that_are_left_to_the_cpu_are_listed_and_still_run(htp):
     np.testing.assert_allclose(got, run_onnxruntime(model, x), atol=5e-3)
 
 
+def strided_convolutions(opset=21):
+    """They share their input and their weights, and one has a constant from a node."""
+    graph = OnnxGraph(opset)
+    x = graph.op("Identity", graph.op("Tanh", graph.input("x", [1, 1, 11, 14])))
+    weights = graph.op("Neg", np.linspace(-1, 1, 9, dtype=np.float32).reshape(1, 1, 3, 3))
+    first, second = (graph.op("Conv", x, weights, np.float32([b]), strides=[3, 3]) for b in (0, 1))
+    return graph.build(graph.op("Identity", first), graph.op("Tanh", second))
+
+
+def int8_pad():
+    b = ModelBuilder()
+    x = b.input("x", [1, 3, 2, 4], np.int8, scale=0.1, zero_point=-69)
+    padded = b.op("PAD", b.op("RELU", x), np.int32([[0, 0], [1, 1], [0, 3], [0, 0]]))
+    return b.build(b.op("ADD", padded, padded, scale=0.2, zero_point=-69))
+
+
+@pytest.mark.slow
+def test_what_the_back_end_gets_wrong_stays_on_the_cpu_in_the_compiled_file(htp):
+    rng = np.random.default_rng(0)
+    floats = rng.normal(size=(1, 1, 11, 14)).astype(np.float32)
+    integers = rng.integers(-128, 128, (1, 3, 2, 4), np.int8)
+    for model, x, op, wanted in [
+        (
+            strided_convolutions(),
+            floats,
+            "Conv",
+            run_onnxruntime(strided_convolutions(), {"x": floats}),
+        ),
+        (int8_pad(), integers, "Pad", LiteRt(int8_pad()).run([integers])),
+    ]:
+        firmware = delegate.compile(model, htp)
+        facts, content = firmware.to_dict(), firmware.files["net.onnx"]
+        assert {each["op"] for each in facts["left_to_cpu"] if "Linear" not in each["op"]} == {op}
+        assert {op, "EPContext"} <= {n.op_type for n in onnx.load_from_string(content).graph.node}
+        with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled"):
+            run_on_htp(content, facts["options"], {"x": x})
+        got = run_on_htp(content, facts["options"], {"x": x}, fallback=True)
+        np.testing.assert_allclose(got, wanted, atol=0.02)
+
+
 @pytest.mark.slow
 def test_no_file_is_written_that_could_be_wrong_or_is_all_on_the_cpu(htp):
-    graph = OnnxGraph()
-    x = graph.op("Sigmoid", graph.input("x", [1, 1, 11, 14]))
-    strided = graph.build(graph.op("Conv", x, np.ones((1, 1, 3, 3), np.float32), strides=[3, 3]))
-    with pytest.raises(UnsupportedError, match=r"node 1 .*strided convolution of floats wrongly"):
+    strided = strided_convolutions(opset=10)
+    with pytest.raises(UnsupportedError, match=r"node 3 .*strided convolution of floats wrongly"):
         delegate.compile(strided, htp)
     with pytest.raises(UnsupportedError, match="takes none of its nodes"):
         delegate.compile(chain_of("Acos"), htp)

@@ -195,11 +195,29 @@ def test_an_open_batch_is_compiled_at_the_planned_size(htp):
 
 
 @pytest.mark.slow
-def test_a_form_that_the_back_end_takes_and_gets_wrong_is_not_fine(htp):
+def test_a_form_that_the_back_end_takes_and_gets_wrong_is_left_to_the_cpu(htp):
     graph = OnnxGraph()
     x = requantized(graph, graph.input("x", [1, 4, 8, 8]), 0.01, np.int16)
     weights = graph.op("DequantizeLinear", np.ones((4, 4, 3, 3), np.int8), np.float32(0.01))
     model = graph.build(requantized(graph, graph.op("Conv", x, weights), 0.1, np.int16))
-    compilation = htp[0].compile(model)
-    assert (left(compilation), compilation.content) == ([3], b"")
-    assert compilation.verdicts[3].reasons[0].code == "miscomputed"
+    compilation = htp[0].compile(model, figures_only=True)
+    assert {1, 2, 3, 4} <= set(left(compilation))
+    assert "wrongly" in compilation.verdicts[3].reasons[0].message
+
+
+@pytest.mark.slow
+def test_a_crash_of_the_provider_is_traced_to_its_node(htp, mocker):
+    device, _ = htp
+    attempt = device._worker.attempt
+
+    def crashing_on_floor(method, content, *arguments, **options):
+        if any(node.op_type == "Floor" for node in onnx.load_from_string(content).graph.node):
+            attempt("ready", abandoned=None)
+            process, _ = device._worker._running
+            process.kill()
+        return attempt(method, content, *arguments, **options)
+
+    mocker.patch.object(device._worker, "attempt", crashing_on_floor)
+    with pytest.raises(DeviceError, match="ONNX Runtime crashed") as caught:
+        device.compile(chain_of("Neg", "Floor", "Exp"), figures_only=True)
+    assert (caught.value.code, list(caught.value.operations)) == (ResultCode.OP_FAILED, [1])

@@ -2,12 +2,17 @@
 
 The provider sees the graph only after ONNX Runtime has optimized it. A node that is gone by then,
 as a folded one is, counts as taken, unless it became part of another op that is left to the CPU.
+
+Nodes that the provider is known to compute wrongly are kept from it, and stay in the compiled file
+for the CPU. Where that cannot be done, as in a nested graph or before opset 11, no file is given.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
+from accelerator_server.backends.onnxruntime.faults import KnownFaults, faulty_groups
 from accelerator_server.backends.onnxruntime.screening import screened
+from accelerator_server.backends.onnxruntime.stand_ins import PREFIX, StandIns
 from accelerator_server.backends.onnxruntime.tags import NodeTags
 from accelerator_server.backends.onnxruntime.worker import (
     CONVERSIONS,
@@ -17,50 +22,64 @@ from accelerator_server.backends.onnxruntime.worker import (
 )
 from accelerator_server.backends.worker_process import WorkerProcess
 from delegate.device.protocol import MISCOMPUTED, Compilation, Reason, Verdict
-from delegate.errors import DelegateError, DeviceError, ModelError, ResultCode
-from delegate.formats import load_model
+from delegate.errors import DeviceError, ResultCode
 from delegate.formats.onnx.editing import with_first_nodes
-from delegate.graph.host.base import HostOp
-from delegate.graph.value import Value
-from delegate.ir.model import Operation
-from delegate.planner.assembly import Assembler
-from delegate.planner.planning import Planning
+from delegate.formats.onnx.order import in_running_order
 from delegate.runtime.budget import Abandoned
 from delegate.text import printable
-
-KnownFaults = Callable[[Operation[Value]], Sequence[Reason]]
 
 
 class ProviderJob:
     def __init__(
-        self, content: bytes, provider: ProviderSetup, worker: WorkerProcess, abandoned: Abandoned
+        self,
+        content: bytes,
+        provider: ProviderSetup,
+        known_faults: KnownFaults,
+        worker: WorkerProcess,
+        abandoned: Abandoned,
     ) -> None:
         self._provider, self._worker, self._abandoned = provider, worker, abandoned
-        self._model = screened(content)
-        self._tags = NodeTags(self._model)
+        self._source = screened(content)
+        self._faulty = list(faulty_groups(content, known_faults))
+        self._tags = NodeTags(self._source)
+        self._stand_ins = StandIns(self._source, self._tags.nodes, self._faulty)
+        self._model = self._stand_ins.model
 
-    def compile(self, known_faults: KnownFaults) -> Compilation:
-        """No file is given that has a node with a known fault on the provider, since ONNX Runtime
-        cannot be made to keep one node on the CPU."""
-        content = self._model.SerializeToString()
-        faults = _nodes_with_faults(self._tags.restored(content), known_faults)
-        assignment = self._ask(content, with_context=True)
+    def compile(self) -> Compilation:
+        assignment = self._ask(self._model.SerializeToString(), with_context=True)
         if isinstance(assignment, str):
             at_fault = self._first_node_where(lambda answer: isinstance(answer, str))
             message = self._tags.with_own_names(assignment)
             raise DeviceError(ResultCode.OP_FAILED, message, operations=at_fault)
-        left = self._left_nodes(assignment)
-        reasons = faults | left
-        compiled = self._tags.restored(assignment.context or content)
+        reasons = self._left_nodes(assignment)
+        reasons |= self._faults(reasons, has_context=bool(assignment.context))
+        if assignment.context:
+            compiled = self._tags.restored(self._stand_ins.put_back(assignment.context))
+        else:
+            compiled = self._tags.restored(self._source.SerializeToString())
+        is_sound = all(reason.code != MISCOMPUTED for reason in reasons.values())
         return Compilation(
             verdicts=[
                 Verdict([reasons[node_id]] if node_id in reasons else [])
                 for node_id in range(len(self._tags.nodes))
             ],
-            content=compiled if faults.keys() <= left.keys() else b"",
+            content=compiled if is_sound else b"",
             file_bytes=len(compiled),
             arguments=self._provider.portable_options(),
         )
+
+    def _faults(self, left: Mapping[int, Reason], *, has_context: bool) -> dict[int, Reason]:
+        """Only a file with a context keeps the provider from taking a group when it is loaded."""
+        shown = {node.name for node in self._model.graph.node}
+        code = "runtime" if has_context else MISCOMPUTED
+        reasons: dict[int, Reason] = {}
+        for group in self._faulty:
+            if group in self._stand_ins.groups:
+                unshared = [i for i in group.sources if self._tags.nodes[i].name not in shown]
+                reasons |= dict.fromkeys([*unshared, *group.own], Reason(code, group.reason))
+            elif group.own[0] not in left:
+                reasons[group.own[0]] = Reason(MISCOMPUTED, group.reason)
+        return reasons
 
     def _ask(self, content: bytes, *, with_context: bool = False) -> NodeAssignment | str:
         """A failure or a crash gives its message."""
@@ -71,21 +90,25 @@ class ProviderJob:
 
     def _first_node_where(self, is_found: Callable[[NodeAssignment | str], bool]) -> list[int]:
         """The node that ends the shortest start of the main graph with such an answer, if any."""
-        count = len(self._model.graph.node)
+        nodes = in_running_order(self._model.graph)
+        count = len(nodes)
 
         def has_it(kept: int) -> bool:
             return is_found(self._ask(with_first_nodes(self._model, kept)))
 
         shortest = bisect_left(range(count + 1), True, key=has_it)
-        return [shortest - 1] if 0 < shortest <= count else []
+        return self._tags.ids_in(nodes[shortest - 1].name) if 0 < shortest <= count else []
 
     def _left_nodes(self, assignment: NodeAssignment) -> dict[int, Reason]:
         tags = self._tags
         names = (*assignment.taken, *(node.name for node in assignment.left))
-        gone = set(range(len(tags.nodes))).difference(*map(tags.ids_in, names))
+        withheld = (group.own for group in self._stand_ins.groups)
+        gone = set(range(len(tags.nodes))).difference(*map(tags.ids_in, names), *withheld)
         left: dict[int, Reason] = {}
         untagged = []
         for node in assignment.left:
+            if node.name.startswith(PREFIX):
+                continue
             ids = tags.ids_in(node.name)
             if not ids:
                 untagged.append(node)
@@ -131,23 +154,3 @@ class ProviderJob:
         if not found:
             raise DeviceError(ResultCode.OP_FAILED, self._reason(made).message)
         return found + [i for i in gone if nodes[i].op_type == nodes[found[0]].op_type]
-
-
-def _nodes_with_faults(content: bytes, known_faults: KnownFaults) -> dict[int, Reason]:
-    """By id. A QDQ group counts as the integer op that it stands for, under that op's id."""
-    try:
-        inferences = Planning(load_model(content), None).inferences
-    except DelegateError as error:
-        raise ModelError(str(error).removeprefix("the model: ")) from None
-    faults: dict[int, Reason] = {}
-    for inference in inferences.values():
-        assembler = Assembler(inference)
-        for node in assembler.nodes:
-            if node.id in inference.unsupported or node.id in inference.untyped:
-                continue
-            if isinstance(node.operation.definition, HostOp):
-                continue
-            for step in assembler.native(node).steps:
-                for fault in known_faults(step):
-                    faults.setdefault(node.id, Reason(MISCOMPUTED, fault.message))
-    return faults

@@ -14,8 +14,9 @@ interpolate as LiteRT does, such as LOG.
 
 `compile` has the provider compile a whole ONNX file. If the provider has a context binary, the
 result is an ONNX file with that in EPContext nodes, beside any nodes that are left to the CPU.
-Otherwise it is the file that was given. There are no cycles or figures of memory. A file with
-external data or EPContext nodes is refused. Answers are cached as Vela's are.
+Otherwise it is the file that was given. Nodes with a known fault stay on the CPU. There are no
+cycles or figures of memory. A file with external data or EPContext nodes is refused. Answers are
+cached as Vela's are.
 """
 
 import threading
@@ -82,8 +83,8 @@ class OnnxRuntimeDevice(RuntimeDevice):
 
         def compile_file(content: bytes) -> Compilation:
             with self._compiling_worker(figures_only) as worker:
-                job = ProviderJob(content, self._provider, worker, options.get("abandoned"))
-                return job.compile(self._faults_within_a_file)
+                faults, abandoned = self._faults_within_a_file, options.get("abandoned")
+                return ProviderJob(content, self._provider, faults, worker, abandoned).compile()
 
         info = self.info()
         return cached_compilation(

@@ -122,11 +122,9 @@ class CompiledModel:
         Each has the compiler's reason for the CPU, or None if the compiler takes it.
         """
         written = {origin for node in self.nodes for origin in self.origins(node.id)}
-        on_host = {
-            origin: reason
-            for node_id, reason in self.left_to_host.items()
-            for origin in self._works_for(node_id)
-        }
+        # An op's own reason comes last, and so replaces those of the conversions around it.
+        left = sorted(self.left_to_host.items(), key=lambda item: not is_qdq(self.nodes[item[0]]))
+        on_host = {origin: reason for i, reason in left for origin in self._works_for(i)}
         computed = {i: where for i, (where, _) in self._placements.items() if where != "folded"}
         if self.file.model.onnx and on_host and on_host.keys().isdisjoint(computed):
             # With constants alone on the CPU, the file still does not run on the device alone.
@@ -184,6 +182,10 @@ def unrunnable(file: Planning, on_host: Iterable[int]) -> dict[int, Reason]:
         nodes = (node for node in inference.graph.nodes if node.id in on_host)
         refusals |= host_refusals(inference, nodes, file.target)
     return refusals
+
+
+def is_qdq(node: Node) -> bool:
+    return node.op in ("QuantizeLinear", "DequantizeLinear")
 
 
 def nodes_of(model: Model) -> list[Node]:
