@@ -11,7 +11,8 @@
   parameters.
 - `variable_dtypes` (default: none). The types of the variables that the chip itself keeps.
 - `signedness` (default: from `dtypes`). `"signed"`, `"unsigned"` or `"any"`, for 8-bit tensors with
-  one scale. Per-channel weights are exempt. That of 16-bit tensors always follows `dtypes`.
+  one scale. Per-channel weights are exempt.
+- `signedness16` (default: from `dtypes`). The same, for 16-bit tensors.
 - `min_rank`, `max_rank` (default: 0, no limit). For every tensor but constant parameters.
 - `broadcast`, `equal_ranks` (default: true, false). Whether elementwise ops broadcast, and whether
   their inputs need one rank.
@@ -25,6 +26,9 @@
 - `float_precision` (default: `"float32"`). Or `"float16"`.
 - `rounding` (default: `"reference"`). LiteRT's rule for each op; or `"single"`, `"double"`,
   `"ethos-u"`.
+- `tolerance` (default: exact). The chip's own, as a table of `steps`, `wide_steps` and `relative`.
+  Checks allow for it, and the simulator's results stay the same.
+- `file_format` (default: `"tflite"`). Or `"onnx"`: what the chip's toolchain takes.
 - `host_kernels` (default: `"any"`). What the runtime has that gets the other nodes:
   `"tflite-micro"`, or the path of a profile. `fit` leaves only those to the CPU.
 - `[rules.NAME]` (default: none). A rule.
@@ -46,7 +50,15 @@ from accelerator_server.profiles.names import canonical_name, canonical_ops
 from accelerator_server.profiles.rule_tables import parse_rule
 from accelerator_server.tomlfile import naming, read_toml
 from delegate import extensions
-from delegate.device.protocol import LOWERINGS, FloatPrecision, Rounding, Signedness
+from delegate.device.protocol import (
+    LOWERINGS,
+    DeviceTolerance,
+    FileFormat,
+    FloatPrecision,
+    Rounding,
+    Signedness,
+)
+from delegate.device.tolerance import tolerance_problem
 from delegate.errors import ConfigError
 from delegate.extras import RUNTIMES
 from delegate.ir.tensors import DTYPES
@@ -63,7 +75,13 @@ _NAMES: dict[str, tuple[str, Collection[str]]] = {
     "variable_dtypes": ("type", DTYPES),
     "lowerings": ("lowering", LOWERINGS),
 }
-_CHOICES = {"signedness": Signedness, "float_precision": FloatPrecision, "rounding": Rounding}
+_CHOICES = {
+    "signedness": Signedness,
+    "signedness16": Signedness,
+    "float_precision": FloatPrecision,
+    "rounding": Rounding,
+    "file_format": FileFormat,
+}
 _Table = TypeVar("_Table", bound=msgspec.Struct)
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -81,6 +99,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     dtypes: frozenset[str] = frozenset(DTYPES)
     variable_dtypes: frozenset[str] = frozenset()
     signedness: Signedness | None = None
+    signedness16: Signedness | None = None
     min_rank: _Count = 0
     max_rank: _Count | None = None
     equal_ranks: bool = False
@@ -93,6 +112,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     lowerings: frozenset[str] | None = None
     float_precision: FloatPrecision = "float32"
     rounding: Rounding = "reference"
+    tolerance: DeviceTolerance = DeviceTolerance()
+    file_format: FileFormat = "tflite"
     rules: dict[str, Any] = {}
     """Each is a LimitRule, once loaded."""
     host_kernels: str = "any"
@@ -107,9 +128,13 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def signedness_trait(self) -> Signedness:
         """The key if it is given, or else what `dtypes` implies."""
-        return self.signedness or self.implied_signedness(8)
+        return self.signedness or self._implied_signedness(8)
 
-    def implied_signedness(self, bits: int) -> Signedness:
+    @property
+    def signedness16_trait(self) -> Signedness:
+        return self.signedness16 or self._implied_signedness(16)
+
+    def _implied_signedness(self, bits: int) -> Signedness:
         has_signed = f"int{bits}" in self.dtypes
         if has_signed == (f"uint{bits}" in self.dtypes):
             return "any"
@@ -160,6 +185,8 @@ def _load(path: Path, depth: int) -> Profile:
         if isinstance(keys.get("host_kernels"), str):
             keys["host_kernels"] = _host(keys["host_kernels"], path.parent)
         own = _convert(keys, Profile)
+        if problem := tolerance_problem(own.tolerance):
+            raise ConfigError(problem)
         if depth == MAX_EXTENDS:
             raise ConfigError(f"extends goes more than {MAX_EXTENDS} deep, or in a circle")
         parent = None if own.extends is None else _parent(own.extends, path.parent)
@@ -178,6 +205,9 @@ def _load(path: Path, depth: int) -> Profile:
         bypasses = {name for name, op in OPS.items() if limited.intersection(op.parts)} - asked
         figures = _merged_table("cost", CostFigures, base.cost, cost)
         users_figures = set() if path.parent == _FOLDER else {key.lower() for key in cost}
+        settings = _merged_vela(base.vela, vela, path.parent)
+        if settings and merged.file_format != "tflite":
+            raise ConfigError('Vela takes only file_format = "tflite"; drop it with vela = false')
         return msgspec.structs.replace(
             merged,
             only=(merged.only | own.also) - own.without - bypasses,
@@ -185,7 +215,7 @@ def _load(path: Path, depth: int) -> Profile:
             without=frozenset(),
             rules=rules,
             cost=figures,
-            vela=_merged_vela(base.vela, vela, path.parent),
+            vela=settings,
             users_figures=base.users_figures | users_figures,
             retired_keys=base.retired_keys.union(retired),
         )
@@ -270,6 +300,12 @@ def _with_canonical_names(given: dict[str, Any]) -> dict[str, Any]:
     for key, choices in _CHOICES.items():
         if isinstance(keys.get(key), str):
             keys[key] = canonical_name(key, "value", keys[key], get_args(choices))
+    if isinstance(keys.get("tolerance"), dict):
+        known = list(vars(DeviceTolerance()))
+        keys["tolerance"] = {
+            canonical_name("tolerance", "key", key, known): value
+            for key, value in _lower_cased("tolerance", keys["tolerance"]).items()
+        }
     return keys
 
 

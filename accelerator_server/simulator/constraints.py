@@ -14,7 +14,7 @@ from delegate.ops.elementwise import Elementwise
 from delegate.runtime.storage import footprint
 from delegate.text import quoted
 
-_WRONG_SIGN: dict[str | None, str] = {"signed": "quint8", "unsigned": "qint8"}
+_WRONG_SIGN = {"signed": "uint", "unsigned": "int"}
 
 
 def verdict_on(profile: Profile, model: AcceleratorModel, operation: Operation[int]) -> Verdict:
@@ -77,12 +77,14 @@ def _type_limits(profile: Profile, use: Use) -> Iterator[Reason]:
                 message = f"{name} has no {dtype} tensors, only {_types(profile)}"
                 allowed = [each for each in DTYPES if each in profile.dtypes]
                 yield Reason("dtype", message, quantity="type", found=dtype, allowed=allowed)
-    wrong_kind = _WRONG_SIGN.get(profile.signedness)
-    if wrong_kind and any(operand.type.kind == wrong_kind for operand in tensors):
-        wanted = profile.signedness_trait
-        found = "unsigned" if wanted == "signed" else "signed"
-        message = f"{name} takes {wanted} 8-bit tensors only, not {wrong_kind.removeprefix('q')}"
-        yield Reason("dtype", message, quantity="signedness", found=found, allowed=[wanted])
+    for bits, wanted in ((8, profile.signedness), (16, profile.signedness16)):
+        if wanted is None or wanted == "any":
+            continue
+        wrong_type = f"{_WRONG_SIGN[wanted]}{bits}"
+        if any(operand.type.kind == f"q{wrong_type}" for operand in tensors):
+            found = "unsigned" if wanted == "signed" else "signed"
+            message = f"{name} takes {wanted} {bits}-bit tensors only, not {wrong_type}"
+            yield Reason("dtype", message, quantity="signedness", found=found, allowed=[wanted])
 
 
 def _shape_limits(profile: Profile, tensors: Sequence[Operand]) -> Iterator[Reason]:
@@ -150,6 +152,7 @@ def in_words(profile: Profile) -> tuple[str, ...]:
         f"ops: {ops}",
         f"types: {_types(profile)}",
         f"8-bit signedness: {profile.signedness_trait}",
+        *([f"16-bit signedness: {profile.signedness16}"] if profile.signedness16 else []),
         f"rank: {', '.join(ranks)}",
         f"shapes: {'dynamic' if profile.dynamic_shapes else 'static only'}",
         f"broadcasting: {broadcasting if profile.broadcast else 'no'}",
@@ -168,6 +171,8 @@ def in_words(profile: Profile) -> tuple[str, ...]:
 
 
 def _toolchain_in_words(profile: Profile) -> Iterator[str]:
+    if profile.file_format != "tflite":
+        yield f"file format: {profile.file_format}"
     if profile.variable_dtypes:
         yield f"variables: {', '.join(sorted(profile.variable_dtypes))}"
     if vela := profile.vela:

@@ -4,10 +4,11 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from accelerator_server.devices import open_device
-from delegate import Delegate, probe
+from delegate import Delegate, DeviceTolerance, probe
 from delegate.testing import ModelBuilder
 from tests.support.data import FILES, data_file
 from tests.support.placements import differences
+from tests.support.unsigned_ops import accepted, quantized_ops
 
 CHIP = """
 extends = "reference"
@@ -18,6 +19,22 @@ max_partitions = 2
 rules.stride = { ops = ["MAX_POOL_2D"], when.input.type = "int8", require.stride.max = 3 }
 rules.sum = { ops = ["ADD"], require = { broadcasts = false, activation.not = "RELU6" } }
 rules.relu = { ops = ["RELU"], require.input.type = "quint8" }
+"""
+
+
+UNSIGNED_CHIP = """
+only = ["CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL", "ADD", "TANH"]
+dtypes = ["int8", "uint8", "uint16", "int32"]
+signedness16 = "unsigned"
+file_format = "onnx"
+tolerance = { steps = 2, wide_steps = 40 }
+
+[rules]
+add = { ops = ["ADD"], require.input.type = "quint8" }
+strides = { ops = ["CONV_2D"], when.input.type = "quint16", require.stride = 1 }
+signed = { ops = ["CONV_2D"], when.input.type = "quint16", require.weights.type = "int8" }
+packed = { ops = ["CONV_2D"], when.input.type = "quint8", require.weights.source_type.not = "int4" }
+dense = { ops = ["FULLY_CONNECTED"], require.weights.type.not = "qint8/channel" }
 """
 
 
@@ -54,6 +71,21 @@ def test_the_command_learns_a_chips_limits_and_spares_its_profile(cli, tmp_path)
     assert imitation == real
     assert set(real) == {"device", "cpu"}
     assert SimulatedDevice(learnt).info().max_partitions == 2
+
+
+@pytest.mark.slow
+def test_it_learns_unsigned_16_bits_the_types_of_weights_and_the_traits(tmp_path):
+    (tmp_path / "chip.toml").write_text(UNSIGNED_CHIP)
+    chip = SimulatedDevice(tmp_path / "chip.toml")
+    probe(Delegate(chip)).save(tmp_path / "learnt.toml")
+    learnt = SimulatedDevice(tmp_path / "learnt.toml")
+    names = ["CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL", "ADD", "TANH"]
+    cases = list(quantized_ops(range(5), names))
+    assert accepted(learnt, cases) == accepted(chip, cases)
+    assert 0.3 < sum(accepted(chip, cases)) / len(cases) < 0.8
+    info = learnt.info()
+    assert (info.file_format, info.signedness16) == ("onnx", "unsigned")
+    assert info.tolerance == DeviceTolerance(steps=2, wide_steps=40)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from accelerator_server.profiles.profile import built_in_names, load_profile
 from accelerator_server.tomlfile import MAX_FILE_BYTES
 from delegate import ConfigError, Delegate, DeviceError
 from delegate.ir import dims
+from delegate.ir.tensors import Operand, Quantization, TensorType
 from delegate.ops import OPS
 from delegate.testing import ModelBuilder
 from tests.server.samples import add_then_relu, tensor, unary
@@ -51,6 +52,15 @@ def test_broadcast_and_dynamic_shapes(profile):
     codes = [device.supported_operations(m)[0].reasons[0].code for m in (wider, dynamic)]
     assert codes == ["broadcast", "dynamic_shape"]
     assert not device.info().dynamic_shapes
+
+
+def test_16_bit_signedness_follows_the_types_unless_it_is_given(profile):
+    assert SimulatedDevice(profile(dtypes=["int16"])).info().signedness16 == "signed"
+    device = SimulatedDevice(profile(signedness16="unsigned"))
+    assert (device.info().signedness, device.info().signedness16) == ("any", "unsigned")
+    signed = Operand(TensorType(np.dtype(np.int16), (4,), Quantization((0.5,), (0,))))
+    (verdict,) = device.supported_operations(unary(OPS["ABS"](), signed))
+    assert "takes unsigned 16-bit tensors only, not int16" in verdict.reasons[0].message
 
 
 def test_memory_limits(profile):
@@ -110,6 +120,12 @@ ERRORS = [
     (b'format_version = "1"', "Expected `int`.*`format_version`"),
     (b"format_version = 3", "format_version is 3"),
     (b'only = ["Sigmod"]', 'only: unknown op "Sigmod"; did you mean "Sigmoid"'),
+    (b'file_format = "onx"', 'file_format: unknown value "onx"; did you mean "onnx"'),
+    (b'extends = "ethos-u55"\nfile_format = "onnx"', "Vela takes only .* vela = false"),
+    (b'signedness16 = "yes"', 'signedness16: unknown value "yes"'),
+    (b"tolerance = 3", "Expected `object`.*`tolerance`"),
+    (b"tolerance.step = 3", 'tolerance: unknown key "step"; did you mean "steps"'),
+    (b"tolerance.steps = 256", "tolerance's steps is 256"),
     (b"sram = 4", 'unknown key "sram"; did you mean "max_working_bytes"'),
     (b"clock_hz = 1e9", r'"clock_hz" belongs in the \[cost\] table'),
     (b'extends = "refrence"', 'extends: .*did you mean "reference"'),

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from delegate.device.client import checked
+from delegate.device.protocol import DeviceTolerance
 from delegate.errors import ConfigError, DeviceError, ResultCode
 from delegate.files import PROFILE, PathName
 from delegate.ir.model import AcceleratorModel
 from delegate.ops import OPS
+from delegate.ops.layers import Weighted
 from delegate.planner.linker import side_by_side
 from delegate.planner.target import Target
 from delegate.progress import tracked
@@ -21,13 +23,13 @@ from delegate.session.delegate import Delegate, target_of
 from delegate.text import counted, printable
 
 _BATCH = 64
-_VARIED_KINDS = ("float32", "qint8", "quint8", "qint16", "int32")
+_VARIED_KINDS = ("float32", "qint8", "quint8", "qint16", "quint16", "int32")
 _ORDERED = {"activations.rank": None, "input.batch": 1, "groups": 1, "depth_multiplier": 1}
 _ORDERED |= dict.fromkeys(("stride", "dilation", "size", "kernel"), 1)
 """The quantities that have limits, and a value that the plain use shows to be allowed."""
 _TRAITS = (
-    *("dynamic_shapes", "signedness", "max_partitions", "prefix_only", "lowerings"),
-    *("float_precision", "rounding"),
+    *("dynamic_shapes", "signedness", "signedness16", "max_partitions", "prefix_only", "lowerings"),
+    *("float_precision", "rounding", "file_format"),
 )
 _Table = dict[str, Any]
 
@@ -81,7 +83,11 @@ def probe(device: Delegate | None, *, progress: bool = False) -> Probed:
         ops.append(name)
         kinds = {kind for s in taken for kind in (*s.kinds, *s.results) if kind}
         dtypes |= {kind.removeprefix("q").removesuffix("/channel") for kind in kinds}
-        for rule in (*_type_rules(samples, taken), *_limit_rules(taken, asker)):
+        for rule in (
+            *_type_rules(samples, taken),
+            *_int4_rules(taken, asker),
+            *_limit_rules(taken, asker),
+        ):
             rules.setdefault(msgspec.json.encode(rule), (rule, []))[1].append(name)
     named = {}
     for number, (rule, own) in enumerate(rules.values(), 1):
@@ -95,6 +101,7 @@ def probe(device: Delegate | None, *, progress: bool = False) -> Probed:
         "only": ops,
         "dtypes": sorted(dtypes),
         **{key: getattr(info, key) for key in _TRAITS if getattr(info, key) is not None},
+        **({"tolerance": info.tolerance} if info.tolerance != DeviceTolerance() else {}),
         "rules": named,
     }
     return Probed(
@@ -160,6 +167,22 @@ def _type_rules(samples: Sequence[Question], taken: Sequence[Question]) -> Itera
         )
 
 
+def _int4_rules(taken: Sequence[Question], asker: _Asker) -> Iterator[_Table]:
+    """In memory, 4-bit weights are int8. So each layer that takes those is asked once more."""
+    layers = {
+        sample.kinds[:2]: replace(sample, packs_weights=True)
+        for sample in reversed(taken)
+        if isinstance(sample.op, Weighted) and sample.kinds[1].startswith("qint8")
+    }
+    answers = asker.accepts(list(layers.values()))
+    refused = [kinds for kinds, accepted in zip(layers, answers, strict=True) if not accepted]
+    rule: _Table = {"require": {"weights.source_type.not": "int4"}}
+    if len(refused) < len(layers):
+        rule["when"] = [{**_input_is(x), "weights.type": weights} for x, weights in refused]
+    if refused:
+        yield rule
+
+
 def _only(quantity: str, asked: list[str], taken: list[str], when: _Table) -> Iterator[_Table]:
     """In a rule, int8 also stands for its quantized kinds. So those are refused by name."""
     refused = sorted(set(asked) - set(taken))
@@ -170,14 +193,13 @@ def _only(quantity: str, asked: list[str], taken: list[str], when: _Table) -> It
 
 
 def _given(kinds: list[str]) -> _Table:
-    return {
-        "when": [
-            {"input.type": k, "input.quantized": k.startswith("q")}
-            if k.endswith(("int8", "int16"))
-            else {"input.type": k}
-            for k in kinds
-        ]
-    }
+    return {"when": list(map(_input_is, kinds))}
+
+
+def _input_is(kind: str) -> _Table:
+    if kind.endswith(("int8", "int16")):
+        return {"input.type": kind, "input.quantized": kind.startswith("q")}
+    return {"input.type": kind}
 
 
 def _limit_rules(taken: Sequence[Question], asker: _Asker) -> Iterator[_Table]:

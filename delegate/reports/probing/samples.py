@@ -1,7 +1,7 @@
 """A plain use of each op, and the model that holds it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,13 +55,16 @@ class Question:
     """The kinds of the outputs. The last serves for any further ones."""
     rescales: bool = False
     """Whether the output's scale is unlike the input's."""
+    packs_weights: bool = False
+    """Whether the weights are int4 in the file."""
 
     def model(self) -> AcceleratorModel | None:
         """None if there is no such operation."""
         try:
             inputs = [self._operand(i, x) if x else None for i, x in enumerate(self.inputs)]
             given = tuple(x.type.kind if x else None for x in inputs)
-            if not self.op.signatures.accept(given, self.results):
+            signatures = self.op.even_signatures if self.op.round_even else self.op.signatures
+            if not signatures.accept(given, self.results):
                 return None
             inferred = self.op.infer(ShapeEnv(), *inputs)
             shapes = inferred if isinstance(inferred, list) else [inferred]
@@ -85,31 +88,37 @@ class Question:
 
     def _operand(self, position: int, x: Given) -> Operand:
         is_layer = isinstance(self.op, Weighted)
-        axis = (
-            self.op.channel_axis % len(x.shape)
-            if isinstance(self.op, Weighted) and position == 1
-            else 0
-        )
-        kind = _tensor_type(self.kinds[position], x.shape, axis)
+        kind = _tensor_type(self.kinds[position], x.shape, self._scale_axis(position, len(x.shape)))
         if is_layer and position == 2 and self.kinds[0].startswith("q"):
             count = x.shape[0] if self.kinds[1].endswith("channel") else 1
             scales = Quantization((_SCALE**2,) * count, (0,) * count, 0 if count > 1 else None)
             kind = TensorType(kind.dtype, x.shape, scales)
+        if self.packs_weights and position == 1 and kind.quantization:
+            kind = replace(kind, quantization=replace(kind.quantization, source_type="int4"))
         return Operand(
             kind, None if x.value is None else np.full(x.shape, x.value).astype(kind.dtype)
         )
 
+    def _scale_axis(self, position: int, rank: int) -> int:
+        """Where a tensor has a scale for each channel. One scale would be no test of that."""
+        if isinstance(self.op, Weighted) and position == 1:
+            return self.op.channel_axis % rank
+        return rank - 1 if self.op.name in ("QUANTIZE", "DEQUANTIZE") else 0
+
     def _result_type(self, kind: str, shape: Any) -> TensorType:
-        plain = _tensor_type(kind, shape, 0)
+        plain = _tensor_type(kind, shape, self._scale_axis(0, len(shape)))
         if (q := plain.quantization) is None or q.axis is not None:
             return plain
         scale = 2 * q.scale if self.rescales else q.scale
         zero_point = q.zero_point
         if self.op.name in _FIXED_RANGES:
             low, high = _FIXED_RANGES[self.op.name]
-            scale = (high - low) / 256 if plain.dtype.itemsize == 1 else 2**-15
-            if low == 0 and plain.dtype.itemsize == 1:
-                zero_point -= 128
+            steps = 2 ** (8 * plain.dtype.itemsize)
+            if plain.dtype == np.int16:  # it is symmetric
+                low = -high
+            scale = (high - low) / steps
+            if low == 0:
+                zero_point -= steps // 2
         elif self.op.name == "LOG_SOFTMAX" and plain.dtype.itemsize == 1:
             zero_point += 127
         return TensorType(plain.dtype, shape, Quantization((scale,), (zero_point,)))
@@ -123,7 +132,7 @@ def _tensor_type(kind: str, shape: Sizes, axis: int) -> TensorType:
     if per_channel and not shape:
         raise OpError("a scalar has no channels")
     count = shape[axis] if per_channel else 1
-    middle = 128 if dtype == np.uint8 else 0
+    middle = 2 ** (8 * dtype.itemsize - 1) if dtype.kind == "u" else 0
     return TensorType(
         dtype,
         shape,

@@ -13,10 +13,12 @@ from delegate.ops.elementwise import Elementwise
 from delegate.ops.layers import Convolution
 from delegate.ops.pooling import Pool
 from delegate.ops.reduction import Reduction
+from delegate.ops.signatures import Signatures
 from delegate.reports.probing.samples import SHAPES, Given, Question, numbers, ones, plain_use
 
 KINDS = (
     *("float32", "int32", "qint8", "quint8", "qint8/channel", "quint8/channel", "qint16"),
+    "quint16",
     *("float16", "int64", "bool", "int8", "uint8", "int16", "uint32", "complex64"),
 )
 _RANKS = (4, 2, 3, 5, 1, 0)
@@ -38,17 +40,27 @@ class Variation(NamedTuple):
 def in_each_type(name: str) -> Iterator[Question]:
     """At the first rank that suits the op."""
     for use in filter(None, (plain_use(name, rank) for rank in _RANKS)):
-        typed = (replace(use, kinds=kinds, results=results) for kinds, results in _kinds(use))
-        found = [sample for sample in typed if sample.model()]
+        found = [sample for sample in _typed(use) if sample.model()]
         if found and (max(_ranks(found[0])) <= 4 or name == "CONV_3D"):
             yield from found
             return
 
 
-def _kinds(use: Question) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+def _typed(use: Question) -> Iterator[Question]:
+    """Some types, such as uint16 in a layer, exist only with ONNX's rounding."""
+    for kinds, results in _kinds(use, use.op.signatures):
+        yield replace(use, kinds=kinds, results=results)
+    even = replace(use.op, round_even=True)
+    for kinds, results in _kinds(use, use.op.even_signatures):
+        yield replace(use, op=even, kinds=kinds, results=results)
+
+
+def _kinds(
+    use: Question, signatures: Signatures
+) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
     count = len(use.inputs)
     seen = set()
-    for inputs, outputs in use.op.signatures.rows():
+    for inputs, outputs in signatures.rows():
         slots = [*(inputs[min(i, len(inputs) - 1)] for i in range(count)), *outputs]
         choices = [[kind for kind in KINDS if kind in slot.kinds] for slot in slots]
         for i, x in enumerate(use.inputs):
@@ -70,15 +82,14 @@ def variations(base: Question) -> Iterator[Variation]:
     assert x
     for rank in range(len(SHAPES)):
         if use := plain_use(base.op.name, rank):
-            sample = replace(base, op=use.op, inputs=use.inputs)
+            sample = _like(base, use)
             if ranks := _ranks(sample):
                 yield Variation("activations.rank", max(ranks) if rank > 2 else min(ranks), sample)
     if to_scalar := _TO_SCALAR.get("reduction" if isinstance(base.op, Reduction) else base.op.name):
         use = plain_use(base.op.name, 1)
         assert use
-        yield Variation(
-            "activations.rank", 0, replace(base, op=replace(use.op, **to_scalar), inputs=use.inputs)
-        )
+        scalar = replace(use, op=replace(use.op, **to_scalar))
+        yield Variation("activations.rank", 0, _like(base, scalar))
     yield from _of_inputs(base, x)
     yield from _of_attributes(base)
     if base.kinds[0].startswith("q") and base.results[0] == base.kinds[0]:
@@ -90,6 +101,11 @@ def variations(base: Question) -> Iterator[Variation]:
         for axis in range(len(x.shape)):
             given = numbers([axis] if axes.shape else axis)
             yield Variation("along_from_end", axis - len(x.shape), _with(base, position, given))
+
+
+def _like(base: Question, use: Question) -> Question:
+    """The use, in the types and with the rounding of the base."""
+    return replace(base, op=replace(use.op, round_even=base.op.round_even), inputs=use.inputs)
 
 
 def _ranks(sample: Question) -> list[int]:

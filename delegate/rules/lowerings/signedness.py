@@ -14,7 +14,7 @@ described by `signedness = "unsigned"`, with int8 left in its `dtypes`.
 - Those with a kernel for one type only, such as BATCH_MATMUL and integer LSTMs: on the CPU.
 - All others: exact.
 
-16-bit tensors move by 32,768, if `dtypes` has only one of int16 and uint16. A chip that needs a
+16-bit tensors move by 32,768, if a device has only one of int16 and uint16. A chip that needs a
 zero point of 0 in int16 takes only the uint16 tensors whose zero point is 32,768, and refuses the
 rest by the zero point that it is sent. SOFTMAX in int16 has one fixed output quantization.
 """
