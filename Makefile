@@ -74,6 +74,7 @@ studies: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.vela
 	$(BIN)/python -m benchmarks.xnnpack
 	$(BIN)/python -m benchmarks.tflite_micro
+	$(BIN)/python -m benchmarks.hexagon
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.fit
 	$(BIN)/python -m benchmarks.probe

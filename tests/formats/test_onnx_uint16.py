@@ -1,16 +1,12 @@
 """Models with unsigned 16-bit activations, as ONNX Runtime's quantizer makes them for QNN."""
 
-import tempfile
 from contextlib import closing
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
-from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
 from accelerator_server import SimulatedDevice, serve
 from accelerator_server.devices import open_device
@@ -18,6 +14,7 @@ from delegate import Delegate, Session, UnsupportedError, export
 from tests.planner.devices import placements
 from tests.support.litert import LiteRt
 from tests.support.onnx_graphs import OnnxGraph, operations, run_onnxruntime
+from tests.support.qnn_recipe import quantized_for_qnn
 from tests.support.written_onnx import exported_onnx
 
 F = np.float32
@@ -97,30 +94,6 @@ GRAPHS = {
 }
 ONE_OP = [name for name in GRAPHS if name != "block"]
 WEIGHTED = ["conv", "depthwise", "transposed", "gemm", "weights", "layer norm"]
-
-
-class Samples(quantization.CalibrationDataReader):
-    def __init__(self, *feeds):
-        self._feeds = iter(feeds)
-
-    def get_next(self):
-        return next(self._feeds, None)
-
-
-def quantized_for_qnn(model, feeds, weights="int8", activations=QuantType.QUInt16, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "float.onnx"), Path(folder, "qdq.onnx")
-        source.write_bytes(model)
-        config = get_qnn_qdq_config(
-            source,
-            Samples(feeds),
-            activation_type=activations,
-            weight_type=QuantType.QInt8 if weights == "int8" else QuantType.QUInt8,
-            per_channel=weights == "int8",
-            **options,
-        )
-        quantization.quantize(source, target, config)
-        return target.read_bytes()
 
 
 @cache

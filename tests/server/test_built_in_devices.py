@@ -100,10 +100,14 @@ def test_the_ethos_u55_leaves_the_ops_on_the_cpu_that_vela_does():
 @pytest.mark.parametrize(
     ("name", "whole", "split"),
     [
-        ("mlperf_kws_int8", "edgetpu ethos-u55 nnapi-1.2 nnapi-1.3 reference", "xnnpack"),
-        ("derived_resnet_int16x8", "ethos-u55 reference", ""),
-        ("tflm_mnist_lstm_int8", "edgetpu ethos-u55 reference", "nnapi-1.2 nnapi-1.3 xnnpack"),
-        ("mlperf_resnet_float", "gpu-fp16 nnapi-1.2 nnapi-1.3 reference xnnpack", ""),
+        ("mlperf_kws_int8", "edgetpu ethos-u55 hexagon nnapi-1.2 nnapi-1.3 reference", "xnnpack"),
+        ("derived_resnet_int16x8", "ethos-u55 reference", "hexagon"),
+        (
+            "tflm_mnist_lstm_int8",
+            "edgetpu ethos-u55 reference",
+            "hexagon nnapi-1.2 nnapi-1.3 xnnpack",
+        ),
+        ("mlperf_resnet_float", "gpu-fp16 nnapi-1.2 nnapi-1.3 reference xnnpack", "hexagon"),
     ],
 )
 def test_a_public_model_on_every_device(name, whole, split):
@@ -118,4 +122,4 @@ def test_a_public_model_on_every_device(name, whole, split):
         if plan.rounding == "ethos-u":  # test_ethos_u_results.py holds these to TFLite Micro
             assert all(node.exact for node in plan.nodes), device
         else:
-            assert is_exact(plan) or device == "gpu-fp16", device
+            assert is_exact(plan) or device in ("gpu-fp16", "hexagon"), device
