@@ -59,7 +59,8 @@ def test_it_has_the_back_end_s_traits_and_no_cycles(hexagon, real):
 
 
 def test_it_foresees_the_verdicts_on_seeded_ops(hexagon, real):
-    forecasts = list(operation_forecasts(real, hexagon, list(quantized_ops([1]))))
+    cases = [*quantized_ops([1]), *quantized_ops(range(2, 8), ["LAYER_NORM"])]
+    forecasts = list(operation_forecasts(real, hexagon, cases))
     tally = Counter(forecast.kind for forecast in forecasts)
     assert [str(forecast) for forecast in forecasts if forecast.kind == "false yes"] == []
     assert tally["false no"] <= 0.03 * len(forecasts)

@@ -13,6 +13,7 @@ these, which are less precise but not wrong:
 - signed 16-bit GELU and RSQRT, where our kernels have LiteRT's coarse tables;
 - a layer whose uint8 weights have a zero point other than 128, which adds about as much error as
   rounding the weights did;
+- a 16-bit layer with int4 weights and only a few products in each sum;
 - an 8-bit SOFTMAX whose step is far below 1/256.
 
 A BATCH_MATMUL of two 16-bit tensors is only about as precise as if the second had 8 bits.
