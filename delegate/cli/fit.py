@@ -27,7 +27,7 @@ from delegate.cli.printing import print_message, print_result
 from delegate.cli.units import seconds, size_in_bytes
 from delegate.cli.workers import Jobs, Scheduler, workers
 from delegate.errors import ConfigError
-from delegate.files import PAGE, TFLITE
+from delegate.files import PAGE
 from delegate.text import printable
 
 
@@ -36,7 +36,7 @@ def fit(
     flags: Flags,
     model: ModelPath,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="OUT.tflite", help="The file to write.")
+        Path, Option("--output", "-o", metavar="OUT", help="A .tflite or .onnx file.")
     ],
     device: Annotated[
         str, Option(metavar="D", help="A built-in device, a profile (.toml) or a server's address.")
@@ -48,8 +48,8 @@ def fit(
         str,
         Option(
             metavar="P",
-            help="auto raises to 16 bits what needs it. Or int8, uint8, int16, dynamic-range,"
-            " float16 or float32.",
+            help="auto raises to 16 bits what needs it. Or int8, uint8, int16, uint16,"
+            " dynamic-range, float16 or float32.",
         ),
     ] = "auto",
     settings: Annotated[
@@ -60,6 +60,9 @@ def fit(
             help="The precision of the nodes with that id, name, op or module. Repeatable.",
         ),
     ] = None,
+    weights: Annotated[
+        str, Option(metavar="W", help="auto, int8, uint8 or int4, where the device takes that.")
+    ] = "auto",
     outputs: Annotated[
         list[str] | None,
         Option(metavar="TENSOR", help="Cut the model at this tensor or node. Repeatable."),
@@ -68,8 +71,9 @@ def fit(
         bool, Option("--split-outputs", help="Make an output of each part of a concatenated one.")
     ] = False,
     io: Annotated[
-        Literal["device", "float"], Option(help="The type of the inputs and outputs.")
-    ] = "device",
+        Literal["device", "float"] | None,
+        Option(help="The type of the inputs and outputs. By default float for ONNX, else device."),
+    ] = None,
     channels_last: ChannelsLast = False,
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Labelled samples, for top-1.")
@@ -102,22 +106,27 @@ def fit(
 ) -> None:
     """Quantize and rewrite a model so that a device takes it whole."""
     from delegate.fitting import fit as fitting
+    from delegate.planner.writing.file_formats import OUTPUT_KINDS, format_named_by
+    from delegate.session.delegate import link_of
 
     if flags.exclude:
         raise ConfigError("a fitted file keeps no exclusions, so fit takes no --exclude")
     inputs = (model, calibration, data, labels, truth, device)
-    flags.check_output(TFLITE, output, *inputs)
     flags.check_output(PAGE, html, *inputs)
     check_distinct(html=html, output=output)
     loaded = flags.load(model)
     with flags.delegate(device) as npu, workers(jobs, scheduler) as executor:
         if npu is None:
             raise ConfigError("fit needs a device, and --device is cpu")
+        file_format = format_named_by(output) or link_of(npu).target.info.file_format
+        flags.check_output(OUTPUT_KINDS[file_format], output, *inputs)
         fitted = fitting.fit(
             loaded,
             npu,
             calibration,
+            file_format=file_format,
             precision=precision,
+            weights=weights,
             set=settings or (),
             outputs=outputs or (),
             split_outputs=split_outputs,

@@ -10,7 +10,8 @@ from delegate.fitting.measuring import Measurer
 from delegate.fitting.tuning import Tuned
 from delegate.fitting.written import WrittenFile
 from delegate.planner.writing.conversion import ModelConversion
-from delegate.rules.quantization.quantizer import INTEGERS, quantize
+from delegate.rules.quantization.quantizer import quantize
+from delegate.rules.quantization.schemes import INTEGERS
 from delegate.text import listed
 
 _NOTICEABLE = 1.0

@@ -6,6 +6,7 @@ import numpy as np
 
 from delegate.fitting.samples import Samples
 from delegate.ir.tensors import Array
+from delegate.rules.quantization.schemes import NARROW
 from delegate.text import quoted
 
 _LEAST_FLAT_VALUES = 16
@@ -22,7 +23,7 @@ def why_blank(samples: Samples, precision: str) -> str | None:
         return f"only {len(samples.usual)} of its {samples.given:,} samples differ"
     names = samples.usual[0].inputs
     columns = {name: [sample.inputs[name] for sample in samples.usual] for name in names}
-    steps = 255 if precision in ("int8", "uint8") else 2**15
+    steps = 255 if precision in NARROW else 2**15
     if all(_are_alike(arrays, steps) for arrays in columns.values()):
         return "its samples differ by less than one quantization step"
     if all(_are_flat(arrays) for arrays in columns.values()):

@@ -25,7 +25,7 @@ from delegate.rules.quantization.layer_inputs import (
     is_layer,
     moments_key,
 )
-from delegate.rules.quantization.quantizer import is_float32
+from delegate.rules.quantization.schemes import is_float32
 from delegate.rules.quantization.statistics import Summary, joined, summarized
 from delegate.session.session import Session
 

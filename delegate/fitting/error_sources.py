@@ -12,7 +12,8 @@ from delegate.graph.value import Value, constant
 from delegate.ir.tensors import TensorType
 from delegate.ops.layers import Weighted
 from delegate.rules.litert_operands import only_moves
-from delegate.rules.quantization.quantizer import INTEGERS, is_float32, quantize
+from delegate.rules.quantization.quantizer import quantize
+from delegate.rules.quantization.schemes import INTEGERS, is_float32
 
 Kind = Literal["activations", "weights"]
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from delegate.errors import ConfigError
-from delegate.extras import needs_extra
-from delegate.files import ONNX, TFLITE, PathName, external_data_path, write_onnx
+from delegate.files import TFLITE, PathName, external_data_path, write_onnx
 from delegate.formats.tflite.writer import write
 from delegate.graph.graph import Graph, Model
 from delegate.graph.linking import EntryPoint
@@ -18,6 +17,7 @@ from delegate.planner.linker import graph_of
 from delegate.planner.placement import Schedule
 from delegate.planner.planning import Planning
 from delegate.planner.writing.conversion import ModelConversion
+from delegate.planner.writing.file_formats import OUTPUT_KINDS, conversion_type, format_named_by
 from delegate.session.delegate import Delegate, target_of
 from delegate.session.loading import ModelLike, parse
 from delegate.text import counted, listed, printable, quoted
@@ -74,17 +74,16 @@ def export(
         raise ConfigError("a partition needs a device")
     parsed = parse(model, example_inputs=example_inputs, input_shapes=input_shapes)
     inputs = [parsed.path, *parsed.model.data_files]
-    is_onnx = Path(output).suffix.lower() in ONNX.suffixes
-    (ONNX if is_onnx else TFLITE).check(output, inputs)
-    conversion_type = _onnx_conversion() if is_onnx else ModelConversion
+    file_format = format_named_by(output) or "tflite"
+    OUTPUT_KINDS[file_format].check(output, inputs)
     planning = parsed.chosen_entry_point().planning(target)
     schedules = planning.schedules() if device else {}
-    conversion = conversion_type(planning, schedules, channels_last=channels_last)
+    conversion = conversion_type(file_format)(planning, schedules, channels_last=channels_last)
     if partition is None:
         converted = conversion.whole()
     else:
         converted = _partition(conversion, schedules, partition, planning)
-    if is_onnx:
+    if file_format == "onnx":
         operators, notes = _write_onnx(converted, output, inputs)
     else:
         operators, notes = len(converted.graphs[0].nodes), []
@@ -113,12 +112,6 @@ def export(
         tuple(conversion.moved),
         tuple(notes),
     )
-
-
-def _onnx_conversion() -> type[ModelConversion]:
-    with needs_extra("onnx", "writing ONNX"):
-        from delegate.planner.writing.onnx_conversion import OnnxConversion
-    return OnnxConversion
 
 
 def _write_onnx(model: Model, output: PathName, inputs: Sequence[object]) -> tuple[int, list[str]]:

@@ -24,7 +24,8 @@ from delegate.planner.planning import Planning
 from delegate.planner.toolchain.host import FOR_THE_HOST
 from delegate.reports.explaining.causes import real_reasons
 from delegate.reports.toolchain_findings import host_sentences
-from delegate.rules.quantization.quantizer import INTEGERS, is_float32
+from delegate.rules.quantization.quantizer import Recipe
+from delegate.rules.quantization.schemes import INTEGERS, is_float32
 from delegate.text import counted, listed, quoted
 
 _MOST_ERROR_SOURCES = 8
@@ -57,6 +58,7 @@ def findings(
         by_node[each.nodes[0]] = by_node.get(each.nodes[0], 0) + each.share
     return Fitted(
         device=plan.device,
+        file_format=search.fittable.file_format,
         compiler=compiler,
         precision=precision,
         precisions=precisions,
@@ -91,6 +93,7 @@ def findings(
         failures=failures,
         plan=plan,
         content=file.content,
+        _graph=file.converted.graphs[0],
         _errors=by_node,
     )
 
@@ -198,6 +201,8 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield "The model is quantized already, and keeps its ranges."
     if not samples and not search.criteria.top1:
         yield "Accuracy was not measured. That needs samples, from --calibration."
+    if chosen.tuned and (named := search.precisions.wide) not in (None, chosen.tuned.recipe.wide):
+        yield f"The device takes more in {chosen.tuned.recipe.wide}, which stands for {named}."
     if chosen.bits_cut:
         yield f"For the budgets, the weights have lost {chosen.bits_cut:.1f} bits on average."
     if file.choice != SramChoice():
@@ -248,6 +253,8 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
                 text += ", with fewer levels for its weights"
             if step.id in recipe.residuals:
                 text += ", with a second layer for what rounding took off its weights"
+            if step.id in recipe.other_weights:
+                text += _other_weights(recipe, step)
             if step.id in recipe.per_tensor:
                 text += ", with one scale for its weights"
             if precision != recipe.precision:
@@ -263,6 +270,12 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
             is_for_the_host = names == [FOR_THE_HOST]
             how = "for the host" if is_for_the_host else f"by {' + '.join(names)}"
             yield NodeNote(node.originals, f"rewritten {how}")
+
+
+def _other_weights(recipe: Recipe, layer: Step) -> str:
+    usual = replace(recipe, other_weights={}).weight_type_of(layer)
+    own = recipe.weight_type_of(layer)
+    return "" if own == usual else f", with {own} weights"
 
 
 def _described(info: TensorInfo) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from delegate.data.dataset import Data, Dataset, Preparation, Scaling, image_reader
 from delegate.data.fidelity import ReferenceModel
+from delegate.device.protocol import FileFormat
 from delegate.errors import ConfigError
 from delegate.files import PathName
 from delegate.fitting.assessment import AccuracyBudget, Criteria
@@ -21,9 +22,10 @@ from delegate.fitting.precisions import FixedPrecisions, Settings
 from delegate.fitting.report import Fitted
 from delegate.fitting.samples import choose_samples
 from delegate.fitting.search import FitSearch
-from delegate.formats.tflite.pixel_scaling import metadata_for
 from delegate.graph.host.base import is_stateful
 from delegate.planner.interface import ShapesByName
+from delegate.planner.target import Target
+from delegate.planner.writing.file_formats import OUTPUT_KINDS
 from delegate.planner.writing.fittable import Fittable
 from delegate.progress import tracked
 from delegate.reports.naming import source_name
@@ -38,11 +40,13 @@ def fit(
     device: Delegate,
     calibration: Data | None = None,
     *,
+    file_format: FileFormat | None = None,
     precision: str = "auto",
     set: Settings = (),
+    weights: str = "auto",
     outputs: Sequence[str] = (),
     split_outputs: bool = False,
-    io: Literal["device", "float"] = "device",
+    io: Literal["device", "float"] | None = None,
     channels_last: bool = False,
     data: Data | None = None,
     scored: str | None = None,
@@ -67,13 +71,17 @@ def fit(
         model: What `load` takes or returns. Its `signature` is the only one that is written.
         device: The device to fit.
         calibration: Typical inputs. A model that is quantized already needs none.
-        precision: "auto" raises to 16 bits what needs it. "int8", "uint8", "int16",
+        file_format: "tflite" or "onnx". By default, the one that the device's toolchain takes.
+        precision: "auto" raises to 16 bits what needs it. "int8", "uint8", "int16", "uint16",
             "dynamic range", "float16" and "float32" fix the choice.
         set: Fixes it for some nodes, as {"blocks.3.*": "int16"} or ["Softmax=float32"]. A pattern
             is a node's id or name, an op, or a module's path.
+        weights: "int8", "uint8" or "int4", for each layer that the device takes so. "auto" is the
+            first of these that it takes.
         outputs: Cuts the model at the tensors or nodes of these names.
         split_outputs: Makes an output of each part of one that is concatenated.
-        io: "float" keeps float32 inputs and outputs. Otherwise they have the device's type.
+        io: "device" gives the inputs and outputs the device's type, and "float" keeps them float32.
+            The default is "device" for TFLite, and "float" for ONNX, whose inputs have no scale.
         channels_last: As for `export`.
         data: Labelled samples, on which top-1 is measured.
         scored: The output that has the class scores, if more than one could.
@@ -94,12 +102,13 @@ def fit(
     """
     if (target := target_of(device)) is None:
         raise ConfigError("fit needs a device")
-    if target.info.file_format != "tflite":
-        raise ConfigError(f"{printable(target.info.name)} takes ONNX, and fit writes only TFLite")
+    file_format = file_format or target.info.file_format
+    io = io or ("float" if file_format == "onnx" else "device")
     if io not in ("device", "float"):
         raise ConfigError(f'io is "device" or "float", not {io!r}')
     budget = AccuracyBudget(min_sqnr, max_drop)
     board = BoardBudget(flash, sram, max_latency)
+    target = _for_format(target, file_format, board)
     board.check_device(target.info)
     if max_drop is not None and data is None:
         raise ConfigError("a budget for top-1 needs labelled samples; give --data")
@@ -116,7 +125,8 @@ def fit(
         parsed = with_split_outputs(parsed)
     subject = _subject(parsed, calibration, data)
     planning = parsed.planning(target)
-    precisions = FixedPrecisions.parsed(precision, set, planning)
+    precisions = FixedPrecisions.parsed(precision, set, weights, planning)
+    precisions.check_format(file_format)
     reference = ReferenceModel(planning, scored)
     has_state = any(is_stateful(each.graph) for each in planning.inferences.values())
 
@@ -133,11 +143,13 @@ def fit(
             planning = parsed.with_shapes(shapes).planning(target)
     preparation.images.check_used()
 
-    fittable = Fittable(planning, channels_last=channels_last, attaches_op_map=flash is not None)
-    if fittable.is_quantized and (precisions.default or precisions.by_node):
+    fittable = Fittable(
+        planning, file_format, channels_last=channels_last, attaches_op_map=flash is not None
+    )
+    if fittable.is_quantized and precisions.are_set:
         raise ConfigError(f"{parsed.model.name} is quantized already, and keeps its precision")
     if scaling := preparation.images.scaling_used(reference.inputs):
-        fittable.conversion.added_metadata |= metadata_for(scaling)
+        fittable.conversion.pixel_scaling = scaling
     source = SourceModel(parsed, reference, fittable.conversion.layout)
     top1 = Top1Measurer(labelled, source) if labelled else None
     criteria = Criteria(source, samples, top1, budget)
@@ -154,6 +166,23 @@ def fit(
     fitted = findings(search, search.run(), planning, requires_full=requires_full)
     sources = (parsed.path, calibration, data, labels, truth)
     return replace(fitted, _sources=sources, _subject=subject)
+
+
+def _for_format(target: Target, file_format: FileFormat, board: BoardBudget) -> Target:
+    """A compiler has nothing to say of a file in another format than its own."""
+    if file_format not in OUTPUT_KINDS:
+        raise ConfigError(f'file_format is "tflite" or "onnx", not {file_format!r}')
+    info = target.info
+    if file_format == info.file_format:
+        return target
+    if info.file_format == "onnx":
+        raise ConfigError(f"{printable(info.name)} takes ONNX; end the output's name with .onnx")
+    if board.is_set and info.compiler:
+        raise ConfigError(
+            f"{printable(info.compiler)} judges the budgets, and takes only TFLite;"
+            " end the output's name with .tflite"
+        )
+    return replace(target, info=replace(info, compiler="", host_runtime=""))
 
 
 def _subject(model: ParsedModel, calibration: Data | None, data: Data | None) -> tuple[str, ...]:

@@ -9,8 +9,9 @@ from delegate.graph.graph import Graph, Step
 from delegate.ir.tensors import Array
 from delegate.progress import tracked
 from delegate.rules.quantization.layer_inputs import Moments, Unfolding, is_layer, moments_key
-from delegate.rules.quantization.quantizer import INTEGERS, Recipe
+from delegate.rules.quantization.quantizer import Recipe
 from delegate.rules.quantization.rounding import RoundedLayer, rounded_layer
+from delegate.rules.quantization.schemes import INTEGERS
 from delegate.rules.quantization.weights import coarsened
 
 
@@ -47,7 +48,8 @@ class LayerRounder:
         for step in tracked(layers, "Rounding weights", len(layers), progress):
             weights_key = self.weights_of[step.id]
             factor = coarseness.get(weights_key, 1) if coarseness else 1
-            key = weights_key, step.id in recipe.per_tensor, compensates, factor
+            form = recipe.weight_type_of(step), step.id in recipe.per_tensor
+            key = weights_key, form, compensates, factor
             if key not in self._known:
                 self._known[key] = self._layer(step, recipe, compensates, factor)
             rounded[step.id] = self._known[key]

@@ -8,7 +8,7 @@ class MeasuredFile:
     """One that a fit has compiled and measured."""
 
     activations: str
-    """"int8", "int16" or "mixed"."""
+    """A precision such as "int8", or "mixed"."""
     bits_cut: float
     """How many its weights have lost, on average."""
     sqnr: float

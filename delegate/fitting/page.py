@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from delegate.fitting.board import BoardBudget
 from delegate.fitting.measured_file import MeasuredFile
-from delegate.formats import load_model
 from delegate.graph.graph import Graph, Node, OriginalNode
 from delegate.graph.host.base import HostOp
-from delegate.planner.plan import Plan
+from delegate.planner.plan import Plan, PlannedNode
+from delegate.planner.workload import OFF_DEVICE
 from delegate.reports.sheet import Curves, Diagram, DiagramBox, PlotPoint, Section
 from delegate.text import duration, size
 
@@ -15,6 +15,7 @@ _MOST_SQNR = 120.0
 """An exact result has no place on the axis."""
 _MOST_DRAWN = 5000
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_ONNX_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def trade_sections(files: Sequence[MeasuredFile], budget: BoardBudget) -> Iterator[Section]:
@@ -66,17 +67,17 @@ def _row(number: int, file: MeasuredFile) -> tuple[str, ...]:
     )
 
 
-def graph_section(content: bytes, plan: Plan, errors: Mapping[OriginalNode, float]) -> Section:
+def graph_section(graph: Graph, plan: Plan, errors: Mapping[OriginalNode, float]) -> Section:
     """`errors` has each original node's share."""
     title = "The graph, by precision and by error"
-    graph = load_model(content).graphs[0]
     if not 0 < len(graph.nodes) <= _MOST_DRAWN:
         return Section(title, items=[f"Only a graph of 1 to {_MOST_DRAWN:,} nodes is drawn."])
     unplaced = dict(errors)
     shares = {}
     for node in sorted(graph.nodes, key=_computes, reverse=True):
         shares[node.id] = sum(unplaced.pop(original, 0) for original in node.originals)
-    boxes = [_box(graph, node, plan, shares[node.id]) for node in graph.nodes]
+    planned = _planned_nodes(graph, plan)
+    boxes = [_box(graph, node, planned[node.id], shares[node.id]) for node in graph.nodes]
     writers = {i: at for at, node in enumerate(graph.nodes) for i in node.operation.outputs}
     edges = (
         (writers[index], position)
@@ -91,19 +92,39 @@ def graph_section(content: bytes, plan: Plan, errors: Mapping[OriginalNode, floa
     return Section(title, items=[key], diagram=Diagram(boxes, list(dict.fromkeys(edges))))
 
 
+def _planned_nodes(graph: Graph, plan: Plan) -> list[PlannedNode]:
+    """For each operation, its node in the file's plan.
+
+    An ONNX file has a group of nodes for each. The one that says most stands for it.
+    """
+    if [node.op for node in graph.nodes] == [node.op for node in plan.nodes[: len(graph.nodes)]]:
+        return list(plan.nodes)
+
+    def importance(node: PlannedNode) -> tuple[bool, bool]:
+        return node.op not in _ONNX_CONVERSIONS, node.placement in OFF_DEVICE
+
+    standing_for: dict[OriginalNode, PlannedNode] = {}
+    for planned in sorted(plan.nodes, key=importance):
+        standing_for.update(dict.fromkeys(planned.originals, planned))
+    planned_nodes = []
+    for node in graph.nodes:
+        found = (standing_for[each] for each in node.originals if each in standing_for)
+        planned_nodes.append(max(found, key=importance, default=plan.nodes[0]))
+    return planned_nodes
+
+
 def _computes(node: Node) -> bool:
     op = node.operation.definition
     return not (isinstance(op, HostOp) or op.moves_data or node.op in _CONVERSIONS)
 
 
-def _box(graph: Graph, node: Node, plan: Plan, share: float) -> DiagramBox:
-    planned = plan.nodes[node.id]
+def _box(graph: Graph, node: Node, planned: PlannedNode, share: float) -> DiagramBox:
     results = (graph.tensors[index].dtype for index in node.operation.outputs)
     dtype = next(results, None)
     tag = f"{dtype.kind}{8 * dtype.itemsize}" if dtype else ""
     original = node.originals[0] if node.originals else node
     box = DiagramBox(
-        title=node.op if planned.placement == "device" else f"CPU: {node.op}",
+        title=f"CPU: {node.op}" if planned.placement in OFF_DEVICE else node.op,
         detail=original.module or original.name,
         label=planned.title(),
         kind="narrow",

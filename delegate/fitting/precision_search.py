@@ -11,7 +11,8 @@ from delegate.fitting.error_sources import ErrorSource
 from delegate.fitting.tuning import Tuned
 from delegate.fitting.widening import Widening, layers_for_residuals, wider_on_device
 from delegate.graph.graph import Graph
-from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, quantize
+from delegate.rules.quantization.quantizer import Recipe, quantize
+from delegate.rules.quantization.schemes import INTEGERS, Precision
 
 _WORTH_WIDENING = 1.25
 """The least factor of noise for which a file leaves 8 bits."""

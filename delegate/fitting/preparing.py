@@ -41,7 +41,7 @@ class GraphPreparer:
         workers: SampleWorkers,
     ) -> None:
         self._target, self._source, self._workers = target, source, workers
-        self._recipe = replace(recipe, raised={}, per_tensor=frozenset())
+        self._recipe = replace(recipe, raised={})
         self._surveyed = samples.for_calibration[:_SURVEYED_SAMPLES]
         self._checker = Measurer(source, self._surveyed[:_CHECKED_SAMPLES])
         self._surveys: dict[Graph, Summary] = {}

@@ -8,13 +8,16 @@ from typing import Any
 import msgspec
 
 from delegate.data.noise import WorstSamples
-from delegate.files import TFLITE, PathName
+from delegate.device.protocol import FileFormat
+from delegate.files import PathName
 from delegate.fitting.board import BoardBudget
+from delegate.fitting.exporter import export
 from delegate.fitting.measured_file import MeasuredFile
 from delegate.fitting.page import graph_section, trade_sections
 from delegate.fitting.summary import PlanSummary
-from delegate.graph.graph import OriginalNode
+from delegate.graph.graph import Graph, OriginalNode
 from delegate.planner.plan import Plan
+from delegate.planner.writing.file_formats import OUTPUT_KINDS, format_named_by
 from delegate.reports.html.sheets import write_sheet
 from delegate.reports.sheet import Section, Sheet
 from delegate.text import counted, duration, listed, printable, size
@@ -54,6 +57,7 @@ class Fitted:
     """
 
     device: str
+    file_format: FileFormat
     compiler: str | None
     """The one that has compiled the file. Without one, the placement is only a forecast."""
     precision: str
@@ -96,14 +100,23 @@ class Fitted:
     failures: tuple[str, ...]
     plan: Plan = field(repr=False)
     content: bytes = field(repr=False)
-    """The TFLite file."""
+    """The file."""
+    _graph: Graph = field(repr=False)
     _errors: Mapping[OriginalNode, float] = field(repr=False, default_factory=dict)
     _sources: tuple[object, ...] = field(repr=False, default=())
     _subject: tuple[str, ...] = field(repr=False, default=())
 
     def save(self, path: PathName) -> None:
-        """Writes the file whole, and never over the model that it was made from."""
-        with TFLITE.replacing(path, self._sources) as draft:
+        """Writes the file whole, and never over the model that it was made from.
+
+        A name that ends as the other format's do gets what `export` makes of the file.
+        """
+        named = format_named_by(path) or self.file_format
+        if named != self.file_format:
+            OUTPUT_KINDS[named].check(path, self._sources)
+            export(self, path)
+            return
+        with OUTPUT_KINDS[named].replacing(path, self._sources) as draft:
             draft.write_bytes(self.content)
 
     def to_dict(self) -> dict[str, Any]:
@@ -209,7 +222,7 @@ class Fitted:
         by_node = Section("Each node", [("Node", "Change"), *dict.fromkeys(rows)])
         figures, *others = sheet.sections
         trade = trade_sections(self.candidates, self.budget)
-        graph = graph_section(self.content, self.plan, self._errors)
+        graph = graph_section(self._graph, self.plan, self._errors)
         sections = [figures, *trade, *others, graph, by_node]
         write_sheet(replace(sheet, sections=sections), path, self._sources)
 

@@ -1,5 +1,6 @@
 """Finds the quantized graph for a device, and the file that its compiler takes."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -19,6 +20,7 @@ from delegate.fitting.step_costs import cycles_by_step
 from delegate.fitting.trade import measured_files, try_alternatives
 from delegate.fitting.trials import BoardTrial, BoardTrials
 from delegate.fitting.tuning import Tuned, tune
+from delegate.fitting.widening import expansions_for_16_bits
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Graph, SramChoice
 from delegate.planner.target import Target
@@ -26,9 +28,10 @@ from delegate.planner.writing import acceptance
 from delegate.planner.writing.fittable import Fittable
 from delegate.progress import busy
 from delegate.rules.quantization.edges import with_integer_edges
-from delegate.rules.quantization.expansions import expanded, expansions_of
+from delegate.rules.quantization.expansions import expanded
 from delegate.rules.quantization.narrowing import with_int32_indices
-from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, can_take, quantize
+from delegate.rules.quantization.quantizer import Recipe, quantize
+from delegate.rules.quantization.schemes import INTEGERS, Precision
 from delegate.rules.quantization.uneven_outputs import uneven_joins
 from delegate.rules.unrolling.sharing import pooled_over_iterations
 
@@ -68,7 +71,8 @@ class FitSearch:
         return candidate
 
     def _search(self) -> Candidate:
-        graph = with_int32_indices(self.fittable.graph)
+        keeps_inputs = self.float_io and self.fittable.file_format == "onnx"
+        graph = with_int32_indices(self.fittable.graph, keeps_inputs=keeps_inputs)
         recipe = self._recipe(graph)
         if recipe.precision not in INTEGERS:
             graph = self.fittable.graph
@@ -170,8 +174,8 @@ class FitSearch:
         prepared = GraphPreparer(self.target, recipe, source, samples, self.workers).prepared(graph)
         if prepared is not graph:
             graph = prepared
-            recipe, _ = acceptance.choose(graph, self.target, [recipe.precision])
-        expansions = expansions_of([step for step in graph.steps if not can_take(step, "int16")])
+            recipe, _ = self._choose(graph, [recipe.precision], recipe.wide)
+        expansions = expansions_for_16_bits(graph, recipe, self.target)
         calibration = calibrate(
             expanded(graph, expansions),
             source,
@@ -183,7 +187,8 @@ class FitSearch:
             calibration, statistics=pooled_over_iterations(calibration.statistics)
         )
         joins = [step.id for step in uneven_joins(graph, calibration.statistics)]
-        fixed = dict.fromkeys(joins, _FLOAT) | self.precisions.by_step(graph)
+        fixed = dict.fromkeys(joins, _FLOAT)
+        fixed |= self.precisions.with_wide(recipe.wide).by_step(graph)
         recipe = replace(
             recipe, float_io=self.float_io, expansions=expansions, raised={**recipe.raised, **fixed}
         )
@@ -193,17 +198,27 @@ class FitSearch:
         )
 
     def _recipe(self, graph: Graph) -> Recipe:
-        wanted = self.precisions.default
-        candidates = [wanted] if wanted else acceptance.precisions_for(self.target)
-        recipe, answer = acceptance.choose(graph, self.target, candidates)
+        scheme = self.fittable.conversion.scheme
+        wide = acceptance.wide_precision(graph, self.target, scheme, self.precisions.wide)
+        wanted = self.precisions.with_wide(wide).default
+        candidates = [wanted] if wanted else acceptance.precisions_for(self.target, wide)
+        recipe, answer = self._choose(graph, candidates, wide)
         if recipe.precision in INTEGERS and not self.criteria.samples:
             floats = [each for each in candidates if each not in INTEGERS]
             if floats:
-                recipe, answer = acceptance.choose(graph, self.target, floats)
+                recipe, answer = self._choose(graph, floats, wide)
             if not floats or answer.share < 0.5:
                 what = wanted or f"{self.target.info.name} needs the model in integers, and that"
                 raise ConfigError(f"{what} needs typical inputs; give --calibration")
         return replace(recipe, float_io=self.float_io)
+
+    def _choose(
+        self, graph: Graph, candidates: Sequence[Precision], wide: Precision
+    ) -> tuple[Recipe, acceptance.Answer]:
+        scheme, weights = self.fittable.conversion.scheme, self.precisions.weights
+        return acceptance.choose(
+            graph, self.target, candidates, scheme=scheme, wide=wide, weights=weights
+        )
 
     def _candidate(
         self, basis: Basis, recipe: Recipe, choice: SramChoice | None = None

@@ -37,7 +37,7 @@ def measured_files(
         if trial.precisions.has_the_precisions_of(plain):
             activations = plain.precision
         elif trial.precisions.has_the_precisions_of(widest):
-            activations = "int16"
+            activations = plain.wide
         footprint = trial.footprint
         is_unlimited = not trial.bits and trial.precisions.has_the_precisions_of(unlimited)
         yield MeasuredFile(

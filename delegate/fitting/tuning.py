@@ -17,9 +17,10 @@ from delegate.graph.value import constant
 from delegate.ops.layers import Weighted
 from delegate.rules.quantization.equalization import Equalized, equalized
 from delegate.rules.quantization.expansions import expanded
-from delegate.rules.quantization.quantizer import INTEGERS, Recipe, quantize
+from delegate.rules.quantization.quantizer import Recipe, quantize
 from delegate.rules.quantization.ranges import choose_ranges, with_headroom
 from delegate.rules.quantization.rounding import RoundedLayer
+from delegate.rules.quantization.schemes import INTEGERS, WIDE
 from delegate.rules.quantization.weights import dequantized
 
 _CAUTION = 2.0
@@ -48,7 +49,7 @@ def tune(
     tuned = tuner.with_ranges(Tuned(graph, recipe))
     tuned = tuner.with_equalization(tuned)
     tuned = tuner.with_rounding(tuned)
-    if recipe.precision != "int16":  # 16 bits have room for the whole range
+    if recipe.precision not in WIDE:  # 16 bits have room for the whole range
         tuned = tuner.with_clipping(tuned)
     return tuner.with_headroom(tuned), tuner.rounder
 
@@ -134,7 +135,7 @@ def _with_layers(tuned: Tuned, layers: Mapping[Hashable, RoundedLayer]) -> Tuned
 
 
 def _in_16_bits(tuned: Tuned) -> Tuned:
-    return replace(tuned, recipe=replace(tuned.recipe, precision="int16"))
+    return replace(tuned, recipe=replace(tuned.recipe, precision=tuned.recipe.wide))
 
 
 def with_rounded_weights(step: Step, recipe: Recipe) -> Step:

@@ -14,8 +14,16 @@ from delegate.graph.graph import Graph, Step
 from delegate.planner.target import Target
 from delegate.planner.writing.acceptance import ask
 from delegate.rules.litert_operands import only_moves
+from delegate.rules.quantization.expansions import Expansions, expansions_of
 from delegate.rules.quantization.layer_inputs import is_layer
-from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, is_float32, quantize
+from delegate.rules.quantization.quantizer import Recipe, quantize
+from delegate.rules.quantization.schemes import (
+    INTEGERS,
+    NARROW,
+    WIDE,
+    Precision,
+    is_float32,
+)
 from delegate.rules.unrolling.unroller import role_of
 
 Wider = Mapping[Hashable, Precision]
@@ -33,12 +41,23 @@ _OFF_DEVICE = 10
 """How much more work costs on the CPU, with the partitions that it adds."""
 
 
+def expansions_for_16_bits(graph: Graph, recipe: Recipe, target: Target) -> Expansions:
+    """Of the steps that the format or the device does not have in 16 bits."""
+    expansions = expansions_of(graph.steps)
+    wide = replace(recipe, precision=recipe.wide, raised={})
+    steps = (step for step in graph.steps if step.id in expansions)
+    whole = {step.id for step in steps if wide.precision_of(step) in WIDE}
+    if whole:
+        whole -= ask(quantize(graph, wide), target).refused
+    return {step_id: parts for step_id, parts in expansions.items() if step_id not in whole}
+
+
 def refused_in_16_bits(graph: Graph, recipe: Recipe, target: Target) -> set[Hashable]:
-    wide = replace(recipe, precision="int16", raised={}, layers={})
+    wide = replace(recipe, precision=recipe.wide, raised={}, layers={})
     refused = set(ask(quantize(graph, wide), target).refused)
     for step in graph.steps:
         parts = (part.id for part in recipe.expansions.get(step.id, ()))
-        if wide.precision_of(step) != "int16" or not refused.isdisjoint(parts):
+        if wide.precision_of(step) not in WIDE or not refused.isdisjoint(parts):
             refused.add(step.id)
     return refused
 
@@ -52,10 +71,10 @@ def wider_on_device(tuned: Tuned, target: Target, fixed: Collection[Hashable]) -
     wider: dict[Hashable, Precision] = {}
     for step in graph.steps:
         precision = recipe.precision_of(step)
-        if step.id in fixed or precision not in ("int8", "uint8") or _reads_a_large_table(step):
+        if step.id in fixed or precision not in NARROW or _reads_a_large_table(step):
             continue
         if step.id not in lacks_16_bits:
-            wider[step.id] = "int16"
+            wider[step.id] = recipe.wide
         elif step.id not in lacks_float or (step.id in is_off_anyway and not _is_costly(step)):
             wider[step.id] = "float32"
     return wider
@@ -64,7 +83,7 @@ def wider_on_device(tuned: Tuned, target: Target, fixed: Collection[Hashable]) -
 def layers_for_residuals(tuned: Tuned, target: Target, wider: Wider) -> frozenset[Hashable]:
     """Those that can be raised to 16 bits, if the device takes them all with residuals."""
     graph = tuned.graph
-    layers = frozenset(s.id for s in graph.steps if is_layer(s) and wider.get(s.id) == "int16")
+    layers = frozenset(s.id for s in graph.steps if is_layer(s) and wider.get(s.id) in WIDE)
     wide = replace(tuned.recipe, raised={**tuned.recipe.raised, **wider})
     before, after = (
         len(ask(quantize(graph, recipe), target).refused)
@@ -147,12 +166,12 @@ class Widening:
 
     @property
     def _narrow(self) -> Collection[str]:
-        return INTEGERS if self._is_to_float else ("int8", "uint8")
+        return INTEGERS if self._is_to_float else NARROW
 
     def _with(self, units: Collection[Hashable]) -> Recipe:
         raised = {step_id: own for step_id, own in self._wider.items() if role_of(step_id) in units}
         narrow_inputs = frozenset(x.key for x in self._inputs if ("input", x.key) not in units)
-        if "int16" not in raised.values():
+        if self._recipe.wide not in raised.values():
             narrow_inputs = self._recipe.narrow_inputs
         residuals = {i for i in self._residuals if ("residual", role_of(i)) in units}
         return replace(
@@ -201,7 +220,7 @@ class Widening:
                 if layer in self._residuals:
                     yield frozenset([role_of(layer), ("residual", role_of(layer))]), noise
                 continue
-            if not source.needs_float and all(precisions[i] == "int16" for i in source.steps):
+            if not source.needs_float and all(precisions[i] in WIDE for i in source.steps):
                 noise *= _WIDE_SHARE
             inputs = (("input", key) for key in source.inputs)
             yield frozenset([*map(role_of, source.steps), *inputs]), noise
@@ -215,9 +234,10 @@ def remaining_noises(
     precisions = {step.id: recipe.precision_of(step) for step in tuned.graph.steps}
     for source, noise in noises.items():
         own = {precisions[step_id] for step_id in source.steps}
-        is_narrow = not own.isdisjoint(["int8", "uint8"]) or source.inputs & recipe.narrow_inputs
+        is_narrow = not own.isdisjoint(NARROW) or source.inputs & recipe.narrow_inputs
         has_narrow_weights = source.needs_float and not source.steps & recipe.residuals
-        if is_narrow or (has_narrow_weights and "int16" in own):
+        is_wide = not own.isdisjoint(WIDE)
+        if is_narrow or (has_narrow_weights and is_wide):
             yield source, noise
-        elif "int16" in own:
+        elif is_wide:
             yield source, noise * _WIDE_SHARE

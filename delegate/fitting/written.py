@@ -3,15 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
-from io import BytesIO
 
 from delegate.data.feeds import Feed
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.summary import PlacedModel
 from delegate.formats import load_model
-from delegate.formats.tflite import op_map
-from delegate.formats.tflite.compile_options import metadata_for
-from delegate.formats.tflite.editing import without_metadata
 from delegate.graph.graph import Graph, Model, Node, SramChoice
 from delegate.graph.host.base import HostOp
 from delegate.graph.shape_inference import ShapeInference
@@ -43,7 +39,10 @@ class WrittenFile:
         """
         self.choice = choice or SramChoice()
         model = fittable.model(graph)
-        self._converted, self.rewrites = acceptance.with_lowerings(model, corrections.target)
+        self.converted, self.rewrites = acceptance.with_lowerings(
+            model, corrections.target, type(fittable.conversion)
+        )
+        """The file's operations in our own terms, and the plan that has its stored lowerings."""
         self._attaches_op_map = fittable.attaches_op_map
         self._conversion, self._is_trial = fittable.conversion, is_trial
         target = corrections.real
@@ -54,24 +53,14 @@ class WrittenFile:
 
     @cached_property
     def content(self) -> bytes:
-        file = BytesIO()
-        metadata = {}
-        if self.choice != SramChoice():
-            metadata = metadata_for(self.choice.sram_bytes, self.choice.least_sram)
-        file.writelines(self._conversion.pieces(self._converted, metadata))
-        moved_map = None
-        if self._attaches_op_map:
-            bare, moved_map = without_metadata(file.getvalue(), op_map.NAME)
-            file = BytesIO(bare)
-        self._conversion.attach(file)
-        if moved_map:
-            op_map.attach_op_map(file, moved_map)
-        return file.getvalue()
+        return self._conversion.content(
+            self.converted, self.choice, attaches_op_map=self._attaches_op_map
+        )
 
     @cached_property
     def model(self) -> Model:
         if self._is_trial:
-            return replace(self._converted, channels_last=self._conversion.layout)
+            return replace(self.converted, channels_last=self._conversion.layout)
         return load_model(self.content)
 
     @cached_property
@@ -89,7 +78,7 @@ class WrittenFile:
 
     def activation_types(self) -> Counter[str]:
         """How many of the nodes that do arithmetic do it in each type."""
-        inferences = self.planning.inferences.values()
+        inferences = Planning(self.converted, None).inferences.values()
         found = (_activation_type(each, node) for each in inferences for node in each.graph.nodes)
         return Counter(filter(None, found))
 

@@ -18,7 +18,7 @@ class Norm(Op):
     """Normalizes over `axis` and all the axes after it, and then scales and shifts."""
 
     signatures = Signatures("T T? T? -> T", T="float")
-    even_signatures = Signatures("T q8|T? q8|T|int32? -> T", T="q16")
+    even_signatures = Signatures("T q8|T? q8|T|int32? -> T", T="q8|q16")
     rounds_itself = True
 
     axis: int = -1

@@ -1,6 +1,6 @@
 """Learns from a device's own answers which types to give a graph."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from delegate.graph.graph import Graph, Model, Step
@@ -14,10 +14,12 @@ from delegate.planner.planning import Planning
 from delegate.planner.target import Target
 from delegate.planner.toolchain.host import host_lowerings
 from delegate.planner.writing.conversion import ModelConversion
-from delegate.rules.quantization.quantizer import INTEGERS, Precision, Recipe, quantize
+from delegate.rules.quantization.quantizer import Recipe, quantize
+from delegate.rules.quantization.schemes import INTEGERS, LITERT, Precision, Scheme, WeightType
 
 _NEARLY_ALL = 0.98
 """A precision that puts this share of the best one's work on the device is as good."""
+_MOST = 0.5
 
 
 @dataclass(frozen=True)
@@ -71,45 +73,90 @@ def _responsible(graph: Graph, step: Step) -> Step:
     return step
 
 
-def precisions_for(target: Target) -> list[Precision]:
+def wide_precision(
+    graph: Graph, target: Target, scheme: Scheme, wanted: Precision | None = None
+) -> Precision:
+    """The 16-bit type that puts the most on the device. Among equals, `wanted` goes first, then
+    the one that the device says it has, then the scheme's first."""
+    candidates = list(scheme.wide_precisions)
+    if len(candidates) == 1:
+        return candidates[0]
+    if "signed" in (target.info.signedness, target.info.signedness16):
+        candidates.sort(key=lambda name: name != "int16")
+    candidates.sort(key=lambda name: name != wanted)
+    recipes = (Recipe(name, scheme) for name in candidates)
+    recipe, answer = _best_taken(graph, target, recipes)
+    return recipe.precision if answer.share >= _MOST else wanted or "int16"
+
+
+def precisions_for(target: Target, wide: Precision = "int16") -> list[Precision]:
     """From the smallest, and the device's own kind first."""
     integers: list[Precision] = ["int8", "uint8"]
     floats: list[Precision] = ["dynamic range", "float16"]
-    if target.info.signedness == "unsigned":
+    signedness = target.info.signedness
+    if signedness == "unsigned" or (signedness == "any" and wide == "uint16"):
         integers.reverse()
     if target.info.float_precision == "float16":
         floats.reverse()
-    return [*integers, "int16", *floats, "float32"]
+    return [*integers, wide, *floats, "float32"]
 
 
 def choose(
-    graph: Graph, target: Target, precisions: Sequence[Precision] = ()
+    graph: Graph,
+    target: Target,
+    precisions: Sequence[Precision] = (),
+    *,
+    scheme: Scheme = LITERT,
+    wide: Precision | None = None,
+    weights: WeightType | None = None,
 ) -> tuple[Recipe, Answer]:
-    """The first precision, of these or of all, that puts about as much on the device as any."""
-    tried = []
-    for precision in precisions or precisions_for(target):
-        plain = Recipe(precision, per_channel=precision != "uint8")
-        recipe, answer = _with_per_tensor_layers(graph, target, plain)
-        tried.append((recipe, answer))
-        if answer.share >= _NEARLY_ALL:
-            break
-    best = max(answer.share for _, answer in tried)
-    recipe, answer = next(pair for pair in tried if pair[1].share >= _NEARLY_ALL * best)
+    """The first precision, of these or of all, that puts about as much on the device as any.
+
+    A layer gets other `weights` if the device takes it only so.
+    """
+    wide = wide or wide_precision(graph, target, scheme)
+    recipes = (
+        Recipe(name, scheme, wide, weights) for name in precisions or precisions_for(target, wide)
+    )
+    recipe, answer = _best_taken(graph, target, recipes)
     if answer.refused and recipe.precision in INTEGERS:
         return _with_float_islands(graph, target, recipe, answer)
     return recipe, answer
 
 
-def _with_per_tensor_layers(graph: Graph, target: Target, recipe: Recipe) -> tuple[Recipe, Answer]:
-    """Gives one scale to the weights of each layer that the device refuses with several."""
+def _best_taken(graph: Graph, target: Target, recipes: Iterator[Recipe]) -> tuple[Recipe, Answer]:
+    tried = []
+    for plain in recipes:
+        recipe, answer = _with_weights_that_it_takes(graph, target, plain)
+        tried.append((recipe, answer))
+        if answer.share >= _NEARLY_ALL:
+            break
+    best = max(answer.share for _, answer in tried)
+    return next(pair for pair in tried if pair[1].share >= _NEARLY_ALL * best)
+
+
+def _with_weights_that_it_takes(
+    graph: Graph, target: Target, recipe: Recipe
+) -> tuple[Recipe, Answer]:
+    """Gives each layer that the device refuses the first other form of weights that it takes."""
     answer = ask(quantize(graph, recipe), target)
     layers = {step.id for step in graph.steps if isinstance(step.definition, Weighted)}
-    refused = answer.refused & layers
-    if not (refused and recipe.per_channel and recipe.precision not in ("float16", "float32")):
-        return recipe, answer
-    other = ask(quantize(graph, replace(recipe, per_tensor=refused)), target)
-    mended = refused - other.refused
-    return (replace(recipe, per_tensor=mended), other) if mended else (recipe, answer)
+    for kind, has_one_scale in _other_forms_of_weights(recipe):
+        if not (refused := answer.refused & layers):
+            break
+        other = ask(quantize(graph, recipe.with_weights(refused, kind, has_one_scale)), target)
+        if mended := refused - other.refused:
+            recipe, answer = recipe.with_weights(mended, kind, has_one_scale), other
+    return recipe, answer
+
+
+def _other_forms_of_weights(recipe: Recipe) -> list[tuple[WeightType, bool]]:
+    """Types, and whether they have one scale."""
+    if recipe.precision in ("float16", "float32"):
+        return []
+    kinds = sorted(recipe.scheme.weight_types(recipe.precision), key=lambda k: k != recipe.weights)
+    forms = [(kind, has_one_scale) for kind in kinds for has_one_scale in (False, True)]
+    return [form for form in forms if form != ("uint8", False)][1:]
 
 
 def _with_float_islands(
@@ -128,7 +175,9 @@ def _with_float_islands(
     return recipe, answer
 
 
-def with_lowerings(model: Model, target: Target) -> tuple[Model, Plan]:
+def with_lowerings(
+    model: Model, target: Target, conversion: type[ModelConversion]
+) -> tuple[Model, Plan]:
     """A legal model with the lowerings that the device needs and its toolchain lacks, and those
     that its host needs. Also a plan that has only those."""
     planning = Planning(model, with_stored_rules(target))
@@ -142,5 +191,5 @@ def with_lowerings(model: Model, target: Target) -> tuple[Model, Plan]:
         lacking |= host_lowerings(schedule, target)
         schedules[index] = replace(schedule, fragments=lacking)
     if any(schedule.fragments for schedule in schedules.values()):
-        model = ModelConversion(planning, schedules, is_native=True).whole()
+        model = conversion(planning, schedules, is_native=True).whole()
     return model, planning.report(schedules)

@@ -8,16 +8,18 @@ from contextlib import suppress
 from delegate.errors import InputError, ModelError, UnsupportedError
 from delegate.formats.tflite import compile_options, op_map, pixel_scaling
 from delegate.formats.tflite.channels_last import metadata_for
+from delegate.formats.tflite.editing import without_metadata
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.formats.tflite.support import obstacle
 from delegate.formats.tflite.writer import write
 from delegate.graph.fragment import Fragment
-from delegate.graph.graph import ChannelsLast, Graph, Model, OriginalNode
+from delegate.graph.graph import ChannelsLast, Graph, Model, OriginalNode, SramChoice
 from delegate.graph.linking import EntryPoint, model_of
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir import dims
 from delegate.ir.tensors import Array
 from delegate.ops.primitives import Table
+from delegate.ops.transformer import Norm
 from delegate.planner.assembly import Assembler
 from delegate.planner.interface import find_signature
 from delegate.planner.placement import Schedule
@@ -26,6 +28,7 @@ from delegate.planner.shaping import at_stored_shapes
 from delegate.planner.writing.flatten import flatten
 from delegate.rules.legalizations.control_flow import HostTranslator
 from delegate.rules.legalize import Legalizer
+from delegate.rules.quantization.schemes import LITERT
 from delegate.text import counted
 
 _STALE_METADATA = (
@@ -44,6 +47,7 @@ class ModelConversion:
 
     format_name = "TFLite"
     legalizer = Legalizer(obstacle)
+    scheme = LITERT
 
     def __init__(
         self,
@@ -66,7 +70,8 @@ class ModelConversion:
         self._flat_graphs: dict[Graph, Graph] = {}
         self._translator = HostTranslator(self.flat_graph)
         self._channels_last = channels_last
-        self.added_metadata: dict[bytes, Array] = {}
+        self._added_metadata: dict[bytes, Array] = {}
+        self.pixel_scaling = model.pixel_scaling
         self.moved: list[str] = []
         """The names of the inputs and outputs whose channels are now last."""
         self.layout = model.channels_last
@@ -112,6 +117,10 @@ class ModelConversion:
         self._fail(problems)
         return legal
 
+    def quantizable(self, graph: Graph) -> Graph:
+        """A float graph in the operations that are each to get a range."""
+        return self.legalized([graph], folds=True)[0]
+
     def whole(self) -> Model:
         """As TFLite can hold it. A model that has no signature gets one."""
         model = self.model
@@ -147,12 +156,30 @@ class ModelConversion:
                     with suppress(IndexError):
                         if (data := source.buffers[entry.buffer].data) is not None:
                             kept[entry.name] = data
-        else:
-            if self.model.pixel_scaling:
-                kept |= pixel_scaling.metadata_for(self.model.pixel_scaling)
-            if self.model.channels_last != ChannelsLast():
-                kept |= metadata_for(self.model.channels_last)
-        return write(converted, kept | self.added_metadata | dict(metadata or {}))
+        elif self.model.channels_last != ChannelsLast():
+            kept |= metadata_for(self.model.channels_last)
+        if self.pixel_scaling:
+            kept |= pixel_scaling.metadata_for(self.pixel_scaling)
+        return write(converted, kept | self._added_metadata | dict(metadata or {}))
+
+    def content(self, converted: Model, choice: SramChoice, *, attaches_op_map: bool) -> bytes:
+        """The whole file. It records `choice`, if that asks anything of a compiler.
+
+        With `attaches_op_map`, the map is where a compiler leaves it out.
+        """
+        file = io.BytesIO()
+        metadata = {}
+        if choice != SramChoice():
+            metadata = compile_options.metadata_for(choice.sram_bytes, choice.least_sram)
+        file.writelines(self.pieces(converted, metadata))
+        moved_map = None
+        if attaches_op_map:
+            bare, moved_map = without_metadata(file.getvalue(), op_map.NAME)
+            file = io.BytesIO(bare)
+        self.attach(file)
+        if moved_map:
+            op_map.attach_op_map(file, moved_map)
+        return file.getvalue()
 
     def attach(self, file: io.IOBase) -> None:
         """Appends the files that the source's metadata names, such as its labels."""
@@ -189,7 +216,7 @@ class ModelConversion:
             inputs=tuple(i for i, index in enumerate(graph.arguments) if index in moved),
             outputs=tuple(i for i, index in enumerate(graph.results) if index in moved),
         )
-        self.added_metadata |= metadata_for(self.layout)
+        self._added_metadata |= metadata_for(self.layout)
 
     def _assembler(self, inference: ShapeInference, schedule: Schedule | None) -> Assembler:
         if not schedule:
@@ -205,9 +232,9 @@ class ModelConversion:
         return not any(isinstance(patch, str) for patch in patches)
 
     def _has_no_form(self, fragment: Fragment) -> bool:
-        """A file has no op for most tables, and then the nodes that made one stay in float."""
-        tables = tuple(step for step in fragment.steps if isinstance(step.definition, Table))
-        return not self._is_writable(Fragment(fragment.nodes, tables))
+        """A file may have no op for a table or a quantized norm. Its nodes then stay in float."""
+        doubtful = tuple(s for s in fragment.steps if isinstance(s.definition, Table | Norm))
+        return not self._is_writable(Fragment(fragment.nodes, doubtful))
 
     def _fail(self, problems: Mapping[int, str]) -> None:
         if problems:

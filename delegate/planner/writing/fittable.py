@@ -1,11 +1,12 @@
 """A model as one graph that is ready to quantize."""
 
+from delegate.device.protocol import FileFormat
 from delegate.errors import UnsupportedError
 from delegate.graph.graph import Graph, Model
 from delegate.graph.linking import EntryPoint
 from delegate.planner.interface import find_signature
 from delegate.planner.planning import Planning
-from delegate.planner.writing.conversion import ModelConversion
+from delegate.planner.writing.file_formats import conversion_type
 from delegate.planner.writing.unrolling import unrolled_for, unrolling_notes
 from delegate.rules.quantization.edges import with_float32_edges
 from delegate.rules.registry import When
@@ -18,8 +19,14 @@ class Fittable:
     """`graph` has float32 weights and activations, unless the model `is_quantized` already."""
 
     def __init__(
-        self, planning: Planning, *, channels_last: bool = False, attaches_op_map: bool = False
+        self,
+        planning: Planning,
+        file_format: FileFormat = "tflite",
+        *,
+        channels_last: bool = False,
+        attaches_op_map: bool = False,
     ) -> None:
+        self.file_format = file_format
         self.attaches_op_map = attaches_op_map
         """Whether its files have the op map where a compiler leaves it out."""
         model = planning.model
@@ -30,7 +37,7 @@ class Fittable:
         is_quantized = any(
             x.is_quantized and x.data is None for x in planning.inferences[0].tensors
         )
-        self.conversion = ModelConversion(
+        self.conversion = conversion_type(file_format)(
             planning, channels_last=channels_last, keeps_operators=is_quantized
         )
         source = model.graphs[0]
@@ -46,8 +53,10 @@ class Fittable:
         self.notes = tuple(unrolling_notes(unrolled, self.conversion))
         """What the user should know of the model's loops."""
         self._is_unrolled = bool(unrolled.loops)
-        (graph,) = self.conversion.legalized([unrolled.graph], folds=True)
-        if not self.is_quantized:
+        if self.is_quantized:
+            (graph,) = self.conversion.legalized([graph], folds=True)
+        else:
+            graph = self.conversion.quantizable(unrolled.graph)
             graph = with_float32_edges(rewritten(graph, When.BEFORE_QUANTIZING))
         self.graph = graph
         self._key = next(iter(model.signatures), None)

@@ -29,7 +29,7 @@ from delegate.reports.explaining.blockers import rank
 from delegate.reports.explaining.causes import Cause, cause_of, real_reasons, refused_op
 from delegate.reports.explaining.findings import Blocker, Quantizing
 from delegate.reports.explaining.remedies import QUANTIZE, advice_on
-from delegate.rules.quantization.quantizer import INTEGERS
+from delegate.rules.quantization.schemes import INTEGERS
 
 _WORTH_IT = 0.25
 """The share of the work that quantizing must gain, to be the first advice."""

@@ -114,7 +114,7 @@ class _Fusion:
             elif step is computing:
                 self._compute(step)
             elif _moves(step):
-                x = self._integer(step.inputs[0])
+                x = self._operand(step.inputs[0], self._result, None)
                 self._emit(replace(step, inputs=(x, *step.inputs[1:])), x)
             else:
                 self._clamp(step, requantize=computing is None)
@@ -341,14 +341,18 @@ def _recovered(
     steps = np.rint(real.value / scales).clip(limits.min - zero_points, limits.max - zero_points)
     if not np.array_equal(steps * scales, real.value):
         return None
-    if dtype.itemsize == 1:  # kernels take weights in their input's signedness, or else signed
+    source_type = quantization.source_type if quantization.source_type == "int4" else ""
+    if (
+        dtype.itemsize == 1 and not source_type
+    ):  # kernels take weights in their input's signedness, or else signed
         is_unsigned = beside == np.uint8 or (beside == np.uint16 and dtype == np.uint8)
         wanted = np.dtype(np.uint8 if is_unsigned and axis is None else np.int8)
         zero_points = zero_points + (np.iinfo(wanted).min - limits.min)
         dtype = wanted
     data: Array = np.asarray(steps + zero_points, dtype, order="C")
     points = tuple(map(int, zero_points.ravel()))
-    return Operand.constant(data, Quantization(quantization.scales, points, axis), real.name)
+    recovered = Quantization(quantization.scales, points, axis, source_type)
+    return Operand.constant(data, recovered, real.name)
 
 
 def _bias(bias: Value, x: Value, weights: Value, out: Value) -> Value:

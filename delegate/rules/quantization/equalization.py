@@ -96,10 +96,9 @@ class _Constants:
         """Multiplies each channel where it is written, and divides it where it is read."""
         for step in region.sources:
             weights = self.get(step, _WEIGHTS)
-            if not is_layer(step):
-                self._changed[step.id, _WEIGHTS] = weights * factors
-                continue
-            by_output = _along(factors, _output_axis(step), weights.ndim)
+            by_output = factors
+            if is_layer(step):
+                by_output = _along(factors, _output_axis(step), weights.ndim)
             self._changed[step.id, _WEIGHTS] = weights * by_output
             if len(step.reads) > _BIAS:
                 self._changed[step.id, _BIAS] = self.get(step, _BIAS) * factors
@@ -140,7 +139,7 @@ def _factors(statistics: list[Statistics], strength: float) -> Array:
 
 def _gain_beside_other_parts(region: Region, statistics: Mapping[Hashable, Statistics]) -> float:
     """The parts of a concatenation share one scale, so a quiet one has room to grow."""
-    if any(step.attributes["activation"] == "RELU6" for step in region.sources):
+    if any(step.attributes.get("activation") == "RELU6" for step in region.sources):
         return 1
 
     def peak(x: Value) -> float:

@@ -13,6 +13,8 @@ from delegate.graph.value import Value
 from delegate.ops import activations, normalization, unary
 from delegate.ops.elementwise import Add, Maximum, Minimum, Mul
 from delegate.ops.reduction import ReduceMax, Sum
+from delegate.ops.transformer import Norm
+from delegate.rules.lowerings.decompositions import norm
 from delegate.rules.registry import When, rule, rules_for
 
 Expansions = Mapping[Hashable, Sequence[Step]]
@@ -90,3 +92,6 @@ def subtract_the_log_of_the_sum(emit: Builder, x: Value) -> Value:
 def multiply_by_the_inverse_length(emit: Builder, x: Value) -> Value:
     energy = emit(Sum(keep_dims=True), x * x, [x.rank - 1])
     return x * emit(unary.Rsqrt(), emit(Maximum(), energy, x.like(1e-12)))
+
+
+rule(When.EXPANDING, Norm)(norm)

@@ -61,7 +61,8 @@ class Unfolding:
             size, taps = x.shape[1 + axis], self.weights_shape[1 + axis]
             stride, dilation = self.op.stride[axis], self.op.dilation[axis]
             overhang = (out_shape[1 + axis] - 1) * stride + (taps - 1) * dilation + 1 - size
-            before = max(overhang, 0) // 2
+            padding = self.op.padding
+            before = max(overhang, 0) // 2 if isinstance(padding, str) else padding[2 * axis]
             index = place[:, np.newaxis] * stride - before + np.arange(taps) * dilation
             indices.append(index.clip(0, size - 1))
             inside.append((index >= 0) & (index < size))

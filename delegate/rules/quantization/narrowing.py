@@ -14,9 +14,11 @@ from delegate.ops.unary import Cast
 _INT32 = np.iinfo(np.int32)
 
 
-def with_int32_indices(graph: Graph) -> Graph:
-    """Inputs are narrowed too. A tensor stays wide if an output, or a constant that does not fit,
-    is computed with it."""
+def with_int32_indices(graph: Graph, *, keeps_inputs: bool = False) -> Graph:
+    """A tensor stays wide if an output, or a constant that does not fit, is computed with it.
+
+    Inputs are narrowed too. With `keeps_inputs`, a CAST does that.
+    """
     wide = {x.key for x in graph.output_values}
     wide.update(x.key for x in graph.input_values[len(graph.arguments) :])
     kept = {step.id for step in graph.steps if _wide_operands(step) and not _can_narrow(step)}
@@ -30,7 +32,18 @@ def with_int32_indices(graph: Graph) -> Graph:
                 pending += (other for other in _users(graph, x) if other.id not in kept)
     inputs = [x if x.key in wide else _narrowed_value(x) for x in graph.input_values]
     steps = [step if step.id in kept else _narrowed(step) for step in graph.steps]
-    return _without_idle_casts(Graph.of(inputs, steps, graph.output_values, graph.variables))
+    narrow = _without_idle_casts(Graph.of(inputs, steps, graph.output_values, graph.variables))
+    return _with_inputs_like(graph, narrow) if keeps_inputs else narrow
+
+
+def _with_inputs_like(source: Graph, narrow: Graph) -> Graph:
+    inputs, casts = [], []
+    for given, x in zip(source.input_values, narrow.input_values, strict=True):
+        inputs.append(x if given.type == x.type else Value(("given", x.key), given.operand))
+        if inputs[-1] is not x and (readers := narrow.readers(x)):
+            unnamed = Value(x.key, replace(x.operand, name=""))
+            casts.append(Step(Cast(), (inputs[-1],), (unnamed,), origins=readers[0].origins))
+    return Graph.of(inputs, [*casts, *narrow.steps], narrow.output_values, narrow.variables)
 
 
 def _wide_operands(step: Step) -> list[Value]:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal
 
 import numpy as np
 
@@ -11,19 +10,32 @@ from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
 from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.tensors import Operand, TensorType
+from delegate.kernels.clamp import ACTIVATIONS
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected, Weighted
 from delegate.ops.logic import Relation
-from delegate.ops.quantization import Dequantize, Quantize
+from delegate.ops.quantization import Dequantize
 from delegate.rules import litert_operands
 from delegate.rules.quantization.expansions import Expansions, expanded
+from delegate.rules.quantization.layer_inputs import is_layer
 from delegate.rules.quantization.ranges import WIDE_HEADROOM, Range, quantization_for
 from delegate.rules.quantization.residuals import residual_weights, with_residual
 from delegate.rules.quantization.rounding import RoundedLayer
-from delegate.rules.quantization.weights import quantize_layer, quantize_weights, quantized
+from delegate.rules.quantization.schemes import (
+    INTEGERS,
+    LITERT,
+    WIDE,
+    Precision,
+    Scheme,
+    WeightType,
+    is_float32,
+)
+from delegate.rules.quantization.weights import (
+    quantize_layer,
+    quantize_weights,
+    quantized,
+    weight_type,
+)
 
-Precision = Literal["int8", "uint8", "int16", "dynamic range", "float16", "float32"]
-INTEGERS = ("int8", "uint8", "int16")
-_NEVER_IN_INTEGERS = ("DETECTION_POSTPROCESS", "QUANTIZE", "ONE_HOT")
 _LEAST_COMPRESSED = 1024
 """Smaller weights stay float32 where the activations do."""
 _FLOAT = TensorType(np.dtype(np.float32), ())
@@ -34,12 +46,18 @@ class Recipe:
     """Which precision each operation gets, and which range each tensor."""
 
     precision: Precision
-    per_channel: bool = True
+    scheme: Scheme = LITERT
+    wide: Precision = "int16"
+    """What an operation gets that needs more than 8 bits."""
+    weights: WeightType | None = None
+    """By default, the first type that the scheme has for a layer's activations."""
     float_io: bool = False
     raised: Mapping[Hashable, Precision] = field(default_factory=dict)
     """By the id of its step, the precision that an operation gets instead of the default."""
     per_tensor: frozenset[Hashable] = frozenset()
     """The ids of the layers whose weights have one scale, where the others' have several."""
+    other_weights: Mapping[Hashable, WeightType] = field(default_factory=dict)
+    """By the id of a layer, the type that its weights get instead of the default."""
     ranges: Mapping[Hashable, Range] = field(default_factory=dict)
     """A tensor that has none gets -1 to 1, which is enough to ask a device about it."""
     wide_ranges: Mapping[Hashable, Range] = field(default_factory=dict)
@@ -53,11 +71,32 @@ class Recipe:
     narrow_inputs: frozenset[Hashable] = frozenset()
     """The keys of the inputs that keep the default precision, though their readers do not."""
 
+    @property
+    def per_channel(self) -> bool:
+        """Whether weights have a scale for each channel by default. Unsigned ones never do."""
+        return (self.weights or self.scheme.weight_types(self.precision)[0]) != "uint8"
+
     def precision_of(self, step: Step) -> Precision:
         wanted = self.raised.get(step.id, self.precision)
-        if wanted not in INTEGERS or (wanted == "int16" and step.id in self.expansions):
+        if wanted not in INTEGERS or (wanted in WIDE and step.id in self.expansions):
             return wanted
-        return wanted if can_take(step, wanted) else "float32"
+        return wanted if self.scheme.can_take(step, wanted) else "float32"
+
+    def weight_type_of(self, layer: Step) -> WeightType:
+        allowed = self.scheme.weight_types(self.precision_of(layer))
+        wanted = self.other_weights.get(layer.id, self.weights)
+        if wanted == "int4" and not is_layer(layer):
+            return allowed[0]
+        return wanted if wanted and wanted in allowed else allowed[0]
+
+    def with_weights(
+        self, layers: frozenset[Hashable], kind: WeightType, has_one_scale: bool = False
+    ) -> "Recipe":
+        return replace(
+            self,
+            other_weights={**self.other_weights, **dict.fromkeys(layers, kind)},
+            per_tensor=self.per_tensor | layers if has_one_scale else self.per_tensor,
+        )
 
     def has_the_precisions_of(self, other: "Recipe") -> bool:
         own = self.raised, self.residuals, self.narrow_inputs
@@ -67,34 +106,19 @@ class Recipe:
         """Each rounded on its own."""
         assert isinstance(layer.definition, Weighted)
         weights = layer.reads[1]
-        is_per_channel = self.per_channel and layer.id not in self.per_tensor
-        axis = layer.definition.channel_axis % weights.rank if is_per_channel else None
-        return quantize_weights(weights.operand, axis, unsigned=self.precision_of(layer) == "uint8")
-
-
-def is_float32(x: Value | None) -> bool:
-    return x is not None and x.type.kind == "float32"
-
-
-def can_take(step: Step, precision: str) -> bool:
-    """Whether LiteRT has the operation in that integer type."""
-    if not any(map(is_float32, step.reads)) or all(x.is_constant for x in step.reads):
-        return False
-    if isinstance(step.definition, Weighted) and not all(x.is_constant for x in step.reads[1:3]):
-        return False
-    if step.definition.reads_stored_values or step.op in _NEVER_IN_INTEGERS:
-        return False
-    return litert_operands.takes(step.op, f"q{precision}")
+        has_one_scale = layer.id in self.per_tensor
+        axis = None if has_one_scale else layer.definition.channel_axis % weights.rank
+        return quantize_weights(weights.operand, axis, self.weight_type_of(layer))
 
 
 def quantize(graph: Graph, recipe: Recipe) -> Graph:
     """Each tensor keeps its key, and each step its id unless it is expanded."""
-    wide = {
-        step.id: recipe.expansions[step.id]
-        for step in graph.steps
-        if step.id in recipe.expansions and recipe.precision_of(step) == "int16"
-    }
-    parts: dict[Hashable, Precision] = {new.id: "int16" for own in wide.values() for new in own}
+    wide = {}
+    parts: dict[Hashable, Precision] = {}
+    for step in graph.steps:
+        if step.id in recipe.expansions and (precision := recipe.precision_of(step)) in WIDE:
+            wide[step.id] = recipe.expansions[step.id]
+            parts.update((part.id, precision) for part in wide[step.id])
     recipe = replace(recipe, raised={**recipe.raised, **parts})
     return _Quantizer(*_with_residuals(expanded(graph, wide), recipe)).run()
 
@@ -103,11 +127,12 @@ def _with_residuals(graph: Graph, recipe: Recipe) -> tuple[Graph, Recipe]:
     if not recipe.residuals:
         return graph, recipe
     raised, ranges, layers = dict(recipe.raised), dict(recipe.wide_ranges), dict(recipe.layers)
+    other_weights = dict(recipe.other_weights)
     shared_residuals = cache(residual_weights)
     no_change = np.zeros((), np.float32)
     steps: list[Step] = []
     for step in graph.steps:
-        if step.id not in recipe.residuals or recipe.precision_of(step) != "int16":
+        if step.id not in recipe.residuals or recipe.precision_of(step) not in WIDE:
             steps.append(step)
             continue
         new = with_residual(step)
@@ -115,19 +140,23 @@ def _with_residuals(graph: Graph, recipe: Recipe) -> tuple[Graph, Recipe]:
         layers[step.id] = RoundedLayer(rounded, no_change)
         missing = shared_residuals(step.reads[1].operand, rounded)
         layers[new.residual.id] = RoundedLayer(missing, no_change)
-        raised[new.residual.id] = raised[new.total.id] = "int16"
+        raised[new.residual.id] = raised[new.total.id] = recipe.precision_of(step)
+        other_weights[new.residual.id] = weight_type(missing)
         # What the activation cuts off may saturate.
         for term in new.total.reads:
             ranges[term.key] = ranges.get(step.outputs[0].key, (-1, 1))
         steps += (new.first, new.residual, new.total)
-    changed = replace(recipe, raised=raised, wide_ranges=ranges, layers=layers)
+    changed = replace(
+        recipe, raised=raised, wide_ranges=ranges, layers=layers, other_weights=other_weights
+    )
     return graph.with_steps(steps), changed
 
 
 class _Quantizer:
     def __init__(self, graph: Graph, recipe: Recipe) -> None:
         self._graph = graph
-        self._recipe = recipe
+        self._recipe, self._scheme = recipe, recipe.scheme
+        self._precisions = {step.id: recipe.precision_of(step) for step in graph.steps}
         self._steps: list[Step] = []
         self._forms: dict[Hashable, dict[TensorType, Value]] = {}
         """Each tensor in the types that it has so far. The first is the one that is written."""
@@ -147,13 +176,14 @@ class _Quantizer:
         """An input is in integers if all its readers are. A variable stays in float."""
         graph = self._graph
         recipe = self._recipe
-        wanted = {recipe.precision_of(step) for step in graph.readers(x)}
+        wanted = {self._precisions[step.id] for step in graph.readers(x)}
         stays_float = recipe.float_io or position >= len(graph.arguments) or graph.is_output(x)
         if stays_float or not is_float32(x) or not wanted or not wanted.issubset(INTEGERS):
             return self._written(x, _FLOAT)
         if x.key in recipe.narrow_inputs and recipe.precision not in wanted:
             return self._written(x, self._covering([x], recipe.precision))
-        precision = recipe.precision if x.key in recipe.narrow_inputs else min(wanted)
+        widest = max(sorted(wanted), key=lambda name: name in WIDE)
+        precision = recipe.precision if x.key in recipe.narrow_inputs else widest
         return self._written(x, self._type(x, precision))
 
     def _output(self, position: int, x: Value) -> Value:
@@ -172,15 +202,15 @@ class _Quantizer:
         """The type of each set of tensors that must be quantized alike, by the set's root."""
         tensors: dict[tuple[Hashable, str], Value] = {}
         copies: set[Hashable] = set()  # their values come from other tensors of their set
-        fixed: dict[Hashable, TensorType] = {}  # LiteRT prescribes their quantization
+        fixed: dict[Hashable, TensorType] = {}  # the scheme prescribes their quantization
         for step in self._graph.steps:
-            precision = self._recipe.precision_of(step)
+            precision = self._precisions[step.id]
             if precision not in INTEGERS:
                 continue
             floats = [x for x in (*step.reads, *step.outputs) if is_float32(x)]
             tensors.update(((x.key, precision), x) for x in floats)
             dtype = np.dtype(precision)
-            if prescribed := litert_operands.fixed_quantization(step.op, dtype):
+            if prescribed := self._scheme.fixed_quantization(step.op, dtype):
                 fixed[step.outputs[0].key, precision] = TensorType(dtype, (), prescribed)
             elif litert_operands.keeps_quantization(step):
                 copies.update((x.key, precision) for x in step.outputs)
@@ -210,14 +240,24 @@ class _Quantizer:
         return TensorType(dtype, (), quantization_for((min(lows), max(highs)), dtype))
 
     def _range(self, x: Value, precision: str) -> Range:
-        if precision == "int16" and x.key in self._recipe.wide_ranges:
-            return self._recipe.wide_ranges[x.key]
+        if precision in WIDE and x.key in self._recipe.wide_ranges:
+            return self._within_its_activation(x, precision, self._recipe.wide_ranges[x.key])
         if x.data is None:
-            return self._recipe.ranges.get(x.key, (-1, 1))
+            span = self._recipe.ranges.get(x.key, (-1, 1))
+            return self._within_its_activation(x, precision, span)
         usual = x.data[np.abs(x.data) < 1e30]  # the rest stand for an infinity, and saturate
-        if precision == "int16":  # a constant needs no headroom
+        if precision in WIDE:  # a constant needs no headroom
             usual = usual / WIDE_HEADROOM
         return float(usual.min(initial=0)), float(usual.max(initial=0))
+
+    def _within_its_activation(self, x: Value, precision: str, span: Range) -> Range:
+        """Leaves no headroom past the limits, so that rounding does the clamping."""
+        writer = self._graph.writer(x)
+        if self._scheme.fuses_activations or not (writer and writer.definition.fuses_activation):
+            return span
+        headroom = WIDE_HEADROOM if precision in WIDE else 1
+        low, high = ACTIVATIONS[writer.attributes["activation"]]
+        return max(span[0], low / headroom), min(span[1], high / headroom)
 
     def _type(self, x: Value, precision: str) -> TensorType:
         if precision not in INTEGERS or not is_float32(x):
@@ -241,20 +281,20 @@ class _Quantizer:
             else:
                 operand = replace(x.operand, type=kind.with_shape(x.shape), name="")
                 forms[kind] = Value((x.key, kind), operand)
-                op = Dequantize() if kind == _FLOAT else Quantize()
+                op = Dequantize() if kind == _FLOAT else self._scheme.conversion
                 why = Insertion(Purpose.CONVERSION, (source.dtype, kind.dtype))
                 self._steps.append(Step(op, (source,), (forms[kind],), why, origins=nodes))
         return forms[kind]
 
     def _add(self, step: Step) -> None:
         op = step.definition
-        precision = self._recipe.precision_of(step)
+        precision = self._precisions[step.id]
         if isinstance(op, Relation) and any(self._is_coarse(x, precision) for x in step.reads):
             precision = "float32"
         inputs = list(step.inputs)
         is_integer = precision in INTEGERS
         kinds = [self._type(y, precision) for y in step.outputs]
-        if is_integer and (q := litert_operands.fixed_quantization(step.op, np.dtype(precision))):
+        if is_integer and (q := self._scheme.fixed_quantization(step.op, np.dtype(precision))):
             kinds[0] = replace(kinds[0], quantization=q)
         weights_and_bias = (1, 2) if is_integer and isinstance(op, Weighted) else ()
         for position, x in enumerate(step.inputs):
@@ -265,7 +305,8 @@ class _Quantizer:
         elif precision in ("float16", "dynamic range"):
             inputs = [x and self._compressed(step, i, x, precision) for i, x in enumerate(inputs)]
         outputs = tuple(self._written(y, kind) for y, kind in zip(step.outputs, kinds, strict=True))
-        self._steps.append(replace(step, inputs=tuple(inputs), outputs=outputs))
+        op = self._scheme.integer_op(step) if is_integer else op
+        self._steps.append(replace(step, definition=op, inputs=tuple(inputs), outputs=outputs))
 
     def _is_coarse(self, x: Value, precision: str) -> bool:
         """LiteRT and TFLite Micro abort on a comparison of a tensor with a scale of 1 or more."""
@@ -281,11 +322,12 @@ class _Quantizer:
         if len(step.inputs) > 2 and step.inputs[2]:
             bias = step.inputs[2].operand.value
         rounded = self._recipe.layers.get(step.id)
-        if rounded and (rounded.weights.dtype == np.uint8) == (x.dtype == np.uint8):
+        if rounded and weight_type(rounded.weights) == self._recipe.weight_type_of(step):
             weights, bias = rounded.weights, bias + rounded.bias_change
         else:
             weights = self._recipe.nearest_weights(step)
-        weights, stored_bias = quantize_layer(weights, bias, x, out.quantization)
+        bias_type = self._scheme.wide_bias if x.dtype.itemsize == 2 else np.dtype(np.int32)
+        weights, stored_bias = quantize_layer(weights, bias, bias_type, x, out.quantization)
         return [Value(("weights", weights), weights), Value(object(), stored_bias)]
 
     def _compressed(self, step: Step, position: int, x: Value, precision: Precision) -> Value:

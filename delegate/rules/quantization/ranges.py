@@ -174,11 +174,14 @@ def _least_error(seen: Statistics, low: float, high: float, caution: float) -> R
 
 
 def quantization_for(span: Range, dtype: DType) -> Quantization:
-    """8-bit types span the range. int16 is symmetric, and has headroom."""
+    """8-bit types span the range. 16 bits have headroom, and int16 is symmetric."""
     low, high = min(span[0], 0), max(span[1], 0)
     if high - low < 1e-20:
         high = 1.0
-    if dtype.itemsize == 2:
+    if dtype == np.uint16:
+        scale = stored_scale(WIDE_HEADROOM * (high - low) / 65535)
+        return Quantization((scale,), (min(round(-WIDE_HEADROOM * low / scale), 65535),))
+    if dtype == np.int16:
         return Quantization((stored_scale(WIDE_HEADROOM * max(-low, high) / 32767),), (0,))
     scale = stored_scale((high - low) / 255)
     return Quantization((scale,), (int(np.iinfo(dtype).min) + min(round(-low / scale), 255),))

@@ -10,6 +10,7 @@ from delegate.ops.elementwise import Add, Mul
 from delegate.ops.joining import Concatenation
 from delegate.ops.layers import DepthwiseConv2D
 from delegate.ops.reduction import Mean
+from delegate.ops.transformer import Norm
 from delegate.rules.quantization.layer_inputs import is_layer
 
 _LINEAR = (
@@ -31,7 +32,7 @@ _CURVES = ("LOGISTIC", "TANH", "RELU_0_TO_1", "GELU", "HARD_SWISH")
 class Region:
     keys: list[Hashable]
     sources: list[Step] = field(default_factory=list)
-    """The layers, and the products and sums with a constant, that write its tensors."""
+    """The layers, the norms, and the products and sums with a constant, that write its tensors."""
     sinks: list[Step] = field(default_factory=list)
     """The layers, and the products with a constant, that read them."""
     joins: list["Join"] = field(default_factory=list)
@@ -153,6 +154,10 @@ def _join(graph: Graph, step: Step, part: Value) -> Join | None:
 
 
 def can_scale_outputs(step: Step) -> bool:
+    if isinstance(step.definition, Norm):
+        factors = step.inputs[1:]
+        channels = step.outputs[0].shape[-1:]
+        return bool(factors) and all(x and x.is_constant and x.shape == channels for x in factors)
     if isinstance(step.definition, Mul):
         return _has_a_constant(step) and step.attributes["activation"] in ("NONE", "RELU")
     return is_layer(step) and step.attributes["activation"] != "RELU_N1_TO_1"

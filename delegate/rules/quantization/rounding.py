@@ -15,7 +15,7 @@ import numpy as np
 
 from delegate.ir.tensors import Array, Operand
 from delegate.rules.quantization.layer_inputs import Moments, Unfolding
-from delegate.rules.quantization.weights import dequantized
+from delegate.rules.quantization.weights import dequantized, stored_limits
 
 _LEAST_DAMPING = 0.01
 _COLUMNS_AT_ONCE = 64
@@ -74,10 +74,10 @@ def _compensated(unfolding: Unfolding, weights: Array, nearest: Operand, hessian
     along = [-1 if axis == quantization.axis else 1 for axis in range(weights.ndim)]
     scales = np.array(quantization.scales, np.float32)
     zero_point = quantization.zero_points[0]
-    limits = np.iinfo(nearest.dtype)
-    lowest = -limits.max if limits.min else limits.min  # signed weights are symmetric
+    lowest, highest = stored_limits(nearest.type)
+    lowest = max(lowest, -highest)  # signed weights are symmetric
     round_steps = partial(
-        _rounded_in_turn, lowest=lowest - zero_point, highest=limits.max - zero_point
+        _rounded_in_turn, lowest=lowest - zero_point, highest=highest - zero_point
     )
 
     # The inputs that vary most go first, while there are most columns left to make up for them.

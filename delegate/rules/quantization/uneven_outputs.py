@@ -18,7 +18,7 @@ from delegate.ops.joining import Concatenation
 from delegate.ops.layers import Weighted
 from delegate.ops.rearranging import Transpose
 from delegate.rules.quantization.layer_inputs import is_layer
-from delegate.rules.quantization.quantizer import is_float32
+from delegate.rules.quantization.schemes import is_float32
 from delegate.rules.quantization.splicing import Replacement, spliced
 from delegate.rules.quantization.statistics import Statistics
 

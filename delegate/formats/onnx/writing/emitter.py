@@ -13,7 +13,7 @@ from delegate.errors import UnsupportedError
 from delegate.graph.value import Value
 from delegate.ir import dims
 from delegate.ir.dims import Shape
-from delegate.ir.tensors import Array, DType, Quantization, TensorType
+from delegate.ir.tensors import DTYPES, Array, DType, Quantization, TensorType
 
 OPSET = 21
 """The first whose QuantizeLinear has 16 bits."""
@@ -110,8 +110,17 @@ class Emitter:
         if isinstance(x, DraftTensor):
             return x
         if self.in_float and x.operand.is_quantized:
-            return self.dequantized(self.stored(x), x.operand.quantization)
+            return self.dequantized(self._packed(x), x.operand.quantization)
         return self.stored(x)
+
+    def _packed(self, x: Value) -> DraftTensor:
+        """As it is stored, but for 4-bit weights, which have a byte each only in memory."""
+        name = x.operand.quantization.source_type
+        if x.data is None or name not in ("int4", "uint4"):
+            return self.stored(x)
+        if (x.key, name) not in self.tensors:
+            self.tensors[x.key, name] = self.constant(x.data, DTYPES[name], x.operand.name)
+        return self.tensors[x.key, name]
 
     def dequantized(self, x: DraftTensor, quantization: Quantization) -> DraftTensor:
         # ONNX Runtime changes the signedness of weights in place, and fails on a shared zero point.
