@@ -29,7 +29,7 @@ LOWERINGS = [
     *("transposed_conv", "dilation", "strides", "resize", "average_pool", "mean_axes", "pad_value"),
     *("softmax", "lookup_table", "hard_swish", "pack", "unpack", "split_v"),
     *("squared_difference", "cos", "keep_dims", "requantize", "leaky_relu", "zero_bias"),
-    *("clamp", "gather", "copies", "indices", "ranks", "signedness"),
+    *("clamp", "truth", "gather", "copies", "indices", "ranks", "signedness"),
 ]
 """What `DeviceInfo.lowerings` may list. Each can rewrite what those before it emit. An extension's
 come after "decompose"."""

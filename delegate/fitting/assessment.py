@@ -8,7 +8,8 @@ from functools import cached_property
 from delegate.data.bridge import Bridge, Interface
 from delegate.data.fidelity import RUINED_SQNR, RUINOUS_SHARE, Fidelity
 from delegate.data.noise import PartNoise
-from delegate.errors import ConfigError
+from delegate.errors import ConfigError, DeviceError, ResultCode
+from delegate.fitting.confirmation import Confirmation, DeviceRunner
 from delegate.fitting.labelled import Top1Measurer
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.fitting.samples import Samples
@@ -17,6 +18,9 @@ from delegate.text import listed
 
 _RUINED_ON_HELD_OUT = 5
 """In decibels. Held-out samples are few, so their figure swings more than that of all."""
+_LEAST_ON_THE_DEVICE = 20
+_DEVICES_OWN_LOSS = 6
+"""In decibels. A device may lose more than this by its own arithmetic only above that SQNR."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,10 @@ class Criteria:
         samples: Samples | None,
         top1: Top1Measurer | None,
         budget: AccuracyBudget,
+        device: DeviceRunner | None,
     ) -> None:
+        """`device` is None if our kernels give its results to the bit."""
+        self.device = device
         self.source, self.samples, self.top1, self.budget = source, samples, top1, budget
         self.usual = self.held_out = self.with_outliers = None
         if samples:
@@ -81,6 +88,38 @@ class Assessment:
     @cached_property
     def top1(self) -> float | None:
         return self._criteria.top1.measure(self.file.model) if self._criteria.top1 else None
+
+    @cached_property
+    def confirmation(self) -> Confirmation | DeviceError | None:
+        """None if there is nothing to confirm."""
+        device, held_out = self._criteria.device, self._criteria.held_out
+        if not (device and held_out and self.file.placed.plan.partitions):
+            return None
+        try:
+            on_device = device.measure(self.file, held_out)
+        except DeviceError as error:
+            return error
+        return Confirmation(on_device, held_out.measure(self.file.model, on_device.samples))
+
+    def device_shortfall(self) -> str | None:
+        """A sentence, if the file passes by our kernels but not on the device itself."""
+        confirmation, usual = self.confirmation, self.on_usual
+        if isinstance(confirmation, DeviceError):
+            is_only_slow = confirmation.code == ResultCode.MISSED_DEADLINE_TRANSIENT
+            return None if is_only_slow else f"The device does not run the file: {confirmation}."
+        if not (confirmation and usual):
+            return None
+        sqnr, least = confirmation.sqnr_beside(usual), self._criteria.budget.min_sqnr
+        if least is not None:
+            if sqnr >= least:
+                return None
+            return f"The budget cannot be met: on the device, the SQNR is {sqnr:.1f} dB, not {least:g}."
+        if sqnr >= min(_LEAST_ON_THE_DEVICE, usual.noise.sqnr - _DEVICES_OWN_LOSS):
+            return None
+        return (
+            f"The device computes the file badly: its SQNR is {sqnr:.1f} dB, where our kernels"
+            f" give {usual.noise.sqnr:.1f}."
+        )
 
     @property
     def worst_part(self) -> PartNoise | None:

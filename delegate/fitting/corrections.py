@@ -1,6 +1,6 @@
 """Makes a device's verdicts follow what its compiler has done, so that a search avoids the same."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -36,12 +36,13 @@ class Corrections:
             refused = compiled.disagreements
         except CompilerFailedError as error:
             for node_id in error.operations:
-                self._learn_failure(_forms(*_operation(compiled, node_id)), error.message)
+                for forms in _forms_of_node(compiled, node_id):
+                    self._learn_failure(forms, error.message)
         else:
             for node_id, reason in refused.items():
                 if reason:
-                    exact, _ = _forms(*_operation(compiled, node_id))
-                    self._left_to_host[exact] = reason
+                    for exact, _ in _forms_of_node(compiled, node_id):
+                        self._left_to_host[exact] = reason
         return self.count > before
 
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
@@ -79,6 +80,17 @@ class Corrections:
                 verdict = Verdict([reason, *verdict.reasons, *bars])
             corrected.append(verdict)
         return corrected
+
+
+def _forms_of_node(compiled: CompiledModel, node_id: int) -> Iterator[tuple[Hashable, Hashable]]:
+    """A TFLite node is one operation. An ONNX node has those that the device was asked about."""
+    if compiled.file.model.tflite:
+        yield _forms(*_operation(compiled, node_id))
+        return
+    for partition in (each for own in compiled.forecast.values() for each in own.partitions):
+        for operation, origin in zip(partition.model.operations, partition.op_map, strict=True):
+            if node_id in origin.nodes and not origin.inserted:
+                yield _forms(operation, partition.model.operands)
 
 
 def _operation(compiled: CompiledModel, node_id: int) -> tuple[Operation[int], Sequence[Operand]]:

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from delegate.errors import DeviceError
 from delegate.fitting.blame import causes
 from delegate.fitting.blank import why_blank
 from delegate.fitting.board import BoardUse
 from delegate.fitting.candidates import Candidate
+from delegate.fitting.confirmation import Confirmation
 from delegate.fitting.overruns import overrun_sentences
-from delegate.fitting.report import ErrorShare, Fitted, NodeNote
+from delegate.fitting.report import ErrorShare, Fitted, NodeNote, OnDevice
 from delegate.fitting.search import FitSearch
 from delegate.fitting.summary import PlacedModel, PlanSummary
 from delegate.fitting.widening import remaining_noises
@@ -70,6 +72,7 @@ def findings(
         held_out_sqnr=assessment.on_held_out.noise.sqnr if assessment.on_held_out else None,
         worst_part=worst.name if worst else None,
         worst_samples=measured.worst_samples if measured else None,
+        on_device=_on_device(chosen),
         agreement=measured.agreement if measured else None,
         error_sources=tuple(
             each for each in errors[:_MOST_ERROR_SOURCES] if each.share >= _LEAST_ERROR_SHARE
@@ -162,6 +165,16 @@ def _accuracy_failures(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield " ".join(sentences)
     elif shortfall := chosen.assessment.outlier_shortfall():
         yield shortfall
+    elif shortfall := chosen.assessment.device_shortfall():
+        yield f"{shortfall} `delegate compare` names the node, and --set can change its type."
+
+
+def _on_device(chosen: Candidate) -> OnDevice | None:
+    confirmation = chosen.assessment.confirmation
+    if not isinstance(confirmation, Confirmation):
+        return None
+    on_device, simulated = confirmation.on_device, confirmation.simulated
+    return OnDevice(on_device.samples, on_device.noise.sqnr, simulated.noise.sqnr)
 
 
 def _toolchain_failures(search: FitSearch, placed: PlacedModel) -> Iterator[str]:
@@ -203,6 +216,8 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield "Accuracy was not measured. That needs samples, from --calibration."
     if chosen.tuned and (named := search.precisions.wide) not in (None, chosen.tuned.recipe.wide):
         yield f"The device takes more in {chosen.tuned.recipe.wide}, which stands for {named}."
+    if isinstance(error := chosen.assessment.confirmation, DeviceError):
+        yield f"The device has not confirmed the accuracy: {error.message}."
     if chosen.bits_cut:
         yield f"For the budgets, the weights have lost {chosen.bits_cut:.1f} bits on average."
     if file.choice != SramChoice():
@@ -217,7 +232,7 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield "The data decides how often a loop runs, so its work is counted only once."
     if moved := fittable.conversion.moved:
         yield f"The channels are now last in {listed(map(quoted, moved), 'and')}."
-    elif any(map(_transposes_an_edge, fittable.graph.steps)):
+    elif fittable.file_format == "tflite" and any(map(_transposes_an_edge, fittable.graph.steps)):
         yield "--channels-last saves the transposes at the inputs and outputs."
 
 

@@ -48,8 +48,7 @@ class LayerRounder:
         for step in tracked(layers, "Rounding weights", len(layers), progress):
             weights_key = self.weights_of[step.id]
             factor = coarseness.get(weights_key, 1) if coarseness else 1
-            form = recipe.weight_type_of(step), step.id in recipe.per_tensor
-            key = weights_key, form, compensates, factor
+            key = weights_key, recipe.weight_form_of(step), compensates, factor
             if key not in self._known:
                 self._known[key] = self._layer(step, recipe, compensates, factor)
             rounded[step.id] = self._known[key]

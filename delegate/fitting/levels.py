@@ -76,8 +76,10 @@ class WeightLevels:
             return recipe
         rounder = self._basis.rounder
         layers = rounder.rounded(self._basis.tuned.recipe, compensates=True, coarseness=coarseness)
-        cut = (i for i in layers if coarseness.get(rounder.weights_of[i], 1) > 1)
-        return replace(recipe, layers={**recipe.layers, **{i: layers[i] for i in cut}})
+        cut = {i: layers[i] for i in layers if coarseness.get(rounder.weights_of[i], 1) > 1}
+        return replace(
+            recipe, layers={**recipe.layers, **cut}, wide_layers={**recipe.wide_layers, **cut}
+        )
 
     def _cycles_for_a_bit(self) -> dict[Hashable, float]:
         tuned, rounder = self._basis.tuned, self._basis.rounder

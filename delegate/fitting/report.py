@@ -49,6 +49,22 @@ class ErrorShare:
         return f"{self.share:.0%}: the {self.kind} of {first}{fused}"
 
 
+@dataclass(frozen=True)
+class OnDevice:
+    """The SQNR of the worst part for a few held-out samples."""
+
+    samples: int
+    sqnr: float
+    simulated_sqnr: float
+    """By our kernels, which give all the other figures."""
+
+    def __str__(self) -> str:
+        return (
+            f"The device itself gives {self.sqnr:.1f} dB on {counted(self.samples, 'sample')},"
+            f" where our kernels give {self.simulated_sqnr:.1f}."
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
     """`str()` of it is the report, and `to_dict()` is what `--json` prints.
@@ -76,6 +92,8 @@ class Fitted:
     """The same on the fifth of the samples that calibration did not see."""
     worst_part: str | None
     worst_samples: WorstSamples | None
+    on_device: OnDevice | None
+    """None if our kernels give the device's results to the bit, or if it did not run the file."""
     agreement: float | None
     """The share of the samples that keep the original's best class."""
     error_sources: tuple[ErrorShare, ...]
@@ -179,6 +197,8 @@ class Fitted:
             f"The worst part is {self.worst_part}.",
             f"Among the samples, {self.worst_samples}.",
         ]
+        if self.on_device:
+            lines.append(str(self.on_device))
         if self.narrow_cycles and self.after.total_cycles:
             extra = self.after.total_cycles - self.narrow_cycles
             cost = f"{extra:,} cycles, {extra / self.narrow_cycles:.0%} more than"

@@ -102,7 +102,11 @@ class _Tuner:
             candidate = Tuned(nearest.graph, recipe, (*nearest.steps, *steps))
             if layers and (noise := self._weights_noise(candidate)) < least:
                 best, least = candidate, noise
-        return best
+        if not best.recipe.layers:
+            return best
+        compensates = "compensated rounding" in best.steps
+        wide_layers = self.rounder.rounded(_in_16_bits(best).recipe, compensates=compensates)
+        return replace(best, recipe=replace(best.recipe, wide_layers=wide_layers))
 
     def with_clipping(self, whole: Tuned) -> Tuned:
         ranges = {
@@ -143,10 +147,9 @@ def with_rounded_weights(step: Step, recipe: Recipe) -> Step:
     if not isinstance(step.definition, Weighted) or recipe.precision_of(step) not in INTEGERS:
         return step
     inputs = [*step.inputs, None][: max(len(step.inputs), 3)]
-    rounded = recipe.layers.get(step.id)
-    weights = rounded.weights if rounded else recipe.nearest_weights(step)
-    inputs[1] = constant(dequantized(weights), np.float32)
-    if rounded:
+    rounded = recipe.rounded_layer(step)
+    inputs[1] = constant(dequantized(rounded.weights), np.float32)
+    if rounded.bias_change.any():
         bias = inputs[2].operand.value if inputs[2] else 0
         inputs[2] = constant(bias + rounded.bias_change, np.float32)
     return replace(step, inputs=tuple(inputs))

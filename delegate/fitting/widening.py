@@ -53,7 +53,7 @@ def expansions_for_16_bits(graph: Graph, recipe: Recipe, target: Target) -> Expa
 
 
 def refused_in_16_bits(graph: Graph, recipe: Recipe, target: Target) -> set[Hashable]:
-    wide = replace(recipe, precision=recipe.wide, raised={}, layers={})
+    wide = replace(recipe, precision=recipe.wide, raised={}, layers={}, wide_layers={})
     refused = set(ask(quantize(graph, wide), target).refused)
     for step in graph.steps:
         parts = (part.id for part in recipe.expansions.get(step.id, ()))

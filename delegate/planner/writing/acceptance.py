@@ -180,13 +180,20 @@ def with_lowerings(
 ) -> tuple[Model, Plan]:
     """A legal model with the lowerings that the device needs and its toolchain lacks, and those
     that its host needs. Also a plan that has only those."""
+
+    def is_left_to_the_toolchain(lowering: str) -> bool:
+        """A provider of ONNX Runtime takes each node as it stands, or not at all."""
+        if conversion.format_name == "ONNX" and target.info.lowerings is None:
+            return lowering == "signedness"
+        return target.allows(lowering)
+
     planning = Planning(model, with_stored_rules(target))
     schedules = {}
     for index, schedule in planning.schedules().items():
         lacking = {
             node_id: fragment
             for node_id, fragment in schedule.fragments.items()
-            if not all(map(target.allows, fragment.lowerings))
+            if not all(map(is_left_to_the_toolchain, fragment.lowerings))
         }
         lacking |= host_lowerings(schedule, target)
         schedules[index] = replace(schedule, fragments=lacking)

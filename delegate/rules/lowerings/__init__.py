@@ -47,6 +47,7 @@ for `resize`. Each of these is exact unless it says otherwise:
   hold.
 - `zero_bias` gives a bias of zeros to a convolution or a FULLY_CONNECTED that has none.
 - `clamp` turns a float RELU_0_TO_1 into MAXIMUM and MINIMUM.
+- `truth` turns a CAST from integers to bool into a NOT_EQUAL with 0.
 - `gather` turns a GATHER of one index into a slice, or gives the index a rank of 1.
 - `copies` turns a GATHER at constant indices, REVERSE_V2, TILE, BROADCAST_TO, DEPTH_TO_SPACE,
   SPACE_TO_DEPTH and a STRIDED_SLICE with steps into plain slices, RESHAPE and CONCATENATION.

@@ -11,8 +11,9 @@ from delegate.ir.tensors import Quantization, TensorType
 from delegate.kernels.working import centred_range
 from delegate.ops.activations import HardSwish, LeakyRelu, Prelu, Relu0To1
 from delegate.ops.elementwise import Add, Maximum, Minimum, Mul, SquaredDifference, Sub
+from delegate.ops.logic import NotEqual
 from delegate.ops.quantization import Dequantize, Quantize
-from delegate.ops.unary import Cos, Sin
+from delegate.ops.unary import Cast, Cos, Sin
 from delegate.rules.lowerings.accuracy import quantized, within_one_step
 from delegate.rules.registry import When, lowers
 
@@ -129,3 +130,10 @@ def maximum_then_minimum(emit: Builder, x: Value) -> Value | None:
     if x.operand.is_quantized:
         return None
     return emit(Minimum(), emit(Maximum(), x, x.like(0)), x.like(1))
+
+
+@lowers(Cast, name="truth", storable=True, when=When.CONVERTED)
+def compare_with_zero(emit: Builder, x: Value) -> Value | None:
+    if emit.outputs[0].dtype != np.bool_ or x.type.kind not in ("int32", "int64"):
+        return None
+    return emit(NotEqual(), x, x.like(0))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from delegate.rules.quantization.rounding import RoundedLayer
 from delegate.rules.quantization.schemes import (
     INTEGERS,
     LITERT,
+    NARROW,
     WIDE,
     Precision,
     Scheme,
@@ -38,7 +40,16 @@ from delegate.rules.quantization.weights import (
 
 _LEAST_COMPRESSED = 1024
 """Smaller weights stay float32 where the activations do."""
+_NO_CHANGE = np.zeros((), np.float32)
 _FLOAT = TensorType(np.dtype(np.float32), ())
+
+
+class WeightForm(NamedTuple):
+    """All that decides how a layer's weights are rounded."""
+
+    kind: WeightType
+    has_one_scale: bool
+    in_pairs: bool
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,8 @@ class Recipe:
     """For 16 bits, where they differ."""
     layers: Mapping[Hashable, RoundedLayer] = field(default_factory=dict)
     """By the id of its step. Any other layer's weights are rounded to the nearest."""
+    wide_layers: Mapping[Hashable, RoundedLayer] = field(default_factory=dict)
+    """For 16 bits, where they differ."""
     expansions: Expansions = field(default_factory=dict)
     """For the steps that have no 16-bit kernel of their own."""
     residuals: frozenset[Hashable] = frozenset()
@@ -89,6 +102,13 @@ class Recipe:
             return allowed[0]
         return wanted if wanted and wanted in allowed else allowed[0]
 
+    def weight_form_of(self, layer: Step) -> WeightForm:
+        kind = self.weight_type_of(layer)
+        has_rows = isinstance(layer.definition, Conv2D | FullyConnected)
+        multiplies_bytes = kind == "int8" and self.precision_of(layer) in NARROW
+        in_pairs = self.scheme.adds_in_pairs and has_rows and multiplies_bytes
+        return WeightForm(kind, layer.id in self.per_tensor, in_pairs)
+
     def with_weights(
         self, layers: frozenset[Hashable], kind: WeightType, has_one_scale: bool = False
     ) -> "Recipe":
@@ -106,9 +126,18 @@ class Recipe:
         """Each rounded on its own."""
         assert isinstance(layer.definition, Weighted)
         weights = layer.reads[1]
-        has_one_scale = layer.id in self.per_tensor
-        axis = None if has_one_scale else layer.definition.channel_axis % weights.rank
-        return quantize_weights(weights.operand, axis, self.weight_type_of(layer))
+        form = self.weight_form_of(layer)
+        axis = None if form.has_one_scale else layer.definition.channel_axis % weights.rank
+        return quantize_weights(weights.operand, axis, form.kind, in_pairs=form.in_pairs)
+
+    def rounded_layer(self, layer: Step) -> RoundedLayer:
+        """As it was tuned, unless the layer's precision now needs another type of weights."""
+        rounded = self.layers.get(layer.id)
+        if self.precision_of(layer) in WIDE:
+            rounded = self.wide_layers.get(layer.id, rounded)
+        if rounded and weight_type(rounded.weights) == self.weight_type_of(layer):
+            return rounded
+        return RoundedLayer(self.nearest_weights(layer), _NO_CHANGE)
 
 
 def quantize(graph: Graph, recipe: Recipe) -> Graph:
@@ -126,20 +155,19 @@ def quantize(graph: Graph, recipe: Recipe) -> Graph:
 def _with_residuals(graph: Graph, recipe: Recipe) -> tuple[Graph, Recipe]:
     if not recipe.residuals:
         return graph, recipe
-    raised, ranges, layers = dict(recipe.raised), dict(recipe.wide_ranges), dict(recipe.layers)
+    raised, ranges, layers = dict(recipe.raised), dict(recipe.wide_ranges), dict(recipe.wide_layers)
     other_weights = dict(recipe.other_weights)
     shared_residuals = cache(residual_weights)
-    no_change = np.zeros((), np.float32)
     steps: list[Step] = []
     for step in graph.steps:
         if step.id not in recipe.residuals or recipe.precision_of(step) not in WIDE:
             steps.append(step)
             continue
         new = with_residual(step)
-        rounded = layers[step.id].weights if step.id in layers else recipe.nearest_weights(step)
-        layers[step.id] = RoundedLayer(rounded, no_change)
+        rounded = recipe.rounded_layer(step).weights
+        layers[step.id] = RoundedLayer(rounded, _NO_CHANGE)
         missing = shared_residuals(step.reads[1].operand, rounded)
-        layers[new.residual.id] = RoundedLayer(missing, no_change)
+        layers[new.residual.id] = RoundedLayer(missing, _NO_CHANGE)
         raised[new.residual.id] = raised[new.total.id] = recipe.precision_of(step)
         other_weights[new.residual.id] = weight_type(missing)
         # What the activation cuts off may saturate.
@@ -147,7 +175,7 @@ def _with_residuals(graph: Graph, recipe: Recipe) -> tuple[Graph, Recipe]:
             ranges[term.key] = ranges.get(step.outputs[0].key, (-1, 1))
         steps += (new.first, new.residual, new.total)
     changed = replace(
-        recipe, raised=raised, wide_ranges=ranges, layers=layers, other_weights=other_weights
+        recipe, raised=raised, wide_ranges=ranges, wide_layers=layers, other_weights=other_weights
     )
     return graph.with_steps(steps), changed
 
@@ -321,11 +349,8 @@ class _Quantizer:
         bias = np.zeros(channels, np.float32)
         if len(step.inputs) > 2 and step.inputs[2]:
             bias = step.inputs[2].operand.value
-        rounded = self._recipe.layers.get(step.id)
-        if rounded and weight_type(rounded.weights) == self._recipe.weight_type_of(step):
-            weights, bias = rounded.weights, bias + rounded.bias_change
-        else:
-            weights = self._recipe.nearest_weights(step)
+        rounded = self._recipe.rounded_layer(step)
+        weights, bias = rounded.weights, bias + rounded.bias_change
         bias_type = self._scheme.wide_bias if x.dtype.itemsize == 2 else np.dtype(np.int32)
         weights, stored_bias = quantize_layer(weights, bias, bias_type, x, out.quantization)
         return [Value(("weights", weights), weights), Value(object(), stored_bias)]

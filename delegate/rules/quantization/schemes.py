@@ -33,6 +33,9 @@ class Scheme(ABC):
     """The type of a layer's bias beside 16-bit activations."""
     conversion: Op
     """The op that gives a tensor an integer type."""
+    adds_in_pairs: bool
+    """Whether a runtime adds each two neighbouring products of bytes in 16 bits, and saturates.
+    ONNX Runtime does on x86 processors without VNNI."""
     fuses_activations: bool
     """If not, an activation is a node of its own, unless its tensor's range does the clamping."""
 
@@ -69,6 +72,7 @@ class _LiteRtScheme(Scheme):
     wide_precisions = ("int16",)
     wide_bias = np.dtype(np.int64)
     conversion = Quantize()
+    adds_in_pairs = False
     fuses_activations = True
 
     def _has_kernel(self, step: Step, precision: str) -> bool:
@@ -92,6 +96,7 @@ class _QdqScheme(Scheme):
     wide_precisions = ("uint16", "int16")
     wide_bias = np.dtype(np.int32)
     conversion = Quantize(round_even=True)
+    adds_in_pairs = True
     fuses_activations = False
 
     def _has_kernel(self, step: Step, precision: str) -> bool:

@@ -42,14 +42,22 @@ def dequantized(x: Operand) -> Array:
     return dequantize_array(x.value, x.quantization, np.float32)
 
 
-def quantize_weights(weights: Operand, axis: int | None, kind: WeightType = "int8") -> Operand:
-    """With a scale along `axis`, or one for all."""
+def quantize_weights(
+    weights: Operand, axis: int | None, kind: WeightType = "int8", *, in_pairs: bool = False
+) -> Operand:
+    """With a scale along `axis`, or one for all.
+
+    With `in_pairs`, the sum of each two neighbours in a row fits int8 too. Its product with any
+    byte then fits 16 bits.
+    """
     values = weights.value
     if kind == "uint8":
         q = quantization_for((float(values.min()), float(values.max())), np.dtype(np.uint8))
         return quantized(values, TensorType(np.dtype(np.uint8), (), q), weights.name)
     other_axes = tuple(each for each in range(values.ndim) if each != axis)
     peaks = np.atleast_1d(np.maximum(values.max(other_axes), -values.min(other_axes)))
+    if in_pairs:
+        peaks = np.maximum(peaks, _pair_sums(values).max(None if axis is None else 1))
     peaks = np.where(peaks > 0, peaks, peaks.max() or 1)  # a dead channel takes any scale
     steps = _int4_steps(values, other_axes, peaks) if kind == "int4" else peaks / 127
     scales = tuple(map(stored_scale, steps))
@@ -57,6 +65,12 @@ def quantize_weights(weights: Operand, axis: int | None, kind: WeightType = "int
     if kind == "int4":
         q = replace(q, source_type=kind)
     return quantized(values, TensorType(np.dtype(np.int8), (), q), weights.name)
+
+
+def _pair_sums(weights: Array) -> Array:
+    """Their sizes, as [outputs, pairs]."""
+    rows = weights.reshape(len(weights), -1)
+    return np.abs(np.add.reduceat(rows, np.arange(0, rows.shape[1], 2), 1))
 
 
 def _int4_steps(values: Array, other_axes: tuple[int, ...], peaks: Array) -> Array:

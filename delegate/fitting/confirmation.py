@@ -1,0 +1,72 @@
+"""Runs a file on a device whose arithmetic is not that of our kernels, which the search uses."""
+
+import warnings
+from contextlib import closing
+from dataclasses import dataclass
+
+from delegate.data.bridge import Bridge, Interface
+from delegate.data.feeds import Feed
+from delegate.data.fidelity import Fidelity
+from delegate.data.noise import decibels
+from delegate.errors import DeviceError, FallbackWarning
+from delegate.fitting.measuring import Measurer, SourceModel
+from delegate.fitting.written import WrittenFile
+from delegate.ir.tensors import Array
+from delegate.planner import workload
+from delegate.progress import busy
+from delegate.session.engine import Engine
+from delegate.session.link import Link
+from delegate.session.session import MAX_LOOP_ITERATIONS
+
+_AFFORDABLE_WORK = 2e9
+"""In multiply-adds. A vendor's simulator takes some seconds for each thousand million."""
+_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 16
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """A file's results for the same few samples, on the device and by our kernels."""
+
+    on_device: Fidelity
+    simulated: Fidelity
+
+    def sqnr_beside(self, others: Fidelity) -> float:
+        """What the device is expected to give where our kernels gave `others`."""
+        added = self.on_device.noise.worst.share - self.simulated.noise.worst.share
+        return decibels(others.noise.worst.share + max(added, 0))
+
+
+class DeviceRunner:
+    def __init__(self, link: Link, source: SourceModel, progress: bool) -> None:
+        self._link, self._source, self._progress = link, source, progress
+
+    def measure(self, file: WrittenFile, held_out: Measurer) -> Fidelity:
+        """On the first few samples. Raises DeviceError unless the device runs all its part."""
+        schedules, graph = file.placed.schedules, file.planning.signature.graph
+        work = sum(workload.work_in_a_run(schedules, graph).values())
+        count = min(max(int(_AFFORDABLE_WORK / (work or 1)), _FEWEST_SAMPLES), _MOST_SAMPLES)
+        bridge = Bridge(self._source.reference.interface, Interface.of(file.planning))
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            with (
+                busy("Running the file on the device", self._progress),
+                self._opened(file) as engine,
+            ):
+
+                def run(sample: Feed) -> list[Array]:
+                    outputs = engine.run(bridge.inputs(sample)).outputs
+                    for event in engine.log.events():
+                        raise DeviceError(event.code, event.message, nodes=event.nodes)
+                    return bridge.outputs(outputs)
+
+                return held_out.measure_run(run, count)
+
+    def _opened(self, file: WrittenFile) -> closing[Engine]:
+        return closing(
+            Engine(
+                file.planning,
+                self._link,
+                max_loop_iterations=MAX_LOOP_ITERATIONS,
+                carry=None,
+                has_custom_ops=False,
+            )
+        )
