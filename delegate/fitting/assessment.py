@@ -113,7 +113,8 @@ class Assessment:
         if least is not None:
             if sqnr >= least:
                 return None
-            return f"The budget cannot be met: on the device, the SQNR is {sqnr:.1f} dB, not {least:g}."
+            figures = f"{math.floor(10 * sqnr) / 10:.1f} dB, not {least:g}"
+            return f"The budget cannot be met: the SQNR on the device is {figures}."
         if sqnr >= min(_LEAST_ON_THE_DEVICE, usual.noise.sqnr - _DEVICES_OWN_LOSS):
             return None
         return (

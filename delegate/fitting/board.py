@@ -74,6 +74,8 @@ class BoardBudget:
             raise ConfigError(
                 f"a compiler judges the budgets of flash, SRAM and latency, and {name} has none"
             )
+        if self.sram and info.file_format == "onnx":
+            raise ConfigError(f"sram cannot be checked, as a file for {name} has no figure for it")
         if self.max_latency and not info.timing:
             raise ConfigError(f"max_latency cannot be checked, as {name} has no cost figures")
 

@@ -1,18 +1,34 @@
 """Makes a device's verdicts follow what its compiler has done, so that a search avoids the same."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from delegate.device.protocol import BAR, Compilation, CompilingDevice, Device, Reason, Verdict
+from delegate.device.protocol import (
+    BAR,
+    Compilation,
+    CompilingDevice,
+    Device,
+    DeviceInfo,
+    DeviceTolerance,
+    Reason,
+    Verdict,
+)
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
+from delegate.planner.placement import Schedule
 from delegate.planner.target import Target
 from delegate.planner.toolchain.compiling import CompiledModel, CompilerFailedError
 
 
+def is_exact(info: DeviceInfo) -> bool:
+    """Whether our kernels give the device's results to the bit."""
+    return info.tolerance == DeviceTolerance()
+
+
 class Corrections:
-    """`target` stands for the device, and also refuses each form of op that its compiler has."""
+    """`target` stands for the device. It also refuses each form of op that the compiler has
+    refused, or that the device has computed wrongly."""
 
     def __init__(self, real: Target) -> None:
         self.real = real
@@ -21,7 +37,7 @@ class Corrections:
         """What the compiler fails on cannot even be left to the host."""
         self._kinds_failed_on: set[Hashable] = set()
         self.target = real
-        if real.info.compiler:
+        if real.info.compiler or not is_exact(real.info):
             info = replace(real.info, host_runtime=real.info.host_runtime or "the CPU")
             self.target = replace(real, device=cast(Device, self), info=info)
 
@@ -44,6 +60,10 @@ class Corrections:
                     for exact, _ in _forms_of_node(compiled, node_id):
                         self._left_to_host[exact] = reason
         return self.count > before
+
+    def refuse(self, schedules: Iterable[Schedule], node_ids: Iterable[int], why: Reason) -> None:
+        for exact, _ in _forms_on_the_device(schedules, set(node_ids)):
+            self._left_to_host[exact] = why
 
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         verdicts = self.real.device.supported_operations(model, **options)
@@ -86,10 +106,16 @@ def _forms_of_node(compiled: CompiledModel, node_id: int) -> Iterator[tuple[Hash
     """A TFLite node is one operation. An ONNX node has those that the device was asked about."""
     if compiled.file.model.tflite:
         yield _forms(*_operation(compiled, node_id))
-        return
-    for partition in (each for own in compiled.forecast.values() for each in own.partitions):
+    else:
+        yield from _forms_on_the_device(compiled.forecast.values(), {node_id})
+
+
+def _forms_on_the_device(
+    schedules: Iterable[Schedule], node_ids: set[int]
+) -> Iterator[tuple[Hashable, Hashable]]:
+    for partition in (each for schedule in schedules for each in schedule.partitions):
         for operation, origin in zip(partition.model.operations, partition.op_map, strict=True):
-            if node_id in origin.nodes and not origin.inserted:
+            if node_ids.intersection(origin.nodes) and not origin.inserted:
                 yield _forms(operation, partition.model.operands)
 
 

@@ -79,7 +79,7 @@ def findings(
         ),
         narrow_cycles=_narrow_cycles(search, chosen),
         flash_bytes=taken.flash_bytes if taken else None,
-        sram_bytes=taken.sram_bytes if taken else None,
+        sram_bytes=(taken.sram_bytes or None) if taken else None,
         seconds=taken.seconds if taken else None,
         budget=search.board,
         candidates=chosen.measured,
@@ -127,7 +127,7 @@ def _narrow_cycles(search: FitSearch, chosen: Candidate) -> int | None:
     recipe, plain = chosen.tuned.recipe, chosen.basis.tuned.recipe
     if recipe.has_the_precisions_of(plain):
         return None
-    narrow = replace(plain, layers=recipe.layers)
+    narrow = replace(plain, layers=recipe.layers, other_weights=recipe.other_weights)
     return search.cycles(chosen.basis, narrow, chosen.assessment.file.choice) or None
 
 
@@ -264,12 +264,12 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
                 text = f"now in {precision}"
             else:
                 text = f"left in {precision}"
-            if step.id in recipe.layers and recipe.layers[step.id].coarseness > 1:
+            if step.id in recipe.other_weights:
+                text += _other_weights(recipe, step)
+            elif step.id in recipe.layers and recipe.layers[step.id].coarseness > 1:
                 text += ", with fewer levels for its weights"
             if step.id in recipe.residuals:
                 text += ", with a second layer for what rounding took off its weights"
-            if step.id in recipe.other_weights:
-                text += _other_weights(recipe, step)
             if step.id in recipe.per_tensor:
                 text += ", with one scale for its weights"
             if precision != recipe.precision:

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from delegate.data.dataset import Data, Dataset, Preparation, Scaling, image_reader
 from delegate.data.fidelity import ReferenceModel
-from delegate.device.protocol import DeviceTolerance, FileFormat
+from delegate.device.protocol import FileFormat
 from delegate.errors import ConfigError
 from delegate.files import PathName
 from delegate.fitting.assessment import AccuracyBudget, Criteria
 from delegate.fitting.board import BoardBudget
 from delegate.fitting.calibration import SampleWorkers
 from delegate.fitting.confirmation import DeviceRunner
-from delegate.fitting.corrections import Corrections
+from delegate.fitting.corrections import Corrections, is_exact
 from delegate.fitting.findings import findings
 from delegate.fitting.labelled import LabelledData, Top1Measurer
 from delegate.fitting.measuring import SourceModel
@@ -30,7 +30,7 @@ from delegate.planner.writing.file_formats import OUTPUT_KINDS
 from delegate.planner.writing.fittable import Fittable
 from delegate.progress import tracked
 from delegate.reports.naming import source_name
-from delegate.session.delegate import Delegate, link_of, target_of
+from delegate.session.delegate import Delegate, target_of
 from delegate.session.loading import ModelLike, parse
 from delegate.session.parsed import ParsedModel
 from delegate.text import printable
@@ -142,6 +142,10 @@ def fit(
         shapes = {name: x.shape for name, x in samples.usual[0].inputs.items()}
         if planning.per_shape and any(info.shape != shapes[info.name] for info in reference.inputs):
             planning = parsed.with_shapes(shapes).planning(target)
+    elif planning.per_shape and file_format == "onnx":  # which stores no size for an open dim
+        tensors = planning.first_inferences()[planning.signature.graph].tensors
+        shapes = {name: tensors[i].expected_shape for name, i in planning.signature.inputs.items()}
+        planning = parsed.with_shapes(shapes).planning(target)
     preparation.images.check_used()
 
     fittable = Fittable(
@@ -153,8 +157,7 @@ def fit(
         fittable.conversion.pixel_scaling = scaling
     source = SourceModel(parsed, reference, fittable.conversion.layout)
     top1 = Top1Measurer(labelled, source) if labelled else None
-    is_exact = target.info.tolerance == DeviceTolerance()
-    runner = None if is_exact else DeviceRunner(link_of(device), source, progress)
+    runner = None if is_exact(target.info) else DeviceRunner(device, source, progress)
     criteria = Criteria(source, samples, top1, budget, runner)
     search = FitSearch(
         fittable,

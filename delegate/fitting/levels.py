@@ -8,7 +8,7 @@ noise for its saving as any other's. With few levels left, most weights are 0.
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -40,15 +40,13 @@ class WeightLevels:
     ) -> None:
         """A saving counts as its share of the flash or the cycles that are allowed."""
         self._basis, self._corrections = basis, corrections
-        weights_of = basis.rounder.weights_of
-        layers = basis.rounder.layers(basis.tuned.recipe)
-        sizes = {weights_of[step.id]: step.reads[1].operand.expected_size for step in layers}
+        sizes = sizes_of_weights(basis)
         savings = {key: size / 8 / (flash_bytes or math.inf) for key, size in sizes.items()}
         if cycles:
             for key, saved in self._cycles_for_a_bit().items():
                 savings[key] += saved / cycles
         self._savings = {key: saving for key, saving in savings.items() if saving > 0}
-        self._noises = self._weights_noises(sizes)
+        self._noises = noises_of_weights(basis)
 
     @property
     def saving_for_a_bit(self) -> float:
@@ -83,24 +81,40 @@ class WeightLevels:
 
     def _cycles_for_a_bit(self) -> dict[Hashable, float]:
         tuned, rounder = self._basis.tuned, self._basis.rounder
-        coarseness = dict.fromkeys(rounder.weights_of.values(), 2.0**_PROBED_BITS)
-        layers = rounder.rounded(tuned.recipe, compensates=False, coarseness=coarseness)
+        coarse = with_probed_levels(self._basis)
         before, after = (
             cycles_by_step(quantize(tuned.graph, recipe), self._corrections)
-            for recipe in (tuned.recipe, replace(tuned.recipe, layers=layers))
+            for recipe in (tuned.recipe, coarse)
         )
         saved: dict[Hashable, float] = defaultdict(float)
         if before and after:
-            for step_id in layers:
+            for step_id in coarse.layers:
                 gain = max(before[step_id] - after[step_id], 0)
                 saved[rounder.weights_of[step_id]] += gain / _PROBED_BITS
         return saved
 
-    def _weights_noises(self, sizes: Mapping[Hashable, int]) -> dict[Hashable, float]:
-        noises = dict.fromkeys(sizes, 0.0)
-        for source, noise in self._basis.noises.items():
-            for step_id in source.steps if source.needs_float else ():
-                if (key := self._basis.rounder.weights_of.get(step_id)) in noises:
-                    noises[key] += noise
-        least = _LEAST_NOISE_SHARE * (sum(noises.values()) or 1) / (sum(sizes.values()) or 1)
-        return {key: max(noise, least * sizes[key]) for key, noise in noises.items()}
+
+def with_probed_levels(basis: Basis) -> Recipe:
+    """With all layers cut alike, to see what that saves."""
+    recipe, rounder = basis.tuned.recipe, basis.rounder
+    coarseness = dict.fromkeys(rounder.weights_of.values(), 2.0**_PROBED_BITS)
+    layers = rounder.rounded(recipe, compensates=False, coarseness=coarseness)
+    return replace(recipe, layers=layers, wide_layers={})
+
+
+def sizes_of_weights(basis: Basis) -> dict[Hashable, int]:
+    """By the key that the layers with those weights share."""
+    weights_of, layers = basis.rounder.weights_of, basis.rounder.layers(basis.tuned.recipe)
+    return {weights_of[step.id]: step.reads[1].operand.expected_size for step in layers}
+
+
+def noises_of_weights(basis: Basis) -> dict[Hashable, float]:
+    """What each layer's weights put on the outputs in 8 bits, by the same keys."""
+    sizes = sizes_of_weights(basis)
+    noises = dict.fromkeys(sizes, 0.0)
+    for source, noise in basis.noises.items():
+        for step_id in source.steps if source.needs_float else ():
+            if (key := basis.rounder.weights_of.get(step_id)) in noises:
+                noises[key] += noise
+    least = _LEAST_NOISE_SHARE * (sum(noises.values()) or 1) / (sum(sizes.values()) or 1)
+    return {key: max(noise, least * sizes[key]) for key, noise in noises.items()}

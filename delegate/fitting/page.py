@@ -61,7 +61,7 @@ def _row(number: int, file: MeasuredFile) -> tuple[str, ...]:
         f"{file.sqnr:.1f} dB",
         duration(file.seconds) if file.seconds else "-",
         size(file.flash_bytes),
-        size(file.sram_bytes),
+        size(file.sram_bytes) if file.sram_bytes else "-",
         file.activations,
         f"{file.bits_cut:.1f}",
     )

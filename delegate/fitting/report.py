@@ -178,13 +178,13 @@ class Fitted:
         return rows
 
     def _on_the_board(self) -> list[str]:
-        if self.flash_bytes is None or self.sram_bytes is None:
+        if self.flash_bytes is None:
             return []
         flash, sram, max_latency = self.budget.flash, self.budget.sram, self.budget.max_latency
-        lines = [
-            f"Flash: {size(self.flash_bytes)}" + (f", of {size(int(flash))}" if flash else ""),
-            f"SRAM: {size(self.sram_bytes)}" + (f", of {size(int(sram))}" if sram else ""),
-        ]
+        lines = [f"Flash: {size(self.flash_bytes)}" + (f", of {size(int(flash))}" if flash else "")]
+        if self.sram_bytes is not None:
+            limit = f", of {size(int(sram))}" if sram else ""
+            lines.append(f"SRAM: {size(self.sram_bytes)}{limit}")
         if self.seconds:
             limit = f", of {duration(max_latency)}" if max_latency else ""
             lines.append(f"Latency: {duration(self.seconds)}{limit}")

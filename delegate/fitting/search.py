@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
+from delegate.device.protocol import Reason
 from delegate.errors import ConfigError
 from delegate.fitting.aims import MARGIN, Aim
 from delegate.fitting.assessment import Assessment, Criteria
@@ -12,6 +13,7 @@ from delegate.fitting.board import BoardBudget, NotCompiledError, OptionChooser
 from delegate.fitting.board_search import BoardSearch
 from delegate.fitting.calibration import SampleWorkers, calibrate
 from delegate.fitting.candidates import Basis, Candidate
+from delegate.fitting.confirmation import Confirmation
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.precision_search import PrecisionSearch
 from delegate.fitting.precisions import FixedPrecisions
@@ -33,6 +35,7 @@ from delegate.rules.quantization.narrowing import with_int32_indices
 from delegate.rules.quantization.quantizer import Recipe, quantize
 from delegate.rules.quantization.schemes import INTEGERS, Precision
 from delegate.rules.quantization.uneven_outputs import uneven_joins
+from delegate.rules.quantization.unsigned import with_unsigned_tensors
 from delegate.rules.unrolling.sharing import pooled_over_iterations
 
 _MOST_SEARCHES = 3
@@ -62,13 +65,31 @@ class FitSearch:
         if self.fittable.is_quantized:
             graph = self.fittable.graph
             graph = graph if self.float_io else with_integer_edges(graph)
-            return Candidate(None, self._assess_with_options(graph))
+            return Candidate(None, self._in_the_better_signedness(graph))
         for _ in range(_MOST_SEARCHES):
             known = self.corrections.count
             candidate = self._search()
+            self._refuse_what_is_miscomputed(candidate.assessment)
             if self.corrections.count == known:
                 break
         return candidate
+
+    def _in_the_better_signedness(self, graph: Graph) -> Assessment:
+        """For a model that is quantized already. Only ONNX has both for each operation."""
+        plain = self._assess_with_options(graph)
+        if self.fittable.file_format != "onnx" or not plain.file.nodes_off_the_device:
+            return plain
+        if not (unsigned := with_unsigned_tensors(graph)):
+            return plain
+        other = self._assess_with_options(unsigned)
+        return min(plain, other, key=lambda each: each.file.nodes_off_the_device)
+
+    def _refuse_what_is_miscomputed(self, assessment: Assessment) -> None:
+        device, held_out, file = self.criteria.device, self.criteria.held_out, assessment.file
+        if device and held_out and not assessment.shortfall() and assessment.device_shortfall():
+            why = Reason("runtime", "the device computes it wrongly")
+            nodes = device.miscomputed_nodes(file, held_out)
+            self.corrections.refuse(file.placed.forecast.values(), nodes, why)
 
     def _search(self) -> Candidate:
         keeps_inputs = self.float_io and self.fittable.file_format == "onnx"
@@ -90,6 +111,7 @@ class FitSearch:
             unlimited = self._candidate(basis, basis.tuned.recipe)
         elif self.criteria.budget.is_set:
             unlimited = self._within_budget(basis, search)
+            unlimited = self._within_budget_on_the_device(basis, search, unlimited)
         else:
             unlimited = self._at_the_aim(basis, search)
         if self.target.info.compiler and (self.board.is_set or self.tries_alternatives):
@@ -157,6 +179,20 @@ class FitSearch:
             if recipe := search.for_budget(partial(self._passes, margin)):
                 return self._candidate(basis, recipe)
         return self._candidate(basis, search.widest())
+
+    def _within_budget_on_the_device(
+        self, basis: Basis, search: PrecisionSearch, first: Candidate
+    ) -> Candidate:
+        """Leaves room for the noise that the device's own arithmetic adds."""
+        assessment = first.assessment
+        if assessment.shortfall() or not assessment.device_shortfall():
+            return first
+        confirmation, usual = assessment.confirmation, assessment.on_usual
+        if not (isinstance(confirmation, Confirmation) and usual):
+            return first
+        loss = usual.noise.sqnr - confirmation.sqnr_beside(usual)
+        recipe = search.on_device(partial(self._passes, MARGIN + 2 * loss))
+        return self._candidate(basis, recipe) if recipe else first
 
     def cycles(self, basis: Basis, recipe: Recipe, choice: SramChoice | None = None) -> int:
         """0 if the device has no figures."""

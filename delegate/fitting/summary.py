@@ -89,7 +89,7 @@ class PlacedModel:
             total_cycles = self.estimate.total_cycles
         working_bytes = max((part.working_bytes for part in plan.partitions), default=None)
         if plan.partitions and self.compiled and self.is_compiled:
-            working_bytes = self.compiled.compilation.working_bytes
+            working_bytes = self.compiled.compilation.working_bytes or None
         return PlanSummary(
             device_share=workload.total(work, delegated) / (sum(work.values()) or 1),
             cpu_nodes=sum(node.placement in workload.OFF_DEVICE for node in plan.nodes),

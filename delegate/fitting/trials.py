@@ -8,12 +8,15 @@ from delegate.fitting.aims import Aim, Shortfall
 from delegate.fitting.board import BoardBudget, BoardUse, OptionChooser
 from delegate.fitting.candidates import Basis
 from delegate.fitting.corrections import Corrections
-from delegate.fitting.levels import WeightLevels
+from delegate.fitting.four_bits import FourBitLayers
+from delegate.fitting.levels import WeightLevels, with_probed_levels
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Graph, SramChoice
 from delegate.planner.writing.fittable import Fittable
 from delegate.progress import busy
 from delegate.rules.quantization.quantizer import Recipe, quantize
+
+_COMPRESSED = 0.95
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +72,7 @@ class BoardTrials:
         return WrittenFile(graph, self._fittable, self.corrections, is_trial=False, choice=choice)
 
     @cached_property
-    def levels(self) -> WeightLevels:
+    def levels(self) -> WeightLevels | FourBitLayers:
         """Bits are taken where they save what a budget limits, or else flash."""
         budget, timing = self.budget, self.corrections.real.info.timing
         plain = self.of(self.basis.tuned.recipe).footprint
@@ -78,5 +81,15 @@ class BoardTrials:
             flash_bytes = None
         if not (flash_bytes or budget.max_latency):
             flash_bytes = plain.flash_bytes
+        if flash_bytes and not budget.max_latency:
+            four_bits = FourBitLayers(self.basis, self.corrections.target, flash_bytes)
+            if four_bits.saving_for_a_bit and not self._compresses(plain):
+                return four_bits
         cycles = budget.max_latency * timing.clock_hz if budget.max_latency and timing else None
         return WeightLevels(self.basis, self.corrections, flash_bytes=flash_bytes, cycles=cycles)
+
+    def _compresses(self, plain: BoardUse) -> bool:
+        """Whether the compiler stores weights of fewer levels in fewer bytes."""
+        graph = self.quantized(with_probed_levels(self.basis))
+        coarse = self._options.footprint(lambda choice: self._file(graph, choice).placed)
+        return coarse.flash_bytes < _COMPRESSED * plain.flash_bytes

@@ -14,6 +14,7 @@ from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.numerics import Numerics
 from delegate.planner.interface import arrays_by_tensor
 from delegate.planner.planning import Planning
+from delegate.planner.workload import OFF_DEVICE
 from delegate.planner.writing import acceptance
 from delegate.planner.writing.fittable import Fittable
 from delegate.reports.comparing.tracing import Trace, in_process
@@ -70,6 +71,10 @@ class WrittenFile:
     @cached_property
     def placed(self) -> PlacedModel:
         return PlacedModel(self.planning)
+
+    @property
+    def nodes_off_the_device(self) -> int:
+        return sum(node.placement in OFF_DEVICE for node in self.placed.plan.nodes)
 
     @property
     def runs_in_float16(self) -> bool:

@@ -103,7 +103,7 @@ class HexagonDevice(OnnxRuntimeDevice):
 def _miscomputed_forms(step: Operation[Value]) -> Iterator[str]:
     activations = [x for x in (*step.reads, *step.outputs) if not x.is_constant]
     kinds, out = [x.type.kind for x in activations], step.outputs[0]
-    if step.op in _PRODUCTS and "qint16" in kinds:
+    if step.op in _PRODUCTS and "qint16" in (kinds[0], kinds[-1]):
         yield f"a {step.op} of signed 16-bit activations"
     if step.op in _CONVOLUTIONS and out.dtype.kind == "f" and _is_strided(step):
         yield "a strided convolution of floats"

@@ -7,6 +7,7 @@ from delegate.graph.graph import Graph, Model, Step
 from delegate.graph.linking import model_of
 from delegate.ir.insertion import Purpose
 from delegate.ops.layers import Weighted
+from delegate.ops.matmul import BatchMatMul
 from delegate.planner import workload
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
@@ -115,13 +116,28 @@ def choose(
     A layer gets other `weights` if the device takes it only so.
     """
     wide = wide or wide_precision(graph, target, scheme)
+    signed_factors = wide == "uint16" and _takes_signed_factors(graph, target, scheme)
     recipes = (
-        Recipe(name, scheme, wide, weights) for name in precisions or precisions_for(target, wide)
+        Recipe(name, scheme, wide, weights, signed_factors=signed_factors)
+        for name in precisions or precisions_for(target, wide)
     )
     recipe, answer = _best_taken(graph, target, recipes)
     if answer.refused and recipe.precision in INTEGERS:
         return _with_float_islands(graph, target, recipe, answer)
     return recipe, answer
+
+
+def _takes_signed_factors(graph: Graph, target: Target, scheme: Scheme) -> bool:
+    """A chip's multipliers have one unsigned side, for activations, and one signed. Its toolchain
+    may cut a second unsigned factor to 8 bits without a word."""
+    products = [step for step in graph.steps if isinstance(step.definition, BatchMatMul)]
+    if not products:
+        return False
+    unsigned, signed = (
+        ask(quantize(graph.part(products), Recipe("uint16", scheme, signed_factors=each)), target)
+        for each in (False, True)
+    )
+    return signed.share >= unsigned.share and len(signed.refused) <= len(unsigned.refused)
 
 
 def _best_taken(graph: Graph, target: Target, recipes: Iterator[Recipe]) -> tuple[Recipe, Answer]:

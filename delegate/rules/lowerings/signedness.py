@@ -47,7 +47,7 @@ def lacking_kinds(info: DeviceInfo) -> frozenset[str]:
 
 
 def converted(model: AcceleratorModel, lacking: Set[str]) -> AcceleratorModel:
-    return replace(model, operands=tuple(_converted(o, lacking) for o in model.operands))
+    return replace(model, operands=tuple(converted_operand(o, lacking) for o in model.operands))
 
 
 def is_affected(step: Operation[Value], lacking: Set[str]) -> bool:
@@ -68,12 +68,14 @@ def obstacle(step: Operation[Value], lacking: Set[str]) -> str | None:
         step.definition, step
     ):
         return "at these sizes, RESIZE_BILINEAR samples int8 and uint8 images in different places"
-    inputs = [x and _converted(x.operand, lacking) for x in step.inputs]
+    inputs = [x and converted_operand(x.operand, lacking) for x in step.inputs]
     if isinstance(step.definition, EmbeddingLookup) and not step.outputs[0].operand.is_quantized:
         tables = (x.type for x in (step.inputs[0], inputs[0]) if x)
         if any(map(is_signed_in_disguise, tables)):
             return "a uint8 table with a zero point of 0 is read as int8, so it cannot be converted"
-    return step.definition.refusal(inputs, [_converted(x.operand, lacking) for x in step.outputs])
+    return step.definition.refusal(
+        inputs, [converted_operand(x.operand, lacking) for x in step.outputs]
+    )
 
 
 def difference(step: Operation[Value]) -> str | None:
@@ -110,7 +112,7 @@ def _has_the_same_samples(op: ResizeBilinear, step: Operation[Value]) -> bool:
     return True
 
 
-def _converted(operand: Operand, lacking: Set[str]) -> Operand:
+def converted_operand(operand: Operand, lacking: Set[str]) -> Operand:
     if operand.type.kind not in lacking:
         return operand
     old = operand.quantization

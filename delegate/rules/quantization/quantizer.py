@@ -14,6 +14,7 @@ from delegate.ir.tensors import Operand, TensorType
 from delegate.kernels.clamp import ACTIVATIONS
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected, Weighted
 from delegate.ops.logic import Relation
+from delegate.ops.matmul import BatchMatMul
 from delegate.ops.quantization import Dequantize
 from delegate.rules import litert_operands
 from delegate.rules.quantization.expansions import Expansions, expanded
@@ -63,6 +64,8 @@ class Recipe:
     weights: WeightType | None = None
     """By default, the first type that the scheme has for a layer's activations."""
     float_io: bool = False
+    signed_factors: bool = False
+    """Whether a product of unsigned 16-bit matrices gets its second one signed, as weights are."""
     raised: Mapping[Hashable, Precision] = field(default_factory=dict)
     """By the id of its step, the precision that an operation gets instead of the default."""
     per_tensor: frozenset[Hashable] = frozenset()
@@ -327,7 +330,9 @@ class _Quantizer:
         weights_and_bias = (1, 2) if is_integer and isinstance(op, Weighted) else ()
         for position, x in enumerate(step.inputs):
             if x and position not in weights_and_bias:
-                inputs[position] = self._read(step.origins, x, self._type(x, precision))
+                inputs[position] = self._read(
+                    step.origins, x, self._read_as(step, position, precision)
+                )
         if isinstance(op, Weighted) and is_integer:
             inputs[1:3] = self._layer(step, self._type(step.reads[0], precision), kinds[0])
         elif precision in ("float16", "dynamic range"):
@@ -335,6 +340,14 @@ class _Quantizer:
         outputs = tuple(self._written(y, kind) for y, kind in zip(step.outputs, kinds, strict=True))
         op = self._scheme.integer_op(step) if is_integer else op
         self._steps.append(replace(step, definition=op, inputs=tuple(inputs), outputs=outputs))
+
+    def _read_as(self, step: Step, position: int, precision: str) -> TensorType:
+        x = step.inputs[position]
+        assert x
+        is_second_factor = isinstance(step.definition, BatchMatMul) and position == 1
+        if is_second_factor and precision == "uint16" and self._recipe.signed_factors:
+            return self._covering([x], "int16")
+        return self._type(x, precision)
 
     def _is_coarse(self, x: Value, precision: str) -> bool:
         """LiteRT and TFLite Micro abort on a comparison of a tensor with a scale of 1 or more."""
