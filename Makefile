@@ -82,6 +82,7 @@ studies: $(VENV)/.bench
 
 zoo: $(VENV)/.test-torch
 	$(BIN)/python -m benchmarks.zoo
+	$(BIN)/python -m benchmarks.hexagon_zoo
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build

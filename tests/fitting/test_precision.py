@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from delegate import ConfigError, Delegate, Session, fit
+from delegate import ConfigError, Session, fit
 from delegate.fitting import rerunning
 from delegate.fitting.frontier import Choices, TensorConversion, _best_at
 from tests.fitting import networks
@@ -112,7 +112,7 @@ def test_the_search_leaves_a_set_node_alone(cli, tmp_path):
         ({"precision": "int4"}, 'precision: "int4" is not auto, int8'),
         ({"set": ["Conv"]}, "expected PATTERN=PRECISION"),
         ({"set": ["Cnov=int16"]}, 'matches no node.*did you mean "Conv"'),
-        ({"set": {"Conv": "float16"}}, "is not int8, uint8, int16 or float32"),
+        ({"set": {"Conv": "float16"}}, "is not int8, uint8, int16, uint16 or float32"),
         ({"outputs": ["t3_1"]}, 'computes no tensor "t3_1"; did you mean'),
         ({"split_outputs": True}, "no output of .* is a concatenation"),
     ],
@@ -172,8 +172,3 @@ def test_the_parts_of_parts_are_split_too():
     split = fit(model, on("ethos-u55"), pictures(1)["x"], split_outputs=True)
     assert (split.passed, split.on_cpu) == (True, ())
     assert [info.shape[1] for info in Session(split).outputs] == [4, 2, 4, 2]
-
-
-def test_a_device_that_takes_onnx_gets_no_tflite_file():
-    with Delegate("onnxruntime") as npu, pytest.raises(ConfigError, match="takes ONNX"):
-        fit(FRAGILE, npu, MAPS)

@@ -12,6 +12,7 @@ from tests.support.data import lacking
 from tests.support.onnx_graphs import OnnxGraph
 
 PROVIDER = "QNNExecutionProvider"
+V75 = ("backend_type=htp", "htp_arch=75", "soc_model=57")
 
 
 @contextmanager
@@ -51,7 +52,11 @@ def chain_of(*ops, dtype="float32"):
 
 
 def run_on_htp(model, options, inputs, *, fallback=False):
-    """`options` are a manifest's."""
+    return htp_session(model, options, fallback=fallback).run(None, inputs)
+
+
+def htp_session(model, options, *, fallback=False):
+    """`options` are as a manifest has them."""
     import onnxruntime
     import onnxruntime_qnn
 
@@ -65,4 +70,4 @@ def run_on_htp(model, options, inputs, *, fallback=False):
     settings = onnxruntime.SessionOptions()
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not fallback)))
     settings.add_provider_for_devices(devices(), dict(option.split("=") for option in options))
-    return onnxruntime.InferenceSession(model, settings, enable_fallback=False).run(None, inputs)
+    return onnxruntime.InferenceSession(model, settings, enable_fallback=False)
