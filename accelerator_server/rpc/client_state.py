@@ -121,6 +121,8 @@ class ClientState:
     def _compile(self, call: pb.Compile, job: Job, reply: pb.Reply) -> None:
         compile_file = _optional_method(self._device(call.device), "compile")
         options = answers.decode_options(call.options)
+        if call.samples:
+            options["samples"] = list(map(answers.decode_sample, call.samples))
         files = self._constants.take([call.sha256])
         try:
             if not files:
@@ -131,6 +133,8 @@ class ClientState:
         finally:
             self._constants.give_back(list(files))
         self._limits.check("message_bytes", len(compilation.content), "bytes in the compiled file")
+        results = sum(x.nbytes for outputs in compilation.results for x in outputs)
+        self._limits.check("message_bytes", results, "bytes in the samples' results")
         answers.encode_compilation(compilation, reply.compiled)
 
     def _answer_about_model(self, call: pb.Query | pb.Prepare, job: Job, reply: pb.Reply) -> None:

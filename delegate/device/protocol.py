@@ -260,6 +260,8 @@ class Compilation:
     of ONNX Runtime, those that load the file, each as KEY=VALUE."""
     config: str = field(default="", repr=False)
     """The text of the config file that those name, unless it comes with the toolchain."""
+    results: Sequence[Sequence[Array]] = field(default=(), repr=False, compare=False)
+    """The file's outputs for each of the `samples`. There are none if it cannot run a file."""
 
     @property
     def working_bytes(self) -> int:
@@ -311,6 +313,9 @@ class CompilingDevice(Device, Protocol):
         `sram_bytes` is the SRAM to aim for, `least_sram` aims for the least instead of for speed,
         and `figures_only` says that the caller does not need the compiled file. If the toolchain
         fails, the DeviceError's `operations` are the operators that it fails on.
+
+        `samples` has the inputs of some runs. A device that can run the file as a user would load
+        it gives their `results`, which show what a toolchain gets wrong between operations.
 
         An ONNX file holds all its data. Its operators are the main graph's nodes, in the file's
         order unless one comes before its inputs, and then those of each nested graph, depth first.

@@ -1,27 +1,36 @@
 """Runs a file on a device whose arithmetic is not that of our kernels, which the search uses."""
 
+import math
 import warnings
+from bisect import bisect_left
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
 
 from delegate.data.bridge import Bridge, Interface
 from delegate.data.feeds import Feed
 from delegate.data.fidelity import Fidelity
 from delegate.data.noise import decibels
-from delegate.errors import DeviceError, FallbackWarning, PlacementError
+from delegate.errors import DeviceError, FallbackWarning
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.fitting.written import WrittenFile
+from delegate.graph.graph import Step
 from delegate.ir.tensors import Array
 from delegate.planner import workload
 from delegate.progress import busy
-from delegate.reports.comparing.comparison import compare
-from delegate.session.delegate import Delegate, link_of
 from delegate.session.engine import Engine
-from delegate.session.session import MAX_LOOP_ITERATIONS
+from delegate.session.link import Link
+from delegate.session.session import MAX_LOOP_ITERATIONS, Session
 
 _AFFORDABLE_WORK = 2e9
 """In multiply-adds. A vendor's simulator takes some seconds for each thousand million."""
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 16
+_RUINED = 0.1
+_EARLY_SHARE = 0.25
+"""An error grows on its way, so at its source it may be only this share of that at the end."""
 
 
 @dataclass(frozen=True)
@@ -38,48 +47,83 @@ class Confirmation:
 
 
 class DeviceRunner:
-    def __init__(self, device: Delegate, source: SourceModel, progress: bool) -> None:
-        self._device, self._source, self._progress = device, source, progress
+    def __init__(self, link: Link, source: SourceModel, progress: bool) -> None:
+        self._link, self._source, self._progress = link, source, progress
 
     def measure(self, file: WrittenFile, held_out: Measurer) -> Fidelity:
         """On the first few samples. Raises DeviceError unless the device runs all its part."""
         schedules, graph = file.placed.schedules, file.planning.signature.graph
         work = sum(workload.work_in_a_run(schedules, graph).values())
         count = min(max(int(_AFFORDABLE_WORK / (work or 1)), _FEWEST_SAMPLES), _MOST_SAMPLES)
-        bridge = self._bridge(file)
-        with (
-            warnings.catch_warnings(action="ignore", category=FallbackWarning),
-            busy("Running the file on the device", self._progress),
-            closing(self._engine(file)) as engine,
-        ):
+        bridge = Bridge(self._source.reference.interface, Interface.of(file.planning))
+        feeds = [bridge.inputs(sample.inputs) for sample in held_out.samples[:count]]
+        with busy("Running the file on the device", self._progress):
+            results = iter(self._results(file, feeds))
+        return held_out.measure_run(lambda _: bridge.outputs(next(results)), count)
 
-            def run(sample: Feed) -> list[Array]:
-                outputs = engine.run(bridge.inputs(sample)).outputs
-                for event in engine.log.events():
-                    raise DeviceError(event.code, event.message, nodes=event.nodes)
-                return bridge.outputs(outputs)
+    def miscomputed_step(self, file: WrittenFile, held_out: Measurer) -> Step | None:
+        """The one after which the device's results part most from our kernels', by bisection.
 
-            return held_out.measure_run(run, count)
+        Each start of the graph is a file of its own, so that its toolchain fuses what it did.
+        """
+        bridge = Bridge(self._source.reference.interface, Interface.of(file.planning))
+        feed = bridge.inputs(held_out.samples[0].inputs)
+        steps = [step for step in file.graph.steps if step.outputs and not step.inserted]
 
-    def miscomputed_nodes(self, file: WrittenFile, held_out: Measurer) -> list[int]:
-        """The ids of the file's nodes whose own error on the device is past its tolerance."""
-        inputs = self._bridge(file).inputs(held_out.samples[0].inputs)
+        @cache
+        def error(count: int) -> float:
+            start = file.ending_with(steps[count - 1])
+            with Session(start.model) as session:
+                wanted = session.run(feed)
+            (got,) = self._results(start, [feed])
+            return max(map(_relative_error, got.values(), wanted.values()))
+
+        if not steps or file.graph.variables:
+            return None
         try:
             with busy("Finding what the device computes wrongly", self._progress):
-                comparison = compare(file.content, self._device, inputs)
-        except (DeviceError, PlacementError):  # the verdict has the first failure
-            return []
-        return [node.id for node in comparison.nodes if node.diverges]
+                most = min(error(len(steps)), _RUINED) * _EARLY_SHARE
+                ends = range(1, len(steps))
+                return steps[bisect_left(ends, True, key=lambda count: error(count) > most)]
+        except DeviceError:  # the verdict has the first failure
+            return None
 
-    def _bridge(self, file: WrittenFile) -> Bridge:
-        return Bridge(self._source.reference.interface, Interface.of(file.planning))
+    def _results(self, file: WrittenFile, feeds: Sequence[Feed]) -> list[Feed]:
+        """By the toolchain's own runtime, or else partition by partition."""
+        compiled, signature = file.placed.compiled, file.planning.signature
+        if compiled and compiled.file is file.planning:
+            graph = file.model.graphs[signature.graph]
+            names = {index: name for name, index in signature.inputs.items()}
+            samples = [[feed[names[index]] for index in graph.arguments] for feed in feeds]
+            if results := compiled.compile(samples=samples).results:
+                positions = {name: graph.results.index(i) for name, i in signature.outputs.items()}
+                return [{name: own[at] for name, at in positions.items()} for own in results]
+        with (
+            warnings.catch_warnings(action="ignore", category=FallbackWarning),
+            closing(self._engine(file)) as engine,
+        ):
+            outputs = [engine.run(feed).outputs for feed in feeds]
+        for event in engine.log.events():
+            raise DeviceError(event.code, event.message, nodes=event.nodes)
+        return outputs
 
     def _engine(self, file: WrittenFile) -> Engine:
         """Unlike a Session, it takes a file that is not whole whatever the Delegate requires."""
         return Engine(
             file.planning,
-            link_of(self._device),
+            self._link,
             max_loop_iterations=MAX_LOOP_ITERATIONS,
             carry=None,
             has_custom_ops=False,
         )
+
+
+def _relative_error(got: Array, wanted: Array) -> float:
+    """Its power over that of the tensor's variation, which no zero point changes."""
+    real = np.nan_to_num(wanted.astype(np.float64))
+    if got.shape != wanted.shape:
+        return math.inf
+    if not real.size:
+        return 0
+    error = np.square(np.nan_to_num(got.astype(np.float64)) - real).mean()
+    return float(error / (real.var() or np.square(real).mean() or 1))

@@ -1,11 +1,12 @@
 """Makes a device's verdicts follow what its compiler has done, so that a search avoids the same."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from delegate.device.protocol import (
     BAR,
+    LOWERINGS,
     Compilation,
     CompilingDevice,
     Device,
@@ -14,9 +15,10 @@ from delegate.device.protocol import (
     Reason,
     Verdict,
 )
+from delegate.graph.graph import Step
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.tensors import Operand
-from delegate.planner.placement import Schedule
+from delegate.planner.linker import alone
 from delegate.planner.target import Target
 from delegate.planner.toolchain.compiling import CompiledModel, CompilerFailedError
 
@@ -61,9 +63,12 @@ class Corrections:
                         self._left_to_host[exact] = reason
         return self.count > before
 
-    def refuse(self, schedules: Iterable[Schedule], node_ids: Iterable[int], why: Reason) -> None:
-        for exact, _ in _forms_on_the_device(schedules, set(node_ids)):
-            self._left_to_host[exact] = why
+    def refuse(self, step: Step, why: Reason) -> None:
+        """A second of a kind is taken to stand for all."""
+        model = alone(step)
+        exact, kind = _forms(model.operations[0], model.operands)
+        self._left_to_host[kind if kind in self._kinds_failed_on else exact] = why
+        self._kinds_failed_on.add(kind)
 
     def supported_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         verdicts = self.real.device.supported_operations(model, **options)
@@ -94,8 +99,10 @@ class Corrections:
             forms = _forms(operation, model.operands)
             if reason := next((known[form] for form in forms if form in known), None):
                 # The lowerings that the compiler would apply by itself are of no use either.
+                own = self.real.info.lowerings
                 bars = (
-                    Reason(BAR + name, reason.message) for name in self.real.info.lowerings or ()
+                    Reason(BAR + name, reason.message)
+                    for name in (LOWERINGS if own is None else own)
                 )
                 verdict = Verdict([reason, *verdict.reasons, *bars])
             corrected.append(verdict)
@@ -106,16 +113,10 @@ def _forms_of_node(compiled: CompiledModel, node_id: int) -> Iterator[tuple[Hash
     """A TFLite node is one operation. An ONNX node has those that the device was asked about."""
     if compiled.file.model.tflite:
         yield _forms(*_operation(compiled, node_id))
-    else:
-        yield from _forms_on_the_device(compiled.forecast.values(), {node_id})
-
-
-def _forms_on_the_device(
-    schedules: Iterable[Schedule], node_ids: set[int]
-) -> Iterator[tuple[Hashable, Hashable]]:
-    for partition in (each for schedule in schedules for each in schedule.partitions):
+        return
+    for partition in (each for own in compiled.forecast.values() for each in own.partitions):
         for operation, origin in zip(partition.model.operations, partition.op_map, strict=True):
-            if node_ids.intersection(origin.nodes) and not origin.inserted:
+            if node_id in origin.nodes and not origin.inserted:
                 yield _forms(operation, partition.model.operands)
 
 

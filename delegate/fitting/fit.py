@@ -30,7 +30,7 @@ from delegate.planner.writing.file_formats import OUTPUT_KINDS
 from delegate.planner.writing.fittable import Fittable
 from delegate.progress import tracked
 from delegate.reports.naming import source_name
-from delegate.session.delegate import Delegate, target_of
+from delegate.session.delegate import Delegate, link_of, target_of
 from delegate.session.loading import ModelLike, parse
 from delegate.session.parsed import ParsedModel
 from delegate.text import printable
@@ -157,7 +157,7 @@ def fit(
         fittable.conversion.pixel_scaling = scaling
     source = SourceModel(parsed, reference, fittable.conversion.layout)
     top1 = Top1Measurer(labelled, source) if labelled else None
-    runner = None if is_exact(target.info) else DeviceRunner(device, source, progress)
+    runner = None if is_exact(target.info) else DeviceRunner(link_of(device), source, progress)
     criteria = Criteria(source, samples, top1, budget, runner)
     search = FitSearch(
         fittable,

@@ -20,6 +20,7 @@ from delegate.rules.quantization.expansions import expanded, expansions_of
 from delegate.rules.quantization.gates import with_open_gates
 from delegate.rules.quantization.logarithms import with_logarithms_in_pieces
 from delegate.rules.quantization.quantizer import Recipe, quantize
+from delegate.rules.quantization.schemes import INTEGERS, QDQ, is_float32
 from delegate.rules.quantization.statistics import Summary
 from delegate.rules.quantization.uneven_outputs import with_joins_last
 from delegate.rules.registry import When
@@ -82,8 +83,15 @@ class GraphPreparer:
     def _refused(self, graph: Graph) -> frozenset[Hashable]:
         if graph not in self._refusals:
             answer = acceptance.ask(quantize(graph, self._recipe), self._target)
-            self._refusals[graph] = answer.refused
+            self._refusals[graph] = answer.refused | self._float_islands(graph)
         return self._refusals[graph]
+
+    def _float_islands(self, graph: Graph) -> frozenset[Hashable]:
+        """Among QDQ groups, they cost two conversions even on a device that takes them."""
+        recipe = self._recipe
+        on_floats = (step for step in graph.steps if any(map(is_float32, step.reads)))
+        islands = (step.id for step in on_floats if recipe.precision_of(step) not in INTEGERS)
+        return frozenset(islands if recipe.scheme is QDQ else ())
 
     def _if_taken_better(self, old: Graph, new: Graph) -> Graph:
         is_better = new is not old and len(self._refused(new)) < len(self._refused(old))

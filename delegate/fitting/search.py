@@ -86,10 +86,10 @@ class FitSearch:
 
     def _refuse_what_is_miscomputed(self, assessment: Assessment) -> None:
         device, held_out, file = self.criteria.device, self.criteria.held_out, assessment.file
-        if device and held_out and not assessment.shortfall() and assessment.device_shortfall():
-            why = Reason("runtime", "the device computes it wrongly")
-            nodes = device.miscomputed_nodes(file, held_out)
-            self.corrections.refuse(file.placed.forecast.values(), nodes, why)
+        if not (device and held_out) or assessment.shortfall() or not assessment.device_shortfall():
+            return
+        if step := device.miscomputed_step(file, held_out):
+            self.corrections.refuse(step, Reason("runtime", "the device computes it wrongly"))
 
     def _search(self) -> Candidate:
         keeps_inputs = self.float_io and self.fittable.file_format == "onnx"

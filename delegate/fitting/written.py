@@ -8,7 +8,7 @@ from delegate.data.feeds import Feed
 from delegate.fitting.corrections import Corrections
 from delegate.fitting.summary import PlacedModel
 from delegate.formats import load_model
-from delegate.graph.graph import Graph, Model, Node, SramChoice
+from delegate.graph.graph import Graph, Model, Node, SramChoice, Step
 from delegate.graph.host.base import HostOp
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.numerics import Numerics
@@ -33,18 +33,19 @@ class WrittenFile:
         *,
         is_trial: bool,
         choice: SramChoice | None = None,
+        is_a_start: bool = False,
     ) -> None:
         """A trial is measured as it stands. Any other file is written and read back first.
 
         The file records `choice`, if that asks anything of the compiler.
         """
-        self.choice = choice or SramChoice()
-        model = fittable.model(graph)
+        self.graph, self.choice = graph, choice or SramChoice()
+        self._fittable, self._corrections = fittable, corrections
+        model = fittable.model(graph, is_whole=not is_a_start)
         self.converted, self.rewrites = acceptance.with_lowerings(
             model, corrections.target, type(fittable.conversion)
         )
         """The file's operations in our own terms, and the plan that has its stored lowerings."""
-        self._attaches_op_map = fittable.attaches_op_map
         self._conversion, self._is_trial = fittable.conversion, is_trial
         target = corrections.real
         options = replace(target.options, exclude=frozenset())
@@ -52,10 +53,22 @@ class WrittenFile:
             options = replace(options, max_partitions=None, min_partition_nodes=1)
         self._target = replace(target, options=options)
 
+    def ending_with(self, last: Step) -> "WrittenFile":
+        """The start of the graph, with each tensor that a later step reads as an output."""
+        steps = self.graph.steps
+        count = next(number for number, step in enumerate(steps, 1) if step.id == last.id)
+        needed = {x.key for step in steps[count:] for x in step.reads}
+        needed.update(y.key for y in (*self.graph.output_values, *last.outputs))
+        outputs = [y for step in steps[:count] for y in step.outputs if y.key in needed]
+        start = Graph.of(self.graph.input_values, steps[:count], outputs)
+        return WrittenFile(
+            start, self._fittable, self._corrections, is_trial=False, is_a_start=True
+        )
+
     @cached_property
     def content(self) -> bytes:
         return self._conversion.content(
-            self.converted, self.choice, attaches_op_map=self._attaches_op_map
+            self.converted, self.choice, attaches_op_map=self._fittable.attaches_op_map
         )
 
     @cached_property

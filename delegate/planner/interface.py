@@ -10,6 +10,8 @@ import numpy as np
 
 from delegate.errors import ConfigError, InputError, ModelError
 from delegate.graph.graph import ChannelsLast, Model, PixelScaling, Signature
+from delegate.graph.shape_inference import ShapeInference
+from delegate.graph.value import relabelled
 from delegate.ir.dims import Symbolic
 from delegate.ir.tensors import Array, DType, Operand, Quantization, format_shape
 from delegate.planner.report import shown
@@ -73,6 +75,23 @@ def with_one_entry_point(model: Model, name: str) -> Model:
         signatures={name: replace(signature, graph=0)},
         channels_last=model.channels_last if signature.graph == 0 else ChannelsLast(),
     )
+
+
+def with_scales_at_the_edges(inference: ShapeInference) -> Sequence[Operand]:
+    """ONNX's tensors have no scale. An input or output gets the one that all its nodes give it."""
+    graph, tensors = inference.graph, list(inference.tensors)
+    edges = (*graph.inputs, *graph.outputs)
+    found: dict[int, set[Quantization | None]] = {
+        i: set() for i in edges if tensors[i].type.kind in ("int8", "uint8", "int16", "uint16")
+    }
+    for fragment in filter(None, inference.decomposed.values() if found else ()):
+        for x in (x for step in fragment.steps for x in (*step.reads, *step.outputs)):
+            if isinstance(x.key, int) and x.key in found:
+                found[x.key].add(x.type.quantization)
+    for index, (quantization, *others) in ((i, own) for i, own in found.items() if own):
+        if quantization and quantization.axis is None and not others:
+            tensors[index] = relabelled(tensors[index], quantization)
+    return tensors
 
 
 def describe_tensors(

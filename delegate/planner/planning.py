@@ -13,6 +13,7 @@ from delegate.planner.interface import (
     describe_tensors,
     find_signature,
     shapes_by_tensor,
+    with_scales_at_the_edges,
 )
 from delegate.planner.placement import Schedule, place, require_full
 from delegate.planner.plan import Plan
@@ -51,7 +52,7 @@ class Planning:
     def interface(self) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
         """The signature's inputs and outputs."""
         signature = self.signature
-        tensors = self.inferences[signature.graph].tensors
+        tensors = with_scales_at_the_edges(self.inferences[signature.graph])
         inputs = describe_tensors(signature.inputs, tensors)
         return (
             tuple(replace(info, pixel_scaling=self.model.pixel_scaling) for info in inputs),

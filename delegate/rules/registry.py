@@ -51,6 +51,8 @@ class When(Enum):
     """On a graph that is written, unless it is to keep a TFLite file's own operators."""
     WITHOUT_COMPLEX = auto()
     """On a graph that is written in a format whose ops take no complex numbers."""
+    EXPLICIT_PADDING = auto()
+    """On a graph that is written in a format whose convolutions can have any padding."""
     BEFORE_QUANTIZING = auto()
     PLAIN_FORMULAS = auto()
     """After those, on a graph that is to be quantized."""

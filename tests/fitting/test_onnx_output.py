@@ -11,7 +11,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice
 from delegate import ConfigError, Delegate, Session, fit
-from delegate.device.protocol import DeviceTolerance, Execution
+from delegate.device.protocol import DeviceTolerance
 from delegate.ops.activations import Logistic
 from tests.fitting import networks
 from tests.fitting.networks import Network, chain, normal, pictures, tokens
@@ -19,7 +19,7 @@ from tests.fitting.test_architectures import CURVES, as_feeds, masked_attention
 from tests.support.fitting import decibels
 from tests.support.hexagon import V75, htp_session, served
 from tests.support.qdq import activation_types
-from tests.toolchain.samples import convolutions, on
+from tests.toolchain.samples import on
 
 FRAGILE = chain(8, fragile=4)
 LAYERS = 'ops = ["CONV_2D", "FULLY_CONNECTED"]'
@@ -142,9 +142,9 @@ def test_a_norms_outlier_channels_move_into_the_weights():
     gains = np.float32([40, *[1] * 15])
     x = g.norm(g.input("x", [1, 8, 16]), 16, gains)
     model = g.build(g.op("MatMul", x, g.weights(16, 16) / gains[:, np.newaxis]))
-    plain = fitted_whole(model, on("reference"), tokens, precision="uint8")
-    assert "equalization" in plain[0].refinements
-    assert plain[1] > 20
+    fitted, sqnr = fitted_whole(model, on("reference"), tokens, precision="uint8")
+    assert "equalization" in fitted.refinements
+    assert sqnr > 26
 
 
 def test_the_file_has_its_sources_inputs_and_outputs():
@@ -249,7 +249,8 @@ def test_the_command_writes_onnx_and_its_page(tmp_path, cli):
     source.write_bytes(FRAGILE)
     np.save(tmp_path / "x.npy", maps(1)["x"])
     arguments = "--device", "reference", "--calibration", tmp_path / "x.npy", "--html", page
-    report = json.loads(cli("fit", source, *arguments, "-o", output, "--json").stdout)
+    _, printed, _ = cli("fit --json", source, *arguments, "-o", output)
+    report = json.loads(printed)
     assert (report["file_format"], report["passed"]) == ("onnx", True)
     assert decibels(*(in_onnx_runtime(each, maps(2)) for each in (output, source))) > 27
     assert ">u16<" in page.read_text()

@@ -20,17 +20,20 @@ cached as Vela's are.
 """
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 
 from accelerator_server.backends.compile_cache import cached_compilation
 from accelerator_server.backends.onnxruntime.compiling import ProviderJob
+from accelerator_server.backends.onnxruntime.screening import screened
 from accelerator_server.backends.onnxruntime.worker import (
     CONVERSIONS,
     CPU_PROVIDER,
@@ -41,6 +44,7 @@ from accelerator_server.backends.onnxruntime.worker import (
 from accelerator_server.backends.runtime_device import RuntimeDevice, RuntimeObjection
 from accelerator_server.backends.worker_process import WorkerProcess
 from delegate.device.protocol import Compilation, DeviceInfo, DeviceTolerance, Reason
+from delegate.errors import DeviceError, ResultCode
 from delegate.formats.onnx.metadata import read_originals
 from delegate.formats.onnx.writing.support import LEGALIZER
 from delegate.formats.onnx.writing.writer import write
@@ -49,6 +53,7 @@ from delegate.graph.graph import Graph, OriginalNode
 from delegate.graph.linking import model_of
 from delegate.graph.value import Value
 from delegate.ir.model import Operation
+from delegate.ir.tensors import Array
 from delegate.runtime.budget import Abandoned
 from delegate.version import VERSION
 
@@ -87,13 +92,28 @@ class OnnxRuntimeDevice(RuntimeDevice):
                 return ProviderJob(content, self._provider, faults, worker, abandoned).compile()
 
         info = self.info()
-        return cached_compilation(
+        compilation = cached_compilation(
             compile_file,
             content,
             folder_name="onnxruntime",
             settings=(info.name, info.version, self._provider, self._library_stamp),
             figures_only=figures_only,
         )
+        if samples := options.get("samples"):
+            return replace(compilation, results=self._results(content, samples, options))
+        return compilation
+
+    def _results(
+        self, content: bytes, samples: Sequence[Sequence[Array]], options: Mapping[str, Any]
+    ) -> list[list[Array]]:
+        safe = screened(content).SerializeToString()
+        abandoned = options.get("abandoned")
+        results: list[list[Array]] = self._worker.call(
+            "run_file", safe, samples, abandoned=abandoned
+        )
+        if not all(isinstance(x, np.ndarray) for outputs in results for x in outputs):
+            raise DeviceError(ResultCode.BAD_DATA, "an output of the file is not a tensor")
+        return results
 
     @contextmanager
     def _compiling_worker(self, figures_only: bool) -> Iterator[WorkerProcess]:

@@ -129,11 +129,12 @@ class _ProviderSessions:
         self._loaded[key] = self._session(content, config)
 
     def run(self, key: object, inputs: Sequence[Array]) -> list[Array]:
-        session = self._loaded[key]
-        names = [info.name for info in session.get_inputs()]
-        with _explained("run it"):
-            results = session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
-        return list(results)
+        return _run(self._loaded[key], inputs)
+
+    def run_file(self, content: bytes, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
+        """With the CPU for any node that the provider leaves."""
+        session = self._session(content, {})
+        return [_run(session, inputs) for inputs in samples]
 
     def drop(self, key: object) -> None:
         self._loaded.pop(key, None)
@@ -173,6 +174,13 @@ class _ProviderSessions:
                 enable_fallback=False,  # or a session that fails is made again on the CPU provider
                 read_config_from_model=False,
             )
+
+
+def _run(session: Any, inputs: Sequence[Array]) -> list[Array]:
+    names = [info.name for info in session.get_inputs()]
+    with _explained("run it"):
+        results = session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
+    return list(results)
 
 
 def _traced_reasons(folder: Path) -> dict[str, str]:

@@ -83,6 +83,8 @@ def compilation(device: Device, content: bytes, operators: int, **options: Any) 
         size = getattr(answer, name)
         if not isinstance(size, int) or size < 0:
             raise malformed(f"a Compilation's {name} is not a number of bytes")
+    if len(answer.results) not in (0, len(options.get("samples", ()))):
+        raise malformed("a Compilation has results, but not one for each sample")
     return answer
 
 

@@ -94,6 +94,7 @@ class RemoteDevice:
         file = np.frombuffer(content, np.uint8)
         request = pb.Request(compile=pb.Compile(device=self._info.name, sha256=digest(file)))
         answers.encode_options(options, request.compile.options)
+        request.compile.samples.extend(map(answers.encode_sample, options.get("samples", ())))
         _, reply = _with_resending(self._send, request, {digest(file): file}, deadline)
         return answers.decode_compilation(_expect(reply, "compiled").compiled)
 

@@ -26,6 +26,7 @@ from delegate.device.protocol import (
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.tensors import decode_tensor, encode_dtype, encode_tensor
 from delegate.errors import DeviceError, ResultCode
+from delegate.ir.tensors import Array
 from delegate.text import printable, quoted
 
 _Record = TypeVar("_Record", Timing, Cost, DeviceTolerance)
@@ -121,6 +122,7 @@ def encode_compilation(compilation: Compilation, message: pb.Compiled) -> None:
     message.arena_bytes = compilation.arena_bytes
     message.arguments.extend(compilation.arguments)
     message.config = compilation.config
+    message.results.extend(map(encode_sample, compilation.results))
 
 
 def decode_compilation(message: pb.Compiled) -> Compilation:
@@ -136,7 +138,19 @@ def decode_compilation(message: pb.Compiled) -> Compilation:
         arena_bytes=message.arena_bytes,
         arguments=tuple(message.arguments),
         config=message.config,
+        results=tuple(map(decode_sample, message.results)),
     )
+
+
+def encode_sample(arrays: Sequence[Array]) -> pb.Sample:
+    message = pb.Sample()
+    for array in arrays:
+        encode_tensor(array, message.tensors.add())
+    return message
+
+
+def decode_sample(message: pb.Sample) -> list[Array]:
+    return list(map(decode_tensor, message.tensors))
 
 
 def _encode_reason(reason: Reason) -> pb.Reason:

@@ -1,5 +1,7 @@
 """A model as one graph that is ready to quantize."""
 
+from dataclasses import replace
+
 from delegate.device.protocol import FileFormat
 from delegate.errors import UnsupportedError
 from delegate.graph.graph import Graph, Model
@@ -62,9 +64,14 @@ class Fittable:
         self._key = next(iter(model.signatures), None)
         self._signature = find_signature(model, self._key)
 
-    def model(self, graph: Graph) -> Model:
-        """For a rewrite of `graph`, with the source's signature and its nodes as originals."""
+    def model(self, graph: Graph, *, is_whole: bool = True) -> Model:
+        """For a rewrite of `graph`, with the source's signature and its nodes as originals.
+
+        One that is not whole has outputs of its own.
+        """
         if self._is_unrolled:
             graph = with_shared_constants(graph)
         entry = EntryPoint.like(self._signature, self.conversion.model.graphs[0], graph)
+        if not is_whole:
+            entry = replace(entry, outputs={f"output_{i}": i for i in range(len(graph.results))})
         return self.conversion.model_of(graph, {self._key or "serving_default": entry})

@@ -52,7 +52,7 @@ class OnnxConversion(ModelConversion):
         self, graphs: Sequence[Graph], *, folds: bool, checks_types: bool = False
     ) -> list[Graph]:
         """Types are always checked."""
-        real = [rewritten(graph, When.WITHOUT_COMPLEX) for graph in graphs]
+        real = [rewritten(graph, When.WITHOUT_COMPLEX, When.EXPLICIT_PADDING) for graph in graphs]
         legal, problems = replace(self.legalizer, folds=folds).legalized(real)
         for graph in real:
             for variable in graph.input_values[len(graph.arguments) :]:
@@ -62,7 +62,7 @@ class OnnxConversion(ModelConversion):
 
     def quantizable(self, graph: Graph) -> Graph:
         """The quantizer's rules are written for TFLite's few and plain ops, which ONNX has too."""
-        real = rewritten(graph, When.WITHOUT_COMPLEX)
+        real = rewritten(graph, When.WITHOUT_COMPLEX, When.EXPLICIT_PADDING)
         (plain,), problems = Legalizer(_why_not_plain, folds=True).legalized([real])
         self._fail(problems)
         self.legalized([plain], folds=False)  # fails now, and not after calibration

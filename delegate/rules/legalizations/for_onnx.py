@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from delegate.graph.builder import Builder
+from delegate.graph.matching import need
 from delegate.graph.value import Value
+from delegate.ir import dims
 from delegate.ops.base import Op
 from delegate.ops.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 from delegate.ops.elementwise import Add
-from delegate.ops.layers import FullyConnected
+from delegate.ops.layers import Convolution, FullyConnected
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.padding import Pad
 from delegate.ops.shapes import View
@@ -87,6 +89,23 @@ def join_blocks_then_crop(emit: Builder, x: Value, block: Value, crops: Value) -
     for axis, (before, after) in enumerate(crops.data.tolist(), 1):
         y = emit.slice(y, axis, before, -after) if after else emit.slice(y, axis, before)
     return y
+
+
+@rule(When.EXPLICIT_PADDING, Convolution)
+def take_over_the_pad(
+    emit: Builder[Convolution], padded: Value, weights: Value, *others: Value | None
+) -> Sequence[Value]:
+    """It saves a pass over the image. And some compilers fuse the two wrongly by themselves."""
+    _, pad = emit.match.writer(padded, Pad)
+    x, amounts, *fill = pad.reads
+    need(not fill and amounts.is_constant and x.type.quantization == padded.type.quantization)
+    batch, down, across, depth = amounts.operand.value.tolist()
+    need(not any([*batch, *depth]) and min(*down, *across) >= 0 and dims.is_static(x.shape[1:3]))
+    window = emit.source.window(weights.operand)
+    height, width = dims.static(padded.shape[1:3])
+    own = (*window.margins(0, height), *window.margins(1, width))
+    padding = tuple(int(a + b) for a, b in zip(own, (*down, *across), strict=True))
+    return emit.in_place(replace(emit.source, padding=padding), x, weights, *others)  # type: ignore[arg-type]
 
 
 @rule(When.WITHOUT_COMPLEX, ComplexPart)

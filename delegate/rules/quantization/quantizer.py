@@ -11,12 +11,12 @@ from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
 from delegate.ir.insertion import Insertion, Purpose
 from delegate.ir.tensors import Operand, TensorType
-from delegate.kernels.clamp import ACTIVATIONS
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected, Weighted
 from delegate.ops.logic import Relation
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.quantization import Dequantize
 from delegate.rules import litert_operands
+from delegate.rules.quantization.clamps import limits_on, only_clamp_of
 from delegate.rules.quantization.expansions import Expansions, expanded
 from delegate.rules.quantization.layer_inputs import is_layer
 from delegate.rules.quantization.ranges import WIDE_HEADROOM, Range, quantization_for
@@ -243,7 +243,7 @@ class _Quantizer:
             dtype = np.dtype(precision)
             if prescribed := self._scheme.fixed_quantization(step.op, dtype):
                 fixed[step.outputs[0].key, precision] = TensorType(dtype, (), prescribed)
-            elif litert_operands.keeps_quantization(step):
+            elif litert_operands.keeps_quantization(step) or self._is_left_to_the_range(step):
                 copies.update((x.key, precision) for x in step.outputs)
                 for x in floats[1:]:
                     self._join((x.key, precision), (floats[0].key, precision))
@@ -261,6 +261,12 @@ class _Quantizer:
                 types[root] = self._covering([tensors[member] for member in members], name)
         return types
 
+    def _is_left_to_the_range(self, step: Step) -> bool:
+        """Whether it is a clamp that does nothing once its input's range ends at its limits."""
+        return (
+            not self._scheme.fuses_activations and only_clamp_of(self._graph, step.reads[0]) is step
+        )
+
     def _join(self, one: Hashable, other: Hashable) -> None:
         self._parents[self._root(one)] = self._root(other)
 
@@ -272,22 +278,21 @@ class _Quantizer:
 
     def _range(self, x: Value, precision: str) -> Range:
         if precision in WIDE and x.key in self._recipe.wide_ranges:
-            return self._within_its_activation(x, precision, self._recipe.wide_ranges[x.key])
+            return self._within_its_limits(x, precision, self._recipe.wide_ranges[x.key])
         if x.data is None:
             span = self._recipe.ranges.get(x.key, (-1, 1))
-            return self._within_its_activation(x, precision, span)
+            return self._within_its_limits(x, precision, span)
         usual = x.data[np.abs(x.data) < 1e30]  # the rest stand for an infinity, and saturate
         if precision in WIDE:  # a constant needs no headroom
             usual = usual / WIDE_HEADROOM
         return float(usual.min(initial=0)), float(usual.max(initial=0))
 
-    def _within_its_activation(self, x: Value, precision: str, span: Range) -> Range:
+    def _within_its_limits(self, x: Value, precision: str, span: Range) -> Range:
         """Leaves no headroom past the limits, so that rounding does the clamping."""
-        writer = self._graph.writer(x)
-        if self._scheme.fuses_activations or not (writer and writer.definition.fuses_activation):
+        if self._scheme.fuses_activations:
             return span
         headroom = WIDE_HEADROOM if precision in WIDE else 1
-        low, high = ACTIVATIONS[writer.attributes["activation"]]
+        low, high = limits_on(self._graph, x)
         return max(span[0], low / headroom), min(span[1], high / headroom)
 
     def _type(self, x: Value, precision: str) -> TensorType:

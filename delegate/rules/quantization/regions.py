@@ -155,9 +155,9 @@ def _join(graph: Graph, step: Step, part: Value) -> Join | None:
 
 def can_scale_outputs(step: Step) -> bool:
     if isinstance(step.definition, Norm):
-        factors = step.inputs[1:]
+        has_a_scale = any(step.inputs[1:2])
         channels = step.outputs[0].shape[-1:]
-        return bool(factors) and all(x and x.is_constant and x.shape == channels for x in factors)
+        return has_a_scale and all(x.is_constant and x.shape == channels for x in step.reads[1:])
     if isinstance(step.definition, Mul):
         return _has_a_constant(step) and step.attributes["activation"] in ("NONE", "RELU")
     return is_layer(step) and step.attributes["activation"] != "RELU_N1_TO_1"

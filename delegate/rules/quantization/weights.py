@@ -8,8 +8,9 @@ from delegate.ir.tensors import Array, DType, Operand, Quantization, TensorType,
 from delegate.rules.quantization.ranges import quantization_for, stored_scale
 from delegate.rules.quantization.schemes import WeightType
 
-_LEAST_MULTIPLIER = 2.0**-28
-"""The smallest factor from a sum to the output. Runtimes store it as 32 bits and a shift."""
+_LEAST_MULTIPLIER = 2.0**-22
+"""The smallest factor from a sum to the output. Chips store it with a shift, of which some have
+only 24. Finer weights would change no result."""
 _LARGEST_INT4 = 7
 _CLIPPED_SHARES = np.linspace(1, 0.4, 13, dtype=np.float32)
 

@@ -365,17 +365,25 @@ class Prepared(_message.Message):
     def __init__(self, handle: _Optional[int] = ...) -> None: ...
 
 class Compile(_message.Message):
-    __slots__ = ("device", "sha256", "options")
+    __slots__ = ("device", "sha256", "options", "samples")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     SHA256_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     device: str
     sha256: bytes
     options: CompileOptions
-    def __init__(self, device: _Optional[str] = ..., sha256: _Optional[bytes] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
+    samples: _containers.RepeatedCompositeFieldContainer[Sample]
+    def __init__(self, device: _Optional[str] = ..., sha256: _Optional[bytes] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
 
 class Compiled(_message.Message):
-    __slots__ = ("verdicts", "content", "sram_bytes", "flash_bytes", "dram_bytes", "arguments", "config", "file_bytes", "sram_is_cache", "constants_in_sram", "arena_bytes")
+    __slots__ = ("verdicts", "content", "sram_bytes", "flash_bytes", "dram_bytes", "arguments", "config", "file_bytes", "sram_is_cache", "constants_in_sram", "arena_bytes", "results")
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     SRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -387,6 +395,7 @@ class Compiled(_message.Message):
     SRAM_IS_CACHE_FIELD_NUMBER: _ClassVar[int]
     CONSTANTS_IN_SRAM_FIELD_NUMBER: _ClassVar[int]
     ARENA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
     verdicts: Verdicts
     content: bytes
     sram_bytes: int
@@ -398,7 +407,8 @@ class Compiled(_message.Message):
     sram_is_cache: bool
     constants_in_sram: bool
     arena_bytes: int
-    def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ..., config: _Optional[str] = ..., file_bytes: _Optional[int] = ..., sram_is_cache: bool = ..., constants_in_sram: bool = ..., arena_bytes: _Optional[int] = ...) -> None: ...
+    results: _containers.RepeatedCompositeFieldContainer[Sample]
+    def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ..., config: _Optional[str] = ..., file_bytes: _Optional[int] = ..., sram_is_cache: bool = ..., constants_in_sram: bool = ..., arena_bytes: _Optional[int] = ..., results: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
 
 class Execute(_message.Message):
     __slots__ = ("handle", "inputs", "capture", "runs", "hold")

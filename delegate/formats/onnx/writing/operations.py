@@ -12,6 +12,7 @@ from delegate.ir import dims
 from delegate.ir.model import Operation
 from delegate.kernels.clamp import ACTIVATIONS
 from delegate.ops.base import Op
+from delegate.rules.quantization.clamps import limits_of_clamp
 
 
 def write_operation(onnx: Emitter, step: Operation[Value]) -> list[DraftTensor]:
@@ -24,6 +25,9 @@ def write_operation(onnx: Emitter, step: Operation[Value]) -> list[DraftTensor]:
     if all(0 in y.shape and dims.is_static(y.shape) for y in step.outputs):
         return [onnx.constant(np.empty(dims.static(y.shape)), y.dtype) for y in step.outputs]
     onnx.in_float = not _works_on_stored_values(op, step)
+    if _is_left_to_the_range(step):
+        x, out = step.reads[0], step.outputs[0]
+        return [onnx.stored(x) if x.type == out.type else onnx.quantized(onnx.real(x), out.type)]
     results = FORMS[step.op](onnx, op, *step.inputs)
     listed = [results] if isinstance(results, DraftTensor) else results
     return [_finished(onnx, op, x, y) for x, y in zip(listed, step.outputs, strict=True)]
@@ -37,6 +41,15 @@ def _works_on_stored_values(op: Op, step: Operation[Value]) -> bool:
         return x.type.quantization != out.type.quantization or _has_several_scales(x)
     is_half_labelled = x.dtype == out.dtype and x.operand.is_quantized != out.operand.is_quantized
     return op.moves_data and is_half_labelled
+
+
+def _is_left_to_the_range(step: Operation[Value]) -> bool:
+    """Whether it is a clamp that saturating to its result's type does anyway."""
+    tensors = (*step.reads[:1], *step.outputs)
+    if not all(x.operand.is_quantized and not _has_several_scales(x) for x in tensors):
+        return False
+    limits = limits_of_clamp(step)
+    return limits is not None and _lies_within(step.outputs[0], *limits)
 
 
 def _has_several_scales(x: Value) -> bool:
