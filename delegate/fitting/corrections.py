@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from delegate.device.protocol import (
     BAR,
-    LOWERINGS,
     Compilation,
     CompilingDevice,
     Device,
@@ -99,10 +98,8 @@ class Corrections:
             forms = _forms(operation, model.operands)
             if reason := next((known[form] for form in forms if form in known), None):
                 # The lowerings that the compiler would apply by itself are of no use either.
-                own = self.real.info.lowerings
                 bars = (
-                    Reason(BAR + name, reason.message)
-                    for name in (LOWERINGS if own is None else own)
+                    Reason(BAR + name, reason.message) for name in self.real.info.lowerings or ()
                 )
                 verdict = Verdict([reason, *verdict.reasons, *bars])
             corrected.append(verdict)

@@ -142,7 +142,7 @@ def test_a_norms_outlier_channels_move_into_the_weights():
     gains = np.float32([40, *[1] * 15])
     x = g.norm(g.input("x", [1, 8, 16]), 16, gains)
     model = g.build(g.op("MatMul", x, g.weights(16, 16) / gains[:, np.newaxis]))
-    fitted, sqnr = fitted_whole(model, on("reference"), tokens, precision="uint8")
+    fitted, sqnr = fitted_whole(model, on("reference"), tokens)
     assert "equalization" in fitted.refinements
     assert sqnr > 26
 
@@ -220,7 +220,8 @@ class BadAtTanh(SimulatedDevice):
     """It takes a quantized TANH, and computes a LOGISTIC instead."""
 
     def info(self):
-        return replace(super().info(), tolerance=DeviceTolerance(steps=1, relative=1e-5))
+        tolerance = DeviceTolerance(steps=1, relative=1e-3)
+        return replace(super().info(), tolerance=tolerance, float_precision="float16")
 
     def prepare(self, model, **options):
         def as_computed(operation):
@@ -332,3 +333,46 @@ def test_4_bit_weights_meet_a_budget_of_flash_where_they_cost_least(hexagon):
     assert fitted.flash_bytes <= flash
     assert weight_types(fitted.content) == {"INT4", "INT8"}
     assert min(sqnr, sqnr_on_htp(model, fitted.content, rows(2))) > 27
+
+
+def pad_then_convolve():
+    g = Network()
+    padded = g.op("Pad", g.input("x", [1, 16, 8, 8]), np.int64([0, 0, 0, 0, 0, 0, 1, 1]))
+    return g.build(g.op("Conv", padded, g.weights(16, 16, 3, 3), strides=[2, 2]))
+
+
+def pad_then_average():
+    g = Network()
+    padded = g.op("Pad", g.input("x", [1, 16, 8, 8]), np.int64([0, 0, 0, 0, 0, 0, 1, 1]))
+    return g.build(g.op("AveragePool", padded, kernel_shape=[3, 3], strides=[2, 2]))
+
+
+def clamped_layer(low, high):
+    g = Network()
+    x = g.conv(g.input("x", [1, 16, 8, 8]), 16, 16, gains=2)
+    return g.build(g.conv(g.op("Clip", x, *np.float32([low, high])), 16, 16))
+
+
+def dead_channels():
+    g = Network()
+    return g.build(g.conv(g.input("x", [1, 16, 8, 8]), 16, 16, gains=np.tile([1, 1e-9], 8)))
+
+
+TRAPS = {
+    "pad, convolution": pad_then_convolve,
+    "pad, average": pad_then_average,
+    "clip to 1": lambda: clamped_layer(0, 1),
+    "clip to 3": lambda: clamped_layer(0, 3),
+    "clip both ways": lambda: clamped_layer(-2, 1),
+    "clip above 0": lambda: clamped_layer(0.5, 2),
+    "dead channels": dead_channels,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["uint8", "uint16"])
+@pytest.mark.parametrize("trap", TRAPS)
+def test_the_file_avoids_what_htp_fuses_or_rescales_wrongly(hexagon, trap, precision):
+    model = TRAPS[trap]()
+    fitted, sqnr = fitted_whole(model, hexagon, maps, precision=precision)
+    assert min(sqnr, sqnr_on_htp(model, fitted.content, maps(2))) > 27

@@ -16,7 +16,7 @@ from delegate.planner.target import Target
 from delegate.planner.toolchain.host import host_lowerings
 from delegate.planner.writing.conversion import ModelConversion
 from delegate.rules.quantization.quantizer import Recipe, quantize
-from delegate.rules.quantization.schemes import INTEGERS, LITERT, Precision, Scheme, WeightType
+from delegate.rules.quantization.schemes import INTEGERS, LITERT, QDQ, Precision, Scheme, WeightType
 
 _NEARLY_ALL = 0.98
 """A precision that puts this share of the best one's work on the device is as good."""
@@ -86,7 +86,7 @@ def wide_precision(
         candidates.sort(key=lambda name: name != "int16")
     candidates.sort(key=lambda name: name != wanted)
     recipes = (Recipe(name, scheme) for name in candidates)
-    recipe, answer = _best_taken(graph, target, recipes)
+    recipe, answer = _best_taken(_with_weights_that_it_takes(graph, target, r) for r in recipes)
     return recipe.precision if answer.share >= _MOST else wanted or "int16"
 
 
@@ -117,14 +117,20 @@ def choose(
     """
     wide = wide or wide_precision(graph, target, scheme)
     signed_factors = wide == "uint16" and _takes_signed_factors(graph, target, scheme)
-    recipes = (
-        Recipe(name, scheme, wide, weights, signed_factors=signed_factors)
-        for name in precisions or precisions_for(target, wide)
+    casts_islands = scheme is QDQ and target.float_precision == "float16"
+    common = Recipe(
+        "float32", scheme, wide, weights, signed_factors=signed_factors, casts_islands=casts_islands
     )
-    recipe, answer = _best_taken(graph, target, recipes)
-    if answer.refused and recipe.precision in INTEGERS:
-        return _with_float_islands(graph, target, recipe, answer)
-    return recipe, answer
+    recipes = (replace(common, precision=p) for p in precisions or precisions_for(target, wide))
+    tried = (_with_weights_that_it_takes(graph, target, recipe) for recipe in recipes)
+    if scheme is QDQ:  # its chips are far slower in float, so a few such ops do not rule it out
+        return _best_taken(
+            _with_float_islands(graph, target, recipe, answer)
+            if answer.share >= _MOST
+            else (recipe, answer)
+            for recipe, answer in tried
+        )
+    return _with_float_islands(graph, target, *_best_taken(tried))
 
 
 def _takes_signed_factors(graph: Graph, target: Target, scheme: Scheme) -> bool:
@@ -140,10 +146,10 @@ def _takes_signed_factors(graph: Graph, target: Target, scheme: Scheme) -> bool:
     return signed.share >= unsigned.share and len(signed.refused) <= len(unsigned.refused)
 
 
-def _best_taken(graph: Graph, target: Target, recipes: Iterator[Recipe]) -> tuple[Recipe, Answer]:
+def _best_taken(trials: Iterator[tuple[Recipe, Answer]]) -> tuple[Recipe, Answer]:
+    """No more of them are made than it needs."""
     tried = []
-    for plain in recipes:
-        recipe, answer = _with_weights_that_it_takes(graph, target, plain)
+    for recipe, answer in trials:
         tried.append((recipe, answer))
         if answer.share >= _NEARLY_ALL:
             break
@@ -180,6 +186,8 @@ def _with_float_islands(
 ) -> tuple[Recipe, Answer]:
     """Leaves in float the operations that the device refuses in integers and takes in float."""
     raised = answer.refused
+    if not raised or recipe.precision not in INTEGERS:
+        return recipe, answer
     for _ in range(2):
         trial = replace(recipe, raised=dict.fromkeys(raised, "float32"))
         other = ask(quantize(graph, trial), target)

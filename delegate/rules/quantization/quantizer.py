@@ -18,6 +18,7 @@ from delegate.ops.quantization import Dequantize
 from delegate.rules import litert_operands
 from delegate.rules.quantization.clamps import limits_on, only_clamp_of
 from delegate.rules.quantization.expansions import Expansions, expanded
+from delegate.rules.quantization.islands import with_islands_in_float16
 from delegate.rules.quantization.layer_inputs import is_layer
 from delegate.rules.quantization.ranges import WIDE_HEADROOM, Range, quantization_for
 from delegate.rules.quantization.residuals import residual_weights, with_residual
@@ -66,6 +67,8 @@ class Recipe:
     float_io: bool = False
     signed_factors: bool = False
     """Whether a product of unsigned 16-bit matrices gets its second one signed, as weights are."""
+    casts_islands: bool = False
+    """Whether a lone float operation among integer ones gets its result cast to float16."""
     raised: Mapping[Hashable, Precision] = field(default_factory=dict)
     """By the id of its step, the precision that an operation gets instead of the default."""
     per_tensor: frozenset[Hashable] = frozenset()
@@ -152,7 +155,8 @@ def quantize(graph: Graph, recipe: Recipe) -> Graph:
             wide[step.id] = recipe.expansions[step.id]
             parts.update((part.id, precision) for part in wide[step.id])
     recipe = replace(recipe, raised={**recipe.raised, **parts})
-    return _Quantizer(*_with_residuals(expanded(graph, wide), recipe)).run()
+    typed = _Quantizer(*_with_residuals(expanded(graph, wide), recipe)).run()
+    return with_islands_in_float16(typed) if recipe.casts_islands else typed
 
 
 def _with_residuals(graph: Graph, recipe: Recipe) -> tuple[Graph, Recipe]:
