@@ -21,6 +21,9 @@ from delegate.planner.linker import alone
 from delegate.planner.target import Target
 from delegate.planner.toolchain.compiling import CompiledModel, CompilerFailedError
 
+_UNWRITABLE = "lookup_table"
+"""The lowering that no file can hold."""
+
 
 def is_exact(info: DeviceInfo) -> bool:
     """Whether our kernels give the device's results to the bit."""
@@ -98,9 +101,8 @@ class Corrections:
             forms = _forms(operation, model.operands)
             if reason := next((known[form] for form in forms if form in known), None):
                 # The lowerings that the compiler would apply by itself are of no use either.
-                bars = (
-                    Reason(BAR + name, reason.message) for name in self.real.info.lowerings or ()
-                )
+                useless = (*(self.real.info.lowerings or ()), _UNWRITABLE)
+                bars = (Reason(BAR + name, reason.message) for name in dict.fromkeys(useless))
                 verdict = Verdict([reason, *verdict.reasons, *bars])
             corrected.append(verdict)
         return corrected

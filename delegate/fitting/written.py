@@ -21,7 +21,16 @@ from delegate.reports.comparing.tracing import Trace, in_process
 from delegate.session.run import Run
 from delegate.session.session import MAX_LOOP_ITERATIONS
 
-_NO_ARITHMETIC = ("QUANTIZE", "DEQUANTIZE", "CONCATENATION", "PACK", "SPLIT", "SPLIT_V", "UNPACK")
+_NO_ARITHMETIC = (
+    "QUANTIZE",
+    "DEQUANTIZE",
+    "CAST",
+    "CONCATENATION",
+    "PACK",
+    "SPLIT",
+    "SPLIT_V",
+    "UNPACK",
+)
 
 
 class WrittenFile:

@@ -56,6 +56,8 @@ class When(Enum):
     BEFORE_QUANTIZING = auto()
     PLAIN_FORMULAS = auto()
     """After those, on a graph that is to be quantized."""
+    FOR_QDQ = auto()
+    """On a float graph that is to be written as QDQ groups."""
     FOR_INTEGERS = auto()
     """On a float graph of which a device would refuse some part in integers."""
     EXPANDING = auto()

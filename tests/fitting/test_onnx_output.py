@@ -376,3 +376,11 @@ def test_the_file_avoids_what_htp_fuses_or_rescales_wrongly(hexagon, trap, preci
     model = TRAPS[trap]()
     fitted, sqnr = fitted_whole(model, hexagon, maps, precision=precision)
     assert min(sqnr, sqnr_on_htp(model, fitted.content, maps(2))) > 27
+
+
+def test_constants_with_equal_integers_keep_their_own_scales(hexagon):
+    g = Network()
+    x = g.input("x", [1, 8, 16])
+    model = g.build(g.op("Mul", g.op("Tanh", g.op("Mul", x, np.float32(0.2))), np.float32(1.5)))
+    fitted, sqnr = fitted_whole(model, hexagon, tokens, precision="uint8")
+    assert min(sqnr, sqnr_on_htp(model, fitted.content, tokens(2))) > 27

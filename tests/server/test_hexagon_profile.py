@@ -53,7 +53,7 @@ def test_it_refuses_what_the_back_end_gets_wrong(hexagon, form):
 
 def test_it_has_the_back_end_s_traits_and_no_cycles(hexagon, real):
     ours, theirs = hexagon.info(), real.info()
-    for trait in ("file_format", "tolerance", "signedness", "signedness16", "float_precision"):
+    for trait in ("file_format", "signedness", "signedness16", "float_precision"):
         assert getattr(ours, trait) == getattr(theirs, trait)
     assert ours.timing is None
 

@@ -62,7 +62,7 @@ class OnnxConversion(ModelConversion):
 
     def quantizable(self, graph: Graph) -> Graph:
         """The quantizer's rules are written for TFLite's few and plain ops, which ONNX has too."""
-        real = rewritten(graph, When.WITHOUT_COMPLEX, When.EXPLICIT_PADDING)
+        real = rewritten(graph, When.WITHOUT_COMPLEX, When.FOR_QDQ, When.EXPLICIT_PADDING)
         (plain,), problems = Legalizer(_why_not_plain, folds=True).legalized([real])
         self._fail(problems)
         self.legalized([plain], folds=False)  # fails now, and not after calibration

@@ -1,5 +1,6 @@
 """Forms that TFLite has an op for, and ONNX has not."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,9 +13,10 @@ from delegate.ir import dims
 from delegate.ops.base import Op
 from delegate.ops.blocks import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 from delegate.ops.elementwise import Add
-from delegate.ops.layers import Convolution, FullyConnected
+from delegate.ops.layers import Convolution, DepthwiseConv2D, FullyConnected
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.padding import Pad
+from delegate.ops.pooling import AveragePool2D
 from delegate.ops.shapes import View
 from delegate.ops.signal import Dft, Rfft2d
 from delegate.ops.unary import ComplexPart, Sqrt
@@ -106,6 +108,17 @@ def take_over_the_pad(
     own = (*window.margins(0, height), *window.margins(1, width))
     padding = tuple(int(a + b) for a, b in zip(own, (*down, *across), strict=True))
     return emit.in_place(replace(emit.source, padding=padding), x, weights, *others)  # type: ignore[arg-type]
+
+
+@rule(When.FOR_QDQ, AveragePool2D)
+def average_by_convolving(emit: Builder[AveragePool2D], padded: Value) -> Value:
+    """A convolution can take over the PAD before it, which a pool cannot."""
+    op, depth = emit.source, padded.shape[-1]
+    emit.match.writer(padded, Pad)
+    need(op.padding == "VALID" and padded.type.kind == "float32" and isinstance(depth, int))
+    weights = np.full(dims.static((1, *op.size, depth)), 1 / math.prod(op.size))
+    layer = DepthwiseConv2D(stride=op.stride, activation=op.activation)
+    return emit(layer, padded, emit.constant(weights, np.float32))
 
 
 @rule(When.WITHOUT_COMPLEX, ComplexPart)

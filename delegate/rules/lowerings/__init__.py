@@ -49,9 +49,8 @@ for `resize`. Each of these is exact unless it says otherwise:
 - `clamp` turns a float RELU_0_TO_1 into MAXIMUM and MINIMUM.
 - `truth` turns a CAST from integers to bool into a NOT_EQUAL with 0.
 - `gather` turns a GATHER of one index into a slice, or gives the index a rank of 1.
-- `copies` turns a GATHER at constant indices, REVERSE_V2, TILE, BROADCAST_TO, PAD,
-  DEPTH_TO_SPACE, SPACE_TO_DEPTH and a STRIDED_SLICE with steps into plain slices, RESHAPE and
-  CONCATENATION.
+- `copies` turns a GATHER at constant indices, REVERSE_V2, TILE, BROADCAST_TO, DEPTH_TO_SPACE,
+  SPACE_TO_DEPTH and a STRIDED_SLICE with steps into plain slices, RESHAPE and CONCATENATION.
 - `indices` narrows int64 indices to int32.
 - `ranks` gives an elementwise op's operands leading axes of 1.
 - `signedness` has the host convert the 8-bit or 16-bit type that the device lacks. It is exact for

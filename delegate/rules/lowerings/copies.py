@@ -137,21 +137,6 @@ def blocks_by_rows(emit: Builder[SpaceToDepth], x: Value) -> Value | None:
     return to_depth(emit, x, (size, size))
 
 
-@lowers(Pad, name="copies", storable=True, when=When.NAMED)
-def join_margins_on(emit: Builder, x: Value, paddings: Value, *fill: Value) -> Value | None:
-    if fill or paddings.data is None or not (paddings.data.any() and _only_copies(emit, x)):
-        return None
-    quantization = x.type.quantization
-    zero = quantization.zero_point if quantization else 0
-    for axis, margins in enumerate(paddings.data.tolist()):
-        shapes = (
-            [*dims.static(x.shape[:axis]), n, *dims.static(x.shape[axis + 1 :])] for n in margins
-        )
-        before, after = (emit.constant(np.full(s, zero), x.dtype, quantization) for s in shapes)
-        x = emit.concat([part for part in (before, x, after) if part.shape[axis]], axis)
-    return x
-
-
 @lowers(PadV2, name="pad_value", storable=True, when=When.NAMED)
 def pad_then_clamp_the_border(
     emit: Builder, x: Value, paddings: Value, value: Value | None = None

@@ -15,7 +15,9 @@ from delegate.ops.layers import Conv2D, DepthwiseConv2D, FullyConnected, Weighte
 from delegate.ops.logic import Relation
 from delegate.ops.matmul import BatchMatMul
 from delegate.ops.quantization import Dequantize
+from delegate.ops.transformer import Norm
 from delegate.rules import litert_operands
+from delegate.rules.lowerings.signedness import converted_operand
 from delegate.rules.quantization.clamps import limits_on, only_clamp_of
 from delegate.rules.quantization.expansions import Expansions, expanded
 from delegate.rules.quantization.islands import with_islands_in_float16
@@ -353,9 +355,11 @@ class _Quantizer:
     def _read_as(self, step: Step, position: int, precision: str) -> TensorType:
         x = step.inputs[position]
         assert x
-        is_second_factor = isinstance(step.definition, BatchMatMul) and position == 1
-        if is_second_factor and precision == "uint16" and self._recipe.signed_factors:
+        op, is_a_wide_factor = step.definition, precision == "uint16" and position == 1
+        if is_a_wide_factor and isinstance(op, BatchMatMul) and self._recipe.signed_factors:
             return self._covering([x], "int16")
+        if is_a_wide_factor and isinstance(op, Norm):  # symmetric, as a layer's weights are
+            return converted_operand(Operand(self._covering([x], "int16")), {"qint16"}).type
         return self._type(x, precision)
 
     def _is_coarse(self, x: Value, precision: str) -> bool:

@@ -102,7 +102,7 @@ class Emitter:
     def stored(self, x: Value) -> DraftTensor:
         """The tensor as it is stored, even if that is quantized."""
         if x.key not in self.tensors:
-            self.tensors[x.key] = self.constant(x.need("it"), x.dtype, x.operand.name)
+            self.tensors[x.key] = self.constant(x.need("it"), x.dtype, _hint(x))
         return self.tensors[x.key]
 
     def real(self, x: Value | DraftTensor) -> DraftTensor:
@@ -119,7 +119,7 @@ class Emitter:
         if x.data is None or name not in ("int4", "uint4"):
             return self.stored(x)
         if (x.key, name) not in self.tensors:
-            self.tensors[x.key, name] = self.constant(x.data, DTYPES[name], x.operand.name)
+            self.tensors[x.key, name] = self.constant(x.data, DTYPES[name], _hint(x))
         return self.tensors[x.key, name]
 
     def dequantized(self, x: DraftTensor, quantization: Quantization) -> DraftTensor:
@@ -197,6 +197,12 @@ class Emitter:
         )
         axis = {} if quantization.axis is None else {"axis": quantization.axis}
         return [scales, zero_points], axis
+
+
+def _hint(constant: Value) -> str:
+    """Equal integers with other scales must not be one initializer, which a provider would give
+    one scale. A constant with a hint is not shared."""
+    return constant.operand.name or ("constant" if constant.operand.is_quantized else "")
 
 
 def element_type(dtype: DType) -> int:
