@@ -116,7 +116,8 @@ def rows(folder, name, on_htp):
     if on_htp:
         simulated = got[:on_htp]
         got = results(htp_session(fitted.content, V75), feeds[:on_htp])
-        note = f"{measure(name, simulated, wanted):.4f} on the CPU {verdict(got)}"
+        figure, sqnr = measure(name, simulated, wanted), decibels(simulated, wanted[:on_htp])
+        note = f"{figure:.4f} and {sqnr:.1f} dB on the CPU {verdict(got)}"
         yield row(name, f"fit, {on_htp} on HTP", path, got, wanted, note)
 
 

@@ -133,7 +133,7 @@ PAGES = {
             "TFLite Micro": "accelerator_server.backends.tflite_micro.device",
             "ONNX Runtime": "accelerator_server.backends.onnxruntime.device",
             "Hexagon": "accelerator_server.backends.onnxruntime.hexagon",
-            "What Hexagon computes wrongly": "accelerator_server.backends.onnxruntime.hexagon_faults",
+            "Hexagon's faults": "accelerator_server.backends.onnxruntime.hexagon_faults",
             "Faults": "accelerator_server.faults.data",
             "The fixture": "accelerator_server.testing.fixture",
             "Conformance": "delegate.testing.contract.suite",

@@ -61,6 +61,8 @@ class PartNoise:
     is_whole: bool = False
     """Whether it is a whole tensor on all the samples."""
     is_indices: bool = False
+    is_band: bool = False
+    """Whether it is some channels, which were picked by their range or their error."""
 
     @property
     def sqnr(self) -> float:
@@ -99,6 +101,10 @@ class Noise:
     def sqnr(self) -> float:
         """That of the worst part, in decibels."""
         return self.worst.sqnr
+
+    def without_bands(self) -> "Noise":
+        """For so few samples that any channel may be quiet by chance."""
+        return Noise(tuple(part for part in self.parts if not part.is_band))
 
     @property
     def share(self) -> float:
@@ -258,7 +264,8 @@ class TensorNoise:
             for axis, table in sums.channels.items():
                 for band in hidden_bands(table):
                     channels = f", {_channel_list(band.channels)} of {axis}"
-                    yield PartNoise(name + channels + samples, _share(band.signal, band.error))
+                    share = _share(band.signal, band.error)
+                    yield PartNoise(name + channels + samples, share, is_band=True)
 
     def _with_signal(self, sums: dict[Hashable, _Sums]) -> Iterator[tuple[Part, _Sums]]:
         """The parts to judge. The error of one that has nothing to say counts against another's

@@ -99,7 +99,7 @@ class Assessment:
             on_device = device.measure(self.file, held_out)
         except DeviceError as error:
             return error
-        return Confirmation(on_device, held_out.measure(self.file.model, on_device.samples))
+        return Confirmation.of(on_device, held_out.measure(self.file.model, on_device.samples))
 
     def device_shortfall(self) -> str | None:
         """A sentence, if the file passes by our kernels but not on the device itself."""

@@ -13,7 +13,7 @@ import numpy as np
 from delegate.data.bridge import Bridge, Interface
 from delegate.data.feeds import Feed
 from delegate.data.fidelity import Fidelity
-from delegate.data.noise import decibels
+from delegate.data.noise import Noise, decibels
 from delegate.errors import DeviceError, FallbackWarning
 from delegate.fitting.measuring import Measurer, SourceModel
 from delegate.fitting.written import WrittenFile
@@ -37,12 +37,18 @@ _EARLY_SHARE = 0.25
 class Confirmation:
     """A file's results for the same few samples, on the device and by our kernels."""
 
-    on_device: Fidelity
-    simulated: Fidelity
+    samples: int
+    on_device: Noise
+    simulated: Noise
+
+    @classmethod
+    def of(cls, on_device: Fidelity, simulated: Fidelity) -> "Confirmation":
+        noises = (each.noise.without_bands() for each in (on_device, simulated))
+        return cls(on_device.samples, *noises)
 
     def sqnr_beside(self, others: Fidelity) -> float:
         """What the device is expected to give where our kernels gave `others`."""
-        added = self.on_device.noise.worst.share - self.simulated.noise.worst.share
+        added = self.on_device.worst.share - self.simulated.worst.share
         return decibels(others.noise.worst.share + max(added, 0))
 
 

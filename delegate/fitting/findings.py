@@ -173,8 +173,7 @@ def _on_device(chosen: Candidate) -> OnDevice | None:
     confirmation = chosen.assessment.confirmation
     if not isinstance(confirmation, Confirmation):
         return None
-    on_device, simulated = confirmation.on_device, confirmation.simulated
-    return OnDevice(on_device.samples, on_device.noise.sqnr, simulated.noise.sqnr)
+    return OnDevice(confirmation.samples, confirmation.on_device.sqnr, confirmation.simulated.sqnr)
 
 
 def _toolchain_failures(search: FitSearch, placed: PlacedModel) -> Iterator[str]:

@@ -51,7 +51,7 @@ class ErrorShare:
 
 @dataclass(frozen=True)
 class OnDevice:
-    """The SQNR of the worst part for a few held-out samples."""
+    """The SQNR of the worst output, or concatenated part of one, for a few held-out samples."""
 
     samples: int
     sqnr: float
