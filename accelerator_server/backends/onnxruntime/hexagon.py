@@ -14,7 +14,8 @@ these, which are less precise but not wrong:
 - a layer whose uint8 weights have a zero point other than 128, which adds about as much error as
   rounding the weights did;
 - a 16-bit layer with int4 weights and only a few products in each sum;
-- a 16-bit DEPTHWISE_CONV_2D of 5x5, which can be 30 to 40 dB from ours;
+- a 16-bit DEPTHWISE_CONV_2D of 5x5, whose sums lose their lowest 9 bits or so, and which with a
+  stride of 2 pads some pixels with 0 and not with the zero point;
 - an 8-bit SOFTMAX whose step is far below 1/256.
 
 A BATCH_MATMUL of two unsigned 16-bit tensors is only as precise as if the second had 8 bits. With a

@@ -44,6 +44,8 @@ from delegate.rules.quantization.weights import (
 
 _LEAST_COMPRESSED = 1024
 """Smaller weights stay float32 where the activations do."""
+_DEPTHWISE_HEADROOM = 1.1
+"""A chip may drop the lowest bits of a 16-bit depthwise sum, so its input needs all the others."""
 _NO_CHANGE = np.zeros((), np.float32)
 _FLOAT = TensorType(np.dtype(np.float32), ())
 
@@ -284,7 +286,10 @@ class _Quantizer:
 
     def _range(self, x: Value, precision: str) -> Range:
         if precision in WIDE and x.key in self._recipe.wide_ranges:
-            return self._within_its_limits(x, precision, self._recipe.wide_ranges[x.key])
+            low, high = self._recipe.wide_ranges[x.key]
+            if precision == "uint16" and self._is_for_depthwise_layers(x):
+                low, high = (end * _DEPTHWISE_HEADROOM / WIDE_HEADROOM for end in (low, high))
+            return self._within_its_limits(x, precision, (low, high))
         if x.data is None:
             span = self._recipe.ranges.get(x.key, (-1, 1))
             return self._within_its_limits(x, precision, span)
@@ -292,6 +297,10 @@ class _Quantizer:
         if precision in WIDE:  # a constant needs no headroom
             usual = usual / WIDE_HEADROOM
         return float(usual.min(initial=0)), float(usual.max(initial=0))
+
+    def _is_for_depthwise_layers(self, x: Value) -> bool:
+        readers = self._graph.readers(x)
+        return any(readers) and all(isinstance(s.definition, DepthwiseConv2D) for s in readers)
 
     def _within_its_limits(self, x: Value, precision: str, span: Range) -> Range:
         """Leaves no headroom past the limits, so that rounding does the clamping."""
