@@ -72,7 +72,7 @@ def fit(
     ] = False,
     io: Annotated[
         Literal["device", "float"] | None,
-        Option(help="The type of the inputs and outputs. By default float for ONNX, else device."),
+        Option(help="The inputs' and outputs' type. By default device, or for ONNX the source's."),
     ] = None,
     channels_last: ChannelsLast = False,
     data: Annotated[

@@ -87,7 +87,7 @@ def check_fixed_shapes(source: Planning) -> None:
 def _open_shape(name: str, shape: Sequence[int | str]) -> str:
     example = "x".join("N" if isinstance(dim, str) else str(dim) for dim in shape)
     return (
-        f"input {quoted(name)} has the open shape [{', '.join(map(str, shape))}], and firmware"
+        f"input {quoted(name)} has the open shape [{', '.join(map(str, shape))}], and a compiler"
         f" needs a fixed one; give --shape {quoted(f'{name}={example}')} with a size for each N"
     )
 

@@ -18,9 +18,6 @@ from delegate.text import listed
 
 _RUINED_ON_HELD_OUT = 5
 """In decibels. Held-out samples are few, so their figure swings more than that of all."""
-_LEAST_ON_THE_DEVICE = 20
-_DEVICES_OWN_LOSS = 6
-"""In decibels. A device may lose more than this by its own arithmetic only above that SQNR."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +49,9 @@ class Criteria:
         samples: Samples | None,
         top1: Top1Measurer | None,
         budget: AccuracyBudget,
-        device: DeviceRunner | None,
     ) -> None:
-        """`device` is None if our kernels give its results to the bit."""
-        self.device = device
+        self.device: DeviceRunner | None = None
+        """None if our kernels give its results to the bit, or there is nothing to run on it."""
         self.source, self.samples, self.top1, self.budget = source, samples, top1, budget
         self.usual = self.held_out = self.with_outliers = None
         if samples:
@@ -92,14 +88,13 @@ class Assessment:
     @cached_property
     def confirmation(self) -> Confirmation | DeviceError | None:
         """None if there is nothing to confirm."""
-        device, held_out = self._criteria.device, self._criteria.held_out
-        if not (device and held_out and self.file.placed.plan.partitions):
+        device = self._criteria.device
+        if not (device and self.file.placed.plan.partitions):
             return None
         try:
-            on_device = device.measure(self.file, held_out)
+            return device.confirm(self.file)
         except DeviceError as error:
             return error
-        return Confirmation.of(on_device, held_out.measure(self.file.model, on_device.samples))
 
     def device_shortfall(self) -> str | None:
         """A sentence, if the file passes by our kernels but not on the device itself."""
@@ -107,19 +102,22 @@ class Assessment:
         if isinstance(confirmation, DeviceError):
             is_only_slow = confirmation.code == ResultCode.MISSED_DEADLINE_TRANSIENT
             return None if is_only_slow else f"The device does not run the file: {confirmation}."
-        if not (confirmation and usual):
+        device, least = self._criteria.device, self._criteria.budget.min_sqnr
+        if not (confirmation and device):
             return None
-        sqnr, least = confirmation.sqnr_beside(usual), self._criteria.budget.min_sqnr
+        sqnr = confirmation.sqnr_beside(usual) if usual else confirmation.on_device.sqnr
+        simulated = (usual.noise if usual else confirmation.simulated).sqnr
         if least is not None:
             if sqnr >= least:
                 return None
             figures = f"{math.floor(10 * sqnr) / 10:.1f} dB, not {least:g}"
             return f"The budget cannot be met: the SQNR on the device is {figures}."
-        if sqnr >= min(_LEAST_ON_THE_DEVICE, usual.noise.sqnr - _DEVICES_OWN_LOSS):
+        if device.is_sound(sqnr, simulated):
             return None
+        where = "" if usual else " on random inputs"
         return (
-            f"The device computes the file badly: its SQNR is {sqnr:.1f} dB, where our kernels"
-            f" give {usual.noise.sqnr:.1f}."
+            f"The device computes the file badly: its SQNR{where} is {sqnr:.1f} dB, where our"
+            f" kernels give {simulated:.1f}."
         )
 
     @property

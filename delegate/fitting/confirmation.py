@@ -12,22 +12,27 @@ import numpy as np
 
 from delegate.data.bridge import Bridge, Interface
 from delegate.data.feeds import Feed
-from delegate.data.fidelity import Fidelity
+from delegate.data.fidelity import RUINED_SQNR, Fidelity
 from delegate.data.noise import Noise, decibels
-from delegate.errors import DeviceError, FallbackWarning
+from delegate.errors import DelegateError, DeviceError, FallbackWarning
 from delegate.fitting.measuring import Measurer, SourceModel
+from delegate.fitting.samples import CalibrationSample
 from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import Step
 from delegate.ir.tensors import Array
 from delegate.planner import workload
+from delegate.planner.planning import Planning
 from delegate.progress import busy
 from delegate.session.engine import Engine
 from delegate.session.link import Link
+from delegate.session.samples import random_inputs
 from delegate.session.session import MAX_LOOP_ITERATIONS, Session
 
 _AFFORDABLE_WORK = 2e9
 """In multiply-adds. A vendor's simulator takes some seconds for each thousand million."""
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 16
+_ENOUGH, _OWN_LOSS = 20, 6
+"""In decibels. Only above the first may a device's own arithmetic lose more than the second."""
 _RUINED = 0.1
 _EARLY_SHARE = 0.25
 """An error grows on its way, so at its source it may be only this share of that at the end."""
@@ -52,28 +57,52 @@ class Confirmation:
         return decibels(others.noise.worst.share + max(added, 0))
 
 
-class DeviceRunner:
-    def __init__(self, link: Link, source: SourceModel, progress: bool) -> None:
-        self._link, self._source, self._progress = link, source, progress
+def on_noise(source: SourceModel, planning: Planning) -> Measurer | None:
+    """For a fit that has no samples. None if the model does not run on random inputs."""
+    feeds = [random_inputs(planning, seed) for seed in range(_FEWEST_SAMPLES)]
+    samples = [
+        CalibrationSample(number, feed, source.reference.facts("random inputs", feed))
+        for number, feed in enumerate(feeds)
+    ]
+    measurer = Measurer(source, samples)
+    try:
+        return measurer if measurer.wanted else None
+    except DelegateError:
+        return None
 
-    def measure(self, file: WrittenFile, held_out: Measurer) -> Fidelity:
+
+class DeviceRunner:
+    def __init__(
+        self, link: Link, source: SourceModel, tried: Measurer, is_rough: bool, progress: bool
+    ) -> None:
+        """`tried` has the samples to run. The comparison `is_rough` if they are noise, or if the
+        source has rounding noise of its own, which other arithmetic draws anew."""
+        self._link, self._source, self._progress = link, source, progress
+        self._tried = tried
+        self._enough = RUINED_SQNR if is_rough else _ENOUGH
+
+    def is_sound(self, sqnr: float, simulated_sqnr: float) -> bool:
+        return sqnr >= min(self._enough, simulated_sqnr - _OWN_LOSS)
+
+    def confirm(self, file: WrittenFile) -> Confirmation:
         """On the first few samples. Raises DeviceError unless the device runs all its part."""
         schedules, graph = file.placed.schedules, file.planning.signature.graph
         work = sum(workload.work_in_a_run(schedules, graph).values())
         count = min(max(int(_AFFORDABLE_WORK / (work or 1)), _FEWEST_SAMPLES), _MOST_SAMPLES)
         bridge = Bridge(self._source.reference.interface, Interface.of(file.planning))
-        feeds = [bridge.inputs(sample.inputs) for sample in held_out.samples[:count]]
+        feeds = [bridge.inputs(sample.inputs) for sample in self._tried.samples[:count]]
         with busy("Running the file on the device", self._progress):
             results = iter(self._results(file, feeds))
-        return held_out.measure_run(lambda _: bridge.outputs(next(results)), count)
+        on_device = self._tried.measure_run(lambda _: bridge.outputs(next(results)), count)
+        return Confirmation.of(on_device, self._tried.measure(file.model, count))
 
-    def miscomputed_step(self, file: WrittenFile, held_out: Measurer) -> Step | None:
+    def miscomputed_step(self, file: WrittenFile) -> Step | None:
         """The one after which the device's results part most from our kernels', by bisection.
 
         Each start of the graph is a file of its own, so that its toolchain fuses what it did.
         """
         bridge = Bridge(self._source.reference.interface, Interface.of(file.planning))
-        feed = bridge.inputs(held_out.samples[0].inputs)
+        feed = bridge.inputs(self._tried.samples[0].inputs)
         steps = [step for step in file.graph.steps if step.outputs and not step.inserted]
 
         @cache

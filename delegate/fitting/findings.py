@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from delegate.errors import DeviceError
 from delegate.fitting.blame import causes
 from delegate.fitting.blank import why_blank
@@ -15,9 +17,11 @@ from delegate.fitting.report import ErrorShare, Fitted, NodeNote, OnDevice
 from delegate.fitting.search import FitSearch
 from delegate.fitting.summary import PlacedModel, PlanSummary
 from delegate.fitting.widening import remaining_noises
+from delegate.fitting.written import WrittenFile
 from delegate.graph.graph import OriginalNode, SramChoice, Step
 from delegate.ir.insertion import Purpose
 from delegate.ir.tensors import format_shape
+from delegate.ops.layers import Weighted
 from delegate.ops.rearranging import Transpose
 from delegate.planner import workload
 from delegate.planner.interface import TensorInfo
@@ -32,6 +36,7 @@ from delegate.text import counted, listed, quoted
 
 _MOST_ERROR_SOURCES = 8
 _LEAST_ERROR_SHARE = 0.01
+_HALF_A_BYTE = 64
 
 
 def findings(
@@ -213,6 +218,17 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield "The model is quantized already, and keeps its ranges."
     if not samples and not search.criteria.top1:
         yield "Accuracy was not measured. That needs samples, from --calibration."
+    if not samples and (on_device := _on_device(chosen)):
+        yield f"{on_device} Those were random."
+    if file.runs_in_float16 and "float32" in file.activation_types():
+        yield "The device computes float32 in half precision."
+    if fittable.is_quantized and fittable.conversion.scheme.adds_in_pairs and _has_full_bytes(file):
+        yield (
+            "On x86 without VNNI, ONNX Runtime's own 8-bit kernels may saturate on these weights,"
+            " unless the session's option session.x64quantprecision is 1."
+        )
+    if fixed := _fixed_inputs(search, file):
+        yield f"The file has one shape for {listed(fixed, 'and')}. --shape chooses another."
     if chosen.tuned and (named := search.precisions.wide) not in (None, chosen.tuned.recipe.wide):
         yield f"The device takes more in {chosen.tuned.recipe.wide}, which stands for {named}."
     if isinstance(error := chosen.assessment.confirmation, DeviceError):
@@ -233,6 +249,29 @@ def _notes(search: FitSearch, chosen: Candidate) -> Iterator[str]:
         yield f"The channels are now last in {listed(map(quoted, moved), 'and')}."
     elif fittable.file_format == "tflite" and any(map(_transposes_an_edge, fittable.graph.steps)):
         yield "--channels-last saves the transposes at the inputs and outputs."
+
+
+def _has_full_bytes(file: WrittenFile) -> bool:
+    """Whether some layer multiplies bytes by int8 weights of which two can pass 16 bits."""
+    layers = (step for step in file.graph.steps if isinstance(step.definition, Weighted))
+    return any(
+        x.dtype.itemsize == 1
+        and weights.dtype == np.int8
+        and weights.data is not None
+        and np.abs(weights.data, dtype=np.int16).max(initial=0) > _HALF_A_BYTE
+        for x, weights, *_ in (layer.reads for layer in layers)
+    )
+
+
+def _fixed_inputs(search: FitSearch, file: WrittenFile) -> list[str]:
+    """The names of the inputs that have open dims in the source, and none in the file."""
+
+    def is_open(info: TensorInfo) -> bool:
+        return any(isinstance(dim, str) for dim in info.shape)
+
+    source, own = search.criteria.source.reference.inputs, file.planning.interface()[0]
+    pairs = zip(source, own, strict=False)
+    return [quoted(new.name) for old, new in pairs if is_open(old) and not is_open(new)]
 
 
 def _transposes_an_edge(step: Step) -> bool:
@@ -263,8 +302,8 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
                 text = f"now in {precision}"
             else:
                 text = f"left in {precision}"
-            if step.id in recipe.other_weights:
-                text += _other_weights(recipe, step)
+            if weights := _other_weights(recipe, step):
+                text += weights
             elif step.id in recipe.layers and recipe.layers[step.id].coarseness > 1:
                 text += ", with fewer levels for its weights"
             if step.id in recipe.residuals:
@@ -287,9 +326,13 @@ def _changes(search: FitSearch, chosen: Candidate) -> Iterator[NodeNote]:
 
 
 def _other_weights(recipe: Recipe, layer: Step) -> str:
+    """Says their type if the user chose one, or if it is not the usual one."""
+    is_layer = isinstance(layer.definition, Weighted) and recipe.precision_of(layer) in INTEGERS
+    if not is_layer:
+        return ""
     usual = replace(recipe, other_weights={}).weight_type_of(layer)
     own = recipe.weight_type_of(layer)
-    return "" if own == usual else f", with {own} weights"
+    return f", with {own} weights" if recipe.weights or own != usual else ""
 
 
 def _described(info: TensorInfo) -> str:

@@ -13,7 +13,7 @@ from delegate.files import PathName
 from delegate.fitting.assessment import AccuracyBudget, Criteria
 from delegate.fitting.board import BoardBudget
 from delegate.fitting.calibration import SampleWorkers
-from delegate.fitting.confirmation import DeviceRunner
+from delegate.fitting.confirmation import DeviceRunner, on_noise
 from delegate.fitting.corrections import Corrections, is_exact
 from delegate.fitting.findings import findings
 from delegate.fitting.labelled import LabelledData, Top1Measurer
@@ -30,6 +30,7 @@ from delegate.planner.writing.file_formats import OUTPUT_KINDS
 from delegate.planner.writing.fittable import Fittable
 from delegate.progress import tracked
 from delegate.reports.naming import source_name
+from delegate.rules.quantization.edges import with_real_edges
 from delegate.session.delegate import Delegate, link_of, target_of
 from delegate.session.loading import ModelLike, parse
 from delegate.session.parsed import ParsedModel
@@ -81,8 +82,8 @@ def fit(
             first of these that it takes.
         outputs: Cuts the model at the tensors or nodes of these names.
         split_outputs: Makes an output of each part of one that is concatenated.
-        io: "device" gives the inputs and outputs the device's type, and "float" keeps them float32.
-            The default is "device" for TFLite, and "float" for ONNX, whose inputs have no scale.
+        io: "device" gives the inputs and outputs the device's type, and "float" gives them float32.
+            The default for TFLite is "device". An ONNX file keeps the source's types.
         channels_last: As for `export`.
         data: Labelled samples, on which top-1 is measured.
         scored: The output that has the class scores, if more than one could.
@@ -104,8 +105,7 @@ def fit(
     if (target := target_of(device)) is None:
         raise ConfigError("fit needs a device")
     file_format = file_format or target.info.file_format
-    io = io or ("float" if file_format == "onnx" else "device")
-    if io not in ("device", "float"):
+    if io not in ("device", "float", None):
         raise ConfigError(f'io is "device" or "float", not {io!r}')
     budget = AccuracyBudget(min_sqnr, max_drop)
     board = BoardBudget(flash, sram, max_latency)
@@ -153,18 +153,22 @@ def fit(
     )
     if fittable.is_quantized and precisions.are_set:
         raise ConfigError(f"{parsed.model.name} is quantized already, and keeps its precision")
+    if fittable.is_quantized and io == "float":
+        fittable.graph = with_real_edges(fittable.graph, fittable.conversion.scheme)
     if scaling := preparation.images.scaling_used(reference.inputs):
         fittable.conversion.pixel_scaling = scaling
     source = SourceModel(parsed, reference, fittable.conversion.layout)
     top1 = Top1Measurer(labelled, source) if labelled else None
-    runner = None if is_exact(target.info) else DeviceRunner(link_of(device), source, progress)
-    criteria = Criteria(source, samples, top1, budget, runner)
+    criteria = Criteria(source, samples, top1, budget)
+    if not is_exact(target.info) and (tried := criteria.held_out or on_noise(source, planning)):
+        is_rough = fittable.is_quantized or not samples
+        criteria.device = DeviceRunner(link_of(device), source, tried, is_rough, progress)
     search = FitSearch(
         fittable,
         Corrections(target),
         criteria,
         precisions,
-        float_io=io == "float",
+        float_io=io == "float" if io else file_format == "onnx",
         workers=SampleWorkers(None if has_state else executor, progress),
         board=board,
         tries_alternatives=alternatives,

@@ -62,33 +62,38 @@ class FitSearch:
 
     def run(self) -> Candidate:
         """The file to write, whether or not it passes."""
-        if self.fittable.is_quantized:
-            graph = self.fittable.graph
-            graph = graph if self.float_io else with_integer_edges(graph)
-            return Candidate(None, self._in_the_better_signedness(graph))
         for _ in range(_MOST_SEARCHES):
             known = self.corrections.count
-            candidate = self._search()
+            candidate = self._as_quantized() if self.fittable.is_quantized else self._search()
             self._refuse_what_is_miscomputed(candidate.assessment)
             if self.corrections.count == known:
                 break
         return candidate
 
+    def _as_quantized(self) -> Candidate:
+        graph = self.fittable.graph
+        graph = graph if self.float_io else with_integer_edges(graph)
+        return Candidate(None, self._in_the_better_signedness(graph))
+
     def _in_the_better_signedness(self, graph: Graph) -> Assessment:
         """For a model that is quantized already. Only ONNX has both for each operation."""
+
+        def misfit(assessment: Assessment) -> tuple[int, float]:
+            answer = acceptance.ask(assessment.file.graph, self.target)
+            return assessment.file.nodes_off_the_device, 1 - acceptance.as_it_stands(answer).share
+
         plain = self._assess_with_options(graph)
-        if self.fittable.file_format != "onnx" or not plain.file.nodes_off_the_device:
+        if self.fittable.file_format != "onnx" or not any(misfit(plain)):
             return plain
         if not (unsigned := with_unsigned_tensors(graph)):
             return plain
-        other = self._assess_with_options(unsigned)
-        return min(plain, other, key=lambda each: each.file.nodes_off_the_device)
+        return min(plain, self._assess_with_options(unsigned), key=misfit)
 
     def _refuse_what_is_miscomputed(self, assessment: Assessment) -> None:
-        device, held_out, file = self.criteria.device, self.criteria.held_out, assessment.file
-        if not (device and held_out) or assessment.shortfall() or not assessment.device_shortfall():
+        device = self.criteria.device
+        if not device or assessment.shortfall() or not assessment.device_shortfall():
             return
-        if step := device.miscomputed_step(file, held_out):
+        if step := device.miscomputed_step(assessment.file):
             self.corrections.refuse(step, Reason("runtime", "the device computes it wrongly"))
 
     def _search(self) -> Candidate:

@@ -10,14 +10,14 @@ import onnxruntime
 import pytest
 
 from accelerator_server import SimulatedDevice
-from delegate import ConfigError, Delegate, Session, fit
+from delegate import ConfigError, Delegate, Session, export, fit
 from delegate.device.protocol import DeviceTolerance
 from delegate.ops.activations import Logistic
 from tests.fitting import networks
 from tests.fitting.networks import Network, chain, normal, pictures, tokens
 from tests.fitting.test_architectures import CURVES, as_feeds, masked_attention
 from tests.support.fitting import decibels
-from tests.support.hexagon import V75, htp_session, served
+from tests.support.hexagon import V75, htp_session, requantized, served
 from tests.support.qdq import activation_types
 from tests.toolchain.samples import on
 
@@ -39,6 +39,13 @@ def chip(tmp_path):
         return on(path)
 
     return of
+
+
+def plain_instance_norm():
+    g = Network()
+    x = g.conv(g.input("x", [1, 16, 8, 8]), 16, 16)
+    x = g.op("InstanceNormalization", x, np.ones(16, "f"), np.zeros(16, "f"))
+    return g.build(g.conv(g.op("Relu", x), 16, 16))
 
 
 def results(session, samples):
@@ -106,6 +113,7 @@ def test_4_bit_weights_go_to_the_layers_that_the_device_takes_so(chip):
     rule = '[rules.a]\nwhen.weights.source_type = "int4"\nrequire.kernel = 1'
     fitted, sqnr = fitted_whole(g.build(x), chip(rule), maps, weights="int4")
     assert weight_types(fitted.content) == {"INT4", "INT8"}
+    assert "with int4 weights" in str(fitted)
     assert "with int8 weights: node 1" in str(fitted)
     assert sqnr > 17
 
@@ -245,6 +253,62 @@ def test_what_the_device_computes_wrongly_goes_back_into_the_search():
     assert "The device computes the file badly" in forced.failures[0]
 
 
+def test_without_samples_the_device_runs_the_file_on_noise():
+    g = Network()
+    model = g.build(g.conv(g.op("Tanh", g.conv(g.input("x", [1, 3, 8, 8]), 3, 8)), 8, 8))
+    quantized, _ = fitted_whole(model, on("reference"), pictures, precision="uint8")
+    fitted = fit(quantized, Delegate(BadAtTanh("reference")), file_format="onnx")
+    assert "badly: its SQNR on random inputs" in fitted.failures[0]
+    assert fitted.on_device.sqnr < 10 < fitted.on_device.simulated_sqnr
+
+
+def test_a_sum_with_0_and_a_product_with_1_are_dropped():
+    fitted, sqnr = fitted_whole(plain_instance_norm(), on("reference"), maps)
+    ops = ops_of(fitted.content)
+    assert (ops["Mul"], ops["Add"]) == (2, 1)  # the square, the scaling and epsilon
+    assert sqnr > 26
+
+
+def test_onnx_runtime_loads_a_file_that_reshapes_dequantized_int8(tmp_path):
+    g = Network()
+    x = requantized(g, g.op("Tanh", g.input("x", [1, 16, 8, 8])), 1 / 128, np.int8)
+    model = g.build(g.op("Exp", g.op("DepthToSpace", x, blocksize=2, mode="CRD")))
+    export(model, tmp_path / "a.onnx")
+    got, wanted = (in_onnx_runtime(each, maps(2)) for each in (tmp_path / "a.onnx", model))
+    np.testing.assert_allclose(got, wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("file_format", ["onnx", "tflite"])
+def test_float_edges_are_added_to_a_model_that_has_integer_ones(file_format):
+    npu = on("reference")
+    integer = fit(chain(2), npu, maps(1)["x"], precision="int8")
+    kept = fit(integer, npu, file_format=file_format)
+    fitted = fit(integer, npu, file_format=file_format, io="float")
+    assert '"x": int8' in kept.inputs[0]
+    assert all(": float32" in edge for edge in (*fitted.inputs, *fitted.outputs))
+    with Session(fitted, npu) as session:
+        got = [x for feed in as_feeds(maps(2)) for x in session.run(feed).values()]
+    assert (fitted.on_cpu, session.inputs[0].name) == ((), "x")
+    assert decibels(np.array(got), in_onnx_runtime(chain(2), maps(2))) > 25
+    assert ("x64quantprecision" in str(fitted)) == (file_format == "onnx")
+
+
+def test_the_report_says_that_an_open_dim_was_fixed():
+    g = Network()
+    model = g.build(g.conv(g.input("x", ["N", 16, 8, 8]), 16, 16))
+    for device, is_fixed in (("hexagon", True), ("reference", False)):
+        fitted, _ = fitted_whole(model, on(device), maps)
+        assert ('The file has one shape for "x"' in str(fitted)) == is_fixed
+
+
+def test_an_int64_bias_becomes_int32_beside_uint16():
+    source = fit(chain(2), on("ethos-u55"), maps(1)["x"], precision="int16", io="float")
+    fitted = fit(source, on("hexagon"))
+    assert (fitted.passed, fitted.on_cpu, fitted.precision) == (True, (), "uint16")
+    got, wanted = (in_onnx_runtime(each, maps(2)) for each in (fitted.content, chain(2)))
+    assert decibels(got, wanted) > 35
+
+
 def test_the_command_writes_onnx_and_its_page(tmp_path, cli):
     source, output, page = (tmp_path / name for name in ("a.onnx", "b.onnx", "b.html"))
     source.write_bytes(FRAGILE)
@@ -278,6 +342,12 @@ def test_hexagon_gets_unsigned_types_and_runs_the_file_whole(hexagon):
     assert fitted.on_device.sqnr > 26
     assert sqnr_on_htp(FRAGILE, fitted.content, maps(2)) > 26
     assert "SRAM" not in str(fitted)
+
+
+@pytest.mark.slow
+def test_int16_stands_for_uint16_on_hexagon(hexagon):
+    fitted, _ = fitted_whole(pad_then_convolve(), hexagon, maps, precision="int16")
+    assert fitted.precision == "uint16"
 
 
 KINDS = {
@@ -366,6 +436,7 @@ TRAPS = {
     "clip both ways": lambda: clamped_layer(-2, 1),
     "clip above 0": lambda: clamped_layer(0.5, 2),
     "dead channels": dead_channels,
+    "a norm without weights": plain_instance_norm,
 }
 
 

@@ -15,6 +15,7 @@ There may be others, which `compare` finds.
   and a GATHER of floats by varying indices on the last axis but one;
 - a TRANSPOSE_CONV whose output goes beyond its last window;
 - a clamp with an upper limit, if its quantized result's range passes its limits;
+- a sum with 0 or a product with 1, if its quantized result's range is narrower than its input's;
 - a 16-bit layer that rescales a channel's sum by less than 2^-24;
 - a PAD of an image on the right and not on the left, and a PAD of int8;
 - a signed quantized tensor of rank 5;
@@ -26,8 +27,6 @@ There may be others, which `compare` finds.
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from delegate.graph.value import Value
 from delegate.ir.dims import is_static, static
 from delegate.ir.model import Operation
@@ -37,6 +36,7 @@ from delegate.kernels.working import centred_range
 from delegate.ops.activations import Rectifier
 from delegate.ops.layers import Conv2D, DepthwiseConv2D, Weighted
 from delegate.ops.pooling import AveragePool2D
+from delegate.rules.simplifications.neutral import unchanged_input
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D")
 _PRODUCTS = (*_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL")
@@ -73,6 +73,8 @@ def miscomputed_forms(step: Operation[Value]) -> Iterator[str]:
         yield from _miscomputed_gathers(step)
     if out.operand.is_quantized and _passes_its_limits(step):
         yield "a clamp whose result's range passes its limits"
+    if out.operand.is_quantized and _only_narrows(step):
+        yield "a sum with 0 or a product with 1 that narrows the range"
     if isinstance(step.definition, Weighted) and _has_a_tiny_multiplier(step):
         yield "a 16-bit layer that rescales a channel by less than 2^-24"
     if step.op == "PAD" and _pads_only_the_right(step):
@@ -134,8 +136,24 @@ def _passes_its_limits(step: Operation[Value]) -> bool:
         low, high = ACTIVATIONS[op.attributes()["activation"] if op.fuses_activation else "NONE"]
     if math.isinf(high) or out.operand.quantization.axis is not None:
         return False
-    lowest, highest = np.multiply(centred_range(out.type), _scale(out))
-    return bool(lowest < low - _scale(out) or highest > high + _scale(out))
+    lowest, highest = _real_range(out)
+    return lowest < low - _scale(out) or highest > high + _scale(out)
+
+
+def _only_narrows(step: Operation[Value]) -> bool:
+    """The back end drops such an operation, and so does not clamp to its result's range."""
+    x, out = unchanged_input(step), step.outputs[0]
+    if x is None or not x.operand.is_quantized or x.operand.quantization.axis is not None:
+        return False
+    if out.operand.quantization.axis is not None:
+        return False
+    (lowest, highest), (low, high) = _real_range(x), _real_range(out)
+    return lowest < low - _scale(out) or highest > high + _scale(out)
+
+
+def _real_range(x: Value) -> tuple[float, float]:
+    lowest, highest = centred_range(x.type)
+    return lowest * _scale(x), highest * _scale(x)
 
 
 def _has_a_tiny_multiplier(step: Operation[Value]) -> bool:

@@ -17,10 +17,12 @@ from delegate.planner.toolchain.host import host_lowerings
 from delegate.planner.writing.conversion import ModelConversion
 from delegate.rules.quantization.quantizer import Recipe, quantize
 from delegate.rules.quantization.schemes import INTEGERS, LITERT, QDQ, Precision, Scheme, WeightType
+from delegate.rules.registry import LEGALIZE
 
 _NEARLY_ALL = 0.98
 """A precision that puts this share of the best one's work on the device is as good."""
 _MOST = 0.5
+_RETYPING = frozenset(["signedness", LEGALIZE])
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,16 @@ def wide_precision(
         candidates.sort(key=lambda name: name != "int16")
     candidates.sort(key=lambda name: name != wanted)
     recipes = (Recipe(name, scheme) for name in candidates)
-    recipe, answer = _best_taken(_with_weights_that_it_takes(graph, target, r) for r in recipes)
+    trials = (_with_weights_that_it_takes(graph, target, recipe) for recipe in recipes)
+    recipe, answer = _best_taken((recipe, as_it_stands(answer)) for recipe, answer in trials)
     return recipe.precision if answer.share >= _MOST else wanted or "int16"
+
+
+def as_it_stands(answer: Answer) -> Answer:
+    """Leaves out of the share what the device takes only in other types."""
+    nodes = (node for node in answer.plan.nodes if _RETYPING.intersection(node.lowering or ()))
+    converted = workload.total(answer.work, (node.id for node in nodes))
+    return replace(answer, share=answer.share - converted / (sum(answer.work.values()) or 1))
 
 
 def precisions_for(target: Target, wide: Precision = "int16") -> list[Precision]:

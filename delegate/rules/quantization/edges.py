@@ -1,13 +1,18 @@
-"""Changes the types of a graph's inputs and outputs, by dropping the conversions there."""
+"""Changes the types of a graph's inputs and outputs, by dropping or adding conversions there."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
+import numpy as np
+
 from delegate.graph.graph import Graph, Step
 from delegate.graph.value import Value
-from delegate.ir.insertion import Purpose
+from delegate.ir.insertion import Insertion, Purpose
+from delegate.ir.tensors import Operand, TensorType
+from delegate.ops.base import Op
 from delegate.ops.quantization import Dequantize, Quantize
 from delegate.ops.unary import Cast
+from delegate.rules.quantization.schemes import Scheme
 from delegate.rules.registry import When
 from delegate.rules.rewriter import rewritten
 
@@ -36,6 +41,38 @@ def with_integer_edges(graph: Graph) -> Graph:
     graph = _without_conversions(graph, converts_floats, at_inputs=True)
     # An output's scale is then free to be the one that its op gives.
     return _without_conversions(graph, requantizes, at_inputs=False)
+
+
+def with_real_edges(graph: Graph, scheme: Scheme) -> Graph:
+    """Gives each quantized input a QUANTIZE, and each quantized output a DEQUANTIZE."""
+
+    def real(x: Value) -> Value:
+        kind = TensorType(np.dtype(np.float32), x.shape)
+        return Value(("real", x.key), Operand(kind, name=x.operand.name))
+
+    def conversion(op: Op, x: Value, y: Value, beside: Step) -> Step:
+        why = Insertion(Purpose.CONVERSION, (x.dtype, y.dtype))
+        return Step(op, (x,), (y,), why, origins=beside.origins)
+
+    inputs, outputs = list(graph.input_values), list(graph.output_values)
+    before, after, inner = [], [], {}
+    for position, x in enumerate(inputs[: len(graph.arguments)]):
+        if x.operand.is_quantized and graph.readers(x) and not graph.is_output(x):
+            inputs[position], inner[x.key] = real(x), _inner(x)
+            before.append(conversion(scheme.conversion, real(x), x, graph.readers(x)[0]))
+    for position, y in enumerate(outputs[: len(graph.results)]):
+        if y.operand.is_quantized and (writer := graph.writer(y)):
+            outputs[position] = real(y)
+            if y.key not in inner:
+                after.append(conversion(Dequantize(), y, real(y), writer))
+            inner[y.key] = _inner(y)
+    steps = [*before, *graph.steps, *after]
+    return Graph.of(inputs, steps, outputs, graph.variables).substituted(inner)
+
+
+def _inner(x: Value) -> Value:
+    """A former input or output gives up its name."""
+    return Value(x.key, replace(x.operand, name=f"{x.operand.name}_quantized"))
 
 
 def _without_conversions(

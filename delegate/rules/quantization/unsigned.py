@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from delegate.graph.graph import Graph, Step
 from delegate.graph.host.base import HostOp
 from delegate.graph.value import Value
@@ -52,8 +54,21 @@ def _on_unsigned(step: Step) -> Step | None:
         return None
     inputs = [x and _unsigned(x) for x in step.inputs]
     if isinstance(op, Weighted):
-        inputs[1:] = step.inputs[1:]
+        inputs[1:] = (x and _with_a_narrow_bias(x) for x in step.inputs[1:])
+        if any(x and x.dtype == np.int64 for x in inputs[2:3]):
+            return None
     if step.outputs[0].operand.is_quantized:
         op = QDQ.integer_op(step)
     outputs = tuple(map(_unsigned, step.outputs))
     return replace(step, definition=op, inputs=tuple(inputs), outputs=outputs)
+
+
+def _with_a_narrow_bias(x: Value) -> Value:
+    """int16 activations have an int64 bias in TFLite, and uint16 ones can have only int32."""
+    if x.data is None or x.dtype != np.int64:
+        return x
+    narrow = x.data.astype(QDQ.wide_bias)
+    if not np.array_equal(narrow, x.data):
+        return x
+    kind = replace(x.type, dtype=QDQ.wide_bias)
+    return Value(("narrow", x.key), replace(x.operand, type=kind, data=narrow))

@@ -7,6 +7,7 @@ import numpy as np
 from delegate.formats.onnx.writing.emitter import DraftGraph, DraftTensor, Emitter
 from delegate.formats.onnx.writing.layout import in_onnx_layout
 from delegate.formats.onnx.writing.operations import write_operation
+from delegate.formats.onnx.writing.propagation import propagate_int8
 from delegate.graph.graph import Graph, Step
 from delegate.graph.host.control_flow import Body, If, While
 from delegate.ir.insertion import Purpose
@@ -27,6 +28,7 @@ def draft_of(graph: Graph) -> DraftGraph:
         x.hint = name
         taken.add(x)
         draft.outputs.append((x, out.shape))
+    propagate_int8(draft)
     return draft
 
 
