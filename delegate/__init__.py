@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from delegate.session.device_list import DeviceList, devices
     from delegate.session.fallbacks import Fallback
     from delegate.session.loading import LoadedModel, load
+    from delegate.session.profiling import MeasuredStep, RunProfile
     from delegate.session.session import Session
 
 __all__ = [
@@ -80,6 +81,7 @@ __all__ = [
     "Handle",
     "InputError",
     "LoadedModel",
+    "MeasuredStep",
     "ModelError",
     "NoReproducerError",
     "Operand",
@@ -94,6 +96,7 @@ __all__ = [
     "Reason",
     "Reproducer",
     "ResultCode",
+    "RunProfile",
     "RunResult",
     "Session",
     "TensorInfo",
@@ -123,6 +126,7 @@ _MODULES = (
     "session.loading",
     "session.delegate",
     "session.session",
+    "session.profiling",
     "session.device_list",
     "running",
     "fitting.exporter",

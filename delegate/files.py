@@ -145,7 +145,7 @@ _is_our_page = matching(
 _is_our_trace = matching(rb'\{"traceEvents".*"displayTimeUnit": "ns", "otherData": \{"summary": ')
 
 PAGE = OutputKind("a page that `--html` wrote", (".html", ".htm"), _is_our_page)
-TRACE = OutputKind("a trace that `estimate` wrote", (".json",), _is_our_trace)
+TRACE = OutputKind("a trace that `estimate` or a profile wrote", (".json",), _is_our_trace)
 TFLITE = OutputKind("a TFLite file", (".tflite", ".lite"), matching(rb".{4}TFL3"))
 # An ONNX file has no signature. It opens with its IR version, and then another field of a model.
 ONNX = OutputKind(

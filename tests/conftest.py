@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import signal
 import sys
 
@@ -23,6 +24,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    # By default they are loaded once the kernels have run for long enough, in whichever test.
+    os.environ.setdefault("DELEGATE_FUSED_LOOPS", "never")
     # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

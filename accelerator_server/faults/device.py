@@ -22,6 +22,7 @@ from delegate.device.protocol import (
     Reason,
     Verdict,
     as_offered,
+    serialized,
 )
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir.model import AcceleratorModel
@@ -92,6 +93,9 @@ class FaultyDevice:
         death = self._script.death
         self._begin("prepare", model, options)
         return _Recorded(self.wrapped.prepare(model, **options), model, death)
+
+    def serialize(self, handle: Handle) -> bytes:
+        return serialized(self.wrapped, _checked(handle).handle)
 
     def execute(self, handle: Handle, inputs: Sequence[Array], **options: Any) -> Execution:
         call, due = self._begin("execute", _checked(handle), options, inputs)

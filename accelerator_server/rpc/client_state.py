@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -15,8 +16,9 @@ from accelerator_server.rpc.constants import ConstantStore
 from accelerator_server.rpc.logs import event
 from accelerator_server.rpc.screening import require_known_operations, screened_verdicts
 from accelerator_server.simulator.device import device_error
+from delegate import telemetry
 from delegate.device.promises import passed_on
-from delegate.device.protocol import Device, Execution, Handle, runs_many
+from delegate.device.protocol import Device, Execution, Handle, runs_many, serialized
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import decode_model, named_sizes
@@ -24,6 +26,7 @@ from delegate.device.wire.tensors import decode_tensor, in_runs
 from delegate.errors import DeviceError, ModelError, OpError, ResultCode
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
+from delegate.kernels import fused
 from delegate.runtime.program import check_inputs
 from delegate.text import quoted
 
@@ -68,6 +71,8 @@ class ClientState:
                 return request.prepare.options.priority
             case "compile":
                 return request.compile.options.priority
+            case "serialize":
+                return ""
         return None
 
     def answer(self, job: Job) -> pb.Reply | DeviceError:
@@ -75,25 +80,12 @@ class ClientState:
         request = job.request
         reply = pb.Reply(id=request.id)
         try:
-            match request.WhichOneof("call"):
-                case "execute":
-                    self._execute(request.execute, job, reply)
-                case "query":
-                    self._answer_about_model(request.query, job, reply)
-                case "prepare":
-                    self._answer_about_model(request.prepare, job, reply)
-                case "compile":
-                    self._compile(request.compile, job, reply)
-                case "upload":
-                    self._constants.upload(request.upload)
-                    reply.done.SetInParent()
-                case "release":
-                    self._release(request.release.handle)
-                    reply.done.SetInParent()
-                case _:
-                    raise DeviceError(
-                        ResultCode.BAD_DATA, "the request holds no call that this server knows"
-                    )
+            if request.traceparent and telemetry.is_in_use():
+                name = f"accelerator.{request.WhichOneof('call')}"
+                with telemetry.span(name, {}, request.traceparent):
+                    self._fill_in(job, reply)
+            else:
+                self._fill_in(job, reply)
         except DropConnection as error:
             return DropConnection(error.message)
         except Exception as error:
@@ -111,6 +103,31 @@ class ClientState:
             except Exception as error:
                 event("release_failed", message=_as_device_error(error).message)
         self._constants.close()
+
+    def _fill_in(self, job: Job, reply: pb.Reply) -> None:
+        request = job.request
+        match request.WhichOneof("call"):
+            case "execute":
+                with fused.time_limit(job.deadline - job.arrival):
+                    self._execute(request.execute, job, reply)
+            case "query":
+                self._answer_about_model(request.query, job, reply)
+            case "prepare":
+                self._answer_about_model(request.prepare, job, reply)
+            case "compile":
+                self._compile(request.compile, job, reply)
+            case "serialize":
+                self._serialize(request.serialize, reply)
+            case "upload":
+                self._constants.upload(request.upload)
+                reply.done.SetInParent()
+            case "release":
+                self._release(request.release.handle)
+                reply.done.SetInParent()
+            case _:
+                raise DeviceError(
+                    ResultCode.BAD_DATA, "the request holds no call that this server knows"
+                )
 
     def _device(self, name: str) -> Device:
         if (device := self._devices.get(name)) is None:
@@ -161,6 +178,8 @@ class ClientState:
                 answers.encode_verdicts(passed_on(device, verdicts), reply.verdicts)
             else:
                 require_known_operations(model)
+                if call.serialized:
+                    options["serialized"] = call.serialized
                 handle = self._prepare(device, model, options)
                 reply.prepared.handle = number = next(self._numbers)
                 priority = call.options.priority
@@ -178,6 +197,13 @@ class ClientState:
             undo.pop_all()
         return handle
 
+    def _serialize(self, call: pb.Serialize, reply: pb.Reply) -> None:
+        if (prepared := self._prepared.get(call.handle)) is None:
+            raise _no_such_model(call.handle)
+        content = serialized(prepared.device, prepared.handle)
+        self._limits.check("message_bytes", len(content), "bytes in the serialized model")
+        reply.serialized.content = content
+
     def _execute(self, call: pb.Execute, job: Job, reply: pb.Reply) -> None:
         if (prepared := self._prepared.get(call.handle)) is None:
             raise _no_such_model(call.handle)
@@ -189,6 +215,7 @@ class ClientState:
             limits.check("operands", len(call.capture), "operands to capture")
             options["capture"] = list(call.capture)
         device: Any = prepared.device
+        start = time.perf_counter()
         if not call.runs:
             check_inputs(prepared.model, inputs, call.capture)
             execution = device.execute(prepared.handle, inputs, abandoned=job.abandoned, **options)
@@ -200,6 +227,7 @@ class ClientState:
                 check_inputs(prepared.model, run, ())
             executions = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
             execution = Execution([y for run in executions for y in run.outputs])
+        seconds = execution.seconds or time.perf_counter() - start
         kept = {}
         if call.hold or prepared.kept_outputs:
             kept = self._keep_outputs(prepared, job, execution.outputs)
@@ -209,6 +237,7 @@ class ClientState:
         limits.check("message_bytes", size, "bytes of results")
         reply.executed.SetInParent()
         answers.encode_execution(execution, reply.executed, kept)
+        reply.executed.seconds = seconds
 
     def _input(self, prepared: _ClientModel, tensor: pb.Tensor) -> Array:
         """The tensor's own data, or the output of an earlier run that it names."""

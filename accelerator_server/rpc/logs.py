@@ -3,7 +3,8 @@
 The command writes a JSON object a line to stderr, with `time`, `level` and `event`: `listening`,
 `stream_opened`, `stream_refused`, `stream_failed`, `stream_ended`, `unauthenticated`,
 `request_failed`, `release_failed`, `device_raised` or `stopping`. Clients' text is escaped, and cut
-at 1,000 characters. If nobody reads stderr, lines are dropped. `serve` logs the same events to the
+at 1,000 characters. A run that fails on its data has no message, which could quote a value.
+If nobody reads stderr, lines are dropped. `serve` logs the same events to the
 Python logger `accelerator_server`.
 """
 

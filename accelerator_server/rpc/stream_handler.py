@@ -30,7 +30,7 @@ from accelerator_server.rpc.logs import event
 from accelerator_server.rpc.parsing import Unparsed, parse_request
 from delegate.device.wire.answers import encode_error
 from delegate.device.wire.generated import accelerator_pb2 as pb
-from delegate.errors import DeviceError
+from delegate.errors import DeviceError, ResultCode
 
 _MOST_UNSENT_REPLIES = 256
 _MOST_SPARE_THREADS = 16
@@ -244,7 +244,9 @@ class StreamHandler:
         call, code = job.request.WhichOneof("call") or "unknown", "NO_ERROR"
         if isinstance(answer, DeviceError):
             code = answer.code.value
-            fields = {"id": job.request.id, "call": call, "code": code, "message": answer.message}
+            fields = {"id": job.request.id, "call": call, "code": code}
+            if (call, answer.code) != ("execute", ResultCode.BAD_DATA):  # it may quote a value
+                fields["message"] = answer.message
             event("request_failed", logging.INFO, None, client=self.number, **fields)
         if self._observer:
             self._observer.answered(call, code, time.monotonic() - job.arrival)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+import msgspec
+
 from accelerator_server.cost import rough
 from accelerator_server.profiles.profile import Profile, load_profile
 from accelerator_server.simulator import constraints
@@ -16,6 +18,8 @@ from delegate.device.protocol import Compilation, DeviceInfo, Execution, Verdict
 from delegate.errors import DeviceError, OpError, ResultCode, TooLargeError
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
+from delegate.kernels import fused
+from delegate.kernels.context import Searches
 from delegate.runtime import Program
 from delegate.runtime.budget import DEFAULT_BUDGET
 from delegate.runtime.stage import Shapes
@@ -95,6 +99,8 @@ class SimulatedDevice:
         if self._profile.max_working_bytes is not None:
             check = lru_cache(256)(partial(_check_memory_at, self._profile, model))
         half = self._profile.float_precision == "float16" or options.get("allow_fp16", False)
+        if options.get("preference") == "sustained_speed":
+            fused.LOADER.load()
         try:
             program = Program(
                 model,
@@ -102,12 +108,18 @@ class SimulatedDevice:
                 half=half,
                 budget=options.get("budget", DEFAULT_BUDGET),
                 abandoned=options.get("abandoned"),
+                searches=_deserialized(options.get("serialized", b"")),
             )
         except OpError as error:
             raise device_error(error) from None
         handle = next(self._handles)
         self._prepared[handle] = _Compiled(program, check)
         return handle
+
+    def serialize(self, handle: int) -> bytes:
+        """The constants that its kernels have searched for, which is most of a prepare's time."""
+        searches = self._program(handle, []).searches.copy()
+        return msgspec.msgpack.encode(searches) if searches else b""
 
     def execute(
         self, handle: int, inputs: Sequence[Array], *, capture: Sequence[int] = (), **options: Any
@@ -141,6 +153,13 @@ class SimulatedDevice:
     def release(self, handle: int) -> None:
         if self._prepared.pop(handle, None) is None:
             raise DeviceError(ResultCode.BAD_STATE, f"no model is prepared as {handle}")
+
+
+def _deserialized(content: bytes) -> Searches:
+    try:
+        return msgspec.msgpack.decode(content, type=Searches) if content else {}
+    except (msgspec.DecodeError, ValueError):
+        raise DeviceError(ResultCode.BAD_DATA, "what was serialized is damaged") from None
 
 
 def _verdicts(profile: Profile, model: AcceleratorModel) -> list[Verdict]:

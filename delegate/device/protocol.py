@@ -228,6 +228,8 @@ class Execution:
     """The operands that the caller asked to capture, by index, in their declared types."""
     memory_plans: int = 0
     """How many times the prepared model's working memory has been laid out so far."""
+    seconds: float = 0
+    """How long the device took. A server measures it for a device that does not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -323,6 +325,23 @@ class CompilingDevice(Device, Protocol):
 
     def host_operations(self, model: AcceleratorModel, **options: Any) -> Sequence[Verdict]:
         """As `supported_operations`, but for the runtime that gets what the device leaves."""
+
+
+class SerializingDevice(Device, Protocol):
+    """A device that can save the work of a `prepare`, for a Delegate with a `cache_dir`."""
+
+    def serialize(self, handle: Handle) -> bytes:
+        """What an equal `prepare` then gets as the option `serialized`, on a device of equal info.
+
+        It comes back from the client, so check it before you trust it with more than that client's
+        own results. If `prepare` fails with it, it is called again without.
+        """
+
+
+def serialized(device: object, handle: Handle) -> bytes:
+    """Empty if the device has nothing to keep. A mock has every method, and gives no bytes."""
+    content = device.serialize(handle) if hasattr(device, "serialize") else b""
+    return content if isinstance(content, bytes) else b""
 
 
 def as_offered(info: DeviceInfo, device: object) -> DeviceInfo:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Protocol, TypeAlias
 
 import numpy.typing as npt
 
 from delegate.ir.numerics import REFERENCE, Numerics, Rounding
 from delegate.ir.tensors import Array, Operand
+
+Searches: TypeAlias = dict[str, bytes]
+"""What kernels have found by searching, each under the hash of its question. It can be saved."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class PrepareContext:
     inputs: Sequence[Operand | None]
     outputs: Sequence[Operand]
     numerics: Numerics = REFERENCE
+    searches: Searches | None = None
 
     @property
     def out(self) -> Operand:
@@ -46,6 +51,9 @@ class BindContext(Protocol):
         The total asked for must not grow when an input shrinks, or shrinking could force a new
         memory plan.
         """
+
+    def loops(self) -> ModuleType | None:
+        """The fused loops, if they are loaded. A kernel that asks is bound again once they are."""
 
     def call(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
         """Appends a call to the run."""

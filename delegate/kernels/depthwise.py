@@ -1,6 +1,8 @@
 """Depthwise convolutions, a band of rows at a time, so that the padded copy stays in cache."""
 
+import itertools
 import math
+from types import ModuleType
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -8,20 +10,28 @@ from numpy.lib.stride_tricks import as_strided
 from delegate.ir.tensors import Array, DType
 from delegate.kernels.context import BindContext
 from delegate.kernels.epilogue import RowWriter
+from delegate.kernels.fused.rescaling import flat
 from delegate.kernels.products import Product, blocks, convolution, room_for_sums
 from delegate.kernels.windows import Window, copy_runs, fill_margins
 
 _BAND = 2**17  # elements of the padded copy
+_FUSED_RUN, _FUSED_BAND = 512, 2**15  # elements of one inner loop, and of one call
 
 
-def depthwise(weights: Array, window: Window) -> Product:
-    """`weights` are [outputs, 1, height, width], with one or more outputs per input channel."""
+def depthwise(weights: Array, window: Window, *, is_exact: bool = False) -> Product:
+    """`weights` are [outputs, 1, height, width], with one or more outputs per input channel.
+
+    If the sums are exact, their order is free, and the fused loop gives the same.
+    """
     of_one_channel = convolution(np.moveaxis(weights, 1, 3), window)
     taps = np.ascontiguousarray(np.moveaxis(weights[:, 0], 0, 2))
 
     def bind(ctx: BindContext, x: Array, out: Array, emit: RowWriter) -> None:
         if x.shape[3] == 1:
             of_one_channel(ctx, x, out, emit)
+            return
+        if is_exact and x.shape[3] == out.shape[3] and x.size and (loops := ctx.loops()):
+            _bind_fused(loops, ctx, window, taps, x, out, emit)
             return
         band = _Band(ctx, window, x, out, taps.dtype)
         # With column and channel merged into one long axis, einsum's inner loop is vectorized.
@@ -37,6 +47,31 @@ def depthwise(weights: Array, window: Window) -> Product:
             emit(part, target)
 
     return bind
+
+
+def _bind_fused(
+    loops: ModuleType,
+    ctx: BindContext,
+    window: Window,
+    taps: Array,
+    x: Array,
+    out: Array,
+    emit: RowWriter,
+) -> None:
+    _, height, columns, depth = out.shape
+    pixels = min(max(_FUSED_RUN // depth, 1), columns) if window.stride[1] == 1 else 1
+    with_zeros = np.pad(taps.reshape(-1, depth), [(0, 1), (0, 0)])
+    weights = np.tile(with_zeros, pixels).ravel()
+    margins = (window.margins(axis, x.shape[axis + 1])[0] for axis in (0, 1))
+    sizes = (*x.shape[1:], columns, *window.size, *window.stride, *window.dilation, *margins)
+    geometry = np.array(sizes, np.int64)
+    sums = room_for_sums(ctx, out, taps.dtype)
+    step = max(_FUSED_BAND // (columns * depth), 1)
+    for image, first in itertools.product(range(len(out)), range(0, height, step)):
+        target = out[image, first : first + step]
+        part = target if sums is out else sums[image, first : first + step]
+        ctx.call(loops.depthwise, flat(x[image]), weights, flat(part), geometry, first, pixels)
+        emit(part, target)
 
 
 class _Band:

@@ -10,7 +10,7 @@ from delegate.ir.numerics import Rounding
 from delegate.ir.tensors import Array, Operand, TensorType
 from delegate.kernels import epilogue, requantize
 from delegate.kernels.clamp import Bounds, clamp, working_bounds
-from delegate.kernels.context import BindContext, Kernel
+from delegate.kernels.context import BindContext, Kernel, Searches
 from delegate.kernels.dynamic import Rule, quantize_rows, unpack_parameters
 from delegate.kernels.products import Product
 from delegate.kernels.working import centred_range
@@ -43,6 +43,7 @@ class Layer:
     round_even: bool = False
     float32_scales: bool = False
     """Whether the product of the input's scale and the weights' is rounded to float32."""
+    searches: Searches | None = None
 
     def in_float(self) -> Kernel:
         matrix = self.matrix
@@ -76,7 +77,9 @@ class Layer:
             even = requantize.round_to_even(units, self.out.quantization.scale, bias, bounds)
             return _kernel(product, even)
         if rescaling == "fixed":
-            fixed = requantize.FixedPoint(multipliers, bias, bounds, reach, self.rounding)
+            fixed = requantize.FixedPoint(
+                multipliers, bias, bounds, reach, self.rounding, self.searches
+            )
             return _kernel(product, fixed)
         rescale = requantize.round_in_float if rescaling == "float" else requantize.round_wide
         return _kernel(product, rescale(multipliers, bias, bounds))

@@ -1,8 +1,9 @@
 """Kernels that compute each output element from the input elements in its place."""
 
+import itertools
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import product
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from delegate.kernels import tables
 from delegate.kernels.clamp import Bounds, clamp
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.fixed_point import round_half_away
+from delegate.kernels.fused.rescaling import flat
 from delegate.kernels.working import FLOAT, centre, centred_range
 
 IntegerRule = Callable[..., Array]
@@ -24,6 +26,7 @@ share its memory with an input, so no input is read once the output has been wri
 # A table is used if it has at most this many entries for each element of the output. Filling it
 # then pays back within some dozens of runs.
 _TABLE_PAYS = 64
+_SHORTEST_LOOP = 16
 _NEAR_MISS = 64  # with more wrong entries than this, changing a factor's last bit will not help
 
 
@@ -79,10 +82,22 @@ def by_integer_rule(
             return None
         return _proved_slopes(prep, table(FLOAT), bounds)
 
+    def bind_fused(loops: ModuleType, ctx: BindContext, inputs: list[Array], out: Array) -> None:
+        if len(inputs) == 1:
+            ctx.call(loops.look_up, *inputs, table(FLOAT), ranges[0][0], out)
+        elif bounds and inputs[1].size == out.size and (factors := slopes()):
+            ctx.call(loops.add, *inputs, *np.array([*factors, *bounds], np.float32), out)
+        else:
+            lowest = ranges[0][0] * 256 + ranges[1][0]
+            ctx.call(loops.look_up_pairs, *inputs, table(FLOAT), lowest, out)
+
     def bind(ctx: BindContext) -> None:
         inputs, out = [ctx.input(i) for i in range(len(ranges))], ctx.output()
         if entries > 2**16 or out.size * _TABLE_PAYS < entries:
             ctx.call(run, out, *inputs)
+            return
+        if _suits_a_loop(inputs, out) and (loops := ctx.loops()):
+            bind_fused(loops, ctx, list(map(flat, inputs)), flat(out))
             return
         key = ctx.scratch(out.shape)
         if bounds and (factors := slopes()):
@@ -105,6 +120,16 @@ def by_integer_rule(
     return bind
 
 
+def _suits_a_loop(inputs: list[Array], out: Array) -> bool:
+    """The first input has the output's shape, and any second one its last axes."""
+    if any(x.dtype != FLOAT for x in (*inputs, out)) or inputs[0].size != out.size:
+        return False
+    last = inputs[-1]
+    axes = tuple(itertools.dropwhile(lambda size: size == 1, last.shape))
+    is_long = last.size >= min(_SHORTEST_LOOP, out.size)
+    return is_long and axes == out.shape[out.ndim - len(axes) :]
+
+
 def _proved_slopes(
     prep: PrepareContext, table: Array, bounds: Bounds
 ) -> tuple[Array, Array] | None:
@@ -118,7 +143,7 @@ def _proved_slopes(
         np.float32(o.quantization.scale / prep.out.quantization.scale) for o in operands
     )
     for sign in (1, -1):
-        for nudges in product((0, 1, -1), repeat=2):
+        for nudges in itertools.product((0, 1, -1), repeat=2):
             j, k = (
                 x + n * np.spacing(x) for x, n in zip((first, sign * second), nudges, strict=True)
             )

@@ -1,5 +1,6 @@
 """Rescales integer sums to an output's type in floating point, provably as the integer rules do."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -10,9 +11,11 @@ from delegate.ir.numerics import Rounding
 from delegate.ir.tensors import Array
 from delegate.kernels import epilogue
 from delegate.kernels.clamp import Bounds
-from delegate.kernels.context import BindContext
+from delegate.kernels.context import BindContext, Searches
 from delegate.kernels.epilogue import Epilogue, Pass, RowWriter
 from delegate.kernels.fixed_point import Multiplier, saturate
+from delegate.kernels.fused import rescaling
+from delegate.kernels.fused.rescaling import Float64Rule
 
 # Float32 passes take less than half the time, but finding their constants costs some microseconds
 # a channel. That is repaid within a few hundred runs only if a channel has this many outputs.
@@ -20,6 +23,7 @@ _ROWS_FOR_FLOAT32 = 32
 _OUTPUTS_FOR_FLOAT32 = 4096
 _CHANNELS_AT_ONCE = 128
 _OUTPUTS_TO_REPAY_A_SEARCH = 6000  # from here on, float32 saves more than mending its misses costs
+_CHANNELS_FOR_A_MISS = 4  # with more misses, a fused loop is quicker in float64
 _NO_NUDGE = (4, 12)
 
 
@@ -31,6 +35,17 @@ _NUDGES = np.array(sorted(np.ndindex(9, 25), key=_nudge_distance)) - _NO_NUDGE
 """How far to move the factor and the offset, in units of their last place, nearest first."""
 
 
+def _in_float64(passes: Sequence[Pass], rule: Float64Rule, bounds: Bounds) -> Epilogue:
+    """`rule` is the same arithmetic, for the fused loop."""
+
+    def bind(ctx: BindContext) -> RowWriter:
+        if loops := ctx.loops():
+            return rescaling.in_float64(loops, ctx, rule, bounds)
+        return epilogue.in_float64(passes, bounds)(ctx)
+
+    return bind
+
+
 def round_in_float(multipliers: Array, bias: Array, bounds: Bounds) -> Epilogue:
     """The float64 product of sum + bias and the multiplier, with halves rounded away from zero."""
     almost_half = np.nextafter(0.5, 0)
@@ -40,17 +55,17 @@ def round_in_float(multipliers: Array, bias: Array, bounds: Bounds) -> Epilogue:
 
     passes: list[Pass] = [(np.add, bias.astype(np.float64)), (np.multiply, multipliers)]
     if bounds[0] >= 0:
-        return epilogue.in_float64(
-            [*passes, (np.add, np.array([almost_half])), (np.floor, None)], bounds
-        )
-    return epilogue.in_float64([*passes, (round_half_away, None)], bounds)
+        passes += [(np.add, np.array([almost_half])), (np.floor, None)]
+        return _in_float64(passes, Float64Rule("FLOOR", multipliers, bias, almost_half), bounds)
+    passes.append((round_half_away, None))
+    return _in_float64(passes, Float64Rule("AWAY", multipliers, bias, almost_half), bounds)
 
 
 def round_to_even(units: Array, scale: float, bias: Array, bounds: Bounds) -> Epilogue:
     """The real value of sum + bias, divided by the scale. A reciprocal would move ties."""
     passes: list[Pass] = [(np.add, bias.astype(np.float64))] if bias.any() else []
     passes += [(np.multiply, units), (np.divide, np.array([scale])), (np.rint, None)]
-    return epilogue.in_float64(passes, bounds)
+    return _in_float64(passes, Float64Rule("EVEN", units, bias, scale), bounds)
 
 
 def round_wide(multipliers: Array, bias: Array, bounds: Bounds) -> Epilogue:
@@ -60,7 +75,7 @@ def round_wide(multipliers: Array, bias: Array, bounds: Bounds) -> Epilogue:
     if shift.max(initial=0) <= 36:  # float64's 53 bits are then exact for any 16-bit result
         passes: list[Pass] = [(np.add, bias.astype(np.float64))] if bias.any() else []
         passes += [(np.multiply, factor), (np.add, np.array([0.5])), (np.floor, None)]
-        return epilogue.in_float64(passes, bounds)
+        return _in_float64(passes, Float64Rule("FLOOR", factor, bias, 0.5), bounds)
     shift, bias = np.maximum(shift, 1), bias.clip(-(2**62), 2**62)
     return epilogue.by_rule(
         lambda sums: (saturate(sums + bias, 48) * significand + (1 << (shift - 1))) >> shift, bounds
@@ -101,12 +116,18 @@ class FixedPoint:
     """
 
     def __init__(
-        self, multipliers: Array, bias: Array, bounds: Bounds, reach: Array, rounding: Rounding
+        self,
+        multipliers: Array,
+        bias: Array,
+        bounds: Bounds,
+        reach: Array,
+        rounding: Rounding,
+        searches: Searches | None = None,
     ) -> None:
         rule = Multiplier.of(multipliers)
         shift = np.maximum(-rule.exponent, 0)
         self._rule, self._shift = rule, shift
-        self._rounding = rounding
+        self._rounding, self._searches = rounding, {} if searches is None else searches
         self._twice = rounding != "single"
         self._bias, self._bounds, self._reach = bias, bounds, reach
         self._has_few_steps = bounds[1] - bounds[0] <= 255
@@ -116,11 +137,15 @@ class FixedPoint:
         if bounds[0] >= 0 or not self._twice:
             half = 0.5 + np.ldexp(0.5, -shift) * (shift > 0) * self._twice
             self._passes = [(np.multiply, factor), (np.add, bias * factor + half), (np.floor, None)]
+            self._fused = Float64Rule("FLOOR", factor, after=bias * factor + half)
         else:
             first = np.ldexp(factor, shift)
             away = np.ldexp(1 + 2.0**-48, -shift)  # moves a tie, and nothing else, off the half
             self._passes = [(np.multiply, first), (np.add, bias * first + 0.5), (np.floor, None)]
             self._passes += [(np.multiply, away), (np.rint, None)]
+            self._fused = Float64Rule(
+                "FLOOR_THEN_EVEN", first, after=bias * first + 0.5, shifts=away
+            )
 
     def __call__(self, ctx: BindContext) -> RowWriter:
         out, channels = ctx.output(), len(self._bias)
@@ -129,11 +154,15 @@ class FixedPoint:
         large = out.size >= max(_ROWS_FOR_FLOAT32 * channels, _OUTPUTS_FOR_FLOAT32)
         if large and self._has_few_steps and self._reach.max() <= 2**24:
             passes, misses = self._in_float32
-            if misses and (not misses.sums.size or out.size >= _OUTPUTS_TO_REPAY_A_SEARCH):
+            if loops := ctx.loops():
+                if misses and len(misses.sums) * _CHANNELS_FOR_A_MISS <= channels:
+                    constants = [c for _, c in passes if c is not None]
+                    return rescaling.in_float32(loops, ctx, constants, misses, self._bounds)
+            elif misses and (not misses.sums.size or out.size >= _OUTPUTS_TO_REPAY_A_SEARCH):
                 epilogue.wide_scratch(ctx)  # unused, but a smaller shape would need it
                 emit = epilogue.in_float32(passes, self._bounds, integers=True)(ctx)
                 return misses.before(ctx, emit)
-        return epilogue.in_float64(self._passes, self._bounds)(ctx)
+        return _in_float64(self._passes, self._fused, self._bounds)(ctx)
 
     def _in_integers(self, sums: Array) -> Array:
         return np.asarray(self._rule.apply(sums + self._bias, self._rounding))
@@ -160,8 +189,21 @@ class FixedPoint:
         passes = [(f, c if c is None else c.astype(np.float32)) for f, c in self._passes]
         if len(passes) > 3:
             passes[3] = (np.multiply, np.ldexp(np.float32(1 + 2.0**-23), -self._shift))
-        stragglers = [self._tune(passes, group) for group in _groups(np.arange(len(self._bias)))]
-        return passes, self._misses(passes, np.concatenate(stragglers))
+        return passes, self._misses(passes, self._tuned(passes))
+
+    def _tuned(self, passes: list[Pass]) -> Array:
+        """As `_tune`, for all the channels, unless an earlier prepare has made that search."""
+        factors, offsets = (np.asarray(c) for _, c in passes[:2])
+        question = (*self._rule, self._bias, self._reach, np.array([*self._bounds, self._twice]))
+        key = hashlib.sha256(b"".join(np.asarray(x, "<f8").tobytes() for x in question)).hexdigest()
+        if len(known := self._searches.get(key, b"")) == 3 * factors.nbytes:
+            factors[:], offsets[:], still_misses = np.frombuffer(known, "<f4").reshape(3, -1)
+            return np.flatnonzero(still_misses)
+        channels = np.arange(len(self._bias))
+        stragglers = np.concatenate([self._tune(passes, group) for group in _groups(channels)])
+        answer = np.array([factors, offsets, np.isin(channels, stragglers)], "<f4")
+        self._searches[key] = answer.tobytes()
+        return stragglers
 
     def _misses(self, passes: Sequence[Pass], channels: Array) -> _Misses | None:
         """A step that is one sum early or late is mended by moving that sum away from the step."""

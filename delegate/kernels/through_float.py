@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ class _RealContext:
 
     def scratch(self, shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Array:
         return self.ctx.scratch(shape, dtype)
+
+    def loops(self) -> ModuleType | None:
+        return self.ctx.loops()
 
     def call(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
         self.ctx.call(function, *arguments, **keywords)

@@ -117,6 +117,7 @@ class Weighted(Op):
             prep.rounding,
             self.rounds_even(prep),
             float32_scales=prep.rounding == ETHOS_U and x.dtype == np.uint8,
+            searches=prep.searches,
         )
 
 
@@ -230,7 +231,7 @@ class DepthwiseConv2D(Convolution, name="DEPTHWISE_CONV_2D"):
     def prepare(
         self, prep: PrepareContext, x: Operand, weights: Operand, bias: Operand | None = None
     ) -> Kernel:
-        product = partial(depthwise, window=self.window(weights))
+        product = partial(depthwise, window=self.window(weights), is_exact=x.is_quantized)
         layer = self._layer(prep, x, weights, bias, product)
         if x.is_quantized:
             return self._in_integers(layer)

@@ -1,5 +1,7 @@
 """Ops on weights that stay packed, with a scale for each block of a row."""
 
+from functools import partial
+from types import ModuleType
 from typing import Literal
 
 import numpy as np
@@ -8,8 +10,10 @@ from delegate.errors import OpError
 from delegate.ir.dims import Shape
 from delegate.ir.shape_env import ShapeEnv, need_rank
 from delegate.ir.tensors import MAX_RANK, SMALL_TYPES, Array, Operand, TensorType
+from delegate.kernels import fused, plain
 from delegate.kernels.bit_packing import byte_values
-from delegate.kernels.context import PrepareContext
+from delegate.kernels.context import Kernel, PrepareContext
+from delegate.kernels.fused import packed
 from delegate.ops.base import Op
 from delegate.ops.signatures import Signatures
 
@@ -126,6 +130,31 @@ class BlockFullyConnected(Packed, name="BLOCK_FULLY_CONNECTED"):
 
     def work(self, prep: PrepareContext) -> int:
         return prep.out.expected_size * self.depth
+
+    def prepare(self, prep: PrepareContext, x: Operand, data: Operand, *others: object) -> Kernel:
+        suits = packed.suits(self.element, self.depth, self.block_size, data.expected_shape)
+        if suits and x.dtype == np.float32 and (loops := fused.LOADER.load()):
+            return plain.on_declared(prep, partial(self._compute_with, loops))
+        return plain.on_declared(prep, self.compute)
+
+    def _compute_with(
+        self,
+        loops: ModuleType,
+        x: Array,
+        data: Array,
+        scales: Array,
+        points: Array | None = None,
+        bias: Array | None = None,
+    ) -> Array:
+        rows = x.reshape(-1, self.depth)
+        if len(rows) > packed.MOST_ROWS:
+            return self.compute(x, data, scales, points, bias)
+        y = packed.product(
+            loops, self.element, rows, data, scales, self.offset if points is None else points
+        )
+        if bias is not None:
+            y += bias
+        return y.reshape(*x.shape[:-1], len(data))
 
     def compute(
         self,

@@ -4,7 +4,8 @@ Planning is a function of those answers, so replaying them gives the same plan. 
 cannot go stale unnoticed are kept. A session prepares what was accepted, which shows if the device
 has changed its mind. Nothing would show that of a refusal, so the device must call it permanent.
 
-With `cache_dir`, a second `Session` makes no support query. It still prepares. A file's name is the
+With `cache_dir`, a second `Session` makes no support query. It still prepares, with what the
+device kept of that. A file's name is the
 SHA-256 of the operations asked about (with their weights and shapes), all of the device's info with
 its `version`, the options that steer placement or compilation, and the version of the cache's
 format.
@@ -46,7 +47,7 @@ class QueryCache:
     def __init__(self, folder: str, context: object, *, refresh: bool = False) -> None:
         self._folder = CacheFolder(Path(folder))
         self._refresh = refresh
-        self._context = repr((_FORMAT_VERSION, context)).encode()
+        self._context = _FORMAT_VERSION, context
         self._has_written = False
         self.hits = 0
 
@@ -54,7 +55,7 @@ class QueryCache:
         self, model: AcceleratorModel, ask: Callable[[AcceleratorModel], Sequence[Verdict]]
     ) -> Sequence[Verdict]:
         try:
-            key = self._key(model)
+            key = model_key(model, self._context)
         except ModelError:  # the wire cannot carry it
             return ask(model)
         answer = None if self._refresh else self._folder.read(key, _Answer)
@@ -72,8 +73,10 @@ class QueryCache:
         if self._has_written:
             self._folder.evict()
 
-    def _key(self, model: AcceleratorModel) -> str:
-        message = pb.Model()
-        encode_model(model, digest, message)
-        content = message.SerializeToString(deterministic=True)
-        return hashlib.sha256(hashlib.sha256(self._context).digest() + content).hexdigest()
+
+def model_key(model: AcceleratorModel, context: object) -> str:
+    """`context` is all that an entry depends on besides the model."""
+    message = pb.Model()
+    encode_model(model, digest, message)
+    content = message.SerializeToString(deterministic=True)
+    return hashlib.sha256(hashlib.sha256(repr(context).encode()).digest() + content).hexdigest()

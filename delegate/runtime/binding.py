@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from delegate.errors import OpError, blaming
 from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.numerics import Numerics
 from delegate.ir.tensors import Array, DType, Operand
+from delegate.kernels import fused
 from delegate.kernels.context import Kernel
 from delegate.kernels.working import ALIGNMENT, allocate, store, to_declared, working_dtype
-from delegate.runtime.budget import Abandoned, Budget, expected_bytes, given_up
+from delegate.runtime.budget import Abandoned, Budget, OnOperation, expected_bytes, given_up
 from delegate.runtime.half import is_rounded_result, round_in_place
 from delegate.runtime.memory import MemoryPlan
 from delegate.runtime.storage import Storage
@@ -56,6 +58,8 @@ class Binding:
         self._model, self._operands, self._constant, self._arena = model, operands, constant, arena
         self.needs = [0] * len(arena.layout.rooms)
         self.fits = True
+        self.awaits_loops = False
+        """Whether some kernel would use the fused loops, which are not loaded."""
         self._buffers = {
             index: self.take(
                 block, 0, operands[index].expected_shape, working_dtype(operands[index].type)
@@ -88,7 +92,11 @@ class Binding:
         return self._buffers[index] if index in self._buffers else self._constant(index)
 
     def run(
-        self, inputs: Sequence[Array], capture: Collection[int], abandoned: Abandoned
+        self,
+        inputs: Sequence[Array],
+        capture: Collection[int],
+        abandoned: Abandoned,
+        on_operation: OnOperation,
     ) -> tuple[list[Array], dict[int, Array]]:
         if capture:  # copies, which do not share memory as they do in the arena
             self._arena.budget.check_arena(expected_bytes(self._operands[i] for i in capture))
@@ -102,6 +110,8 @@ class Binding:
                     raise given_up()
                 for step in steps:
                     step()
+                if on_operation:
+                    on_operation(position)
                 if capture:
                     written = self._model.operations[position].outputs
                     captured.update({i: self._read(i) for i in written if i in capture})
@@ -134,6 +144,11 @@ class _ArenaContext:
         buffer = self._binding.take(self._block, self._used, shape, np.dtype(dtype))
         self._used += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
         return buffer
+
+    def loops(self) -> ModuleType | None:
+        loops = fused.LOADER.loaded()
+        self._binding.awaits_loops |= loops is None
+        return loops
 
     def call(self, function: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
         self.steps.append(partial(function, *arguments, **keywords))

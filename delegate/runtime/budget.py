@@ -13,6 +13,8 @@ MAX_ARENA_BYTES = 2**34
 
 Abandoned: TypeAlias = Callable[[], bool] | None
 """Turns true when nobody waits for the work any more."""
+OnOperation: TypeAlias = Callable[[int], None] | None
+"""Is given the position of each operation as that ends."""
 
 
 def given_up() -> DeviceError:

@@ -1,9 +1,10 @@
 """A prepared AcceleratorModel: constants folded, cut into stages where shapes depend on data."""
 
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from delegate.ir.model import AcceleratorModel, Operation
 from delegate.ir.numerics import Numerics, Rounding
 from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import Array, Operand
-from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, given_up
+from delegate.kernels.context import Searches
+from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, OnOperation, given_up
 from delegate.runtime.half import rounded_sources, to_half
 from delegate.runtime.single import LateStage, evaluate
 from delegate.runtime.stacking import stacked
@@ -53,7 +55,10 @@ class Program:
         half: bool = False,
         budget: Budget = DEFAULT_BUDGET,
         abandoned: Abandoned = None,
+        searches: Searches | None = None,
     ) -> None:
+        self.searches = {} if searches is None else searches
+        """With those of an equal program, one is prepared sooner."""
         self._model, self._numerics, self._budget = model, Numerics(rounding, half), budget
         self._operands = list(model.operands)
         self._checked: object = None
@@ -91,7 +96,11 @@ class Program:
         return sum(part.stage.arena_bytes for part in self._parts)
 
     def run(
-        self, inputs: Sequence[Array], capture: Collection[int] = (), abandoned: Abandoned = None
+        self,
+        inputs: Sequence[Array],
+        capture: Collection[int] = (),
+        abandoned: Abandoned = None,
+        on_operation: OnOperation = None,
     ) -> tuple[list[Array], dict[int, Array]]:
         """The outputs, and the operands listed in `capture`, in their declared types."""
         self.check(inputs, capture)
@@ -109,7 +118,10 @@ class Program:
                 wanted = {part.local[i] for i in capture if i in part.local} if capture else ()
                 try:
                     results, seen = part.stage.run(
-                        [values[i] for i in part.inputs], wanted, abandoned
+                        [values[i] for i in part.inputs],
+                        wanted,
+                        abandoned,
+                        on_operation and partial(_tell, on_operation, part.positions),
                     )
                 except OpError as error:
                     raise _renumbered(error, part.positions) from None
@@ -156,7 +168,13 @@ class Program:
                 if found := stacked(self._model, shapes):
                     model, count = found
                     rounding, half = self._numerics.rounding, self._numerics.half
-                    program = Program(model, rounding=rounding, half=half, budget=self._budget)
+                    program = Program(
+                        model,
+                        rounding=rounding,
+                        half=half,
+                        budget=self._budget,
+                        searches=self.searches,
+                    )
                     stack = program, count
             self._stack = shapes, stack
         return stack
@@ -248,7 +266,9 @@ class Program:
             stage = (
                 LateStage(model, self._numerics, self._budget)
                 if late
-                else _reserved(Stage(model, self._numerics, self._budget, abandoned), model)
+                else _reserved(
+                    Stage(model, self._numerics, self._budget, abandoned, self.searches), model
+                )
             )
         except OpError as error:
             raise _renumbered(error, positions) from None
@@ -289,6 +309,10 @@ def _reserved(stage: Stage, model: AcceleratorModel) -> Stage:
 def _relabelled(operation: Operation[int], local: dict[int, int]) -> Operation[int]:
     inputs = tuple(None if index is None else local[index] for index in operation.inputs)
     return replace(operation, inputs=inputs, outputs=tuple(local[i] for i in operation.outputs))
+
+
+def _tell(on_operation: Callable[[int], None], positions: Sequence[int], local: int) -> None:
+    on_operation(positions[local])
 
 
 def _renumbered(error: OpError, positions: Sequence[int]) -> OpError:

@@ -12,7 +12,7 @@ from delegate.ir.shape_env import ShapeEnv
 from delegate.ir.tensors import Array, Operand
 from delegate.kernels.plain import as_arrays
 from delegate.ops.base import Inputs, Op
-from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, given_up
+from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, OnOperation, given_up
 from delegate.runtime.half import is_rounded_result, round_in_place
 from delegate.runtime.stage import Stage, check_dims
 
@@ -49,7 +49,11 @@ class LateStage:
         self._latest: tuple[object, _Specialized] | None = None
 
     def run(
-        self, inputs: Sequence[Array], capture: Collection[int] = (), abandoned: Abandoned = None
+        self,
+        inputs: Sequence[Array],
+        capture: Collection[int] = (),
+        abandoned: Abandoned = None,
+        on_operation: OnOperation = None,
     ) -> tuple[list[Array], dict[int, Array]]:
         if abandoned and abandoned():
             raise given_up()
@@ -69,6 +73,8 @@ class LateStage:
             sizes: dict[Symbolic, int] = {}
             for index, values in (*zip(model.inputs, inputs, strict=True), *results.items()):
                 check_dims(model.operands[index], values.shape, sizes)
+        if on_operation:
+            on_operation(0)
         outputs = [results[i] for i in model.outputs]
         captured = {i: results[i].copy() for i in results if i in capture}
         return outputs, captured

@@ -1,6 +1,7 @@
 """A run of operations whose shapes all follow from the shapes of its inputs."""
 
 import threading
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -10,10 +11,11 @@ from delegate.ir.dims import Dim, Symbolic, is_static
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.numerics import Numerics
 from delegate.ir.tensors import Array, Operand, format_shape
-from delegate.kernels.context import Kernel, PrepareContext
+from delegate.kernels import fused
+from delegate.kernels.context import Kernel, PrepareContext, Searches
 from delegate.kernels.working import ALIGNMENT, to_working
 from delegate.runtime.binding import Arena, Binding
-from delegate.runtime.budget import Abandoned, Budget, given_up
+from delegate.runtime.budget import Abandoned, Budget, OnOperation, given_up
 from delegate.runtime.memory import MemoryPlan, lay_out
 from delegate.runtime.storage import assign_storage
 
@@ -42,6 +44,7 @@ class Stage:
         numerics: Numerics,
         budget: Budget,
         abandoned: Abandoned = None,
+        searches: Searches | None = None,
     ) -> None:
         self._model, self._numerics, self._budget = model, numerics, budget
         self._kernels: list[Kernel] = []
@@ -49,7 +52,7 @@ class Stage:
             if abandoned and abandoned():
                 raise given_up()
             inputs, outputs = operation.operands(model.operands)
-            prep = PrepareContext(inputs, outputs, numerics)
+            prep = PrepareContext(inputs, outputs, numerics, searches)
             with blaming(position):
                 self._kernels.append(operation.definition.kernel_for(prep))
         self._storage = assign_storage(model)
@@ -75,12 +78,20 @@ class Stage:
         self._idle.append(workspace)
 
     def run(
-        self, inputs: Sequence[Array], capture: Collection[int] = (), abandoned: Abandoned = None
+        self,
+        inputs: Sequence[Array],
+        capture: Collection[int] = (),
+        abandoned: Abandoned = None,
+        on_operation: OnOperation = None,
     ) -> tuple[list[Array], dict[int, Array]]:
         workspace = self._acquire()
         try:
             binding = self._bound(workspace, tuple([x.shape for x in inputs]))
-            return binding.run(inputs, capture, abandoned)
+            start = time.perf_counter()
+            results = binding.run(inputs, capture, abandoned, on_operation)
+            if binding.awaits_loops:
+                fused.LOADER.count(time.perf_counter() - start)
+            return results
         finally:
             self._idle.append(workspace)
 
@@ -89,7 +100,9 @@ class Stage:
             return self._idle.pop() if self._idle else _Workspace(Arena(self._layout, self._budget))
 
     def _bound(self, workspace: _Workspace, shapes: Shapes) -> Binding:
-        binding = workspace.bindings.pop(shapes, None) or self._bind(workspace, shapes)
+        binding = workspace.bindings.pop(shapes, None)
+        if binding is None or (binding.awaits_loops and fused.LOADER.are_in_use):
+            binding = self._bind(workspace, shapes)
         workspace.bindings[shapes] = binding
         if len(workspace.bindings) > _BINDINGS_KEPT:
             del workspace.bindings[next(iter(workspace.bindings))]

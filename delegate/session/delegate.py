@@ -46,7 +46,8 @@ class Delegate:
         preference: What the device compiles for: "low_power", "fast_single_answer" or
             "sustained_speed".
         priority: "low", "medium" or "high", among the calls that wait for a server.
-        cache_dir: A folder that keeps the device's answers to planning. Processes may share it.
+        cache_dir: A folder that keeps the device's answers to planning, and its work in preparing,
+            for a quicker start. Processes may share it.
         token: The bearer token for a server. By default, $DELEGATE_TOKEN. "" sends none. Workers
             other than those of a `ProcessPoolExecutor` are not given it, and use their own
             $DELEGATE_TOKEN.

@@ -3,32 +3,39 @@
 import threading
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from delegate import telemetry
+from delegate.device.client.failures import Deadline
 from delegate.errors import DelegateError, DeviceError, InputError
 from delegate.graph.graph import Signature
 from delegate.graph.host.base import is_stateful
 from delegate.ir.dims import is_static
 from delegate.ir.tensors import Array
+from delegate.kernels import fused
+from delegate.log import log
 from delegate.planner.interface import arrays_by_tensor, find_signature
 from delegate.planner.placement import Schedule
 from delegate.planner.plan import Plan
 from delegate.planner.planning import Planning
 from delegate.session.batching import run_in_batches
 from delegate.session.carry import Carry
+from delegate.session.control import RunControl, missed_its_turn
 from delegate.session.deployment import Deployment
 from delegate.session.fallbacks import FallbackLog
 from delegate.session.link import Link
 from delegate.session.look_ahead import LookAhead
 from delegate.session.pipeline import Values, is_on_host
+from delegate.session.progress import Progress, in_a_span
 from delegate.session.run import Run
 from delegate.session.runners import AnyShapeRunner, PerShapeRunner, Runner
 from delegate.session.sources import Gatherer, in_full_groups
+from delegate.text import counted, printable
 
 _BATCH_SECONDS = 0.1
 _BATCHES_PER_TIMEOUT = 20
@@ -40,6 +47,17 @@ class RunOutputs(NamedTuple):
     outputs: dict[str, Array]
     fell_back: bool
     """Whether the CPU stood in for the device."""
+
+
+class UncommittedRun(NamedTuple):
+    """A run that has ended, and has not changed the session's state."""
+
+    result: RunOutputs
+    state_before: dict[Hashable, Any]
+    state_after: dict[Hashable, Any]
+
+
+_PLAIN = RunControl()
 
 
 class _PreparedModel(NamedTuple):
@@ -74,7 +92,8 @@ class Engine:
         self._kept_on_server = self._carried_by_server(planning)
         self.has_state = any(is_stateful(each.graph) for each in planning.inferences.values())
         self._variables: dict[Hashable, Any] = {}
-        self._state_lock = threading.RLock() if self.has_state or carry else nullcontext()
+        self.takes_turns = bool(self.has_state or carry)
+        self._state_lock = threading.RLock()
 
         self.log = FallbackLog()
         with ExitStack() as stack:
@@ -84,6 +103,14 @@ class Engine:
         self._plan: Plan | None = None
         self._schedules_of_plan: dict[int, Schedule] = {}
         self._plan_lock = threading.RLock()
+        if link:
+            partitions = sum(len(runner.schedule.partitions) for runner in runners.values())
+            log.info(
+                "%s is ready, with %s on %s",
+                planning.model.name,
+                counted(partitions, "partition"),
+                printable(link.target.info.name),
+            )
 
     @property
     def planning(self) -> Planning:
@@ -101,8 +128,29 @@ class Engine:
             assert self._plan
             return self._plan
 
-    def run(self, inputs: Inputs, signature: str | None = None) -> RunOutputs:
-        return self._run_one(self._entry(signature), inputs)
+    def run(
+        self, inputs: Inputs, signature: str | None = None, control: RunControl = _PLAIN
+    ) -> RunOutputs:
+        return self._run_one(self._entry(signature), inputs, control)
+
+    def attempt(self, inputs: Inputs, signature: str | None, control: RunControl) -> UncommittedRun:
+        entry = self._entry(signature)
+        with self._turn(control.deadline):
+            return self._attempt(entry, inputs, control)
+
+    def commit(self, run: UncommittedRun) -> bool:
+        """Never waits. False if another run has had a turn since, so this one is void."""
+        if not self.takes_turns:
+            return True
+        if not self._state_lock.acquire(blocking=False):
+            return False
+        try:
+            is_current = self._variables is run.state_before
+            if is_current:
+                self._variables = run.state_after
+            return is_current
+        finally:
+            self._state_lock.release()
 
     def run_many(
         self,
@@ -139,6 +187,9 @@ class Engine:
             raise DeviceError(
                 error.code, message, operations=error.operations, nodes=error.nodes
             ) from None
+
+    def check_open(self) -> None:
+        self._open()
 
     def reset(self) -> None:
         with self._state_lock:
@@ -208,38 +259,81 @@ class Engine:
     def _checked(self, entry: Signature, inputs: Inputs) -> Values:
         return arrays_by_tensor(inputs, entry, self.planning.inferences[entry.graph].tensors)
 
-    def _run_one(self, entry: Signature, inputs: Inputs) -> RunOutputs:
-        planning, runners = self._open()
-        graph = planning.model.graphs[entry.graph]
-        carry = self._carry if entry == planning.signature else None
+    def _run_one(
+        self, entry: Signature, inputs: Inputs, control: RunControl = _PLAIN
+    ) -> RunOutputs:
+        if not self.takes_turns:
+            return self._attempt(entry, inputs, control).result
+        with self._turn(control.deadline):
+            run = self._attempt(entry, inputs, control)
+            self._variables = run.state_after
+        return run.result
+
+    @contextmanager
+    def _turn(self, deadline: Deadline | None) -> Iterator[None]:
+        if not self.takes_turns:
+            yield
+            return
         if self._link:
             self._link.check_usable()  # before any lock, which a fork may have copied while locked
-        with self._state_lock:
-            variables, limit = self._variables, self._max_loop_iterations
-            arrays = carry.inputs(inputs, variables) if carry else self._checked(entry, inputs)
-            on_iteration = None
-            if self._looks_ahead:
-                on_iteration = LookAhead(runners, variables, limit, graph, arrays).on_iteration
-            run = Run(runners, variables, limit, self._timeout, on_iteration)
-            if carry:
-                run.progress.carry = self._kept_on_server
+        if deadline is None:
+            with self._state_lock:  # unlike `acquire`, safe from Ctrl-C
+                yield
+            return
+        if not self._state_lock.acquire(timeout=deadline.left()):
+            raise missed_its_turn(deadline)
+        try:
+            yield
+        finally:
+            self._state_lock.release()
+
+    def _attempt(self, entry: Signature, inputs: Inputs, control: RunControl) -> UncommittedRun:
+        planning, runners = self._open()
+        if self._link:
+            self._link.check_usable()
+        graph = planning.model.graphs[entry.graph]
+        carry = self._carry if entry == planning.signature else None
+        variables, limit = self._variables, self._max_loop_iterations
+        arrays = carry.inputs(inputs, variables) if carry else self._checked(entry, inputs)
+        on_iteration = None
+        if self._looks_ahead:
+            on_iteration = LookAhead(runners, variables, limit, graph, arrays).on_iteration
+        run = Run(runners, variables, limit, self._timeout, on_iteration)
+        progress = run.progress
+        progress.deadline = control.deadline or progress.deadline
+        progress.cancellation, progress.watcher = control.cancellation, control.watcher
+        if carry:
+            progress.carry = self._kept_on_server
+        with self._traced([progress]), _time_limit(progress):
             values = run.execute(graph, arrays)
-            self._variables = run.variables | carry.kept(values) if carry else run.variables
-        return _outputs(carry.rest if carry else entry, values, run)
+        state = run.variables | carry.kept(values) if carry else run.variables
+        return UncommittedRun(
+            _outputs(carry.rest if carry else entry, values, run), variables, state
+        )
 
     def _run_batch(self, entry: Signature, batch: list[Values]) -> list[RunOutputs]:
         runners = self._open().runners
         if self._link:
             self._link.check_usable()
         runs = [Run(runners, {}, 0, self._timeout) for _ in batch]
-        results = runners[entry.graph].run_batch(batch, runs)
+        with self._traced([run.progress for run in runs]), _time_limit(runs[0].progress):
+            results = runners[entry.graph].run_batch(batch, runs)
         return [_outputs(entry, values, run) for values, run in zip(results, runs, strict=True)]
+
+    def _traced(self, runs: Sequence[Progress]) -> AbstractContextManager[None]:
+        if not telemetry.is_in_use() or runs[0].watcher:
+            return nullcontext()
+        return in_a_span(self._link.target.info.name if self._link else "cpu", runs)
 
     def _open(self) -> _PreparedModel:
         prepared = self._prepared
         if prepared is None:
             raise DelegateError("the Session is closed")
         return prepared
+
+
+def _time_limit(progress: Progress) -> AbstractContextManager[None]:
+    return fused.time_limit(progress.deadline.seconds) if progress.deadline else nullcontext()
 
 
 def _outputs(entry: Signature, values: Values, run: Run) -> RunOutputs:

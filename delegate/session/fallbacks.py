@@ -1,15 +1,18 @@
 """The record of each time that the CPU stood in for a device that failed."""
 
 import inspect
+import time
 import warnings
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from delegate.errors import DeviceError, FallbackWarning, ResultCode
 from delegate.ir.tensors import Operand
+from delegate.log import log
 from delegate.planner.replanning import Replanning
 from delegate.planner.target import Target
+from delegate.text import counted
 
 Call = Literal["supported_operations", "prepare", "execute"]
 
@@ -25,6 +28,8 @@ class Fallback:
     nodes: tuple[int, ...]
     """The source nodes that the device blamed, or else all that the call was about."""
     message: str
+    time: float = field(default=0, compare=False)
+    """When it happened, in seconds since the epoch, as `time.time()` gives it."""
 
     def __str__(self) -> str:
         return f"{self.message} [{self.code}]"
@@ -61,7 +66,7 @@ def events_of(replanning: Replanning, *, only_passing: bool = False) -> list[Fal
 
 
 class FallbackLog:
-    """Warns of each event, and keeps the latest."""
+    """Warns of each event, logs it, and keeps the latest."""
 
     def __init__(self) -> None:
         self._events: deque[Fallback] = deque(maxlen=MOST_KEPT)
@@ -70,7 +75,11 @@ class FallbackLog:
         return list(self._events.copy())
 
     def add(self, event: Fallback) -> None:
-        self._events.append(event)
+        self._events.append(replace(event, time=time.time()))
+        nodes = counted(len(event.nodes), "node")
+        log.warning(
+            "%s failed with %s, so the CPU stands in for %s", event.call, event.code.value, nodes
+        )
         warnings.warn(str(event), FallbackWarning, stacklevel=_levels_to_the_caller())
 
 

@@ -26,6 +26,7 @@ from delegate.ir.tensors import Array
 from delegate.planner.options import Options
 from delegate.planner.target import Target
 from delegate.session import redirect
+from delegate.session.prepared_cache import prepared_with_cache
 
 DeviceSpec = str | os.PathLike[str] | Device
 
@@ -125,7 +126,10 @@ class Link:
         with suppress(IndexError):
             while True:
                 self.release([self._abandoned.popleft()])
-        prepared = Prepared(device, model, **self._target.compile_options)
+        if cache_dir := self._target.options.cache_dir:
+            prepared = prepared_with_cache(self._target, model, cache_dir)
+        else:
+            prepared = Prepared(device, model, **self._target.compile_options)
         self._prepared.add(prepared)
         return prepared
 

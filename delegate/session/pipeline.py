@@ -21,6 +21,7 @@ from delegate.runtime import Program
 from delegate.runtime.stage import check_dims
 from delegate.session.progress import Progress
 from delegate.session.recovery import Partition
+from delegate.session.watching import LegInfo
 
 Values = dict[int, Array]
 """By the index of a graph's tensor."""
@@ -40,6 +41,7 @@ class _Leg:
     inputs: Sequence[int]
     outputs: Sequence[int]
     run: _Run
+    info: LegInfo
     spent: list[int] = field(default_factory=list)
     """The tensors that nothing reads after this step."""
 
@@ -72,13 +74,21 @@ class Pipeline:
     def run(self, batch: Sequence[Values], contexts: Sequence[RunContext]) -> list[Values]:
         """Each run's outputs, and maybe more. They may be read-only, or be the inputs."""
         runs = [inputs | self._constants for inputs in batch]
-        if carry := contexts[0].progress.carry:
+        progress = contexts[0].progress
+        if carry := progress.carry:
             self._carrying = self._carrying or self._plan_carrying(carry)
-            contexts[0].progress.kept_outputs = self._carrying.kept_outputs
+            progress.kept_outputs = self._carrying.kept_outputs
             for index in self._carrying.local_inputs:
                 runs[0][index] = np.asarray(runs[0][index])
         for step in self._steps:
-            results = step.run(contexts, [[values[i] for i in step.inputs] for values in runs])
+            progress.check_wanted()
+            given = [[values[i] for i in step.inputs] for values in runs]
+            if progress.watcher:
+                with progress.watcher.leg(step.info):
+                    results = step.run(contexts, given)
+            else:
+                results = step.run(contexts, given)
+            del given  # or the spent tensors would outlive their last reader
             for values, outputs in zip(runs, results, strict=True):
                 values.update(zip(step.outputs, outputs, strict=True))
                 for index in step.spent:
@@ -116,24 +126,28 @@ def _steps(schedule: Schedule, partitions: Sequence[Partition]) -> Iterator[_Leg
     for segment in schedule.segments:
         if segment.on_device:
             lowered, partition = next(on_device)
-            yield _step(schedule, lowered, partial(_on_device, partition))
+            info = LegInfo("partition", segment.nodes)
+            yield _step(schedule, lowered, partial(_on_device, partition), info)
             continue
         for on_host, group in groupby(segment.nodes, is_on_host):
             nodes = list(group)
             if on_host:
                 yield from (host_step(schedule, node) for node in nodes)
             else:
-                yield _cpu_step(schedule, schedule.assembler.for_cpu(nodes))
+                yield _cpu_step(schedule, nodes)
 
 
-def _cpu_step(schedule: Schedule, lowered: LoweredPartition) -> _Leg:
+def _cpu_step(schedule: Schedule, nodes: Sequence[Node]) -> _Leg:
+    lowered, graph = schedule.assembler.for_cpu(nodes), schedule.inference.graph
+    origins = [list(map(graph.node, origin.nodes)) for origin in lowered.op_map]
     try:
-        return _step(schedule, lowered, partial(_on_cpu, Program(lowered.model)))
+        execute = partial(_on_cpu, Program(lowered.model))
+        return _step(schedule, lowered, execute, LegInfo("cpu", nodes, origins))
     except OpError as error:
         raise _blamed(schedule, lowered, error, ModelError) from None
 
 
-def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run) -> _Leg:
+def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run, info: LegInfo) -> _Leg:
     if at_the_edge := conversions(lowered, schedule.inference):
         execute = partial(_converting, execute, at_the_edge)
 
@@ -143,7 +157,7 @@ def _step(schedule: Schedule, lowered: LoweredPartition, execute: _Run) -> _Leg:
         except OpError as error:
             raise _blamed(schedule, lowered, error, InputError) from None
 
-    return _Leg(lowered.inputs, lowered.outputs, run)
+    return _Leg(lowered.inputs, lowered.outputs, run, info)
 
 
 def is_on_host(node: Node) -> bool:
@@ -157,7 +171,11 @@ def _on_device(partition: Partition, contexts: Sequence[RunContext], runs: _Runs
 
 
 def _on_cpu(program: Program, contexts: Sequence[RunContext], runs: _Runs) -> _Runs:
-    return [program.run(runs[0])[0]] if len(runs) == 1 else program.run_many(runs)
+    if len(runs) > 1:
+        return program.run_many(runs)
+    progress = contexts[0].progress
+    on_operation = progress.watcher.on_cpu if progress.watcher else None
+    return [program.run(runs[0], (), progress.cancellation, on_operation)[0]]
 
 
 def _converting(
@@ -192,9 +210,10 @@ def host_step(schedule: Schedule, node: Node) -> _Leg:
             raise InputError(f"{node}: {error}") from error.__cause__
         return results
 
-    return _Leg(
-        operation.reads, operation.outputs, lambda contexts, runs: list(map(run, contexts, runs))
-    )
+    def run_each(contexts: Sequence[RunContext], runs: _Runs) -> _Runs:
+        return list(map(run, contexts, runs))
+
+    return _Leg(operation.reads, operation.outputs, run_each, LegInfo("host", [node]))
 
 
 def _blamed(

@@ -1,8 +1,12 @@
 """What the partitions of one run know of each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
+from delegate import telemetry
+from delegate.device.client.cancellation import Cancellation
 from delegate.device.client.failures import Deadline
+from delegate.session.watching import SpanWatcher, Watcher
 
 
 class Progress:
@@ -16,13 +20,35 @@ class Progress:
         """By partition, the positions of those outputs."""
         self.is_look_ahead = False
         """The run is made only to see whether its loops end, and must leave the device alone."""
+        self.cancellation: Cancellation | None = None
+        self.watcher: Watcher | None = None
 
     @property
     def is_late(self) -> bool:
         return self.deadline is not None and not self.deadline.left()
 
+    def check_wanted(self) -> None:
+        if self.cancellation and self.cancellation():
+            raise CancelledRunError
+
     def time_out(self) -> None:
         self.deadline = Deadline("the run", 0)
+
+
+@contextmanager
+def in_a_span(device: str, runs: Sequence[Progress]) -> Iterator[None]:
+    """For one run, or for a batch."""
+    attributes: dict[str, str | int] = {"delegate.device": device, "delegate.runs": len(runs)}
+    with telemetry.span("delegate.run", attributes) as span:
+        if span.is_recording():
+            runs[0].watcher = SpanWatcher()
+        yield
+        if any(run.fallen for run in runs):
+            span.set_attribute("delegate.fell_back", True)
+
+
+class CancelledRunError(Exception):
+    """Ends a run that nobody waits for. Nothing falls back."""
 
 
 class CannotTellError(Exception):

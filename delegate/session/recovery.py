@@ -57,7 +57,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,7 +78,7 @@ from delegate.ir.tensors import Array
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.reasons import in_source_terms
 from delegate.runtime import Program
-from delegate.runtime.budget import expected_bytes
+from delegate.runtime.budget import Abandoned, expected_bytes
 from delegate.session.fallbacks import Call, Fallback, FallbackLog, describe, differences
 from delegate.session.link import Link
 from delegate.session.progress import CannotTellError, Progress
@@ -142,7 +142,7 @@ class Partition:
         if progress.is_look_ahead and self._differs:
             raise CannotTellError
         if progress.is_look_ahead or self in progress.fallen:
-            return self._in_process(inputs, capture)
+            return self._stand_in(inputs, capture, progress)
         rest = self._rest
         if rest and time.monotonic() < rest.end and rest.outages == self._link.health.outages:
             self._check_usable()
@@ -157,8 +157,9 @@ class Partition:
                 if kept := progress.kept_outputs.get(self):
                     execution = self._execute_keeping(prepared, inputs, progress, kept)
                 else:
-                    execution = self._link.execute(prepared, inputs, capture, progress.deadline)
+                    execution = self._on_the_device(prepared, inputs, capture, progress)
             except DeviceError as error:
+                progress.check_wanted()
                 if isinstance(error, DeadlineError):
                     progress.time_out()
                 event = self._recover(error, prepared, inputs, failures)
@@ -207,6 +208,22 @@ class Partition:
                     results.append(self._fall_back(batch[0], (), first, event).outputs)
                 return results
 
+    def _on_the_device(
+        self,
+        prepared: Prepared,
+        inputs: Sequence[Array],
+        capture: Sequence[int],
+        progress: Progress,
+        **options: Any,
+    ) -> Execution:
+        if progress.cancellation:
+            options["abandoned"] = progress.cancellation
+        start = time.perf_counter()
+        execution = self._link.execute(prepared, inputs, capture, progress.deadline, **options)
+        if progress.watcher:
+            progress.watcher.on_device(execution.seconds or time.perf_counter() - start)
+        return execution
+
     def _execute_keeping(
         self, prepared: Prepared, inputs: Sequence[Array], progress: Progress, kept: Sequence[int]
     ) -> Execution:
@@ -217,7 +234,7 @@ class Partition:
         logged = LoggedRun(inputs, lambda arrays: self._in_process(arrays, ()).outputs)
         if logged.should_fetch(state_bytes):
             kept = ()
-        execution = self._link.execute(prepared, inputs, (), progress.deadline, hold=kept)
+        execution = self._on_the_device(prepared, inputs, (), progress, hold=kept)
         outputs: Sequence[object] = execution.outputs
         for position, output in enumerate(outputs):
             if isinstance(output, ServerTensor):
@@ -227,7 +244,7 @@ class Partition:
     def _fall_back(
         self, inputs: Sequence[Array], capture: Sequence[int], progress: Progress, event: Fallback
     ) -> Execution:
-        execution = self._in_process(inputs, capture)
+        execution = self._stand_in(inputs, capture, progress)
         progress.fallen.add(self)
         self._log.add(event)
         return execution
@@ -291,8 +308,18 @@ class Partition:
         if self._closed:
             raise DelegateError("the Session is closed") from None
 
-    def _in_process(self, inputs: Sequence[Array], capture: Sequence[int]) -> Execution:
-        outputs, captured = self._program.run(list(map(np.asarray, inputs)), set(capture))
+    def _stand_in(
+        self, inputs: Sequence[Array], capture: Sequence[int], progress: Progress
+    ) -> Execution:
+        if progress.watcher:
+            progress.watcher.on_device(None)
+        return self._in_process(inputs, capture, progress.cancellation)
+
+    def _in_process(
+        self, inputs: Sequence[Array], capture: Sequence[int], abandoned: Abandoned = None
+    ) -> Execution:
+        arrays = list(map(np.asarray, inputs))
+        outputs, captured = self._program.run(arrays, set(capture), abandoned)
         return Execution(outputs, captured=captured)
 
     @cached_property

@@ -8,10 +8,13 @@ from delegate.graph.host.custom import CustomOps
 from delegate.ir.tensors import Array
 from delegate.planner.interface import ShapesByName, TensorInfo
 from delegate.planner.plan import Plan
+from delegate.session.asynchronous import AsyncRunner
+from delegate.session.control import RunControl, deadline_in
 from delegate.session.delegate import Delegate, link_of
 from delegate.session.engine import Engine, Inputs
 from delegate.session.fallbacks import Fallback
 from delegate.session.loading import ModelLike, parse
+from delegate.session.profiling import RunProfile, profile
 from delegate.session.sources import gatherer_for
 
 MAX_LOOP_ITERATIONS = 50_000
@@ -67,6 +70,7 @@ class Session:
             carry=carry,
             has_custom_ops=bool(parsed.custom_ops),
         )
+        self._async_runner = AsyncRunner(self._engine)
         self._inputs, outputs = planning.interface()
         self._outputs = tuple(info for info in outputs if info.name not in (carry or ()))
 
@@ -88,9 +92,36 @@ class Session:
         """The latest 1,000 times that the CPU stood in for the device, oldest first."""
         return self._engine.log.events()
 
-    def run(self, inputs: Inputs, *, signature: str | None = None) -> dict[str, Array]:
-        """Takes a mapping, a list in input order, or one array. Results are the caller's own."""
-        return self._engine.run(inputs, signature).outputs
+    def run(
+        self, inputs: Inputs, *, signature: str | None = None, timeout: float | None = None
+    ) -> dict[str, Array]:
+        """Takes a mapping, a list in input order, or one array. Results are the caller's own.
+
+        `timeout` is the Delegate's `run_timeout` for this run alone: after so many seconds the
+        server is told to stop, and the CPU finishes the run, or DeviceError is raised. That is also
+        raised if earlier runs keep a model's state for all that time.
+        """
+        if timeout is None:
+            return self._engine.run(inputs, signature).outputs
+        return self._engine.run(inputs, signature, RunControl(deadline_in(timeout))).outputs
+
+    async def run_async(
+        self, inputs: Inputs, *, signature: str | None = None, timeout: float | None = None
+    ) -> dict[str, Array]:
+        """As `run`, for asyncio. Runs of a model with state take turns in the order of their calls.
+
+        Cancelling the task cancels the call on the server, and leaves the state as it was. Up to 64
+        runs go on at once, on threads that `close` ends.
+        """
+        return (await self._async_runner.run(inputs, signature, deadline_in(timeout))).outputs
+
+    def profile(self, inputs: Inputs, *, signature: str | None = None, runs: int = 3) -> RunProfile:
+        """Measures each partition, transfer and CPU node. The state stays as it was.
+
+        After one run to warm up, it makes `runs` more, and gives the one of median length.
+        """
+        device = link_of(self._device).target.info.name if self._device else "the CPU"
+        return profile(self._engine, device, inputs, signature, runs)
 
     def run_many(
         self, samples: Iterable[Inputs], *, signature: str | None = None
@@ -113,7 +144,10 @@ class Session:
 
     def close(self) -> None:
         """Frees the model, here and on the device. `plan` remains, and the Delegate stays open."""
-        self._engine.close()
+        try:
+            self._engine.close()
+        finally:
+            self._async_runner.close()
 
     def __enter__(self) -> Self:
         return self

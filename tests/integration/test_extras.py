@@ -11,7 +11,7 @@ from delegate.testing import ModelBuilder
 
 OPTIONAL = [
     *("ai_edge_litert", "cffi", "onnx", "onnxruntime", "onnxruntime_qnn", "nnef"),
-    *("jinja2", "fast_sugiyama", "prometheus_client", "tflite_micro"),
+    *("jinja2", "fast_sugiyama", "numba", "prometheus_client", "tflite_micro"),
 ]
 
 

@@ -50,8 +50,8 @@ def in_onnx_runtime(path):
 def measure(path):
     size, sizes, call = Path(path).stat().st_size / 2**20, [], Stream.call
 
-    def counting(stream, request, deadline):
-        reply = call(stream, request, deadline)
+    def counting(stream, request, *limits):
+        reply = call(stream, request, *limits)
         sizes.append(
             (
                 request.WhichOneof("call"),

@@ -15,6 +15,7 @@ from typing import IO
 
 from delegate.device.wire.addresses import socket_folder
 from delegate.errors import ConfigError, DelegateError, DeviceError, ResultCode
+from delegate.log import log
 from delegate.text import quoted
 
 _READY = b"listening on "
@@ -142,20 +143,21 @@ class EmbeddedServer:
         except OSError as error:
             self._kill()
             raise _not_started(str(error)) from None
+        log.debug("an embedded server is started as process %d", self._process.pid)
 
     def _await_start(self) -> None:
-        process, log = self._process, self._log
+        process, errors = self._process, self._log
         assert process
-        assert log
+        assert errors
         try:
-            with log:
+            with errors:
                 if not _is_ready(process):
                     with suppress(subprocess.TimeoutExpired):
                         process.wait(_STOP_SECONDS)
                     process.kill()
                     process.wait()
-                    log.seek(0)
-                    raise _failure(process, log.read().decode(errors="replace"))
+                    errors.seek(0)
+                    raise _failure(process, errors.read().decode(errors="replace"))
         except OSError as error:
             raise _not_started(str(error)) from None
 
@@ -173,8 +175,8 @@ def _is_ready(process: subprocess.Popen[bytes]) -> bool:
         timer.join()
 
 
-def _failure(process: subprocess.Popen[bytes], log: str) -> Exception:
-    lines = log.strip().splitlines() or ["it printed nothing"]
+def _failure(process: subprocess.Popen[bytes], printed: str) -> Exception:
+    lines = printed.strip().splitlines() or ["it printed nothing"]
     last_line = lines[-1].removeprefix("error: ")
     return ConfigError(last_line) if process.returncode == _BAD_USAGE else _not_started(last_line)
 

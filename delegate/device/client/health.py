@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from delegate.device.client.failures import FatalError, StillLostError
 from delegate.errors import DeviceError, ResultCode
+from delegate.log import log
 
 _FIRST_PAUSE_SECONDS = 0.05
 _MOST_PAUSE_SECONDS = 4
@@ -42,6 +43,11 @@ class Health:
 
     def report(self, error: DeviceError) -> None:
         """Marks the device as lost, and starts probing it."""
+        if not (self.lost or self._closed):
+            log.warning("after %s, the device is probed until it answers", error.code.value)
+        self._look_for_it(error)
+
+    def _look_for_it(self, error: DeviceError) -> None:
         with self._changed:
             if self.lost or self._closed:
                 return
@@ -61,7 +67,9 @@ class Health:
     def wait(self, timeout: float) -> Exception | None:
         """Probes until the device answers. Returns why it has not, if time runs out."""
         with self._changed:
-            self.report(DeviceError(ResultCode.MISSED_DEADLINE_TRANSIENT, "it has not answered"))
+            self._look_for_it(
+                DeviceError(ResultCode.MISSED_DEADLINE_TRANSIENT, "it has not answered")
+            )
             self.expect()
             self._changed.wait_for(lambda: not self.lost or self._closed, timeout)
             return self.lost
@@ -118,6 +126,8 @@ class Health:
                 self._probe()
             except Exception as error:  # whatever it is, the next caller gets it
                 failure = error
+            else:
+                log.info("the device answers")
             spent = time.monotonic() - start
             with self._changed:
                 self._probes_ended += 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from delegate.device.client.cancellation import Cancellation
 from delegate.device.client.checked import malformed
 from delegate.device.client.connection import Connection as Connection
 from delegate.device.client.constants import digest, upload
@@ -123,7 +124,11 @@ class RemoteDevice:
         if capture and not all(0 <= index < len(handle.model.operands) for index in capture):
             raise DeviceError(ResultCode.BAD_DATA, "an operand to capture does not exist")
         call = pb.Execute(capture=capture, runs=options.get("runs"), hold=options.get("hold"))
-        location, reply = _with_resending(self._execute, handle, inputs, call, deadline)
+        abandoned = options.get("abandoned")
+        cancellation = abandoned if isinstance(abandoned, Cancellation) else None
+        location, reply = _with_resending(
+            self._execute, handle, inputs, call, deadline, cancellation
+        )
 
         def on_server(tensor: pb.Tensor) -> ServerTensor:
             if not call.hold:
@@ -147,6 +152,13 @@ class RemoteDevice:
         except ModelError as error:
             raise malformed(str(error)) from None
 
+    def serialize(self, handle: _RemoteModel, *, deadline: Deadline | None = None) -> bytes:
+        _check_handle(handle)
+        stream, number = handle.location
+        request = pb.Request(serialize=pb.Serialize(handle=number))
+        reply = stream.call(request, deadline or Deadline("serialize", self._prepare_timeout))
+        return _expect(reply, "serialized").serialized.content
+
     def release(self, handle: _RemoteModel, *, deadline: Deadline | None = None) -> None:
         _check_handle(handle)
         handle.released = True
@@ -158,12 +170,13 @@ class RemoteDevice:
         inputs: Sequence[Array | ServerTensor],
         call: pb.Execute,
         deadline: Deadline,
+        cancellation: Cancellation | None,
     ) -> tuple[object, pb.Reply]:
         if handle.is_gone:
             self._await_replay(handle, deadline)
         location = handle.location
         try:
-            return location, _run_on(location, inputs, call, deadline)
+            return location, _run_on(location, inputs, call, deadline, cancellation)
         except DeviceError as error:
             if error.code in (*LOST, ResultCode.BAD_STATE) and location is handle.location:
                 handle.lost_at = location
@@ -214,6 +227,7 @@ class RemoteDevice:
     ) -> _Location:
         request = pb.Request()
         constants = self._fill_in(request.prepare, model, options)
+        request.prepare.serialized = options.get("serialized", b"")
         stream, reply = self._send(request, constants, deadline)
         return _Location(stream, _expect(reply, "prepared").prepared.handle)
 
@@ -260,6 +274,7 @@ def _run_on(
     inputs: Sequence[Array | ServerTensor],
     call: pb.Execute,
     deadline: Deadline,
+    cancellation: Cancellation | None,
 ) -> pb.Reply:
     stream, number = location
     request = pb.Request(execute=call)
@@ -273,14 +288,14 @@ def _run_on(
     except ModelError as error:
         raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
     try:
-        return stream.call(request, deadline)
+        return stream.call(request, deadline, cancellation)
     except DeviceError as error:
         uses_server_tensors = any(tensor.held for tensor in request.execute.inputs)
         if error.code != ResultCode.BAD_STATE or not uses_server_tensors:
             raise
     # The server has dropped those tensors, in a run whose results the session never took, as after
     # Ctrl-C. Their values are computed here and sent.
-    return _run_on(location, [np.asarray(array) for array in inputs], call, deadline)
+    return _run_on(location, [np.asarray(array) for array in inputs], call, deadline, cancellation)
 
 
 def _with_resending(call: Callable[..., _Answer], *arguments: Any) -> _Answer:

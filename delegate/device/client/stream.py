@@ -3,11 +3,14 @@
 import itertools
 import threading
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import grpc
 from google.protobuf.message import DecodeError
 
+from delegate import telemetry
+from delegate.device.client.cancellation import Cancellation
 from delegate.device.client.credentials import REFUSED, Credentials
 from delegate.device.client.failures import Deadline, InterruptedStreamError
 from delegate.device.wire.answers import code_of_status, decode_error
@@ -48,9 +51,16 @@ class Stream:
     def is_open(self) -> bool:
         return self._ending is None
 
-    def call(self, request: pb.Request, deadline: Deadline) -> pb.Reply:
+    def call(
+        self, request: pb.Request, deadline: Deadline, cancellation: Cancellation | None = None
+    ) -> pb.Reply:
+        request.traceparent = telemetry.traceparent()
         try:
-            return self.wait(self.send(request, deadline))
+            pending = self.send(request, deadline)
+            if cancellation is None:
+                return self.wait(pending)
+            with cancellation.stopping(partial(self._give_up, pending)):
+                return self.wait(pending)
         except BaseException:  # such as Ctrl-C
             self._cancel(request.id)
             raise
@@ -89,6 +99,11 @@ class Stream:
         self._channel.close()
         if threading.current_thread() is not self._reader:  # as it may be, in a finalizer
             self._reader.join(_CLOSE_SECONDS)
+
+    def _give_up(self, pending: Pending) -> None:
+        if self._cancel(pending.id):
+            error = pb.Error(code=pb.INCOMPLETE, message="the call was cancelled")
+            pending.answer.put(pb.Reply(id=pending.id, error=error))
 
     def _cancel(self, request_id: int) -> bool:
         """False if it is too late: the reader has passed on the reply."""

@@ -16,10 +16,12 @@ from delegate.device.protocol import (
     Handle,
     Verdict,
     runs_many,
+    serialized,
 )
 from delegate.errors import DeviceError
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array
+from delegate.log import log
 
 _Answer = TypeVar("_Answer")
 
@@ -56,6 +58,9 @@ class Supervised:
     def prepare(self, model: AcceleratorModel, **options: Any) -> Handle:
         deadline = Deadline("prepare", self._prepare_timeout)
         return self._call(self._device.prepare, (model,), options, deadline)
+
+    def serialize(self, handle: Handle) -> bytes:
+        return serialized(self._device, handle)
 
     def execute(
         self,
@@ -114,4 +119,5 @@ class Supervised:
                 pause = next(pauses, None)
                 if error.code not in TRANSIENT or pause is None or pause >= deadline.left():
                     raise
+                log.debug("%s failed with %s, and is made again", deadline.call, error.code.value)
             time.sleep(pause)

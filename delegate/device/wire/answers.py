@@ -223,7 +223,7 @@ def encode_execution(
     execution: Execution, message: pb.Executed, kept: Mapping[int, int] | None = None
 ) -> None:
     """`kept` maps the position of each output that stays on the server to its number there."""
-    message.memory_plans = execution.memory_plans
+    message.memory_plans, message.seconds = execution.memory_plans, execution.seconds
     for position, array in enumerate(execution.outputs):
         if kept and position in kept:
             dtype = encode_dtype(array.dtype)
@@ -242,7 +242,9 @@ def decode_execution(
         decode_kept(tensor) if tensor.held else decode_tensor(tensor) for tensor in message.outputs
     ]
     captured = {index: decode_tensor(tensor) for index, tensor in message.captured.items()}
-    return Execution(outputs, captured=captured, memory_plans=message.memory_plans)
+    return Execution(
+        outputs, captured=captured, memory_plans=message.memory_plans, seconds=message.seconds
+    )
 
 
 def encode_error(error: DeviceError) -> pb.Error:

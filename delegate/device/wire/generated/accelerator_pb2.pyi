@@ -191,7 +191,7 @@ class Timing(_message.Message):
     def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ..., macs_per_cycle: _Optional[float] = ..., basis: _Optional[str] = ..., host: _Optional[str] = ..., host_mac_cycles: _Optional[float] = ..., host_float_mac_cycles: _Optional[float] = ..., host_element_cycles: _Optional[float] = ..., crossing_cycles: _Optional[float] = ..., shares_sram: bool = ..., stands_in_for: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel", "compile")
+    __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel", "compile", "serialize", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
@@ -201,6 +201,8 @@ class Request(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     COMPILE_FIELD_NUMBER: _ClassVar[int]
+    SERIALIZE_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     timeout_seconds: float
     query: Query
@@ -210,10 +212,12 @@ class Request(_message.Message):
     release: Release
     cancel: Cancel
     compile: Compile
-    def __init__(self, id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., execute: _Optional[_Union[Execute, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ...) -> None: ...
+    serialize: Serialize
+    traceparent: str
+    def __init__(self, id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., execute: _Optional[_Union[Execute, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., serialize: _Optional[_Union[Serialize, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "error", "missing", "verdicts", "prepared", "executed", "done", "compiled")
+    __slots__ = ("id", "error", "missing", "verdicts", "prepared", "executed", "done", "compiled", "serialized")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
@@ -222,6 +226,7 @@ class Reply(_message.Message):
     EXECUTED_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     COMPILED_FIELD_NUMBER: _ClassVar[int]
+    SERIALIZED_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: Error
     missing: MissingConstants
@@ -230,7 +235,8 @@ class Reply(_message.Message):
     executed: Executed
     done: Done
     compiled: Compiled
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[_Union[MissingConstants, _Mapping]] = ..., verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., executed: _Optional[_Union[Executed, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ...) -> None: ...
+    serialized: Serialized
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[_Union[MissingConstants, _Mapping]] = ..., verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., executed: _Optional[_Union[Executed, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., serialized: _Optional[_Union[Serialized, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("device", "model", "options", "for_host")
@@ -349,14 +355,28 @@ class MissingConstants(_message.Message):
     def __init__(self, sha256: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Prepare(_message.Message):
-    __slots__ = ("device", "model", "options")
+    __slots__ = ("device", "model", "options", "serialized")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    SERIALIZED_FIELD_NUMBER: _ClassVar[int]
     device: str
     model: Model
     options: CompileOptions
-    def __init__(self, device: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ...) -> None: ...
+    serialized: bytes
+    def __init__(self, device: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., options: _Optional[_Union[CompileOptions, _Mapping]] = ..., serialized: _Optional[bytes] = ...) -> None: ...
+
+class Serialize(_message.Message):
+    __slots__ = ("handle",)
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    def __init__(self, handle: _Optional[int] = ...) -> None: ...
+
+class Serialized(_message.Message):
+    __slots__ = ("content",)
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    content: bytes
+    def __init__(self, content: _Optional[bytes] = ...) -> None: ...
 
 class Prepared(_message.Message):
     __slots__ = ("handle",)
@@ -425,7 +445,7 @@ class Execute(_message.Message):
     def __init__(self, handle: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., capture: _Optional[_Iterable[int]] = ..., runs: _Optional[int] = ..., hold: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Executed(_message.Message):
-    __slots__ = ("outputs", "captured", "memory_plans")
+    __slots__ = ("outputs", "captured", "memory_plans", "seconds")
     class CapturedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -436,10 +456,12 @@ class Executed(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CAPTURED_FIELD_NUMBER: _ClassVar[int]
     MEMORY_PLANS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     captured: _containers.MessageMap[int, Tensor]
     memory_plans: int
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., captured: _Optional[_Mapping[int, Tensor]] = ..., memory_plans: _Optional[int] = ...) -> None: ...
+    seconds: float
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., captured: _Optional[_Mapping[int, Tensor]] = ..., memory_plans: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("handle",)

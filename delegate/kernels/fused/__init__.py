@@ -1,0 +1,94 @@
+"""Compiled loops for the few hot spots, with the `fast` extra. The NumPy kernels define them.
+
+Each gives the integers that its NumPy kernel does, and runs on one thread, without Python's lock.
+Products with packed weights are of floats, and differ from NumPy's in their last bits.
+
+Loading them takes most of a second, or some seconds when they are first compiled and cached. So a
+process loads them only for one of these, and a short command or a tiny model never pays:
+
+- Its integer kernels have run for a second in all. A run whose timeout is below 30 s is never held
+  up for that.
+- It prepares a model with `preference="sustained_speed"`, which suits an app with tight timeouts.
+- It prepares a product with 2^18 packed weights or more. Smaller ones always use NumPy.
+
+`DELEGATE_FUSED_LOOPS=always` loads them for any model, and `never` for none.
+"""
+
+import importlib
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+
+from delegate.errors import ConfigError
+from delegate.log import log
+
+SETTING = "DELEGATE_FUSED_LOOPS"
+_SECONDS_TO_REPAY = 1.0
+_URGENT_SECONDS = 30
+
+_is_urgent = ContextVar("is_urgent", default=False)
+
+
+class LoopLoader:
+    def __init__(self) -> None:
+        self._loops: ModuleType | None = None
+        self._has_tried = False
+        self._seconds = 0.0
+        self._lock = threading.Lock()
+
+    @property
+    def are_in_use(self) -> bool:
+        return self._loops is not None and _setting() != "never"
+
+    def loaded(self) -> ModuleType | None:
+        """The module `loops`, if kernels that are bound now are to use it."""
+        if _setting() == "always":
+            return self.load()
+        return self._loops if self.are_in_use else None
+
+    def load(self) -> ModuleType | None:
+        """None without the extra."""
+        if _setting() == "never":
+            return None
+        with self._lock:
+            if not self._has_tried:
+                self._loops = _imported()
+                self._has_tried = True
+        return self._loops
+
+    def count(self, seconds: float) -> None:
+        """Kernels that the loops could speed up have run for so long."""
+        self._seconds += seconds
+        if not self._has_tried and self._seconds > _SECONDS_TO_REPAY and not _is_urgent.get():
+            self.load()
+
+
+LOADER = LoopLoader()
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Runs within a short one do not stop to load the loops."""
+    token = _is_urgent.set(seconds < _URGENT_SECONDS)
+    try:
+        yield
+    finally:
+        _is_urgent.reset(token)
+
+
+def _setting() -> str:
+    setting = os.environ.get(SETTING) or "auto"
+    if setting not in ("auto", "always", "never"):
+        raise ConfigError(f"{SETTING} is auto, always or never, not {setting!r}")
+    return setting
+
+
+def _imported() -> ModuleType | None:
+    try:
+        return importlib.import_module(f"{__name__}.loops")
+    except (ImportError, RuntimeError) as error:  # the latter if Numba has no folder for its cache
+        log.info("the fused loops are not used: %s", error)
+        return None

@@ -1,0 +1,223 @@
+"""The loops themselves. Importing this compiles them, or reads them from Numba's cache.
+
+Arrays are flat. Offsets are unsigned, since a test for a negative index would stop a loop from
+being vectorized. Rounding is IEEE's, as NumPy's is: `fastmath` is on only where sums are exact
+integers, or of floats whose order is free.
+"""
+
+import numpy as np
+from numba import int32, njit, types, uint64
+
+from delegate.ir.tensors import Array
+
+
+def _flat(dtype: types.Type, *, is_written: bool = False) -> types.Array:
+    return types.Array(dtype, 1, "C", readonly=not is_written)
+
+
+_F32, _F64, _INTS, _BYTES = map(_flat, (types.float32, types.float64, types.int64, types.uint8))
+_OUT32, _OUT64 = (_flat(each, is_written=True) for each in (types.float32, types.float64))
+_INT, _FLOAT = types.int64, types.float32
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+
+FLOOR, FLOOR_THEN_EVEN, AWAY, EVEN = range(4)
+"""How `rescale` rounds."""
+_BLOCK = 1024
+
+
+@njit(types.void(_OUT32, _F32, _F32, _F32, _FLOAT, _FLOAT), **_OPTIONS)
+def rescale_in_float32(
+    sums: Array, factors: Array, offsets: Array, shifts: Array, low: float, high: float
+) -> None:
+    """In place: floor(sum * factor + offset), then rint of that * shift if there are any.
+
+    The constants are for some whole rows, and repeat.
+    """
+    period = len(factors)
+    for start in range(0, len(sums), period):
+        at, count = uint64(start), uint64(min(period, len(sums) - start))
+        if len(shifts):
+            for i in range(count):
+                level = np.rint(np.floor(sums[at + i] * factors[i] + offsets[i]) * shifts[i])
+                sums[at + i] = min(max(level, low), high)
+        else:
+            for i in range(count):
+                level = np.floor(sums[at + i] * factors[i] + offsets[i])
+                sums[at + i] = min(max(level, low), high)
+
+
+@njit(types.void(_OUT32, _INT, _INTS, _F32, _F32), **_OPTIONS)
+def replace_sums(sums: Array, depth: int, channels: Array, old: Array, new: Array) -> None:
+    for miss in range(len(channels)):
+        for i in range(uint64(channels[miss]), uint64(len(sums)), uint64(depth)):
+            if sums[i] == old[miss]:
+                sums[i] = new[miss]
+
+
+@njit(inline="always")
+def _rounded(
+    total: float, before: float, factor: float, after: float, shift: float, how: int
+) -> float:
+    if how == FLOOR:
+        return np.floor((total + before) * factor + after)
+    if how == FLOOR_THEN_EVEN:
+        return np.rint(np.floor(total * factor + after) * shift)
+    if how == EVEN:
+        return np.rint((total + before) * factor / after)
+    real = (total + before) * factor
+    return np.trunc(real + np.copysign(after, real))
+
+
+@njit(
+    [types.void(s, _OUT32, _F64, _F64, _F64, _F64, _INT, _FLOAT, _FLOAT) for s in (_F32, _F64)],
+    **_OPTIONS,
+)
+def rescale(
+    sums: Array,
+    out: Array,
+    before: Array,
+    factors: Array,
+    after: Array,
+    shifts: Array,
+    how: int,
+    low: float,
+    high: float,
+) -> None:
+    """In float64. `out` may be `sums`, which a vector loop would refuse without the copy."""
+    period = len(factors)
+    levels = np.empty(period, np.float32)
+    for start in range(0, len(sums), period):
+        at, count = uint64(start), uint64(min(period, len(sums) - start))
+        if how == FLOOR:
+            for i in range(count):
+                levels[i] = _rounded(sums[at + i], before[i], factors[i], after[i], 0.0, FLOOR)
+        elif how == FLOOR_THEN_EVEN:
+            for i in range(count):
+                levels[i] = _rounded(
+                    sums[at + i], 0.0, factors[i], after[i], shifts[i], FLOOR_THEN_EVEN
+                )
+        elif how == EVEN:
+            for i in range(count):
+                levels[i] = _rounded(sums[at + i], before[i], factors[i], after[i], 0.0, EVEN)
+        else:
+            for i in range(count):
+                levels[i] = _rounded(sums[at + i], before[i], factors[i], after[i], 0.0, AWAY)
+        for i in range(count):
+            out[at + i] = min(max(levels[i], low), high)
+
+
+@njit(
+    [
+        types.void(_F32, weights, sums, _INTS, _INT, _INT)
+        for weights, sums in ((_F32, _OUT32), (_F64, _OUT64))
+    ],
+    fastmath=True,
+    **_OPTIONS,
+)
+def depthwise(
+    image: Array, weights: Array, sums: Array, geometry: Array, first_row: int, pixels: int
+) -> None:
+    """Some rows of one image's sums, from three rows of the window at a time.
+
+    `weights` have each tap's channels repeated for `pixels` pixels, which a stride of 1 lets it
+    take together. A last tap of zeros stands for any row outside the image or the window.
+    """
+    height, width, depth, columns, window_height, window_width = geometry[:6]
+    down, across, dilation_down, dilation_across, top, left = geometry[6:]
+    tap_size, row_size = pixels * depth, columns * depth
+    rows, taps = np.empty(3, np.int64), np.empty(3, np.int64)
+    sums[:] = 0
+    for number in range(len(sums) // row_size):
+        for window_row in range(0, window_height, 3):
+            for window_column in range(window_width):
+                for k in range(3):
+                    y = (first_row + number) * down - top + (window_row + k) * dilation_down
+                    is_inside = window_row + k < window_height and 0 <= y < height
+                    tap = (window_row + k) * window_width + window_column
+                    rows[k] = y * width * depth if is_inside else 0
+                    taps[k] = tap_size * (tap if is_inside else window_height * window_width)
+                w0, w1, w2 = uint64(taps[0]), uint64(taps[1]), uint64(taps[2])
+                shift = window_column * dilation_across - left
+                first = max(-(shift // across), 0)
+                end = min((width - 1 - shift) // across + 1, columns)
+                for column in range(first, end, pixels):
+                    at, x = (
+                        uint64(number * row_size + column * depth),
+                        (column * across + shift) * depth,
+                    )
+                    x0, x1, x2 = uint64(rows[0] + x), uint64(rows[1] + x), uint64(rows[2] + x)
+                    for i in range(uint64(min(pixels, end - column) * depth)):
+                        upper = image[x0 + i] * weights[w0 + i] + image[x1 + i] * weights[w1 + i]
+                        sums[at + i] += upper + image[x2 + i] * weights[w2 + i]
+
+
+@njit(types.void(_F32, _F32, _INT, _OUT32), **_OPTIONS)
+def look_up(x: Array, table: Array, lowest: int, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = table[uint64(min(max(int(x[i]) - lowest, 0), len(table) - 1))]
+
+
+@njit(types.void(_F32, _F32, _F32, _INT, _OUT32), **_OPTIONS)
+def look_up_pairs(a: Array, b: Array, table: Array, lowest: int, out: Array) -> None:
+    """The table has 256 entries for each value of `a`. `b` may be shorter, and then repeats."""
+    for start in range(0, len(out), len(b)):
+        at = uint64(start)
+        for i in range(uint64(len(b))):
+            key = int(a[at + i] * _FLOAT(256) + b[i]) - lowest
+            out[at + i] = table[uint64(min(max(key, 0), len(table) - 1))]
+
+
+@njit(types.void(_F32, _F32, _FLOAT, _FLOAT, _FLOAT, _FLOAT, _OUT32), **_OPTIONS)
+def add(a: Array, b: Array, j: float, k: float, low: float, high: float, out: Array) -> None:
+    """rint(a * j + b * k), clamped. `out` may be an input."""
+    levels = np.empty(_BLOCK, np.float32)
+    for start in range(0, len(out), _BLOCK):
+        at, count = uint64(start), uint64(min(_BLOCK, len(out) - start))
+        for i in range(count):
+            levels[i] = np.rint(a[at + i] * j + b[at + i] * k)
+        for i in range(count):
+            out[at + i] = min(max(levels[i], low), high)
+
+
+@njit(inline="always")
+def _field(byte: int, shift: int, mask: int, middle: int) -> float:
+    return _FLOAT(int32(int32(int32(byte >> shift) & mask) - middle))
+
+
+@njit(types.void(_F32, _BYTES, _F32, _INT, _INT, _INT, _OUT32), fastmath=True, **_OPTIONS)
+def packed_product(
+    planes: Array, data: Array, scales: Array, bits: int, flip: int, block_bytes: int, out: Array
+) -> None:
+    """A vector times rows of 2-bit or 4-bit fields, each less the middle of its range.
+
+    `planes` has the vector's entries for each byte's first field, then for its second, and so on.
+    Each byte is first XORed with `flip`, which makes signed fields unsigned.
+    """
+    size = uint64(len(data) // len(out))
+    blocks, groups = uint64(size // block_bytes), uint64(block_bytes // 8)
+    spread = np.empty(size, np.float32)
+    for row in range(uint64(len(out))):
+        for block in range(blocks):
+            scale = scales[row * blocks + block]
+            for group in range(block * groups, (block + uint64(1)) * groups):
+                for i in range(uint64(8)):
+                    spread[group * uint64(8) + i] = scale
+        at, total = row * size, _FLOAT(0)
+        if bits == 4:
+            for i in range(size):
+                byte = int32(data[at + i] ^ flip)
+                pair = (
+                    _field(byte, 0, 15, 8) * planes[i] + _field(byte, 4, 15, 8) * planes[size + i]
+                )
+                total += pair * spread[i]
+        else:
+            third, fourth = uint64(2) * size, uint64(3) * size
+            for i in range(size):
+                byte = int32(data[at + i] ^ flip)
+                pair = _field(byte, 0, 3, 2) * planes[i] + _field(byte, 2, 3, 2) * planes[size + i]
+                rest = (
+                    _field(byte, 4, 3, 2) * planes[third + i]
+                    + _field(byte, 6, 3, 2) * planes[fourth + i]
+                )
+                total += (pair + rest) * spread[i]
+        out[row] = total

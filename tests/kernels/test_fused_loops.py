@@ -1,0 +1,262 @@
+"""Each fused loop gives what its NumPy kernel does, and is loaded only where that pays."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from accelerator_server import SimulatedDevice
+from delegate import AcceleratorModel, ConfigError, Delegate, Operand, Operation, Session
+from delegate.ir.numerics import Rounding
+from delegate.kernels import fused
+from delegate.ops.packed import BlockFullyConnected
+from delegate.runtime import Program
+from delegate.testing import ModelBuilder
+from tests.server.samples import tensor
+from tests.support.litert import LiteRt, assert_all_close
+
+pytest.importorskip("numba")
+SEEDS = range(12)
+
+
+class CountingLoops:
+    def __init__(self, loops):
+        self._loops, self.calls = loops, Counter()
+
+    def __getattr__(self, name):
+        found = getattr(self._loops, name)
+
+        def counted(*arguments):
+            self.calls[name] += 1
+            return found(*arguments)
+
+        return counted if callable(found) else found
+
+
+@pytest.fixture
+def loops(monkeypatch):
+    """Stands in for the loops of a process that has not loaded them yet."""
+    from delegate.kernels.fused import loops
+
+    counting = CountingLoops(loops)
+    monkeypatch.setattr(fused, "LOADER", fused.LoopLoader())
+    monkeypatch.setattr(fused, "_imported", lambda: counting)
+    monkeypatch.setenv(fused.SETTING, "auto")
+    return counting
+
+
+@pytest.fixture
+def compare(loops, monkeypatch, profile):
+    """Runs a model twice in each way, and asserts equal bits. Gives the loops that were called."""
+
+    def run(model, inputs, rounding="reference"):
+        results = {}
+        for setting in ("never", "always"):
+            monkeypatch.setenv(fused.SETTING, setting)
+            device = SimulatedDevice(profile(rounding=rounding))
+            with Delegate(device, require_full=True, on_error="raise") as npu:
+                session = Session(model, npu)
+                results[setting] = [session.run(x) for x in (inputs, [~x for x in inputs])]
+            assert loops.calls.total() == 0 or setting == "always"
+        np.testing.assert_equal(results["always"], results["never"])
+        called = set(loops.calls)
+        loops.calls.clear()
+        return called
+
+    return run
+
+
+def drawn(rng, shape, dtype):
+    limits = np.iinfo(dtype)
+    return rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+def quantization(rng, dtype, scale):
+    zero_point = 0 if dtype == np.int16 else int(drawn(rng, (), dtype))
+    return {"scale": scale, "zero_point": zero_point}
+
+
+def layer(rng, op, dtype, x_shape, filter_shape, **options):
+    """Its outputs spread over their range. Some multipliers are powers of 2, which give ties."""
+    is_depthwise, builder = op == "DEPTHWISE_CONV_2D", ModelBuilder()
+    channels = filter_shape[-1 if is_depthwise else 0]
+    usual_sum = 80 * np.sqrt(np.prod(filter_shape) / channels)
+    exponents = rng.uniform(-2, 1, channels) - np.log2(usual_sum)
+    scales = 2 ** np.where(np.arange(channels) % 3, exponents, exponents.round())
+    if dtype == np.uint8:
+        scales = float(scales[0])
+        weights = builder.constant(drawn(rng, filter_shape, dtype), scale=scales, zero_point=120)
+    else:
+        axis = 3 if is_depthwise else 0
+        stored = rng.integers(-127, 128, filter_shape, np.int8)
+        weights = builder.constant(stored, scale=scales, axis=axis)
+    step = 2**-12 if dtype == np.int16 else 2**-4
+    x = builder.input("x", x_shape, dtype, **quantization(rng, dtype, step))
+    bias_type = np.int64 if dtype == np.int16 else np.int32
+    bias = builder.constant(rng.integers(-3000, 3000, channels), bias_type, scale=scales * step)
+    options["activation"] = str(rng.choice(["NONE", "RELU", "RELU6"]))
+    y = builder.op(op, x, weights, bias, **options, **quantization(rng, dtype, step))
+    return builder.build(y), [drawn(rng, x_shape, dtype)]
+
+
+@pytest.mark.parametrize("rounding", get_args(Rounding))
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_a_depthwise_convolution(compare, dtype, rounding):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        size, stride, dilation = (rng.integers(1, most, 2).tolist() for most in (6, 4, 3))
+        padding = str(rng.choice(["SAME", "VALID"]))
+        sizes = rng.integers(1, 24, 2) + (np.array(size) - 1) * dilation * (padding == "VALID")
+        batch, depth = rng.integers([1, 2], [3, 70]).tolist()
+        shapes = (batch, *sizes, depth), (1, *size, depth)
+        options = {"stride": stride, "dilation": dilation, "padding": padding}
+        model, inputs = layer(rng, "DEPTHWISE_CONV_2D", dtype, *shapes, **options)
+        assert "depthwise" in compare(model, inputs, rounding)
+
+
+@pytest.mark.parametrize("rounding", get_args(Rounding))
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_the_rescale_after_a_product(compare, dtype, rounding):
+    called = set()
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        rows, depth, channels = int(2 ** rng.uniform(0, 11)), *rng.integers(1, 40, 2).tolist()
+        if seed % 3:
+            shapes = "CONV_2D", dtype, (1, rows, 2, depth), (channels, 1, 1, depth)
+        else:
+            shapes = "FULLY_CONNECTED", dtype, (rows, depth), (channels, depth)
+        called |= compare(*layer(rng, *shapes), rounding)
+    assert "rescale" in called
+    assert "rescale_in_float32" in called or dtype == np.int16
+
+
+def test_every_sum_where_float32_misses_some(loops, monkeypatch):
+    monkeypatch.setenv(fused.SETTING, "always")
+    rng, channels, sums = np.random.default_rng(0), 48, np.arange(-127_000, 127_000)
+    many, ones = np.divmod(sums, 127)
+    x = np.stack([ones, *((many + part) // 8 for part in range(8))], -1).astype(np.int8)
+    scales = 2 ** np.where(np.arange(channels) % 6, -3, rng.uniform(-10, -7, channels))
+    builder = ModelBuilder()
+    inputs = (
+        builder.input("x", [1, 500, 508, 9], np.int8, scale=1),
+        builder.constant(np.tile(np.int8([1, *[127] * 8]), (channels, 1, 1, 1)), scale=scales),
+        builder.constant(rng.integers(-20_000, 20_000, channels), np.int32, scale=scales),
+    )
+    model = builder.build(builder.op("CONV_2D", *inputs, scale=1, zero_point=3))
+    x = x.reshape(inputs[0].shape)
+    assert_all_close(Session(model).run(x), LiteRt(model).run([x]))
+    assert loops.calls["replace_sums"]
+
+
+@pytest.mark.parametrize("rounding", get_args(Rounding))
+@pytest.mark.parametrize("op", ["ADD", "SUB", "MUL"])
+def test_every_pair_of_bytes(compare, op, rounding):
+    called = set()
+    for seed in range(4):
+        rng, builder = np.random.default_rng(seed), ModelBuilder()
+        dtype = (np.int8, np.uint8)[seed % 2]
+        values = np.arange(256).astype(dtype)
+        pairs = [np.repeat(values, 256).reshape(256, 256), np.tile(values, (256, 1))]
+        pairs[1] = values if seed == 3 else pairs[1]
+        scales = (0.5, 0.25, 1) if seed == 0 else rng.uniform(0.01, 0.1, 3).tolist()
+        first, second, out = (quantization(rng, dtype, scale) for scale in scales)
+        a = builder.input("a", pairs[0].shape, dtype, **first)
+        b = builder.input("b", pairs[1].shape, dtype, **second)
+        called |= compare(builder.build(builder.op(op, a, b, **out)), pairs, rounding)
+    assert called == ({"look_up_pairs"} if op == "MUL" else {"add", "look_up_pairs"})
+
+
+@pytest.mark.parametrize("rounding", get_args(Rounding))
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_every_entry_of_a_table(compare, dtype, rounding):
+    rng, builder = np.random.default_rng(0), ModelBuilder()
+    x = np.arange(2**16).astype(dtype)
+    step = 2**-12 if dtype == np.int16 else 0.03
+    given = builder.input("x", x.shape, dtype, **quantization(rng, dtype, step))
+    out = {"scale": 1 / (1 + np.ptp(x.astype(int)) // 2), "zero_point": 128 * (dtype == np.uint8)}
+    assert compare(builder.build(builder.op("TANH", given, **out)), [x], rounding) == {"look_up"}
+
+
+def packed_product(rng, element, rows, has_points, dtype="float32"):
+    bits, outputs, depth = int(element[-1]), 600, 512
+    block_size = int(rng.choice([32, 64, 512]))
+    blocks = outputs, depth // block_size
+    constants = [
+        drawn(rng, (outputs, depth * bits // 8), np.uint8),
+        rng.uniform(0.5, 1, blocks).astype(dtype),
+        rng.integers(0, 2**bits, blocks, np.uint8),
+        rng.normal(size=outputs).astype(dtype),
+    ]
+    op = BlockFullyConnected(
+        element=element, depth=depth, block_size=block_size, offset=int(rng.choice([0, 2, 8]))
+    )
+    edges = tensor(rows, depth, dtype=dtype), tensor(rows, outputs, dtype=dtype)
+    operation = Operation(op, (0, 2, 3, 4 if has_points else None, 5), (1,))
+    model = AcceleratorModel((*edges, *map(Operand.constant, constants)), (operation,), (0,), (1,))
+    x = rng.normal(size=(rows, depth)).astype(dtype)
+    real = op.real(*constants[:2], constants[2] if has_points else None).astype(float)
+    return model, x, x @ real.T + constants[3]
+
+
+@pytest.mark.parametrize("has_points", [False, True])
+@pytest.mark.parametrize("element", ["uint4", "int4", "uint2", "int2"])
+def test_a_product_with_packed_weights(loops, element, has_points):
+    for seed, rows in enumerate([1, 1, 3, 40]):
+        model, x, wanted = packed_product(np.random.default_rng(seed), element, rows, has_points)
+        (got,), _ = Program(model).run([x])
+        np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
+    assert loops.calls == {"packed_product": 5}
+
+
+def test_packed_weights_beside_float16_stay_with_numpy(loops):
+    model, x, wanted = packed_product(np.random.default_rng(0), "int4", 1, False, "float16")
+    (got,), _ = Program(model).run([x])
+    np.testing.assert_allclose(got, wanted, atol=2e-3 * np.abs(wanted).max())
+    assert not loops.calls
+
+
+def small_layer():
+    return layer(np.random.default_rng(0), "FULLY_CONNECTED", np.int8, (4, 8), (8, 8))
+
+
+def test_a_session_changes_to_the_loops_once_its_kernels_have_run_for_long(loops, monkeypatch):
+    model, inputs = small_layer()
+    session = Session(model)
+    first = session.run(inputs)
+    monkeypatch.setattr(fused, "_SECONDS_TO_REPAY", 0)
+    for _ in range(2):
+        session.run(inputs, timeout=5)
+    session.run(inputs)
+    assert not loops.calls
+    np.testing.assert_equal(session.run(inputs), first)
+    assert loops.calls
+
+
+def test_sustained_speed_loads_them_at_once(loops):
+    model, inputs = small_layer()
+    with Delegate(SimulatedDevice(), preference="sustained_speed") as npu:
+        Session(model, npu).run(inputs)
+    assert loops.calls
+
+
+def test_a_setting_that_is_not_known_is_named(loops, monkeypatch):
+    monkeypatch.setenv(fused.SETTING, "yes")
+    model, inputs = small_layer()
+    with pytest.raises(ConfigError, match="DELEGATE_FUSED_LOOPS is auto, always or never"):
+        Session(model).run(inputs)
+
+
+@pytest.mark.parametrize(("setting", "is_imported"), [("", False), ("always", True)])
+def test_a_short_command_does_not_import_numba(tmp_path, setting, is_imported):
+    """Neither in the client nor in its server. Without Numba, it runs all the same."""
+    (tmp_path / "m.tflite").write_bytes(small_layer()[0])
+    (tmp_path / "numba.py").write_text("open('imported', 'w').close()\nraise ImportError")
+    env = os.environ | {fused.SETTING: setting}
+    env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-m", "delegate", "run", "m.tflite", "--require-full"]
+    subprocess.run(command, cwd=tmp_path, env=env, check=True, capture_output=True)
+    assert (tmp_path / "imported").exists() == is_imported
