@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from types import ModuleType
 
 import numpy as np
 
@@ -64,9 +65,23 @@ def gelu_by_tanh(ctx: BindContext, out: Array, x: Array) -> None:
 def gelu(ctx: BindContext, out: Array, x: Array) -> None:
     """max(x, 0) - |x| * tail(|x|), where tail is that of the normal distribution."""
     scratch = [ctx.scratch(min(out.size, _BLOCK)) for _ in range(3)]
+    loops = ctx.loops() if x.dtype == np.float32 else None
     for start in range(0, out.size, _BLOCK):
         y, part = (each.reshape(-1)[start : start + _BLOCK] for each in (out, x))
-        _gelu_block(ctx, y, part, *(each[: y.size] for each in scratch))
+        if loops:
+            _fused_gelu_block(loops, ctx, y, part, scratch[0][: y.size])
+        else:
+            _gelu_block(ctx, y, part, *(each[: y.size] for each in scratch))
+
+
+def _fused_gelu_block(
+    loops: ModuleType, ctx: BindContext, out: Array, x: Array, scratch: Array
+) -> None:
+    end = np.float32(_TAIL_ENDS)
+    ctx.call(loops.gelu_exponents, x, end, scratch)
+    ctx.call(np.exp, scratch, scratch)
+    ctx.call(loops.gelu_from_exponentials, x, end, _tail_series(), scratch)
+    ctx.call(np.copyto, out, scratch)
 
 
 def _gelu_block(ctx: BindContext, out: Array, x: Array, size: Array, t: Array, tail: Array) -> None:

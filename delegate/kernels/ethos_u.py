@@ -33,7 +33,8 @@ import numpy as np
 from delegate.ir.numerics import ETHOS_U
 from delegate.ir.tensors import Array, Operand
 from delegate.kernels import integer_rules, tables
-from delegate.kernels.fixed_point import rescaler, round_half_away
+from delegate.kernels.fixed_point import Multiplier, rescaler, round_half_away
+from delegate.kernels.pair_rules import FixedPointPair
 from delegate.kernels.pointwise import IntegerRule, is_symmetric_int16
 from delegate.kernels.working import centred_range
 
@@ -55,13 +56,17 @@ def rule_for(op: str, attributes: Mapping[str, Any], *operands: Operand) -> Inte
 
 def rescaled(x: Operand, out: Operand, times: float = 1.0) -> IntegerRule:
     """Multiplies by `times` and changes the scale, by a factor that is worked out in float32."""
+    return rescaler(_factor(x, out, times), ETHOS_U)
+
+
+def _factor(x: Operand, out: Operand, times: float) -> np.float32:
     product = np.float32(x.quantization.scale) * np.float32(times)
-    return rescaler(product / np.float32(out.quantization.scale), ETHOS_U)
+    return product / np.float32(out.quantization.scale)
 
 
 def _product(a: Operand, b: Operand, out: Operand) -> IntegerRule:
-    rescale = rescaled(a, out, b.quantization.scale)
-    return lambda x, y: rescale(x * y)
+    back = Multiplier.of(_factor(a, out, b.quantization.scale))
+    return FixedPointPair(np.multiply, None, back, ETHOS_U)
 
 
 def _leaky_relu(alpha: float, x: Operand, out: Operand) -> IntegerRule:

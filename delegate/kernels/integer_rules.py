@@ -24,6 +24,7 @@ from delegate.kernels.fixed_point import (
     shift_right,
 )
 from delegate.kernels.norms import inverse_root
+from delegate.kernels.pair_rules import Aligned, FixedPointPair, RoundedToEven
 from delegate.kernels.pointwise import IntegerRule, is_symmetric_int16
 from delegate.kernels.tables import power_of_two
 
@@ -38,9 +39,8 @@ def linear(
     combine: Combine, a: Operand, b: Operand, out: Operand, rounding: Rounding
 ) -> IntegerRule:
     """A sum or a difference."""
-    aligned, unit = _aligned(combine, a, b, 15 if a.dtype == np.int16 else 20, rounding)
-    back = Multiplier.of(unit / out.quantization.scale)
-    return lambda x, y: back.apply(aligned(x, y), rounding)
+    aligned, unit = _aligned(a, b, 15 if a.dtype == np.int16 else 20)
+    return FixedPointPair(combine, aligned, Multiplier.of(unit / _scale(out)), rounding)
 
 
 def shifted(combine: Combine, a: Operand, b: Operand, out: Operand) -> IntegerRule | None:
@@ -55,9 +55,9 @@ def shifted(combine: Combine, a: Operand, b: Operand, out: Operand) -> IntegerRu
 
 
 def squared_difference(a: Operand, b: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
-    aligned, unit = _aligned(np.subtract, a, b, 7, rounding)
+    aligned, unit = _aligned(a, b, 7)
     back = Multiplier.of(unit * unit / out.quantization.scale)
-    return lambda x, y: back.apply(aligned(x, y) ** 2, rounding)
+    return FixedPointPair(lambda x, y: (x - y) ** 2, aligned, back, rounding)
 
 
 def product(a: Operand, b: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
@@ -66,7 +66,7 @@ def product(a: Operand, b: Operand, out: Operand, rounding: Rounding) -> Integer
         # LiteRT assumes these scales whenever the product of two int16 is narrowed to 8 bits.
         return lambda x, y: shift_right(_high_product_int16(x, y), 8)
     multiplier = Multiplier.of(scales[0] * scales[1] / scales[2])
-    return lambda x, y: multiplier.apply(x * y, rounding)
+    return FixedPointPair(np.multiply, None, multiplier, rounding)
 
 
 def quotient(a: Operand, b: Operand, out: Operand, rounding: Rounding) -> IntegerRule:
@@ -165,17 +165,11 @@ def _scale(operand: Operand) -> float:
     return operand.quantization.scale
 
 
-def _aligned(
-    combine: Combine, a: Operand, b: Operand, headroom: int, rounding: Rounding
-) -> tuple[IntegerRule, float]:
-    """`combine` of both inputs at one finer scale, and that scale."""
-    common = 2 * max(a.quantization.scale, b.quantization.scale)
-    left, right = (Multiplier.of(operand.quantization.scale / common) for operand in (a, b))
-
-    def rule(x: Array, y: Array) -> Any:
-        return combine(left.apply(x << headroom, rounding), right.apply(y << headroom, rounding))
-
-    return rule, common / 2**headroom
+def _aligned(a: Operand, b: Operand, headroom: int) -> tuple[Aligned, float]:
+    """Also gives the scale that both inputs then have."""
+    common = 2 * max(_scale(a), _scale(b))
+    left, right = (Multiplier.of(_scale(operand) / common) for operand in (a, b))
+    return Aligned(headroom, left, right), common / 2**headroom
 
 
 def _high_product_int16(a: Array, b: Array) -> Any:
@@ -183,11 +177,4 @@ def _high_product_int16(a: Array, b: Array) -> Any:
 
 
 def to_even(function: Callable[..., Array], inputs: Sequence[Operand], out: Operand) -> IntegerRule:
-    """A sum or a product of the real values, which float64 holds, rounded with ties to even."""
-    scales = [x.quantization.scale for x in inputs]
-
-    def rule(*centred: Array) -> Array:
-        real = function(*(x * scale for x, scale in zip(centred, scales, strict=True)))
-        return np.asarray(np.rint(real / out.quantization.scale).clip(-(2**31), 2**31), np.int64)
-
-    return rule
+    return RoundedToEven(function, tuple(map(_scale, inputs)), _scale(out))

@@ -13,6 +13,7 @@ from delegate.kernels import tables
 from delegate.kernels.clamp import Bounds, clamp
 from delegate.kernels.context import BindContext, Kernel, PrepareContext
 from delegate.kernels.fixed_point import round_half_away
+from delegate.kernels.fused import pairs
 from delegate.kernels.fused.rescaling import flat
 from delegate.kernels.working import FLOAT, centre, centred_range
 
@@ -26,7 +27,6 @@ share its memory with an input, so no input is read once the output has been wri
 # A table is used if it has at most this many entries for each element of the output. Filling it
 # then pays back within some dozens of runs.
 _TABLE_PAYS = 64
-_SHORTEST_LOOP = 16
 _NEAR_MISS = 64  # with more wrong entries than this, changing a factor's last bit will not help
 
 
@@ -83,9 +83,10 @@ def by_integer_rule(
         return _proved_slopes(prep, table(FLOAT), bounds)
 
     def bind_fused(loops: ModuleType, ctx: BindContext, inputs: list[Array], out: Array) -> None:
+        inputs, out = pairs.at_full_size(ctx, inputs, out), flat(out)
         if len(inputs) == 1:
             ctx.call(loops.look_up, *inputs, table(FLOAT), ranges[0][0], out)
-        elif bounds and inputs[1].size == out.size and (factors := slopes()):
+        elif bounds and (factors := slopes()):
             ctx.call(loops.add, *inputs, *np.array([*factors, *bounds], np.float32), out)
         else:
             lowest = ranges[0][0] * 256 + ranges[1][0]
@@ -93,11 +94,15 @@ def by_integer_rule(
 
     def bind(ctx: BindContext) -> None:
         inputs, out = [ctx.input(i) for i in range(len(ranges))], ctx.output()
+        are_centred = all(x.dtype == FLOAT for x in (*inputs, out))
         if entries > 2**16 or out.size * _TABLE_PAYS < entries:
-            ctx.call(run, out, *inputs)
+            if are_centred and bounds and pairs.has_a_loop(rule) and (loops := ctx.loops()):
+                pairs.bind(loops, ctx, rule, bounds)
+            else:
+                ctx.call(run, out, *inputs)
             return
-        if _suits_a_loop(inputs, out) and (loops := ctx.loops()):
-            bind_fused(loops, ctx, list(map(flat, inputs)), flat(out))
+        if are_centred and (loops := ctx.loops()):
+            bind_fused(loops, ctx, inputs, out)
             return
         key = ctx.scratch(out.shape)
         if bounds and (factors := slopes()):
@@ -118,16 +123,6 @@ def by_integer_rule(
         ctx.call(table(out.dtype).take, index, None, out, "clip")
 
     return bind
-
-
-def _suits_a_loop(inputs: list[Array], out: Array) -> bool:
-    """The first input has the output's shape, and any second one its last axes."""
-    if any(x.dtype != FLOAT for x in (*inputs, out)) or inputs[0].size != out.size:
-        return False
-    last = inputs[-1]
-    axes = tuple(itertools.dropwhile(lambda size: size == 1, last.shape))
-    is_long = last.size >= min(_SHORTEST_LOOP, out.size)
-    return is_long and axes == out.shape[out.ndim - len(axes) :]
 
 
 def _proved_slopes(

@@ -10,6 +10,8 @@ from delegate.kernels import tables
 from delegate.kernels.context import BindContext, Kernel
 from delegate.kernels.working import centred_range
 
+_VALUES_FOR_A_TABLE = 1024
+
 
 def in_float(beta: float, axis: int, *, logarithm: bool = False) -> Kernel:
     def bind(ctx: BindContext) -> None:
@@ -168,15 +170,29 @@ def by_int16_tables(beta: float, axis: int, x: Operand) -> Kernel:
     """The result has a scale of 2**-15."""
     multiplier = int16_input_multiplier(beta, x.quantization.scale)
 
+    def exps_at(distances: Array) -> Array:
+        gaps = multiplier.apply(-distances)
+        return tables.look_up_int16(int16_exp_table(), fixed.saturate(gaps + 32767, 16))
+
+    @cache
+    def all_exps() -> Array:
+        return exps_at(np.arange(2**16)).astype(np.float64)
+
     def run(values: Array, result: Array) -> None:
-        gaps = multiplier.apply((values - values.max(axis, keepdims=True)).astype(np.int64))
-        exps = tables.look_up_int16(int16_exp_table(), fixed.saturate(gaps + 32767, 16))
-        sums = exps.sum(axis, keepdims=True)
+        distances = (values.max(axis, keepdims=True) - values).astype(np.intp)
+        if distances.size < _VALUES_FOR_A_TABLE:
+            exps = exps_at(distances).astype(np.float64)
+        else:
+            exps = all_exps().take(distances)
+        sums = exps.sum(axis, keepdims=True).astype(np.int64)
         length = fixed.bit_length(sums)
         mantissas = (((sums << 18) >> length) + 1) >> 1  # from 2**16 to 2**17
         reciprocals = tables.look_up_int16(
             int16_reciprocal_table(), fixed.saturate(mantissas - 3 * 2**15, 16)
         )
-        result[...] = np.clip(fixed.shift_right(exps * reciprocals, length - 1), 0, 32767)
+        # A rounding shift of the products, which are not negative and which float64 holds.
+        exps *= np.ldexp(reciprocals, 1 - length)
+        exps += 0.5
+        np.minimum(np.floor(exps, exps), 32767, out=result)
 
     return lambda ctx: ctx.call(run, ctx.input(), ctx.output())

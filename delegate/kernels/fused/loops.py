@@ -22,6 +22,8 @@ _OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
 
 FLOOR, FLOOR_THEN_EVEN, AWAY, EVEN = range(4)
 """How `rescale` rounds."""
+ADD, SUBTRACT, MULTIPLY = range(3)
+"""How two tensors are combined."""
 _BLOCK = 1024
 
 
@@ -159,12 +161,10 @@ def look_up(x: Array, table: Array, lowest: int, out: Array) -> None:
 
 @njit(types.void(_F32, _F32, _F32, _INT, _OUT32), **_OPTIONS)
 def look_up_pairs(a: Array, b: Array, table: Array, lowest: int, out: Array) -> None:
-    """The table has 256 entries for each value of `a`. `b` may be shorter, and then repeats."""
-    for start in range(0, len(out), len(b)):
-        at = uint64(start)
-        for i in range(uint64(len(b))):
-            key = int(a[at + i] * _FLOAT(256) + b[i]) - lowest
-            out[at + i] = table[uint64(min(max(key, 0), len(table) - 1))]
+    """The table has 256 entries for each value of `a`."""
+    for i in range(len(out)):
+        key = int(a[i] * _FLOAT(256) + b[i]) - lowest
+        out[i] = table[uint64(min(max(key, 0), len(table) - 1))]
 
 
 @njit(types.void(_F32, _F32, _FLOAT, _FLOAT, _FLOAT, _FLOAT, _OUT32), **_OPTIONS)
@@ -177,6 +177,85 @@ def add(a: Array, b: Array, j: float, k: float, low: float, high: float, out: Ar
             levels[i] = np.rint(a[at + i] * j + b[at + i] * k)
         for i in range(count):
             out[at + i] = min(max(levels[i], low), high)
+
+
+@njit(inline="always")
+def _multiplied(x: int, significand: int, left: int, right: int, rounds_once: bool) -> int:
+    """As `Multiplier.apply`."""
+    widened = min(max(x << left, -(2**31)), 2**31 - 1) if left else x
+    product = widened * significand
+    if rounds_once:
+        return ((product >> (30 + right)) + 1) >> 1
+    high = (product + 2**30) >> 31
+    return (high + ((1 << right) >> 1) - (high < 0 and right > 0)) >> right
+
+
+@njit(types.void(_F32, _F32, _INT, _INTS, _FLOAT, _FLOAT, _OUT32), **_OPTIONS)
+def combine_in_fixed_point(
+    a: Array, b: Array, how: int, constants: Array, low: float, high: float, out: Array
+) -> None:
+    """As `FixedPointPair`, clamped. `constants` are in the order that `pairs.bind` has them."""
+    rounds_once = constants[0] == 1
+    significand, left, right = constants[1:4]
+    totals = np.empty(_BLOCK, np.int64)
+    for start in range(0, len(out), _BLOCK):
+        at, count = uint64(start), uint64(min(_BLOCK, len(out) - start))
+        if how == MULTIPLY:
+            for i in range(count):
+                totals[i] = int32(a[at + i]) * int32(b[at + i])
+        else:
+            headroom, a_significand, a_right, b_significand, b_right = constants[4:]
+            for i in range(count):
+                x, y = int32(a[at + i]) << headroom, int32(b[at + i]) << headroom
+                x = _multiplied(x, a_significand, 0, a_right, rounds_once)
+                y = _multiplied(y, b_significand, 0, b_right, rounds_once)
+                totals[i] = x + y if how == ADD else x - y
+        for i in range(count):
+            level = _multiplied(totals[i], significand, left, right, rounds_once)
+            out[at + i] = int32(min(max(level, int(low)), int(high)))
+
+
+@njit(types.void(_F32, _F32, _INT, _F64, _FLOAT, _FLOAT, _OUT32), **_OPTIONS)
+def combine_to_even(
+    a: Array, b: Array, how: int, scales: Array, low: float, high: float, out: Array
+) -> None:
+    """As `RoundedToEven`, clamped."""
+    a_scale, b_scale, out_scale = scales
+    levels = np.empty(_BLOCK, np.float32)
+    for start in range(0, len(out), _BLOCK):
+        at, count = uint64(start), uint64(min(_BLOCK, len(out) - start))
+        for i in range(count):
+            x, y = a[at + i] * a_scale, b[at + i] * b_scale
+            real = x + y if how == ADD else x - y if how == SUBTRACT else x * y
+            levels[i] = np.rint(real / out_scale)
+        for i in range(count):
+            out[at + i] = min(max(levels[i], low), high)
+
+
+@njit(inline="always")
+def _size_in_the_tail(x: float, end: float) -> float:
+    return end if abs(x) > end else abs(x)
+
+
+@njit(types.void(_F32, _FLOAT, _OUT32), **_OPTIONS)
+def gelu_exponents(x: Array, end: float, exponents: Array) -> None:
+    """The steps of `curves.gelu` before its exponential, which only NumPy's gives to the bit."""
+    for i in range(len(x)):
+        size = _size_in_the_tail(x[i], end)
+        exponents[i] = size * size * _FLOAT(-0.5)
+
+
+@njit(types.void(_F32, _FLOAT, _F32, _OUT32), **_OPTIONS)
+def gelu_from_exponentials(x: Array, end: float, series: Array, exponentials: Array) -> None:
+    """Its other steps. The results replace the exponentials."""
+    c0, c1, c2, c3, c4, c5, c6, c7, c8, c9 = series
+    for i in range(len(x)):
+        size = _size_in_the_tail(x[i], end)
+        t = _FLOAT(3) / (size + _FLOAT(3))
+        tail = ((((t * c0 + c1) * t + c2) * t + c3) * t + c4) * t
+        tail = (((((tail + c5) * t + c6) * t + c7) * t + c8) * t + c9) * t
+        positive = _FLOAT(0) if x[i] < 0 else x[i]
+        exponentials[i] = positive - tail * size * exponentials[i]
 
 
 @njit(inline="always")
