@@ -22,7 +22,7 @@ from delegate.kernels import fused
 from delegate.kernels.context import Searches
 from delegate.runtime import Program
 from delegate.runtime.budget import DEFAULT_BUDGET
-from delegate.runtime.stage import Shapes
+from delegate.runtime.sizing import Shapes
 from delegate.version import VERSION
 
 

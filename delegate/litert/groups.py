@@ -18,7 +18,7 @@ from delegate.ir.tensors import Array, DType, Operand
 from delegate.litert.native import Dims, Subgraph, Subset
 from delegate.planner.planning import require_kernels
 from delegate.planner.shaping import at_shapes
-from delegate.runtime.stage import check_dims
+from delegate.runtime.sizing import check_dims
 from delegate.session.deployment import Deployment
 from delegate.session.fallbacks import FallbackLog
 from delegate.session.link import Link

@@ -132,9 +132,12 @@ class BlockFullyConnected(Packed, name="BLOCK_FULLY_CONNECTED"):
         return prep.out.expected_size * self.depth
 
     def prepare(self, prep: PrepareContext, x: Operand, data: Operand, *others: object) -> Kernel:
-        suits = packed.suits(self.element, self.depth, self.block_size, data.expected_shape)
-        if suits and x.dtype == np.float32 and (loops := fused.LOADER.load()):
-            return plain.on_declared(prep, partial(self._compute_with, loops))
+        outputs, row_bytes = data.expected_shape
+        suits = packed.suits(self.element, self.depth, self.block_size, row_bytes)
+        if suits and outputs and x.dtype == np.float32:
+            is_large = outputs * self.depth >= packed.WEIGHTS_TO_LOAD
+            if loops := fused.LOADER.load() if is_large else fused.LOADER.loaded():
+                return plain.on_declared(prep, partial(self._compute_with, loops))
         return plain.on_declared(prep, self.compute)
 
     def _compute_with(

@@ -54,30 +54,41 @@ class Binding:
         storage: Storage,
         arena: Arena,
         numerics: Numerics,
+        earlier: "Binding | None",
     ) -> None:
+        """`earlier` is one in the same arena. Its calls serve where no shape has changed."""
         self._model, self._operands, self._constant, self._arena = model, operands, constant, arena
         self.needs = [0] * len(arena.layout.rooms)
         self.fits = True
-        self.awaits_loops = False
+        if earlier and earlier.awaits_loops and fused.LOADER.are_in_use:
+            earlier = None
+        self.awaits_loops: bool = bool(earlier and earlier.awaits_loops)
         """Whether some kernel would use the fused loops, which are not loaded."""
-        self._buffers = {
-            index: self.take(
-                block, 0, operands[index].expected_shape, working_dtype(operands[index].type)
-            )
-            for index, block in storage.block_of.items()
+        self.buffers: dict[int, Array] = earlier.buffers.copy() if earlier else {}
+        changed = {
+            index
+            for index in storage.block_of
+            if not earlier or self.buffers[index].shape != operands[index].type.shape
         }
-        self._steps: list[list[Callable[[], object]]] = []
+        for index in changed:
+            block, operand = storage.block_of[index], operands[index]
+            dtype = working_dtype(operand.type)
+            self.buffers[index] = self.take(block, 0, operand.expected_shape, dtype)
+        self.steps: list[list[Callable[[], object]]] = []
         for position, (operation, kernel) in enumerate(zip(model.operations, kernels, strict=True)):
+            if earlier and changed.isdisjoint((*operation.inputs, *operation.outputs)):
+                self.steps.append(earlier.steps[position])
+                continue
             ctx = _ArenaContext(self, operation, len(storage.lifetimes) + position)
-            if any(self._buffers[index].size for index in operation.outputs):
+            if any(self.buffers[index].size for index in operation.outputs):
                 with blaming(position):
                     kernel(ctx)
             for place, index in enumerate(operation.outputs):
                 result = operands[index]
                 is_halved = numerics.half and is_rounded_result(operation.definition, place, result)
                 if is_halved or result.dtype == np.float16:
-                    ctx.call(round_in_place, self._buffers[index])
-            self._steps.append(ctx.steps)
+                    ctx.call(round_in_place, self.buffers[index])
+            self.steps.append(ctx.steps)
 
     def take(self, block: int, start: int, shape: Sequence[int], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -89,7 +100,7 @@ class Binding:
         return memory.view(dtype).reshape(shape)
 
     def buffer(self, index: int) -> Array:
-        return self._buffers[index] if index in self._buffers else self._constant(index)
+        return self.buffers[index] if index in self.buffers else self._constant(index)
 
     def run(
         self,
@@ -101,11 +112,11 @@ class Binding:
         if capture:  # copies, which do not share memory as they do in the arena
             self._arena.budget.check_arena(expected_bytes(self._operands[i] for i in capture))
         for index, values in zip(self._model.inputs, inputs, strict=True):
-            store(self._operands[index].type, values, self._buffers[index])
+            store(self._operands[index].type, values, self.buffers[index])
         captured = {}
         position = 0
         try:
-            for position, steps in enumerate(self._steps):
+            for position, steps in enumerate(self.steps):
                 if abandoned and abandoned():
                     raise given_up()
                 for step in steps:

@@ -52,6 +52,10 @@ class Budget:
                 f"{size:,} bytes of working memory are above the limit of {self._arena_bytes:,}"
             )
 
+    def is_ample_for(self, size: int) -> bool:
+        """Whether an arena of that size leaves at least half of each limit."""
+        return 2 * size <= self._arena_bytes and 2 * (self.used + size) <= self._total_bytes
+
     def charge(self, owner: object, size: int) -> None:
         """Counts `size` bytes for as long as `owner` lives. Call it before allocating them."""
         self.check_arena(size)

@@ -18,8 +18,9 @@ from delegate.kernels.context import Searches
 from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, OnOperation, given_up
 from delegate.runtime.half import rounded_sources, to_half
 from delegate.runtime.single import LateStage, evaluate
+from delegate.runtime.sizing import Shapes, check_dims
 from delegate.runtime.stacking import stacked
-from delegate.runtime.stage import Shapes, Stage, check_dims
+from delegate.runtime.stage import Stage
 
 _SHORTEST_DIRECT_ROW = 1024 if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else 8192
 """A ufunc that broadcasts shorter rows copies them to a buffer first. NumPy's default is 8,192.

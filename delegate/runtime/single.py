@@ -14,7 +14,8 @@ from delegate.kernels.plain import as_arrays
 from delegate.ops.base import Inputs, Op
 from delegate.runtime.budget import DEFAULT_BUDGET, Abandoned, Budget, OnOperation, given_up
 from delegate.runtime.half import is_rounded_result, round_in_place
-from delegate.runtime.stage import Stage, check_dims
+from delegate.runtime.sizing import check_dims
+from delegate.runtime.stage import Stage
 
 
 def evaluate(

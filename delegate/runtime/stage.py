@@ -6,22 +6,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from delegate.errors import OpError, blaming
-from delegate.ir.dims import Dim, Symbolic, is_static
+from delegate.errors import blaming
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.numerics import Numerics
-from delegate.ir.tensors import Array, Operand, format_shape
+from delegate.ir.tensors import Array
 from delegate.kernels import fused
 from delegate.kernels.context import Kernel, PrepareContext, Searches
 from delegate.kernels.working import ALIGNMENT, to_working
 from delegate.runtime.binding import Arena, Binding
 from delegate.runtime.budget import Abandoned, Budget, OnOperation, given_up
 from delegate.runtime.memory import MemoryPlan, lay_out
+from delegate.runtime.sizing import Shapes, Sizer
 from delegate.runtime.storage import assign_storage
 
-Shapes = tuple[tuple[int, ...], ...]
-
 _BINDINGS_KEPT = 8
+_DOUBLED_BYTES = 2**20
 
 
 @dataclass
@@ -55,11 +54,14 @@ class Stage:
             prep = PrepareContext(inputs, outputs, numerics, searches)
             with blaming(position):
                 self._kernels.append(operation.definition.kernel_for(prep))
+        self._sizer = Sizer(model, budget, allows_unknown=False)
         self._storage = assign_storage(model)
         scratch = [(step, step) for step in range(1, len(model.operations) + 1)]
         self._lifetimes = self._storage.lifetimes + scratch
         self._no_room = MemoryPlan([0] * len(self._lifetimes), [0] * len(self._lifetimes), 0)
         self._layout = self._no_room
+        self._grown: set[int] = set()
+        """The blocks that have outgrown the room that they were first given."""
         # Bindings keep this function. A bound method would make a reference cycle with the stage,
         # and a released model's arena would then wait for the garbage collector.
         self._constant = cache(partial(_working_constant, model))
@@ -109,7 +111,7 @@ class Stage:
         return binding
 
     def _bind(self, workspace: _Workspace, shapes: Shapes) -> Binding:
-        operands = self._at(shapes)
+        operands = self._sizer.at(shapes)
         while True:
             binding = Binding(
                 self._model,
@@ -119,14 +121,12 @@ class Stage:
                 self._storage,
                 workspace.arena,
                 self._numerics,
+                next(reversed(workspace.bindings.values()), None),
             )
             if binding.fits:
                 return binding
             with self._lock:
-                layout = self._layout
-                rooms = list(map(max, binding.needs, layout.rooms))
-                if rooms != layout.rooms:
-                    layout = lay_out(rooms, self._lifetimes, ALIGNMENT)
+                layout = self._layout_for(binding.needs)
                 self._budget.check_arena(layout.size)
                 # The old arena goes first, or the two would have to fit the budget together.
                 del binding
@@ -137,35 +137,27 @@ class Stage:
                     self.memory_plans += 1
                 self._layout = layout
 
-    def _at(self, shapes: Shapes) -> list[Operand]:
-        """Every operand with the shape that it has for these inputs, checked against the model."""
-        model = self._model
-        operands = model.at_shapes(shapes)
-        sizes: dict[Symbolic, int] = {}
-        for index, shape in zip(model.inputs, shapes, strict=True):
-            check_dims(model.operands[index], shape, sizes)
-            self._budget.check_tensor(operands[index])
-        for position, operation in enumerate(model.operations):
-            with blaming(position):
-                for index in operation.outputs:
-                    if not is_static(operands[index].shape):
-                        raise OpError("the arithmetic that gives its shape overflows")
-                    check_dims(model.operands[index], operands[index].expected_shape, sizes)
-                    self._budget.check_tensor(operands[index])
-        return operands
+    def _layout_for(self, needs: Sequence[int]) -> MemoryPlan:
+        """A block that keeps growing by a little, as a decoder's cache does, gets room to spare."""
+        rooms = self._layout.rooms
+        grown = {block for block, need in enumerate(needs) if need > rooms[block]}
+        if not grown:
+            return self._layout
+        exact = list(map(max, needs, rooms))
+        ample = exact.copy()
+        for block in grown & self._grown:
+            ample[block] = max(needs[block], rooms[block] + _spare_bytes(rooms[block]))
+        self._grown |= {block for block in grown if rooms[block]}
+        layout = lay_out(ample, self._lifetimes, ALIGNMENT)
+        if ample != exact and not self._budget.is_ample_for(layout.size):
+            return lay_out(exact, self._lifetimes, ALIGNMENT)
+        return layout
+
+
+def _spare_bytes(room: int) -> int:
+    return max(min(room, _DOUBLED_BYTES), room // 4)
 
 
 def _working_constant(model: AcceleratorModel, index: int) -> Array:
     operand = model.operands[index]
     return to_working(operand.type, operand.value)
-
-
-def check_dims(declared: Operand, shape: tuple[int, ...], sizes: dict[Symbolic, int]) -> None:
-    """Requires `shape` to fit the declared one, giving each symbol one value throughout."""
-
-    def expected(dim: Dim, found: int) -> int:
-        return sizes.setdefault(dim, found) if isinstance(dim, Symbolic) else dim
-
-    pairs = zip(declared.shape, shape, strict=True)
-    if len(shape) != declared.rank or any(found != expected(dim, found) for dim, found in pairs):
-        raise OpError(f"a tensor declared as {declared.type} has the shape {format_shape(shape)}")

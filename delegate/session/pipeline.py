@@ -18,7 +18,7 @@ from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule
 from delegate.planner.reasons import name_nodes
 from delegate.runtime import Program
-from delegate.runtime.stage import check_dims
+from delegate.runtime.sizing import check_dims
 from delegate.session.progress import Progress
 from delegate.session.recovery import Partition
 from delegate.session.watching import LegInfo

@@ -16,6 +16,7 @@ from delegate.planner.shaping import at_shapes
 from delegate.session.deployment import Deployment
 from delegate.session.pipeline import RunContext, Values
 from delegate.session.progress import CannotTellError
+from delegate.session.shape_check import ShapeCheck
 
 SHAPES_PREPARED = 8
 """How many sets of input shapes a graph keeps prepared on a static-only device."""
@@ -40,12 +41,7 @@ class AnyShapeRunner(_Batched):
         graph, tensors = self.schedule.inference.graph, self.schedule.inference.tensors
         self._inputs = graph.inputs
         self._is_static = all(is_static(tensors[index].shape) for index in graph.inputs)
-
-        @lru_cache(_SHAPES_CHECKED)
-        def check(key: _Key) -> None:
-            at_shapes(graph, dict(zip(graph.inputs, key, strict=True)), fold=False)
-
-        self._check = check
+        self._check = lru_cache(_SHAPES_CHECKED)(ShapeCheck(self.schedule).check)
 
     @property
     def schedule(self) -> Schedule:

@@ -86,14 +86,16 @@ def audited(monkeypatch):
 
     def recording(site, *arguments, **keywords):
         array = take(site, *arguments, **keywords)
-        scratch.setdefault(site._binding, []).append((len(site._binding._steps), array))
+        scratch.setdefault(id(site.steps), (site.steps, []))[1].append(array)
         return array
 
-    def checking(bound, inputs, capture, abandoned):
-        assert_sound(bound, scratch.get(bound, []))
+    def checking(bound, *arguments):
+        """A binding may have an operation's calls, and so its scratch, from an earlier one."""
+        taken = (scratch.get(id(calls), (calls, []))[1] for calls in bound.steps)
+        assert_sound(bound, [(step, x) for step, arrays in enumerate(taken) for x in arrays])
         bound._arena._memory.fill(0xFF)  # NaN
         ran.append(bound)
-        return run(bound, inputs, capture, abandoned)
+        return run(bound, *arguments)
 
     monkeypatch.setattr(binding._ArenaContext, "scratch", recording)
     monkeypatch.setattr(binding.Binding, "run", checking)

@@ -25,7 +25,7 @@ from delegate.errors import DeviceError, OpError, ResultCode
 from delegate.ir.dims import Symbolic
 from delegate.ir.model import AcceleratorModel
 from delegate.ir.tensors import Array, format_shape
-from delegate.runtime.stage import check_dims
+from delegate.runtime.sizing import check_dims
 from delegate.text import counted, quoted
 
 _TRAITS = {

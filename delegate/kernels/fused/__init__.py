@@ -9,7 +9,7 @@ process loads them only for one of these, and a short command or a tiny model ne
 - Its integer kernels have run for a second in all. A run whose timeout is below 30 s is never held
   up for that.
 - It prepares a model with `preference="sustained_speed"`, which suits an app with tight timeouts.
-- It prepares a product with 2^18 packed weights or more. Smaller ones always use NumPy.
+- It prepares a product with 2^18 packed weights or more.
 
 `DELEGATE_FUSED_LOOPS=always` loads them for any model, and `never` for none.
 """

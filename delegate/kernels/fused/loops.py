@@ -6,7 +6,7 @@ integers, or of floats whose order is free.
 """
 
 import numpy as np
-from numba import int32, njit, types, uint64
+from numba import int32, njit, types, uint32, uint64
 
 from delegate.ir.tensors import Array
 
@@ -15,7 +15,7 @@ def _flat(dtype: types.Type, *, is_written: bool = False) -> types.Array:
     return types.Array(dtype, 1, "C", readonly=not is_written)
 
 
-_F32, _F64, _INTS, _BYTES = map(_flat, (types.float32, types.float64, types.int64, types.uint8))
+_F32, _F64, _INTS = map(_flat, (types.float32, types.float64, types.int64))
 _OUT32, _OUT64 = (_flat(each, is_written=True) for each in (types.float32, types.float64))
 _INT, _FLOAT = types.int64, types.float32
 _OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
@@ -258,45 +258,59 @@ def gelu_from_exponentials(x: Array, end: float, series: Array, exponentials: Ar
         exponentials[i] = positive - tail * size * exponentials[i]
 
 
+_WORDS = [types.Array(each, 1, "C", True, aligned=False) for each in (types.uint32, types.uint16)]
+_SCALES = types.Array(types.float32, 1, "C", True, aligned=False)
+
+
 @njit(inline="always")
-def _field(byte: int, shift: int, mask: int, middle: int) -> float:
-    return _FLOAT(int32(int32(int32(byte >> shift) & mask) - middle))
+def _field(word: int, mask: int) -> float:
+    """Left in its place, since a shift would cost as much as the product."""
+    return _FLOAT(int32(word & mask))
 
 
-@njit(types.void(_F32, _BYTES, _F32, _INT, _INT, _INT, _OUT32), fastmath=True, **_OPTIONS)
+@njit(inline="always")
+def _sum_of_four(x: Array, quad: int) -> float:
+    at = quad * uint64(4)
+    return x[at] + x[at + uint64(1)] + x[at + uint64(2)] + x[at + uint64(3)]
+
+
+@njit(
+    [types.void(_F32, words, _SCALES, _INT, _INT, _FLOAT, _OUT32) for words in _WORDS],
+    fastmath=True,
+    **_OPTIONS,
+)
 def packed_product(
-    planes: Array, data: Array, scales: Array, bits: int, flip: int, block_bytes: int, out: Array
+    x: Array, words: Array, scales: Array, bits: int, flip: int, point: float, out: Array
 ) -> None:
-    """A vector times rows of 2-bit or 4-bit fields, each less the middle of its range.
-
-    `planes` has the vector's entries for each byte's first field, then for its second, and so on.
-    Each byte is first XORed with `flip`, which makes signed fields unsigned.
-    """
-    size = uint64(len(data) // len(out))
-    blocks, groups = uint64(size // block_bytes), uint64(block_bytes // 8)
-    spread = np.empty(size, np.float32)
+    """A vector times rows of words with 8 fields each, less `point`. Blocks have 4 words, or a
+    multiple. Each word is first XORed with `flip`, which makes signed fields unsigned."""
+    size, blocks = uint64(len(x) // 8), uint64(len(scales) // len(out))
+    quads = size // blocks // uint64(4)
+    planes, sums = np.empty((8, size), np.float32), np.empty(size, np.float32)
+    for field in range(8):
+        place = _FLOAT(0.5 ** (bits * field)) if field < 7 else _FLOAT(1)
+        for i in range(size):
+            planes[field, i] = x[8 * i + field] * place
+    offsets = x.reshape(blocks, -1).sum(1) * point
+    p0, p1, p2, p3, p4, p5, p6, p7 = planes
+    m0, m1, m2, m3, m4, m5, m6 = [int32((2**bits - 1) << (bits * field)) for field in range(7)]
+    top, flipped = uint32(7 * bits), uint32(flip)
     for row in range(uint64(len(out))):
-        for block in range(blocks):
-            scale = scales[row * blocks + block]
-            for group in range(block * groups, (block + uint64(1)) * groups):
-                for i in range(uint64(8)):
-                    spread[group * uint64(8) + i] = scale
-        at, total = row * size, _FLOAT(0)
-        if bits == 4:
-            for i in range(size):
-                byte = int32(data[at + i] ^ flip)
-                pair = (
-                    _field(byte, 0, 15, 8) * planes[i] + _field(byte, 4, 15, 8) * planes[size + i]
-                )
-                total += pair * spread[i]
+        at = row * size
+        for i in range(size):
+            word = uint32(words[at + i] ^ flipped)
+            total = _field(word, m0) * p0[i] + _field(word, m1) * p1[i]
+            total += _field(word, m2) * p2[i] + _field(word, m3) * p3[i]
+            total += _field(word, m4) * p4[i] + _field(word, m5) * p5[i]
+            sums[i] = total + _field(word, m6) * p6[i] + _field(word >> top, m0) * p7[i]
+        total = _FLOAT(0)
+        if quads == 1:
+            for block in range(blocks):
+                total += (_sum_of_four(sums, block) - offsets[block]) * scales[row * blocks + block]
         else:
-            third, fourth = uint64(2) * size, uint64(3) * size
-            for i in range(size):
-                byte = int32(data[at + i] ^ flip)
-                pair = _field(byte, 0, 3, 2) * planes[i] + _field(byte, 2, 3, 2) * planes[size + i]
-                rest = (
-                    _field(byte, 4, 3, 2) * planes[third + i]
-                    + _field(byte, 6, 3, 2) * planes[fourth + i]
-                )
-                total += (pair + rest) * spread[i]
+            for block in range(blocks):
+                part = -offsets[block]
+                for quad in range(block * quads, (block + uint64(1)) * quads):
+                    part += _sum_of_four(sums, quad)
+                total += part * scales[row * blocks + block]
         out[row] = total
