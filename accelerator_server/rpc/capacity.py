@@ -20,6 +20,7 @@ from typing import get_args
 from accelerator_server.rpc.limits import Limits
 from delegate.device.protocol import Priority
 from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.pieces import Bulk
 from delegate.errors import DeviceError, ResultCode
 from delegate.runtime.budget import Budget
 
@@ -50,10 +51,11 @@ class Quota:
 class Job:
     """A request that has been read and not yet answered."""
 
-    __slots__ = ("arrival", "cancelled", "deadline", "request", "wake")
+    __slots__ = ("arrival", "bulk", "cancelled", "deadline", "request", "wake")
 
-    def __init__(self, request: pb.Request) -> None:
+    def __init__(self, request: pb.Request, bulk: Bulk | None = None) -> None:
         self.request, self.arrival = request, time.monotonic()
+        self.bulk = bulk or Bulk()
         timeout = request.timeout_seconds
         self.deadline = self.arrival + timeout if timeout > 0 else math.inf
         self.cancelled = False
@@ -98,7 +100,7 @@ class Workers:
             if self.running < self._limits.workers:
                 self.running += 1
                 return
-        size = job.request.ByteSize()
+        size = job.request.ByteSize() + sum(x.size for x in job.bulk.received)
         self._queued_bytes.take(size)
         try:
             self._wait(job, _Place(_RANKS.get(priority, _RANKS["medium"]), next(self._numbers)))

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from delegate.device.protocol import Device, Execution, Handle, runs_many, seria
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import decode_model, named_sizes
+from delegate.device.wire.pieces import Bulk
 from delegate.device.wire.tensors import decode_tensor, in_runs
 from delegate.errors import DeviceError, ModelError, OpError, ResultCode
 from delegate.ir.model import AcceleratorModel
@@ -207,15 +208,35 @@ class ClientState:
     def _execute(self, call: pb.Execute, job: Job, reply: pb.Reply) -> None:
         if (prepared := self._prepared.get(call.handle)) is None:
             raise _no_such_model(call.handle)
+        execution = self._run(prepared, call, job)
+        job.bulk.received.clear()
+        kept = {}
+        if call.hold or prepared.kept_outputs:
+            kept = self._keep_outputs(prepared, job, execution.outputs)
+        sent = [array for position, array in enumerate(execution.outputs) if position not in kept]
+        sent += execution.captured.values()
+        size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in sent])
+        self._limits.check("message_bytes", size, "bytes of results")
+        reply.executed.SetInParent()
+        bulk = job.bulk if call.takes_pieces else None
+        answers.encode_execution(execution, reply.executed, kept, bulk)
+        # They are sent later, and the device may use the same arrays for its next run.
+        job.bulk.to_send = [array.copy() for array in job.bulk.to_send]
+
+    def _run(self, prepared: _ClientModel, call: pb.Execute, job: Job) -> Execution:
         limits = self._limits
         limits.check("operands", len(call.inputs), "inputs")
-        inputs = [self._input(prepared, tensor) for tensor in call.inputs]
+        if job.bulk.received_bytes:
+            size = job.bulk.received_bytes + call.ByteSize()
+            limits.check("message_bytes", size, "bytes of inputs")
+        inputs = [self._input(prepared, tensor, job.bulk) for tensor in call.inputs]
         options: dict[str, Any] = {}
         if call.capture:
             limits.check("operands", len(call.capture), "operands to capture")
             options["capture"] = list(call.capture)
         device: Any = prepared.device
         start = time.perf_counter()
+        execution: Execution
         if not call.runs:
             check_inputs(prepared.model, inputs, call.capture)
             execution = device.execute(prepared.handle, inputs, abandoned=job.abandoned, **options)
@@ -227,23 +248,14 @@ class ClientState:
                 check_inputs(prepared.model, run, ())
             executions = device.execute_many(prepared.handle, runs, abandoned=job.abandoned)
             execution = Execution([y for run in executions for y in run.outputs])
-        seconds = execution.seconds or time.perf_counter() - start
-        kept = {}
-        if call.hold or prepared.kept_outputs:
-            kept = self._keep_outputs(prepared, job, execution.outputs)
-        sent = [array for position, array in enumerate(execution.outputs) if position not in kept]
-        sent += execution.captured.values()
-        size = sum([array.nbytes + _MOST_FRAMING_BYTES for array in sent])
-        limits.check("message_bytes", size, "bytes of results")
-        reply.executed.SetInParent()
-        answers.encode_execution(execution, reply.executed, kept)
-        reply.executed.seconds = seconds
+        return replace(execution, seconds=execution.seconds or time.perf_counter() - start)
 
-    def _input(self, prepared: _ClientModel, tensor: pb.Tensor) -> Array:
+    def _input(self, prepared: _ClientModel, tensor: pb.Tensor, bulk: Bulk) -> Array:
         """The tensor's own data, or the output of an earlier run that it names."""
-        array = prepared.kept_outputs.get(tensor.held) if tensor.held else decode_tensor(tensor)
+        held = tensor.held
+        array = prepared.kept_outputs.get(held) if held else decode_tensor(tensor, bulk)
         if array is None:
-            raise DeviceError(ResultCode.BAD_STATE, f"no tensor is held as {tensor.held}")
+            raise DeviceError(ResultCode.BAD_STATE, f"no tensor is held as {held}")
         self._limits.check("tensor_bytes", array.nbytes, "bytes in one tensor")
         return array
 

@@ -18,6 +18,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 _MOST_FIELDS = 10_000
 _BULK = (
     (pb.Request.EXECUTE_FIELD_NUMBER, pb.Execute.INPUTS_FIELD_NUMBER, pb.Tensor.DATA_FIELD_NUMBER),
+    (pb.Request.PIECE_FIELD_NUMBER, pb.Piece.DATA_FIELD_NUMBER),
     (pb.Request.UPLOAD_FIELD_NUMBER, pb.Upload.DATA_FIELD_NUMBER),
 )
 _PARENTS = {path[:depth] for path in _BULK for depth in range(len(path))}

@@ -76,7 +76,8 @@ class Service:
                 devices=[
                     encode_info(as_offered(device.info(), device), runs_many(device))
                     for device in self._devices.values()
-                ]
+                ],
+                takes_pieces=True,
             )
         except DeviceError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

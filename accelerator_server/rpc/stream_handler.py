@@ -16,9 +16,9 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -30,7 +30,9 @@ from accelerator_server.rpc.logs import event
 from accelerator_server.rpc.parsing import Unparsed, parse_request
 from delegate.device.wire.answers import encode_error
 from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.pieces import PieceJoiner, pieces_of
 from delegate.errors import DeviceError, ResultCode
+from delegate.ir.tensors import Array
 
 _MOST_UNSENT_REPLIES = 256
 _MOST_SPARE_THREADS = 16
@@ -38,6 +40,14 @@ _MOST_SPARE_THREADS = 16
 
 class Observer(Protocol):
     def answered(self, call: str, code: str, seconds: float) -> None: ...
+
+
+class _Answer(NamedTuple):
+    id: int
+    message: bytes
+    bulk: Sequence[Array]
+    """The tensors that go in pieces before it."""
+    size: int
 
 
 class StreamHandler:
@@ -67,7 +77,8 @@ class StreamHandler:
         self._idle_threads = 0
         self._jobs: set[Job] = set()
         self._todo: SimpleQueue[Job | None] = SimpleQueue()
-        self._backlog: SimpleQueue[bytes | None] = SimpleQueue()
+        self._backlog: SimpleQueue[_Answer | None] = SimpleQueue()
+        self._joiner = PieceJoiner(self._limits.message_bytes)
         self._unsent = 0
         """The number of replies in the backlog, plus the one that is being sent."""
         self._backlog_bytes = 0
@@ -91,8 +102,11 @@ class StreamHandler:
         """gRPC asks for the next once the client has had room for the last."""
         while (reply := self._backlog.get()) is not None:
             with self._lock:
-                self._backlog_bytes -= len(reply)
-            yield reply
+                self._backlog_bytes -= reply.size
+            for piece in pieces_of(reply.bulk) if reply.bulk else ():
+                yield pb.Reply(id=reply.id, piece=piece).SerializeToString()
+                self._last_active = time.monotonic()
+            yield reply.message
             del reply
             with self._lock:
                 self._unsent -= 1
@@ -139,7 +153,11 @@ class StreamHandler:
             for data in requests:
                 request = parse_request(self._limits, data)
                 del data  # or its tensors would stay for as long as the stream is quiet
-                self._admit(request)
+                if isinstance(request, pb.Request) and request.HasField("piece"):
+                    self._joiner.add(request.id, request.piece)
+                    self._last_active = time.monotonic()
+                else:
+                    self._admit(request)
                 del request
         except grpc.RpcError:  # the client is gone
             pass
@@ -165,7 +183,8 @@ class StreamHandler:
 
     def _admit(self, request: pb.Request | Unparsed) -> None:
         """Deals with a request on the spot, or hands it to a thread if it may take long."""
-        job = Job(pb.Request(id=request.id) if isinstance(request, Unparsed) else request)
+        parsed = pb.Request(id=request.id) if isinstance(request, Unparsed) else request
+        job = Job(parsed, self._joiner.take(request.id))
         call = job.request.WhichOneof("call")
         with self._lock:
             self._room.wait_for(lambda: self._unsent <= _MOST_UNSENT_REPLIES or self.ended.is_set())
@@ -228,13 +247,15 @@ class StreamHandler:
             self._context.cancel()
         if isinstance(answer, DeviceError):
             answer = pb.Reply(id=job.request.id, error=encode_error(answer))
-        reply = answer.SerializeToString()
+        bulk = job.bulk.to_send if answer.HasField("executed") else []
+        message = answer.SerializeToString()
+        reply = _Answer(answer.id, message, bulk, len(message) + sum(x.nbytes for x in bulk))
         with self._lock:
             self._jobs.remove(job)
             if not self._unsent:
                 self._last_active = time.monotonic()
             self._unsent += 1
-            self._backlog_bytes += len(reply)
+            self._backlog_bytes += reply.size
             self._backlog.put(reply)
             self._finish_if_done()
 

@@ -1,7 +1,7 @@
 """Binds prepared kernels to one set of shapes in one arena, and runs the recorded calls."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,8 @@ from delegate.runtime.budget import Abandoned, Budget, OnOperation, expected_byt
 from delegate.runtime.half import is_rounded_result, round_in_place
 from delegate.runtime.memory import MemoryPlan
 from delegate.runtime.storage import Storage
+
+_LEAST_LARGE_BYTES, _BYTES_FOR_AN_OPERATION = 2**22, 2**18
 
 
 class Arena:
@@ -55,8 +57,12 @@ class Binding:
         arena: Arena,
         numerics: Numerics,
         earlier: "Binding | None",
+        outside: Mapping[int, Array],
     ) -> None:
-        """`earlier` is one in the same arena. Its calls serve where no shape has changed."""
+        """`earlier` is one in the same arena, whose calls serve where no shape has changed.
+
+        `outside` has the buffers that are not to be in the arena.
+        """
         self._model, self._operands, self._constant, self._arena = model, operands, constant, arena
         self.needs = [0] * len(arena.layout.rooms)
         self.fits = True
@@ -74,6 +80,18 @@ class Binding:
             block, operand = storage.block_of[index], operands[index]
             dtype = working_dtype(operand.type)
             self.buffers[index] = self.take(block, 0, operand.expected_shape, dtype)
+        self.buffers |= outside
+        changed.update(outside)
+        self._outside = outside
+        least = _LEAST_LARGE_BYTES + _BYTES_FOR_AN_OPERATION * len(kernels)
+        self.large_edges = [
+            index
+            for index in (*model.inputs, *model.outputs)
+            if index in self.buffers
+            and self.buffers[index].nbytes >= least
+            and self.buffers[index].dtype == operands[index].dtype
+        ]
+        """The inputs and outputs that cost more to copy than it costs to bind again."""
         self.steps: list[list[Callable[[], object]]] = []
         for position, (operation, kernel) in enumerate(zip(model.operations, kernels, strict=True)):
             if earlier and changed.isdisjoint((*operation.inputs, *operation.outputs)):
@@ -102,6 +120,16 @@ class Binding:
     def buffer(self, index: int) -> Array:
         return self.buffers[index] if index in self.buffers else self._constant(index)
 
+    def outside_the_arena(self, inputs: Sequence[Array]) -> dict[int, Array]:
+        """Buffers for the large edges: an input itself, and a new array for an output."""
+        given = dict(zip(self._model.inputs, inputs, strict=True))
+        return {
+            index: np.require(given[index], requirements="CAE")
+            if index in given
+            else np.empty_like(self.buffers[index])
+            for index in self.large_edges
+        }
+
     def run(
         self,
         inputs: Sequence[Array],
@@ -112,7 +140,8 @@ class Binding:
         if capture:  # copies, which do not share memory as they do in the arena
             self._arena.budget.check_arena(expected_bytes(self._operands[i] for i in capture))
         for index, values in zip(self._model.inputs, inputs, strict=True):
-            store(self._operands[index].type, values, self.buffers[index])
+            if index not in self._outside:
+                store(self._operands[index].type, values, self.buffers[index])
         captured = {}
         position = 0
         try:
@@ -126,10 +155,16 @@ class Binding:
                 if capture:
                     written = self._model.operations[position].outputs
                     captured.update({i: self._read(i) for i in written if i in capture})
-            return [self._read(index) for index in self._model.outputs], captured
+            return list(map(self._result, self._model.outputs)), captured
         except (OpError, MemoryError):
             with blaming(position):
                 raise
+
+    def _result(self, index: int) -> Array:
+        is_new = index in self._outside and index not in self._model.inputs
+        if is_new and self._model.outputs.count(index) == 1:
+            return self.buffers[index]
+        return self._read(index)
 
     def _read(self, index: int) -> Array:
         return to_declared(self._operands[index].type, self.buffer(index))

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -88,7 +88,10 @@ class Stage:
     ) -> tuple[list[Array], dict[int, Array]]:
         workspace = self._acquire()
         try:
-            binding = self._bound(workspace, tuple([x.shape for x in inputs]))
+            shapes = tuple([x.shape for x in inputs])
+            binding = self._bound(workspace, shapes)
+            if binding.large_edges:  # for this run alone
+                binding = self._bind(workspace, shapes, binding.outside_the_arena(inputs))
             start = time.perf_counter()
             results = binding.run(inputs, capture, abandoned, on_operation)
             if binding.awaits_loops:
@@ -104,13 +107,13 @@ class Stage:
     def _bound(self, workspace: _Workspace, shapes: Shapes) -> Binding:
         binding = workspace.bindings.pop(shapes, None)
         if binding is None or (binding.awaits_loops and fused.LOADER.are_in_use):
-            binding = self._bind(workspace, shapes)
+            binding = self._bind(workspace, shapes, {})
         workspace.bindings[shapes] = binding
         if len(workspace.bindings) > _BINDINGS_KEPT:
             del workspace.bindings[next(iter(workspace.bindings))]
         return binding
 
-    def _bind(self, workspace: _Workspace, shapes: Shapes) -> Binding:
+    def _bind(self, workspace: _Workspace, shapes: Shapes, outside: Mapping[int, Array]) -> Binding:
         operands = self._sizer.at(shapes)
         while True:
             binding = Binding(
@@ -122,6 +125,7 @@ class Stage:
                 workspace.arena,
                 self._numerics,
                 next(reversed(workspace.bindings.values()), None),
+                outside,
             )
             if binding.fits:
                 return binding

@@ -18,6 +18,7 @@ from delegate.runtime import Program
 from delegate.testing import ModelBuilder
 from tests.server.samples import tensor
 from tests.support.litert import LiteRt, assert_all_close
+from tests.support.onnx_graphs import OnnxGraph
 
 pytest.importorskip("numba")
 SEEDS = range(12)
@@ -60,7 +61,9 @@ def compare(loops, monkeypatch, profile):
             device = SimulatedDevice(profile(rounding=rounding))
             with Delegate(device, require_full=True, on_error="raise") as npu:
                 session = Session(model, npu)
-                results[setting] = [session.run(x) for x in (inputs, [~x for x in inputs])]
+                results[setting] = [
+                    session.run(x) for x in (inputs, [np.asarray(~x) for x in inputs])
+                ]
             assert loops.calls.total() == 0 or setting == "always"
         np.testing.assert_equal(results["always"], results["never"])
         called = set(loops.calls)
@@ -168,6 +171,60 @@ def test_every_pair_of_bytes(compare, op, rounding):
         b = builder.input("b", pairs[1].shape, dtype, **second)
         called |= compare(builder.build(builder.op(op, a, b, **out)), pairs, rounding)
     assert called == ({"look_up_pairs"} if op == "MUL" else {"add", "look_up_pairs"})
+
+
+BROADCASTS = [
+    ((3000,), (3000,)),
+    ((40, 30), (30,)),
+    ((40, 1), (40, 30)),
+    ((9, 1), (1, 7)),
+    ((5,), ()),
+]
+
+
+@pytest.mark.parametrize("rounding", get_args(Rounding))
+@pytest.mark.parametrize("op", ["ADD", "SUB", "MUL"])
+def test_pairs_of_16_bits_and_few_pairs_of_bytes(compare, op, rounding):
+    called = set()
+    for seed, shapes in enumerate(BROADCASTS * 3):
+        rng, builder = np.random.default_rng(seed), ModelBuilder()
+        dtype = np.int16 if seed < 12 else np.int8
+        exponents = rng.uniform(-14, -8, 3) - [0, 0, seed % 4 * 6 - 3]
+        scales = 2 ** (exponents.round() if seed % 3 == 0 else exponents)
+        first, second, out = (quantization(rng, dtype, scale) for scale in scales.tolist())
+        a = builder.input("a", shapes[0], dtype, **first)
+        b = builder.input("b", shapes[1], dtype, **second)
+        activation = str(rng.choice(["NONE", "RELU"]))
+        model = builder.build(builder.op(op, a, b, activation=activation, **out))
+        inputs = [np.asarray(drawn(rng, shape, dtype) >> seed % 8) for shape in shapes]
+        called |= compare(model, inputs, rounding)
+    assert "combine_in_fixed_point" in called
+
+
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul"])
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16])
+def test_pairs_that_round_to_even(compare, op, dtype):
+    for seed, shapes in enumerate(BROADCASTS * 2):
+        rng, graph = np.random.default_rng(seed), OnnxGraph()
+        exponents = rng.uniform(-14, -11, 3) + [0, 0, 2]
+        scales = np.float32(2 ** (exponents.round() if seed % 2 else exponents))
+        first, second, out = ((scale, drawn(rng, (), dtype)) for scale in scales)
+        a = graph.op("DequantizeLinear", graph.input("a", shapes[0], dtype), *first)
+        b = graph.op("DequantizeLinear", graph.input("b", shapes[1], dtype), *second)
+        model = graph.build(graph.op("QuantizeLinear", graph.op(op, a, b), *out))
+        inputs = [np.asarray(drawn(rng, shape, dtype)) for shape in shapes]
+        assert compare(model, inputs) == {"combine_to_even"}
+
+
+def test_gelu_of_floats_has_the_same_bits(loops, monkeypatch):
+    odd = np.float32([0, np.inf, -np.inf, np.nan, 1e-40, 3e38, -3e38])
+    x = np.concatenate([odd, np.random.default_rng(0).normal(0, 6, 70_000).astype("f")])
+    builder = ModelBuilder()
+    model = builder.build(builder.op("GELU", builder.op("NEG", builder.input("x", x.shape))))
+    wanted = Session(model).run(x)
+    monkeypatch.setenv(fused.SETTING, "always")
+    np.testing.assert_equal(Session(model).run(x), wanted)
+    assert set(loops.calls) == {"gelu_exponents", "gelu_from_exponentials"}
 
 
 @pytest.mark.parametrize("rounding", get_args(Rounding))

@@ -11,7 +11,7 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 from delegate import Session
-from delegate.errors import OpError
+from delegate.errors import InputError, OpError
 from delegate.formats import load_model
 from delegate.ir import dims
 from delegate.ir.model import AcceleratorModel, Operation
@@ -20,7 +20,10 @@ from delegate.ops.elementwise import Add
 from delegate.ops.quantization import DynamicQuantize
 from delegate.planner.assembly import Assembler
 from delegate.planner.shaping import Shaping, infer_shapes
-from delegate.runtime import Program, binding
+from delegate.runtime import Program, binding, stage
+from delegate.runtime.budget import DEFAULT_BUDGET
+from delegate.runtime.sizing import Sizer
+from delegate.session import shape_check
 from delegate.testing import ModelBuilder
 from tests.rules.random_graphs import RUNS, RandomGraph
 from tests.support.litert import assert_close
@@ -182,3 +185,54 @@ def test_the_callers_buffer_size_outlasts_a_run_and_a_failed_one():
         with pytest.raises(OpError):
             program.run([np.ones(2, np.float32), np.ones(3, np.float32)])
         assert np.getbufsize() == 4096
+
+
+def layers_with_a_cache(count):
+    """Each layer adds the input's sum to its own cache, which grows by a row in each run."""
+    builder = ModelBuilder()
+    x, outputs = builder.input("x", [1, 16]), []
+    for layer in range(count):
+        past = builder.input(f"past{layer}", [-1, 16])
+        x = builder.op("NEG", x)
+        outputs.append(builder.op("CONCATENATION", past, x, axis=0, name=f"present{layer}"))
+    return builder.build(builder.op("NEG", x, name="y"), *outputs)
+
+
+def test_a_growing_cache_is_seldom_replanned_and_only_its_operations_are_bound_again(mocker):
+    carry = {f"present{layer}": f"past{layer}" for layer in range(4)}
+    session, row = Session(layers_with_a_cache(4), carry=carry), np.ones((1, 16), "f")
+    layouts, contexts = mocker.spy(stage, "lay_out"), mocker.spy(binding, "_ArenaContext")
+    inferences = mocker.spy(shape_check, "at_shapes")
+    for _ in range(100):
+        contexts.reset_mock()
+        assert (session.run(row)["y"] == -1).all()
+    assert layouts.call_count <= 9
+    assert [call.args[1].op for call in contexts.call_args_list] == ["CONCATENATION"] * 4
+    assert inferences.call_count == 1
+
+
+def test_shapes_that_come_later_are_refused_as_the_first_would_be():
+    builder = ModelBuilder()
+    model = builder.build(builder.op("ADD", builder.input("a", [-1]), builder.input("b", [-1])))
+    used, messages = Session(model), []
+    for count in (1, 2, 3):
+        used.run([np.ones(count, "f")] * 2)
+    for session in (used, Session(model)):
+        with pytest.raises(InputError, match="the model cannot take") as caught:
+            session.run([np.ones(2, "f"), np.ones(3, "f")])
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_operations_that_are_alike_get_the_shapes_that_their_own_rules_give(seed):
+    graph = RandomGraph(seed, nodes=30)
+    inference = infer_shapes(load_model(graph.model).graphs[0], Shaping(), "random")
+    built = Assembler(inference).for_cpu(Assembler(inference).nodes)
+    sizer = Sizer(built.model, DEFAULT_BUDGET, allows_unknown=True)
+    tensors = {tensor.name: tensor for tensor in graph.values}
+    inputs = [tensors[inference.tensors[index].name] for index in built.inputs]
+    for run in range(RUNS):
+        shapes = tuple(x.shape for x in graph.arrays(inputs, run))
+        got, wanted = sizer.at(shapes), built.model.at_shapes(shapes)
+        assert [x.type for x in got] == [x.type for x in wanted]

@@ -172,6 +172,7 @@ class Connection:
             )
             raise DeviceError(code, message) from None
         self.running_many = {device.name for device in reply.devices if device.runs_many}
+        self.takes_pieces = reply.takes_pieces
         return [answers.decode_info(device) for device in reply.devices]
 
     def _check_devices(self, deadline: Deadline) -> None:

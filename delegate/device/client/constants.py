@@ -5,11 +5,10 @@ import weakref
 from collections import deque
 from collections.abc import Mapping
 
-import numpy as np
-
 from delegate.device.client.failures import Deadline
 from delegate.device.client.stream import Pending, Stream
 from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.pieces import bytes_of
 from delegate.ir.tensors import Array
 
 _CHUNK_BYTES = 2**20
@@ -23,7 +22,7 @@ def digest(data: Array) -> bytes:
     key = id(data)
     if known := _digests.get(key):
         return known
-    result = hashlib.sha256(_bytes_of(data).data).digest()
+    result = hashlib.sha256(bytes_of(data).data).digest()
     if not data.flags.writeable:
         _digests[key] = result
         weakref.finalize(data, _digests.pop, key, None).atexit = False
@@ -33,7 +32,7 @@ def digest(data: Array) -> bytes:
 def upload(stream: Stream, constants: Mapping[bytes, Array], deadline: Deadline) -> None:
     in_flight: deque[Pending] = deque()
     for sha256, data in constants.items():
-        raw = _bytes_of(data)
+        raw = bytes_of(data)
         for offset in range(0, raw.size, _CHUNK_BYTES):
             request = pb.Request(
                 upload=pb.Upload(sha256=sha256, total_size=raw.size, offset=offset)
@@ -44,7 +43,3 @@ def upload(stream: Stream, constants: Mapping[bytes, Array], deadline: Deadline)
                 stream.wait(in_flight.popleft())
     for pending in in_flight:
         stream.wait(pending)
-
-
-def _bytes_of(data: Array) -> Array:
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)

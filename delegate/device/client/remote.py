@@ -20,6 +20,7 @@ from delegate.device.protocol import Compilation, DeviceInfo, Execution, Verdict
 from delegate.device.wire import answers
 from delegate.device.wire.generated import accelerator_pb2 as pb
 from delegate.device.wire.models import encode_model
+from delegate.device.wire.pieces import Bulk
 from delegate.device.wire.tensors import decode_dtype, encode_tensor, fits_a_message, in_runs
 from delegate.errors import DeviceError, ModelError, ResultCode
 from delegate.ir.model import AcceleratorModel
@@ -126,7 +127,7 @@ class RemoteDevice:
         call = pb.Execute(capture=capture, runs=options.get("runs"), hold=options.get("hold"))
         abandoned = options.get("abandoned")
         cancellation = abandoned if isinstance(abandoned, Cancellation) else None
-        location, reply = _with_resending(
+        location, reply, bulk = _with_resending(
             self._execute, handle, inputs, call, deadline, cancellation
         )
 
@@ -138,7 +139,7 @@ class RemoteDevice:
             )
 
         try:
-            return answers.decode_execution(_expect(reply, "executed").executed, on_server)
+            return answers.decode_execution(_expect(reply, "executed").executed, on_server, bulk)
         except ModelError as error:
             raise malformed(str(error)) from None
 
@@ -171,12 +172,13 @@ class RemoteDevice:
         call: pb.Execute,
         deadline: Deadline,
         cancellation: Cancellation | None,
-    ) -> tuple[object, pb.Reply]:
+    ) -> tuple[object, pb.Reply, Bulk | None]:
         if handle.is_gone:
             self._await_replay(handle, deadline)
         location = handle.location
+        call.takes_pieces = self._connection.takes_pieces
         try:
-            return location, _run_on(location, inputs, call, deadline, cancellation)
+            return location, *_run_on(location, inputs, call, deadline, cancellation)
         except DeviceError as error:
             if error.code in (*LOST, ResultCode.BAD_STATE) and location is handle.location:
                 handle.lost_at = location
@@ -275,8 +277,9 @@ def _run_on(
     call: pb.Execute,
     deadline: Deadline,
     cancellation: Cancellation | None,
-) -> pb.Reply:
+) -> tuple[pb.Reply, Bulk | None]:
     stream, number = location
+    bulk = Bulk() if call.takes_pieces else None
     request = pb.Request(execute=call)
     request.execute.handle = number
     try:
@@ -284,11 +287,11 @@ def _run_on(
             if isinstance(array, ServerTensor) and array.location is location:
                 request.execute.inputs.add(held=array.number)
             else:
-                encode_tensor(np.asarray(array), request.execute.inputs.add())
+                encode_tensor(np.asarray(array), request.execute.inputs.add(), bulk)
     except ModelError as error:
         raise DeviceError(ResultCode.BAD_DATA, str(error)) from None
     try:
-        return stream.call(request, deadline, cancellation)
+        return stream.call(request, deadline, cancellation, bulk), bulk
     except DeviceError as error:
         uses_server_tensors = any(tensor.held for tensor in request.execute.inputs)
         if error.code != ResultCode.BAD_STATE or not uses_server_tensors:

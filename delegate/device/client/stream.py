@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -15,6 +16,8 @@ from delegate.device.client.credentials import REFUSED, Credentials
 from delegate.device.client.failures import Deadline, InterruptedStreamError
 from delegate.device.wire.answers import code_of_status, decode_error
 from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.pieces import Bulk, PieceJoiner, pieces_of
+from delegate.device.wire.tensors import MAX_MESSAGE_BYTES
 from delegate.errors import DeviceError, ResultCode
 
 _CONNECT = f"/{pb.DESCRIPTOR.services_by_name['Accelerator'].full_name}/Connect"
@@ -29,6 +32,7 @@ class Pending:
     id: int
     deadline: Deadline
     answer: SimpleQueue[pb.Reply | None]
+    bulk: Bulk | None
 
 
 class Stream:
@@ -43,7 +47,8 @@ class Stream:
         self._waiting: dict[int, Pending] = {}
         self._ending: DeviceError | None = None
         self._is_closed = False
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._outbox: SimpleQueue[bytes | Iterator[bytes] | None] = SimpleQueue()
+        self._joiner = PieceJoiner(MAX_MESSAGE_BYTES)
         self._reader = threading.Thread(target=self._read, name="delegate-replies", daemon=True)
         self._reader.start()
 
@@ -52,11 +57,15 @@ class Stream:
         return self._ending is None
 
     def call(
-        self, request: pb.Request, deadline: Deadline, cancellation: Cancellation | None = None
+        self,
+        request: pb.Request,
+        deadline: Deadline,
+        cancellation: Cancellation | None = None,
+        bulk: Bulk | None = None,
     ) -> pb.Reply:
         request.traceparent = telemetry.traceparent()
         try:
-            pending = self.send(request, deadline)
+            pending = self.send(request, deadline, bulk)
             if cancellation is None:
                 return self.wait(pending)
             with cancellation.stopping(partial(self._give_up, pending)):
@@ -65,13 +74,14 @@ class Stream:
             self._cancel(request.id)
             raise
 
-    def send(self, request: pb.Request, deadline: Deadline) -> Pending:
-        pending = Pending(next(self._ids), deadline, SimpleQueue())
+    def send(self, request: pb.Request, deadline: Deadline, bulk: Bulk | None = None) -> Pending:
+        pending = Pending(next(self._ids), deadline, SimpleQueue(), bulk)
         request.id, request.timeout_seconds = pending.id, deadline.left() or _LEAST_SECONDS
         message = request.SerializeToString()
         self._waiting[pending.id] = pending
         if self._ending is None:
-            self._outbox.put(message)
+            has_pieces = bulk and bulk.to_send
+            self._outbox.put(self._after_pieces(pending, message) if has_pieces else message)
         else:  # the reader may have woken everyone before this request was listed
             pending.answer.put(None)
         return pending
@@ -100,6 +110,20 @@ class Stream:
         if threading.current_thread() is not self._reader:  # as it may be, in a finalizer
             self._reader.join(_CLOSE_SECONDS)
 
+    def _after_pieces(self, pending: Pending, message: bytes) -> Iterator[bytes]:
+        """Each is made when gRPC has sent the last, unless the caller has left."""
+        assert pending.bulk
+        for piece in pieces_of(pending.bulk.to_send):
+            if pending.id not in self._waiting:
+                return
+            yield pb.Request(id=pending.id, piece=piece).SerializeToString()
+        yield message
+
+    def _requests(self) -> Iterator[bytes]:
+        while (item := self._outbox.get()) is not None:
+            yield from [item] if isinstance(item, bytes) else item
+            del item
+
     def _give_up(self, pending: Pending) -> None:
         if self._cancel(pending.id):
             error = pb.Error(code=pb.INCOMPLETE, message="the call was cancelled")
@@ -117,7 +141,7 @@ class Stream:
         try:
             connect: grpc.StreamStreamMultiCallable[bytes, bytes]
             connect = self._channel.stream_stream(_CONNECT)
-            call = connect(iter(self._outbox.get, None), metadata=self._credentials.metadata)
+            call = connect(self._requests(), metadata=self._credentials.metadata)
             for data in call:
                 self._deliver(pb.Reply.FromString(data))
                 del data  # or its tensors would stay for as long as the stream is quiet
@@ -134,7 +158,13 @@ class Stream:
             self._end(status, details)
 
     def _deliver(self, reply: pb.Reply) -> None:
+        if reply.HasField("piece"):
+            self._joiner.add(reply.id, reply.piece)
+            return
+        received = self._joiner.take(reply.id).received
         if pending := self._waiting.pop(reply.id, None):
+            if pending.bulk:
+                pending.bulk.received = received
             pending.answer.put(reply)
         elif reply.HasField("prepared"):  # too late, so nobody else will release it
             release = pb.Release(handle=reply.prepared.handle)

@@ -24,6 +24,7 @@ from delegate.device.protocol import (
     Verdict,
 )
 from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.pieces import Bulk
 from delegate.device.wire.tensors import decode_tensor, encode_dtype, encode_tensor
 from delegate.errors import DeviceError, ResultCode
 from delegate.ir.tensors import Array
@@ -220,7 +221,10 @@ def _record(kind: type[_Record], message: pb.Timing | pb.Cost | pb.Tolerance) ->
 
 
 def encode_execution(
-    execution: Execution, message: pb.Executed, kept: Mapping[int, int] | None = None
+    execution: Execution,
+    message: pb.Executed,
+    kept: Mapping[int, int] | None = None,
+    bulk: Bulk | None = None,
 ) -> None:
     """`kept` maps the position of each output that stays on the server to its number there."""
     message.memory_plans, message.seconds = execution.memory_plans, execution.seconds
@@ -229,19 +233,22 @@ def encode_execution(
             dtype = encode_dtype(array.dtype)
             message.outputs.add(dtype=dtype, shape=array.shape, held=kept[position])
         else:
-            encode_tensor(array, message.outputs.add())
+            encode_tensor(array, message.outputs.add(), bulk)
     for index, array in execution.captured.items():
-        encode_tensor(array, message.captured[index])
+        encode_tensor(array, message.captured[index], bulk)
 
 
 def decode_execution(
-    message: pb.Executed, decode_kept: Callable[[pb.Tensor], Any] = decode_tensor
+    message: pb.Executed,
+    decode_kept: Callable[[pb.Tensor], Any] = decode_tensor,
+    bulk: Bulk | None = None,
 ) -> Execution:
     """`decode_kept` gives what stands for an output that stayed on the server."""
     outputs = [
-        decode_kept(tensor) if tensor.held else decode_tensor(tensor) for tensor in message.outputs
+        decode_kept(tensor) if tensor.held else decode_tensor(tensor, bulk)
+        for tensor in message.outputs
     ]
-    captured = {index: decode_tensor(tensor) for index, tensor in message.captured.items()}
+    captured = {index: decode_tensor(tensor, bulk) for index, tensor in message.captured.items()}
     return Execution(
         outputs, captured=captured, memory_plans=message.memory_plans, seconds=message.seconds
     )

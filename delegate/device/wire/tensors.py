@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from delegate.device.wire.generated import accelerator_pb2 as pb
+from delegate.device.wire.pieces import LEAST_BYTES, Bulk
 from delegate.errors import ModelError
 from delegate.ir.tensors import (
     DTYPES,
@@ -41,19 +42,28 @@ def decode_dtype(number: int) -> DType:
     return DTYPES[_NAMES[number]]
 
 
-def encode_tensor(array: Array, message: pb.Tensor) -> None:
-    """Fills `message` in place, which saves protobuf a copy of the data."""
+def encode_tensor(array: Array, message: pb.Tensor, bulk: Bulk | None = None) -> None:
+    """Fills `message` in place, which saves protobuf a copy. A large tensor is left to `bulk`."""
     message.dtype = encode_dtype(array.dtype)
     message.shape.extend(array.shape)
-    message.data = array.tobytes()
+    if bulk and array.nbytes >= LEAST_BYTES:
+        bulk.to_send.append(array)
+        message.in_pieces = len(bulk.to_send)
+    else:
+        message.data = array.tobytes()
 
 
-def decode_tensor(message: pb.Tensor) -> Array:
+def decode_tensor(message: pb.Tensor, bulk: Bulk | None = None) -> Array:
     """A read-only array."""
-    return decode_array(message.data, decode_dtype(message.dtype), message.shape)
+    dtype = decode_dtype(message.dtype)
+    if not (number := message.in_pieces):
+        return decode_array(message.data, dtype, message.shape)
+    if not (bulk and number <= len(bulk.received)):
+        raise ModelError("the pieces of a tensor have not all come")
+    return decode_array(bulk.received[number - 1].data, dtype, message.shape)
 
 
-def decode_array(data: bytes | bytearray, dtype: DType, sizes: Sequence[int]) -> Array:
+def decode_array(data: bytes | bytearray | memoryview, dtype: DType, sizes: Sequence[int]) -> Array:
     shape = tuple(sizes)
     check_shape(shape, dtype)
     if len(data) != math.prod(shape) * dtype.itemsize:

@@ -99,10 +99,12 @@ class ListDevicesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ListDevicesReply(_message.Message):
-    __slots__ = ("devices",)
+    __slots__ = ("devices", "takes_pieces")
     DEVICES_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PIECES_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedCompositeFieldContainer[DeviceInfo]
-    def __init__(self, devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ...) -> None: ...
+    takes_pieces: bool
+    def __init__(self, devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., takes_pieces: bool = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
     __slots__ = ("name", "description", "dynamic_shapes", "limits", "signedness", "max_partitions", "prefix_only", "lowerings", "float_precision", "rounding", "timing", "version", "runs_many", "tolerance", "compiler", "host_runtime", "variable_dtypes", "signedness16", "file_format")
@@ -191,7 +193,7 @@ class Timing(_message.Message):
     def __init__(self, clock_hz: _Optional[float] = ..., launch_cycles: _Optional[float] = ..., transfer_cycles_per_byte: _Optional[float] = ..., macs_per_cycle: _Optional[float] = ..., basis: _Optional[str] = ..., host: _Optional[str] = ..., host_mac_cycles: _Optional[float] = ..., host_float_mac_cycles: _Optional[float] = ..., host_element_cycles: _Optional[float] = ..., crossing_cycles: _Optional[float] = ..., shares_sram: bool = ..., stands_in_for: _Optional[str] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel", "compile", "serialize", "traceparent")
+    __slots__ = ("id", "timeout_seconds", "query", "upload", "prepare", "execute", "release", "cancel", "compile", "serialize", "piece", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
@@ -202,6 +204,7 @@ class Request(_message.Message):
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     COMPILE_FIELD_NUMBER: _ClassVar[int]
     SERIALIZE_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     timeout_seconds: float
@@ -213,11 +216,12 @@ class Request(_message.Message):
     cancel: Cancel
     compile: Compile
     serialize: Serialize
+    piece: Piece
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., execute: _Optional[_Union[Execute, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., serialize: _Optional[_Union[Serialize, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., execute: _Optional[_Union[Execute, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., compile: _Optional[_Union[Compile, _Mapping]] = ..., serialize: _Optional[_Union[Serialize, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "error", "missing", "verdicts", "prepared", "executed", "done", "compiled", "serialized")
+    __slots__ = ("id", "error", "missing", "verdicts", "prepared", "executed", "done", "compiled", "serialized", "piece")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
@@ -227,6 +231,7 @@ class Reply(_message.Message):
     DONE_FIELD_NUMBER: _ClassVar[int]
     COMPILED_FIELD_NUMBER: _ClassVar[int]
     SERIALIZED_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: Error
     missing: MissingConstants
@@ -236,7 +241,8 @@ class Reply(_message.Message):
     done: Done
     compiled: Compiled
     serialized: Serialized
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[_Union[MissingConstants, _Mapping]] = ..., verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., executed: _Optional[_Union[Executed, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., serialized: _Optional[_Union[Serialized, _Mapping]] = ...) -> None: ...
+    piece: Piece
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[_Union[MissingConstants, _Mapping]] = ..., verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., executed: _Optional[_Union[Executed, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., compiled: _Optional[_Union[Compiled, _Mapping]] = ..., serialized: _Optional[_Union[Serialized, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("device", "model", "options", "for_host")
@@ -431,18 +437,28 @@ class Compiled(_message.Message):
     def __init__(self, verdicts: _Optional[_Union[Verdicts, _Mapping]] = ..., content: _Optional[bytes] = ..., sram_bytes: _Optional[int] = ..., flash_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., arguments: _Optional[_Iterable[str]] = ..., config: _Optional[str] = ..., file_bytes: _Optional[int] = ..., sram_is_cache: bool = ..., constants_in_sram: bool = ..., arena_bytes: _Optional[int] = ..., results: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
 
 class Execute(_message.Message):
-    __slots__ = ("handle", "inputs", "capture", "runs", "hold")
+    __slots__ = ("handle", "inputs", "capture", "runs", "hold", "takes_pieces")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PIECES_FIELD_NUMBER: _ClassVar[int]
     handle: int
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     capture: _containers.RepeatedScalarFieldContainer[int]
     runs: int
     hold: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, handle: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., capture: _Optional[_Iterable[int]] = ..., runs: _Optional[int] = ..., hold: _Optional[_Iterable[int]] = ...) -> None: ...
+    takes_pieces: bool
+    def __init__(self, handle: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., capture: _Optional[_Iterable[int]] = ..., runs: _Optional[int] = ..., hold: _Optional[_Iterable[int]] = ..., takes_pieces: bool = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("total_size", "data")
+    TOTAL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    total_size: int
+    data: bytes
+    def __init__(self, total_size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Executed(_message.Message):
     __slots__ = ("outputs", "captured", "memory_plans", "seconds")
@@ -579,13 +595,15 @@ class AttributeList(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Attribute, _Mapping]]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "held")
+    __slots__ = ("dtype", "shape", "data", "held", "in_pieces")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    IN_PIECES_FIELD_NUMBER: _ClassVar[int]
     dtype: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     held: int
-    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., held: _Optional[int] = ...) -> None: ...
+    in_pieces: int
+    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., held: _Optional[int] = ..., in_pieces: _Optional[int] = ...) -> None: ...

@@ -45,7 +45,7 @@ class AcceleratorServicer(object):
         can name them, and they are freed when it ends. A client that loses its stream opens another,
         on any replica, and prepares again.
 
-        Each request but Cancel gets exactly one reply with the same id. Replies may come in any order.
+        Each request but Cancel and Piece gets exactly one reply with the same id, in any order.
         A failed request gets an Error in its reply, and the stream goes on.
 
         The status with which the stream ends says what became of it:
