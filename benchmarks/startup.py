@@ -1,4 +1,4 @@
-"""Times `delegate run` as a whole process, beside one that only imports NumPy and gRPC.
+"""Times `delegate run` as a whole process, and an app's first and second start with `cache_dir`.
 
 Usage: python -m benchmarks.startup
 """
@@ -10,12 +10,23 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.timing import interleaved, milliseconds, once, spread
 from delegate.text import table
 from tests.support.data import tflite_path
 
 MODEL = "mlperf_kws_int8"
 ROUNDS = 11
+_START = """
+import sys, time, numpy
+from delegate import Delegate, Session
+start = time.perf_counter()
+with Delegate("ethos-u55", cache_dir=sys.argv[2], on_error="raise") as npu:
+    session = Session(sys.argv[1], npu)
+    session.run([numpy.zeros((1, 224, 224, 3), x.dtype) for x in session.inputs])
+    print(time.perf_counter() - start)
+"""
 
 
 def report():
@@ -44,5 +55,20 @@ def report():
     return times["delegate run"] / base
 
 
+def second_start():
+    """Prints the figures. Returns the second start's time over the first's, by round."""
+    command = [sys.executable, "-c", _START, tflite_path("mobilenet_v2_224_int8")]
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as cache:
+            outputs = [subprocess.check_output([*command, cache]) for _ in range(2)]
+        rounds.append(list(map(float, outputs)))
+    first, second = np.transpose(rounds)
+    figures = f"{milliseconds(first)} ms, and then {milliseconds(second)}"
+    print(f"From a Delegate on ethos-u55 to MobileNetV2's first result: {figures}.\n")
+    return second / first
+
+
 if __name__ == "__main__":
     report()
+    second_start()

@@ -100,7 +100,7 @@ class Workers:
             if self.running < self._limits.workers:
                 self.running += 1
                 return
-        size = job.request.ByteSize() + sum(x.size for x in job.bulk.received)
+        size = job.request.ByteSize() + sum(map(len, job.bulk.received))
         self._queued_bytes.take(size)
         try:
             self._wait(job, _Place(_RANKS.get(priority, _RANKS["medium"]), next(self._numbers)))

@@ -124,7 +124,7 @@ class Binding:
         """Buffers for the large edges: an input itself, and a new array for an output."""
         given = dict(zip(self._model.inputs, inputs, strict=True))
         return {
-            index: np.require(given[index], requirements="CAE")
+            index: np.require(given[index], requirements=("C", "A"))
             if index in given
             else np.empty_like(self.buffers[index])
             for index in self.large_edges

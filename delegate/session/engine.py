@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from delegate import telemetry
 from delegate.device.client.failures import Deadline
+from delegate.device.wire.pieces import JoinedBytes
 from delegate.errors import DelegateError, DeviceError, InputError
 from delegate.graph.graph import Signature
 from delegate.graph.host.base import is_stateful
@@ -307,9 +308,8 @@ class Engine:
         with self._traced([progress]), _time_limit(progress):
             values = run.execute(graph, arrays)
         state = run.variables | carry.kept(values) if carry else run.variables
-        return UncommittedRun(
-            _outputs(carry.rest if carry else entry, values, run), variables, state
-        )
+        result = _outputs(carry.rest if carry else entry, values, run, self.takes_turns)
+        return UncommittedRun(result, variables, state)
 
     def _run_batch(self, entry: Signature, batch: list[Values]) -> list[RunOutputs]:
         runners = self._open().runners
@@ -336,6 +336,14 @@ def _time_limit(progress: Progress) -> AbstractContextManager[None]:
     return fused.time_limit(progress.deadline.seconds) if progress.deadline else nullcontext()
 
 
-def _outputs(entry: Signature, values: Values, run: Run) -> RunOutputs:
-    outputs = {name: values[index].copy() for name, index in entry.outputs.items()}
+def _outputs(entry: Signature, values: Values, run: Run, keeps_state: bool = False) -> RunOutputs:
+    """Copies, but for a large result from a server that nothing else refers to."""
+    outputs: dict[str, Array] = {}
+    for name, index in entry.outputs.items():
+        x = values[index]
+        if isinstance(x.base, JoinedBytes) and not (keeps_state or x.flags.writeable):
+            x.flags.writeable = True  # so another output that is the same array gets a copy
+            outputs[name] = x
+        else:
+            outputs[name] = x.copy()
     return RunOutputs(outputs, fell_back=bool(run.progress.fallen))

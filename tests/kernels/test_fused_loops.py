@@ -206,7 +206,7 @@ def test_pairs_of_16_bits_and_few_pairs_of_bytes(compare, op, rounding):
 def test_pairs_that_round_to_even(compare, op, dtype):
     for seed, shapes in enumerate(BROADCASTS * 2):
         rng, graph = np.random.default_rng(seed), OnnxGraph()
-        exponents = rng.uniform(-14, -11, 3) + [0, 0, 2]
+        exponents = rng.uniform([-14, -14, -12], [-11, -11, -9])
         scales = np.float32(2 ** (exponents.round() if seed % 2 else exponents))
         first, second, out = ((scale, drawn(rng, (), dtype)) for scale in scales)
         a = graph.op("DequantizeLinear", graph.input("a", shapes[0], dtype), *first)

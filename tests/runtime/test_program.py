@@ -206,7 +206,7 @@ def test_a_growing_cache_is_seldom_replanned_and_only_its_operations_are_bound_a
     for _ in range(100):
         contexts.reset_mock()
         assert (session.run(row)["y"] == -1).all()
-    assert layouts.call_count <= 9
+    assert layouts.call_count <= 14  # the inputs' blocks and the outputs' each double 7 times
     assert [call.args[1].op for call in contexts.call_args_list] == ["CONCATENATION"] * 4
     assert inferences.call_count == 1
 

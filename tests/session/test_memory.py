@@ -61,11 +61,12 @@ def qd8_dense():
 
 @pytest.mark.parametrize(
     ("max_shapes", "plans"),
-    [({"x": [64, 32]}, [1, 1, 1, 1, 2, 2]), (None, [2, 3, 3, 4, 5, 5])],
+    [({"x": [64, 32]}, [1, 1, 1, 1, 2, 3, 3]), (None, [2, 3, 3, 4, 4, 5, 5])],
 )
 def test_memory_is_planned_again_only_when_outgrown(counted, max_shapes, plans):
+    """A block that has grown before gets room to spare: at 64 rows, enough for 65."""
     run, oracle = counted(qd8_dense(), max_shapes=max_shapes), LiteRt(qd8_dense(), XNNPACK)
-    for rows, wanted in zip([2, 40, 3, 64, 65, 1], plans, strict=True):
+    for rows, wanted in zip([2, 40, 3, 64, 65, 200, 1], plans, strict=True):
         got, count = run(values(rows, 32))
         assert_all_close(got, oracle.run([values(rows, 32)]), 1e-5)
         assert count == wanted

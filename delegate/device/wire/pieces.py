@@ -11,7 +11,10 @@ from delegate.ir.tensors import Array
 LEAST_BYTES = 2**22
 """A smaller tensor goes in its own message."""
 _PIECE_BYTES = 2**20
-_NOTHING = np.empty(0, np.uint8)
+
+
+class JoinedBytes(bytearray):
+    """The data of one tensor that has come in pieces. Only its receiver has it."""
 
 
 @dataclass
@@ -19,8 +22,8 @@ class Bulk:
     """The large tensors of one call, which go beside its messages."""
 
     to_send: list[Array] = field(default_factory=list)
-    received: list[Array] = field(default_factory=list)
-    """Their bytes. There are none if the pieces were malformed, or above the limit."""
+    received: list[JoinedBytes] = field(default_factory=list)
+    """There are none if the pieces were malformed, or above the limit."""
     received_bytes: int = 0
     """As the sender has announced them."""
 
@@ -36,42 +39,44 @@ def pieces_of(arrays: Sequence[Array]) -> Iterator[pb.Piece]:
             yield pb.Piece(total_size=0 if start else raw.size, data=data)
 
 
+@dataclass
+class _Joining:
+    call_id: int
+    tensors: list[JoinedBytes] = field(default_factory=list)
+    announced_bytes: int = 0
+    missing_bytes: int = 0
+    is_spoiled: bool = False
+
+
 class PieceJoiner:
     """For one direction of a stream. It holds the pieces of one call at most."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
-        self._call_id: int | None = None
-        self._announced, self._is_spoiled = 0, False
-        self._tensors: list[Array] = []
-        self._unfilled: Array = _NOTHING
+        self._call: _Joining | None = None
 
     def add(self, call_id: int, piece: pb.Piece) -> None:
-        if call_id != self._call_id:
-            self._start(call_id)
+        """Memory grows with what has come, and not with what is announced."""
+        if self._call is None or self._call.call_id != call_id:
+            self._call = _Joining(call_id)
+        call, data = self._call, piece.data
         if size := piece.total_size:
-            self._announced += size
-            is_too_much = self._announced > self._most_bytes
-            self._is_spoiled |= is_too_much or size < LEAST_BYTES or self._unfilled.size > 0
-            if not self._is_spoiled:
-                self._unfilled = np.empty(size, np.uint8)
-                self._tensors.append(self._unfilled)
-        data = np.frombuffer(piece.data, np.uint8)
-        self._is_spoiled |= data.size > self._unfilled.size
-        if not self._is_spoiled:
-            self._unfilled[: data.size] = data
-            self._unfilled = self._unfilled[data.size :]
+            call.announced_bytes += size
+            is_too_much = call.announced_bytes > self._most_bytes
+            call.is_spoiled |= is_too_much or size < LEAST_BYTES or call.missing_bytes > 0
+            call.missing_bytes = size
+        call.missing_bytes -= len(data)
+        call.is_spoiled |= call.missing_bytes < 0
+        if call.is_spoiled:
+            call.tensors.clear()
+        elif size:
+            call.tensors.append(JoinedBytes(data))
+        elif data:
+            call.tensors[-1] += data
 
     def take(self, call_id: int) -> Bulk:
         """For the message that follows the pieces, if there were any."""
-        if self._call_id is None:
+        call, self._call = self._call, None
+        if call is None or call.call_id != call_id:
             return Bulk()
-        is_whole = not (self._is_spoiled or self._unfilled.size)
-        bulk = Bulk([], self._tensors if is_whole else [], self._announced)
-        is_own = call_id == self._call_id
-        self._start(None)
-        return bulk if is_own else Bulk()
-
-    def _start(self, call_id: int | None) -> None:
-        self._call_id, self._announced, self._is_spoiled = call_id, 0, False
-        self._tensors, self._unfilled = [], _NOTHING
+        return Bulk([], [] if call.missing_bytes else call.tensors, call.announced_bytes)

@@ -60,10 +60,10 @@ def decode_tensor(message: pb.Tensor, bulk: Bulk | None = None) -> Array:
         return decode_array(message.data, dtype, message.shape)
     if not (bulk and number <= len(bulk.received)):
         raise ModelError("the pieces of a tensor have not all come")
-    return decode_array(bulk.received[number - 1].data, dtype, message.shape)
+    return decode_array(bulk.received[number - 1], dtype, message.shape)
 
 
-def decode_array(data: bytes | bytearray | memoryview, dtype: DType, sizes: Sequence[int]) -> Array:
+def decode_array(data: bytes | bytearray, dtype: DType, sizes: Sequence[int]) -> Array:
     shape = tuple(sizes)
     check_shape(shape, dtype)
     if len(data) != math.prod(shape) * dtype.itemsize:

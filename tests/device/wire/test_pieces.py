@@ -33,6 +33,7 @@ def check(session, a, b):
     got = session.run([a, np.float32([2]), b])
     np.testing.assert_equal(got, {"y": a - b, "t": [-2], "z": b - a})
     assert all(x.flags.writeable for x in got.values())
+    assert not np.shares_memory(got["y"], got["z"])
 
 
 @pytest.fixture
