@@ -10,7 +10,7 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # A client waits for this start. Modules last, so the collector need never look through them.
+    # Modules last, so the collector need never look through them.
     gc.disable()
     from accelerator_server.command import app
 

@@ -2,13 +2,13 @@
 
 import logging
 import os
-import shutil
 import signal
 import sys
 import threading
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -23,14 +23,11 @@ from accelerator_server.profiles.profile import built_in_names
 from accelerator_server.rpc.limits import make_limits, parse_limits
 from accelerator_server.rpc.logs import JsonLines, event
 from accelerator_server.rpc.server import serve
-from delegate.device.wire.addresses import socket_path
 from delegate.errors import ConfigError, DelegateError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-_PARENT_POLL_SECONDS = 0.1
-# An embedded server ends with its parent, which may be idle, or stopped in a debugger, for long.
-_EMBEDDED_LIMITS = {"idle_seconds": 0, "keepalive_seconds": 0}
+_SIGNAL_POLL_SECONDS = 0.1
 _DEFAULTS = f"[default: {', '.join(f'{k}={v}' for k, v in vars(make_limits({})).items())}]"
 
 
@@ -110,12 +107,9 @@ def run(
         LogLevel, typer.Option(case_sensitive=False, help="What to log on stderr, as JSON lines.")
     ] = LogLevel.INFO,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Hosts simulated accelerators over gRPC, until it gets SIGINT or SIGTERM."""
     if version:
-        from importlib import metadata  # slow to import, and every embedded server starts here
-
         print("npu-delegate", metadata.version("npu-delegate"))
         return
     stop = threading.Event()
@@ -123,9 +117,9 @@ def run(
         signal.signal(number, lambda *_: stop.set())
     threadpool_limits(1)  # requests run side by side, and BLAS threads would fight over the cores
     profiles = [*(built_in_names() if all_devices else []), *(device or [])] or ["reference"]
-    log = _start_log(LogLevel.OFF if parent else log_level)  # nobody reads or trims a child's
+    log = _start_log(log_level)
     try:
-        limits = {**(_EMBEDDED_LIMITS if parent else {}), **parse_limits(limit or [])}
+        limits = parse_limits(limit or [])
         runtime = _runtime(profiles, litert_kernels, litert_delegate, litert_option or [])
         provider = _provider(
             profiles, onnxruntime_provider, onnxruntime_library, onnxruntime_option or []
@@ -152,16 +146,10 @@ def run(
         print(f"listening on {server.address}", flush=True)
         if server.metrics_url:
             print(f"metrics on {server.metrics_url}", flush=True)
-    # A pipe from the parent would not do: processes that it forks would hold that open.
-    while not stop.wait(_PARENT_POLL_SECONDS) and parent in (None, os.getppid()):
+    while not stop.wait(_SIGNAL_POLL_SECONDS):  # a signal may arrive on another thread
         pass
     event("stopping")
-    server.close(make_limits(limits).shutdown_seconds if stop.is_set() else 0)
-    if parent and (path := socket_path(listen)):  # the folder was made for this server alone
-        for scratch in Path(path).parent.glob("vela-*"):
-            shutil.rmtree(scratch, ignore_errors=True)
-        with suppress(OSError):
-            Path(path).parent.rmdir()
+    server.close(make_limits(limits).shutdown_seconds)
     log.close()
     os._exit(0)  # without waiting for kernels whose clients are gone
 

@@ -34,7 +34,7 @@ def report():
     delegate, model = Path(sys.executable).with_name("delegate"), tflite_path(MODEL)
     commands = {
         "import numpy, grpc": [sys.executable, "-c", "import numpy, grpc"],
-        "The client's imports": [delegate, "--version"],
+        "The client's imports": [delegate, "run", "--help"],
         "The server's imports": [sys.executable, "-m", "accelerator_server", "--help"],
         "delegate run --device cpu": [delegate, "run", model, "--device", "cpu"],
         "delegate run": [delegate, "run", model],

@@ -72,7 +72,7 @@ def _one_line(text):
 
 
 def _commands_page():
-    top = get_command(commands.app)
+    top = get_command(commands.build_app())
     parsers = {"delegate": top}
     parsers |= {f"delegate {name}": command for name, command in top.commands.items()}
     parsers["accelerator-server"] = get_command(server.app)

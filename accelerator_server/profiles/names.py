@@ -19,6 +19,8 @@ _MEANT = {
 
 def canonical_name(where: str, noun: str, given: str, known: Collection[str]) -> str:
     """The known name that `given` matches in any letter case. `noun` is for the error."""
+    if given in known:
+        return given
     if (name := known_name(given, known)) is not None:
         return name
     meant = known_name(_MEANT.get(given.lower(), given), known)
@@ -32,9 +34,10 @@ def canonical_name(where: str, noun: str, given: str, known: Collection[str]) ->
 def canonical_ops(where: str, given: list[Any]) -> list[Any]:
     """Our ops for these names, which may be ONNX's or NNEF's. What is not text stays as it is."""
     ops: list[Any] = []
+    known = dict.fromkeys(all_op_names())
     for name in given:
         if isinstance(name, str):
-            ops += ops_named(canonical_name(where, "op", name, all_op_names()))
+            ops += ops_named(canonical_name(where, "op", name, known))
         else:
             ops.append(name)
     return ops

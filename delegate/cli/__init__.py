@@ -35,7 +35,9 @@ def _run_command() -> None:
     try:
         with likely_server(sys.argv[1:]):
             with importing():
-                from delegate.cli.commands import app
+                from delegate.cli.commands import build_app
+
+                app = build_app(*sys.argv[1:2])
             app(prog_name="delegate")
     finally:
         print(end="", flush=True)  # a full disk shows only now

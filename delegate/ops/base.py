@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, dataclass_transform
@@ -30,7 +31,7 @@ Inputs = Sequence[Operand | None]
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Op:
     """An op with its attributes. A subclass is a frozen dataclass, whose fields are the attributes.
 
@@ -39,6 +40,7 @@ class Op:
     argument per input, with None for an omitted one.
     """
 
+    _compared: ClassVar[Any] = operator.attrgetter("round_even")
     name: ClassVar[str]
     signatures: ClassVar[Signatures]
     even_signatures: ClassVar[Signatures] = Signatures()
@@ -95,7 +97,9 @@ class Op:
         # Generating methods is most of the time that importing takes, so they are inherited if
         # they would be the same.
         if cls.__annotations__ or len(cls.__bases__) > 1 or "__post_init__" in vars(cls):
-            dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+            dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+        compared = (each.name for each in dataclasses.fields(cls) if each.compare)
+        cls._compared = operator.attrgetter(*compared)
         if name in OPS:
             raise extensions.taken(f"the op {name}", cls, OPS[name])
         if name:
@@ -103,6 +107,17 @@ class Op:
                 raise ConfigError(f"an op's name is like CONV_2D, in capitals, and not {name!r}")
             cls.name = name
             OPS[name] = cls
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._compared(other) == self._compared(self)
+
+    def __hash__(self) -> int:
+        return hash(self._compared(self))
+
+    def __repr__(self) -> str:
+        names = (each.name for each in dataclasses.fields(self) if each.repr)
+        listed = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__qualname__}({listed})"
 
     def infer(self, env: ShapeEnv, *inputs: Any, **named: Any) -> Shape | list[Shape]:
         """The shape rule: the output's shape, or a list of them. Bad operands raise OpError."""

@@ -1,7 +1,7 @@
 """Session: a model, prepared to run across a device and the CPU."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from delegate.errors import ConfigError
 from delegate.graph.host.custom import CustomOps
@@ -14,8 +14,10 @@ from delegate.session.delegate import Delegate, link_of
 from delegate.session.engine import Engine, Inputs
 from delegate.session.fallbacks import Fallback
 from delegate.session.loading import ModelLike, parse
-from delegate.session.profiling import RunProfile, profile
 from delegate.session.sources import gatherer_for
+
+if TYPE_CHECKING:
+    from delegate.session.profiling import RunProfile
 
 MAX_LOOP_ITERATIONS = 50_000
 
@@ -115,11 +117,15 @@ class Session:
         """
         return (await self._async_runner.run(inputs, signature, deadline_in(timeout))).outputs
 
-    def profile(self, inputs: Inputs, *, signature: str | None = None, runs: int = 3) -> RunProfile:
+    def profile(
+        self, inputs: Inputs, *, signature: str | None = None, runs: int = 3
+    ) -> "RunProfile":
         """Measures each partition, transfer and CPU node. The state stays as it was.
 
         After one run to warm up, it makes `runs` more, and gives the one of median length.
         """
+        from delegate.session.profiling import profile
+
         device = link_of(self._device).target.info.name if self._device else "the CPU"
         return profile(self._engine, device, inputs, signature, runs)
 

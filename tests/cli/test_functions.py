@@ -8,10 +8,10 @@ from typer.main import get_command
 
 import delegate
 from delegate import reports, testing
-from delegate.cli.commands import app
+from delegate.cli.commands import build_app
 from delegate.testing import ModelBuilder
 
-COMMANDS = sorted(get_command(app).commands)
+COMMANDS = sorted(get_command(build_app()).commands)
 OF_RUNS = {"--on-error", "--priority", "--prepare-timeout", "--execute-timeout", "--run-timeout"}
 
 

@@ -49,7 +49,7 @@ def test_no_server_starts_for_a_command_that_needs_none(started, line):
 @pytest.mark.parametrize(
     ("module", "slow"),
     [
-        ("delegate.cli.commands", "delegate.reports"),
+        ("delegate.cli.commands, delegate.cli.run", "delegate.reports"),
         ("delegate.session.session, accelerator_server.simulator.device", "ml_dtypes"),
     ],
 )

@@ -286,7 +286,7 @@ def main(kind, count, first=0):
         cases()  # they take long to make, which is no hang
     with ExitStack() as stack:
         if kind == "requests":  # the server inherits the cap, and is never started again
-            server = stack.enter_context(closing(EmbeddedServer(["--all-devices"])))
+            server = stack.enter_context(closing(EmbeddedServer([])))
             attempt = Requests(server.address, stack)
         else:
             attempt = partial(try_file, files[kind])

@@ -44,8 +44,8 @@ def start(device, stack):
 def launch(stack):
     """Runs the command, and returns its process with the `address` that it printed."""
 
-    def launch(*arguments, stderr=subprocess.PIPE):
-        command = [sys.executable, "-m", "accelerator_server", *map(str, arguments)]
+    def launch(*arguments, stderr=subprocess.PIPE, module="accelerator_server"):
+        command = [sys.executable, "-m", module, *map(str, arguments)]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True)
         stack.enter_context(process)
         stack.callback(process.kill)

@@ -51,7 +51,7 @@ def test_a_log_that_nobody_reads_stalls_nobody(launch, connect):
 
 
 def test_an_embedded_server_is_quiet(launch, connect):
-    process = launch(f"--parent={os.getpid()}")
+    process = launch(os.getpid(), "127.0.0.1:0", "reference", module="accelerator_server.embedded")
     assert connect(process).call(query={"device": "other"}).HasField("error")
     process.terminate()
     assert process.communicate(timeout=60) == ("", "")

@@ -49,7 +49,7 @@ def starting_early(device: str | None) -> Iterator[None]:
 def _arguments_for(device: str | None) -> list[str]:
     if device and device.lower().endswith(".toml"):
         device = str(Path(device).absolute())  # a restart may come after a chdir
-    return ["--all-devices" if device is None else f"--device={device}"]
+    return [] if device is None else [device]
 
 
 class EmbeddedServer:
@@ -121,14 +121,14 @@ class EmbeddedServer:
             self._log.close()
 
     def _launch(self) -> None:
-        command = [sys.executable, "-P", "-m", "accelerator_server", *self._arguments]
+        command = [sys.executable, "-P", "-m", "accelerator_server.embedded"]
         try:
             self._folder.mkdir(0o700, exist_ok=True)  # a server that is told to stop removes it
             if self._folder.lstat().st_uid != self._owner:
                 raise _not_started(f"{self._folder} now belongs to another user")
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
-                [*command, f"--listen={self.address}", f"--parent={os.getpid()}"],
+                [*command, str(os.getpid()), self.address, *self._arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
