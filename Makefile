@@ -5,12 +5,13 @@ PIP_FLAGS := --quiet --no-compile
 RUNTIME_TESTS ?= tests/litert tests/reports/test_compare.py
 # These are slow, and need transformers as well.
 MODEL_ZOO_TESTS := tests/pytorch/test_architectures.py tests/pytorch/test_decoder.py
+FUSED_TESTS ?= tests/conformance tests/models tests/ops tests/runtime
 TORCH ?= torch==2.14.1
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo data test test-slow test-no-data test-pytorch test-all test-oldest test-extension test-install lint bench studies zoo docs generated
+.PHONY: demo data test test-slow test-fused test-no-data test-pytorch test-all test-oldest test-extension test-install lint bench studies zoo docs generated
 
 demo: $(VENV)/.runtime
 ifdef MODEL
@@ -28,6 +29,10 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --dist worksteal -m slow
+
+# The other targets leave the fused loops out, so that no test waits for them to compile.
+test-fused: $(VENV)/.test
+	DELEGATE_FUSED_LOOPS=always $(BIN)/pytest -q -n auto --dist worksteal $(FUSED_TESTS)
 
 # As in a fresh clone with no network.
 test-no-data: $(VENV)/.test
@@ -62,8 +67,9 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.test
-	$(BIN)/python -m benchmarks.speed
+bench: $(VENV)/.test-torch
+	$(BIN)/python -m tests.pytorch.decoder $(VENV)/decoder.onnx
+	$(BIN)/python -m benchmarks.speed $(VENV)/decoder.onnx
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.plugin

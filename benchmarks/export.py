@@ -1,7 +1,7 @@
-"""Export: beside onnx2tf, before Vela, its peak memory, and the speed of the `litert` device.
+"""Export: beside onnx2tf, before Vela, and its peak memory.
 
 Usage: python -m benchmarks.export [--onnx2tf PROGRAM] [PART]...
-The parts are peers, vela, memory and device. onnx2tf needs an environment of its own.
+The parts are peers, vela and memory. onnx2tf needs an environment of its own.
 """
 
 import argparse
@@ -15,8 +15,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from benchmarks.timing import interleaved, spread
-from delegate import Delegate, Session
+from delegate import Session
 from delegate.formats.tflite.flatbuffer import unpack
 from delegate.text import table
 from tests.support.data import model_file, tflite_path
@@ -151,25 +150,15 @@ def memory():
     print(f"Exporting MiniLM peaks at {peak / path.stat().st_size:.2f} times its file")
 
 
-def device():
-    path, x = tflite_path("mobilenet_v2_224_int8"), np.zeros((1, 224, 224, 3), np.int8)
-    with Delegate("litert", require_full=True) as npu:
-        session, own = Session(path, npu), LiteRt(path, XNNPACK)
-        x = x.astype(session.inputs[0].dtype)
-        times = interleaved({"ours": lambda: session.run(x), "own": lambda: own.run([x])}, 25)
-    print(f"MobileNetV2 on litert takes {spread(times['ours'] / times['own'], 2)} x XNNPACK")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["peers", "vela", "memory", "device"])
+    parser.add_argument("parts", nargs="*", default=["peers", "vela", "memory"])
     parser.add_argument("--onnx2tf", metavar="PROGRAM")
     arguments = parser.parse_args()
     parts = {
         "peers": lambda: peers(arguments.onnx2tf),
         "vela": vela,
         "memory": memory,
-        "device": device,
     }
     for part in arguments.parts:
         parts[part]()

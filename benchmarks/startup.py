@@ -23,9 +23,10 @@ import sys, time, numpy
 from delegate import Delegate, Session
 start = time.perf_counter()
 with Delegate("ethos-u55", cache_dir=sys.argv[2], on_error="raise") as npu:
+    served = time.perf_counter()
     session = Session(sys.argv[1], npu)
     session.run([numpy.zeros((1, 224, 224, 3), x.dtype) for x in session.inputs])
-    print(time.perf_counter() - start)
+    print(time.perf_counter() - start, time.perf_counter() - served)
 """
 
 
@@ -56,16 +57,17 @@ def report():
 
 
 def second_start():
-    """Prints the figures. Returns the second start's time over the first's, by round."""
+    """Prints the figures. Returns the second start's time over the first's, by round: with the
+    start of the embedded server's process, and without."""
     command = [sys.executable, "-c", _START, tflite_path("mobilenet_v2_224_int8")]
     rounds = []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as cache:
-            outputs = [subprocess.check_output([*command, cache]) for _ in range(2)]
-        rounds.append(list(map(float, outputs)))
-    first, second = np.transpose(rounds)
-    figures = f"{milliseconds(first)} ms, and then {milliseconds(second)}"
-    print(f"From a Delegate on ethos-u55 to MobileNetV2's first result: {figures}.\n")
+            rounds.append([subprocess.check_output([*command, cache]).split() for _ in range(2)])
+    first, second = np.array(rounds, float).transpose(1, 2, 0)
+    for what, before, after in zip(("Delegate", "Session"), first, second, strict=True):
+        figures = f"{milliseconds(before)} ms, and then {milliseconds(after)}"
+        print(f"From the {what} on ethos-u55 to MobileNetV2's first result: {figures}.\n")
     return second / first
 
 

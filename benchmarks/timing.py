@@ -44,10 +44,13 @@ def milliseconds(seconds):
 class Target:
     work: str
     unit: str
-    most: float
+    bound: float
     ratios: np.ndarray
     """One for each round."""
+    is_a_least: bool = False
 
     def row(self):
-        verdict = "met" if np.median(self.ratios) <= self.most else "MISSED"
-        return [self.work, f"{self.most} x {self.unit}", spread(self.ratios), verdict]
+        median = np.median(self.ratios)
+        is_met = median >= self.bound if self.is_a_least else median <= self.bound
+        bound = f"{'at least' if self.is_a_least else 'at most'} {self.bound} x {self.unit}"
+        return [self.work, bound, spread(self.ratios), "met" if is_met else "MISSED"]
