@@ -32,6 +32,7 @@ MODELS = [MOBILENET, *SMALL, *FLOAT, MINILM]
 _RESOLVERS = {"REF": litert.REFERENCE, "OPT": litert.OPTIMIZED, "XNNPACK": litert.XNNPACK}
 _PEERS = [*_RESOLVERS, "ONNX Runtime"]
 _STREAMED = 256
+_WARM_UP_SECONDS = 2
 _PARTS = ["Kernels", "Codec", "Transport"]
 
 
@@ -76,6 +77,13 @@ def _prepared(path, npu):
     return session, time.perf_counter() - start
 
 
+def _warm_up(run):
+    """A process loads the fused loops once its kernels have run for a second."""
+    start = time.perf_counter()
+    while time.perf_counter() - start < _WARM_UP_SECONDS:
+        run()
+
+
 def _measure(name, npu, round_trip):
     path, device = model_path(name), _Recording()
     (remote, on_device), (local, on_cpu) = _prepared(path, npu), _prepared(path, None)
@@ -83,6 +91,8 @@ def _measure(name, npu, round_trip):
     with remote, local, Delegate(device) as in_process, Session(path, in_process) as recorded:
         assert len(recorded.plan.partitions) == 1, "the parts are those of a single partition"
         recorded.run(inputs)
+        for session in (remote, local):
+            _warm_up(partial(session.run, inputs))
         codec = partial(_codec, device.inputs, device.again())
         ours = {"CPU path": partial(local.run, inputs), "gRPC": partial(remote.run, inputs)}
         if name in SMALL:

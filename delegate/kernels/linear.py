@@ -44,6 +44,8 @@ class Layer:
     float32_scales: bool = False
     """Whether the product of the input's scale and the weights' is rounded to float32."""
     searches: Searches | None = None
+    fused_product: Callable[[Array, Product], Product] | None = None
+    """Gives one for exact sums in float32, from the weights and the product to fall back on."""
 
     def in_float(self) -> Kernel:
         matrix = self.matrix
@@ -72,6 +74,8 @@ class Layer:
             scales = scales.astype(np.float32).astype(np.float64)
         multipliers = np.broadcast_to(scales / self.out.quantization.scale, bias.shape)
         product = self.product(matrix)
+        if self.fused_product and matrix.dtype == np.float32:
+            product = self.fused_product(matrix, product)
         if self.round_even:
             units = np.broadcast_to(scales, bias.shape)
             even = requantize.round_to_even(units, self.out.quantization.scale, bias, bounds)

@@ -46,7 +46,7 @@ class PackedWeights:
             ]
             width = max(widths, default=self.channels)
             if widths or weights.size <= _MOST_COPIED:
-                self._packed = _aligned(weights.reshape(-1, width, self.depth).mT)
+                self._packed = aligned(weights.reshape(-1, width, self.depth).mT)
                 self._rows = direct // (width * self.depth)
 
     @cached_property
@@ -69,7 +69,7 @@ class PackedWeights:
                 ctx.call(np.matmul, left, self._packed, result)
 
 
-def _aligned(values: Array) -> Array:
+def aligned(values: Array) -> Array:
     """Contiguous. If that takes a copy, it starts on a cache line, so that no load spans two."""
     if values.flags.c_contiguous:
         return values

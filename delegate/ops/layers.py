@@ -18,6 +18,7 @@ from delegate.kernels.clamp import ACTIVATIONS, Activation
 from delegate.kernels.context import Kernel, PrepareContext
 from delegate.kernels.depthwise import depthwise
 from delegate.kernels.dynamic import Rule
+from delegate.kernels.fused import tiled
 from delegate.kernels.linear import Layer
 from delegate.kernels.products import Product
 from delegate.kernels.windows import Padding, Pair, Window
@@ -210,7 +211,8 @@ class Conv2D(Convolution, name="CONV_2D"):
         if rows:
             return layer.dynamic(self.row_axes(x, weights))
         if x.is_quantized:
-            return self._in_integers(layer)
+            in_tiles = partial(tiled.convolution, window=self.window(weights))
+            return self._in_integers(replace(layer, fused_product=in_tiles))
         if not weights.is_quantized:
             return layer.in_float()
         grouped = self.is_grouped(x, weights)
@@ -302,6 +304,7 @@ class FullyConnected(Weighted, name="FULLY_CONNECTED"):
         rows: Operand | None = None,
     ) -> Kernel:
         layer = self._layer(prep, x, weights, bias, products.dense)
+        layer = replace(layer, fused_product=tiled.dense)
         if rows:
             return layer.dynamic((-1,))
         if prep.rounding == ETHOS_U and x.is_quantized and len(weights.quantization.scales) == 1:

@@ -1,6 +1,7 @@
 """The blocks of a transformer that chips run as one operation."""
 
 import math
+from types import ModuleType
 
 import numpy as np
 
@@ -8,8 +9,9 @@ from delegate.errors import OpError
 from delegate.ir.dims import Shape
 from delegate.ir.shape_env import ShapeEnv, broadcast_shapes, need_rank, resolve_axis
 from delegate.ir.tensors import MAX_RANK, Array, Operand, check_shape, format_shape
-from delegate.kernels import plain
-from delegate.kernels.context import Kernel, PrepareContext
+from delegate.kernels import attention, plain
+from delegate.kernels.context import BindContext, Kernel, PrepareContext
+from delegate.kernels.fused.rescaling import flat
 from delegate.ops.base import Op
 from delegate.ops.signatures import Signatures
 
@@ -42,7 +44,7 @@ class Norm(Op):
 
     def prepare(self, prep: PrepareContext, x: Operand, *factors: Operand | None) -> Kernel:
         if not x.is_quantized:
-            return super().prepare(prep, x, *factors)
+            return self._in_float(prep, super().prepare(prep, x, *factors))
         out, limits = prep.out.quantization, np.iinfo(x.dtype)
 
         def normalize(stored: Array, *stored_factors: Array) -> Array:
@@ -54,13 +56,32 @@ class Norm(Op):
 
         return plain.on_declared(prep, normalize)
 
+    def _in_float(self, prep: PrepareContext, otherwise: Kernel) -> Kernel:
+        def run(loops: ModuleType, x: Array, scale: Array, bias: Array, out: Array) -> None:
+            rows, factors = self._rows_and_factors(x)
+            loops.scale_rows(flat(rows), flat(factors), flat(scale), flat(bias), flat(out))
+
+        def bind(ctx: BindContext) -> None:
+            x, *factors = (ctx.input(i) for i, given in enumerate(prep.inputs) if given)
+            are_rows = [each.shape for each in factors] == [x.shape[self.axis :]] * 2
+            if are_rows and x.dtype == np.float32 and (loops := ctx.loops()):
+                ctx.call(run, loops, x, *factors, ctx.output())
+            else:
+                otherwise(ctx)
+
+        return bind
+
     def centred(self, rows: Array) -> Array:
         return rows
 
-    def compute(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
+    def _rows_and_factors(self, x: Array) -> tuple[Array, Array]:
         rows = self.centred(x.reshape(-1, math.prod(x.shape[self.axis :])))
         energy = np.vecdot(rows, rows)[:, np.newaxis] / rows.shape[1] + np.float32(self.epsilon)
-        y: Array = (rows * (1 / np.sqrt(energy))).reshape(x.shape)
+        return rows, 1 / np.sqrt(energy)
+
+    def compute(self, x: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
+        rows, factors = self._rows_and_factors(x)
+        y: Array = (rows * factors).reshape(x.shape)
         if scale is not None:
             y *= scale
         if bias is not None:
@@ -120,20 +141,15 @@ class Attention(Op, name="ATTENTION"):
         queries, _, values = (x.expected_shape for x in prep.inputs[:3] if x)
         return math.prod(prep.out.expected_shape[:-1]) * values[-2] * (queries[-1] + values[-1])
 
-    def compute(
-        self, queries: Array, keys: Array, values: Array, mask: Array | None = None
-    ) -> Array:
-        keys = keys if self.transposed_keys else keys.swapaxes(-1, -2)
-        scores = (queries * np.float32(self.scale)) @ keys
-        if mask is not None:
-            fits = np.broadcast_shapes(scores.shape, mask.shape) == scores.shape
-            scores = np.add(scores, mask, out=scores if fits else None)
-        scores -= scores.max(-1, keepdims=True, initial=-np.inf)
-        np.exp(scores, out=scores)
-        y: Array = scores @ values
-        if scores.shape[-1]:
-            y /= scores @ np.ones((scores.shape[-1], 1), np.float32)
-        return y
+    def prepare(
+        self,
+        prep: PrepareContext,
+        queries: Operand,
+        keys: Operand,
+        values: Operand,
+        mask: Operand | None = None,
+    ) -> Kernel:
+        return attention.in_float(self.scale, self.transposed_keys, has_a_mask=mask is not None)
 
 
 def _real(x: Operand, stored: Array) -> Array:

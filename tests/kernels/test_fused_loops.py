@@ -13,7 +13,9 @@ from accelerator_server import SimulatedDevice
 from delegate import AcceleratorModel, ConfigError, Delegate, Operand, Operation, Session
 from delegate.ir.numerics import Rounding
 from delegate.kernels import fused
+from delegate.kernels.fused import tiled
 from delegate.ops.packed import BlockFullyConnected
+from delegate.ops.transformer import Attention, LayerNorm, RmsNorm
 from delegate.runtime import Program
 from delegate.testing import ModelBuilder
 from tests.server.samples import tensor
@@ -46,6 +48,7 @@ def loops(monkeypatch):
     counting = CountingLoops(loops)
     monkeypatch.setattr(fused, "LOADER", fused.LoopLoader())
     monkeypatch.setattr(fused, "_imported", lambda: counting)
+    monkeypatch.setattr(tiled, "_beats_blas", lambda: True)
     monkeypatch.setenv(fused.SETTING, "auto")
     return counting
 
@@ -137,6 +140,30 @@ def test_the_rescale_after_a_product(compare, dtype, rounding):
     assert "rescale_in_float32" in called or dtype == np.int16
 
 
+@pytest.mark.parametrize("rounding", get_args(Rounding))
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_layer_s_products_in_tiles(compare, dtype, rounding, monkeypatch):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        monkeypatch.setattr(tiled, "_BLOCK", int(2 ** rng.uniform(0, 16)))
+        size, stride, dilation = (rng.integers(1, most, 2).tolist() for most in (5, 4, 3))
+        padding = str(rng.choice(["SAME", "VALID"]))
+        sizes = rng.integers(7, 24, 2) + (np.array(size) - 1) * dilation * (padding == "VALID")
+        batch, depth, channels = rng.integers([1, 1, 16], [3, 20, 70]).tolist()
+        shapes = (batch, *sizes, depth), (channels, *size, depth)
+        options = {"stride": stride, "dilation": dilation, "padding": padding}
+        convolution = layer(rng, "CONV_2D", dtype, *shapes, **options)
+        dense = layer(rng, "FULLY_CONNECTED", dtype, (6 + seed * 11, depth), (channels, depth))
+        assert "tiled_product" in compare(*convolution, rounding) & compare(*dense, rounding)
+
+
+def test_blas_keeps_the_products_if_it_may_use_several_threads(mocker):
+    blas = mocker.patch.object(tiled, "_blas").return_value
+    for threads in (1, 2):
+        blas.info.return_value = [{"architecture": "Haswell", "num_threads": threads}]
+        assert tiled._beats_blas() == (threads == 1)
+
+
 def test_every_sum_where_float32_misses_some(loops, monkeypatch):
     monkeypatch.setenv(fused.SETTING, "always")
     rng, channels, sums = np.random.default_rng(0), 48, np.arange(-127_000, 127_000)
@@ -225,6 +252,42 @@ def test_gelu_of_floats_has_the_same_bits(loops, monkeypatch):
     monkeypatch.setenv(fused.SETTING, "always")
     np.testing.assert_equal(Session(model).run(x), wanted)
     assert set(loops.calls) == {"gelu_exponents", "gelu_from_exponentials"}
+
+
+def floats_both_ways(op, inputs, shape, monkeypatch):
+    operands = (*(tensor(*x.shape) for x in inputs), tensor(*shape))
+    given, out = tuple(range(len(inputs))), (len(inputs),)
+    model = AcceleratorModel(operands, (Operation(op, given, out),), given, out)
+    results = []
+    for setting in ("never", "always"):
+        monkeypatch.setenv(fused.SETTING, setting)
+        results += Program(model).run(inputs)[0]
+    return results
+
+
+@pytest.mark.parametrize("kind", [LayerNorm, RmsNorm])
+def test_a_norm_has_the_same_bits(loops, monkeypatch, kind):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        shape, axis = tuple(rng.integers(1, 40, 3).tolist()), -1 - seed % 2
+        inputs = [rng.normal(1, 3, each).astype("f") for each in (shape, *[shape[axis:]] * 2)]
+        np.testing.assert_equal(*floats_both_ways(kind(axis=axis), inputs, shape, monkeypatch))
+    assert loops.calls == {"scale_rows": len(SEEDS)}
+
+
+def test_attention_has_the_same_bits(loops, monkeypatch):
+    """With masks of -inf, a row that is all masked, and a NaN."""
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        rows, length = rng.integers(2, 70, 2).tolist()
+        masks = [(length,), (rows, length), (2, 1, 1, length), (1, 3, rows, length)]
+        shapes = (2, 3, rows, 8), (2, 3, length, 8), (2, 3, length, 5), masks[seed % 4]
+        inputs = [rng.normal(-1, 2, each).astype("f") for each in shapes]
+        inputs[3][inputs[3] < (9 if seed == 5 else -2)] = -np.inf
+        inputs[0][0, 0, 0, 0] = -np.nan if seed % 2 else np.nan
+        results = floats_both_ways(Attention(scale=0.3), inputs, (2, 3, rows, 5), monkeypatch)
+        np.testing.assert_equal(*results)
+    assert loops.calls == {"mask_and_shift": len(SEEDS)}
 
 
 @pytest.mark.parametrize("rounding", get_args(Rounding))

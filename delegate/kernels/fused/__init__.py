@@ -1,12 +1,16 @@
 """Compiled loops for the few hot spots, with the `fast` extra. The NumPy kernels define them.
 
-Each gives the integers that its NumPy kernel does, and runs on one thread, without Python's lock.
-Products with packed weights are of floats, and differ from NumPy's in their last bits.
+They are for depthwise convolutions, an integer layer's products and their rescaling, tables, sums
+and products of quantized tensors, float GELU, norms and attention, and weights of 2 or 4 bits.
+
+Each gives the bits that its NumPy kernel does, so a session's results stay the same when they are
+loaded. Only products with packed weights differ, in the last bits of their floats. Each runs on one
+thread, without Python's lock. If BLAS may use several, it keeps the layers' products.
 
 Loading them takes most of a second, or some seconds when they are first compiled and cached. So a
 process loads them only for one of these, and a short command or a tiny model never pays:
 
-- Its integer kernels have run for a second in all. A run whose timeout is below 30 s is never held
+- Such kernels have run for a second in all. A run whose timeout is below 30 s is never held
   up for that.
 - It prepares a model with `preference="sustained_speed"`, which suits an app with tight timeouts.
 - It prepares a product with 2^18 packed weights or more.

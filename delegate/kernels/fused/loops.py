@@ -9,6 +9,7 @@ import numpy as np
 from numba import int32, njit, types, uint32, uint64
 
 from delegate.ir.tensors import Array
+from delegate.kernels.fused.vectors import LANES, add_product, load, store, zeros
 
 
 def _flat(dtype: types.Type, *, is_written: bool = False) -> types.Array:
@@ -17,6 +18,7 @@ def _flat(dtype: types.Type, *, is_written: bool = False) -> types.Array:
 
 _F32, _F64, _INTS = map(_flat, (types.float32, types.float64, types.int64))
 _OUT32, _OUT64 = (_flat(each, is_written=True) for each in (types.float32, types.float64))
+_OFFSETS = _flat(types.uint64)
 _INT, _FLOAT = types.int64, types.float32
 _OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
 
@@ -153,6 +155,37 @@ def depthwise(
                         sums[at + i] += upper + image[x2 + i] * weights[w2 + i]
 
 
+@njit(types.void(_F32, _OFFSETS, _OFFSETS, _F32, _OUT32), **_OPTIONS)
+def tiled_product(x: Array, starts: Array, taps: Array, panels: Array, sums: Array) -> None:
+    """A row of sums for each start, six rows and one panel of channels at a time.
+
+    A row's inputs are at its start plus each tap. A panel has LANES weights for each tap. The last
+    rows and the last panel overlap the ones before, so there must be at least a whole tile.
+    """
+    rows, depth = uint64(len(starts)), uint64(len(taps))
+    channels, lanes = uint64(len(sums)) // rows, uint64(LANES)
+    for panel in range(uint64(len(panels)) // (depth * lanes)):
+        column = min(panel * lanes, channels - lanes)
+        for row in range(uint64(0), rows, uint64(6)):
+            first = min(row, rows - uint64(6))
+            x0, x1, x2 = starts[first], starts[first + uint64(1)], starts[first + uint64(2)]
+            x3, x4 = starts[first + uint64(3)], starts[first + uint64(4)]
+            x5 = starts[first + uint64(5)]
+            s0 = s1 = s2 = s3 = s4 = s5 = zeros()
+            for number in range(depth):
+                tap, weights = taps[number], load(panels, (panel * depth + number) * lanes)
+                s0 = add_product(s0, x[x0 + tap], weights)
+                s1 = add_product(s1, x[x1 + tap], weights)
+                s2 = add_product(s2, x[x2 + tap], weights)
+                s3 = add_product(s3, x[x3 + tap], weights)
+                s4 = add_product(s4, x[x4 + tap], weights)
+                s5 = add_product(s5, x[x5 + tap], weights)
+            at = first * channels + column
+            for total in (s0, s1, s2, s3, s4, s5):
+                store(sums, at, total)
+                at += channels
+
+
 @njit(types.void(_F32, _F32, _INT, _OUT32), **_OPTIONS)
 def look_up(x: Array, table: Array, lowest: int, out: Array) -> None:
     for i in range(len(out)):
@@ -256,6 +289,44 @@ def gelu_from_exponentials(x: Array, end: float, series: Array, exponentials: Ar
         tail = (((((tail + c5) * t + c6) * t + c7) * t + c8) * t + c9) * t
         positive = _FLOAT(0) if x[i] < 0 else x[i]
         exponentials[i] = positive - tail * size * exponentials[i]
+
+
+@njit(inline="always")
+def _ordered(bits: int) -> int:
+    """A float's bits as an integer that is ordered as the float is, and back."""
+    return int32(bits ^ int32(int32(bits >> 31) & 0x7FFFFFFF))
+
+
+@njit(types.void(_F32, _F32, _F32, _F32, _OUT32), **_OPTIONS)
+def scale_rows(x: Array, by_row: Array, scale: Array, bias: Array, out: Array) -> None:
+    """x * by_row * scale + bias, as a norm ends."""
+    size = uint64(len(scale))
+    for row in range(uint64(len(by_row))):
+        at, factor = row * size, by_row[row]
+        for i in range(size):
+            out[at + i] = x[at + i] * factor * scale[i] + bias[i]
+
+
+@njit(types.void(_OUT32, _F32, _OFFSETS, _INT), **_OPTIONS)
+def mask_and_shift(scores: Array, mask: Array, starts: Array, length: int) -> None:
+    """In place: adds to each row the mask from its start, and takes off its largest value.
+
+    Floats are compared by their bits, which is vectorized. NaN spreads through the softmax anyway.
+    """
+    bits, size = scores.view(np.int32), uint64(length)
+    largest = np.empty(1, np.int32)
+    largest_float = largest.view(np.float32)
+    for row in range(uint64(len(starts))):
+        at, start = row * size, starts[row]
+        for i in range(size):
+            scores[at + i] += mask[start + i]
+        top = int32(-(2**31))
+        for i in range(size):
+            top = max(top, _ordered(bits[at + i]))
+        largest[0] = _ordered(top)
+        shift = largest_float[0]
+        for i in range(size):
+            scores[at + i] -= shift
 
 
 _WORDS = [types.Array(each, 1, "C", True, aligned=False) for each in (types.uint32, types.uint16)]
