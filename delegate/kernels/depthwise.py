@@ -16,6 +16,7 @@ from delegate.kernels.windows import Window, copy_runs, fill_margins
 
 _BAND = 2**17  # elements of the padded copy
 _FUSED_RUN, _FUSED_BAND = 512, 2**15  # elements of one inner loop, and of one call
+_COLUMNS_FOR_TILES = 12
 
 
 def depthwise(weights: Array, window: Window, *, is_exact: bool = False) -> Product:
@@ -59,18 +60,21 @@ def _bind_fused(
     emit: RowWriter,
 ) -> None:
     _, height, columns, depth = out.shape
-    pixels = min(max(_FUSED_RUN // depth, 1), columns) if window.stride[1] == 1 else 1
-    with_zeros = np.pad(taps.reshape(-1, depth), [(0, 1), (0, 0)])
-    weights = np.tile(with_zeros, pixels).ravel()
     margins = (window.margins(axis, x.shape[axis + 1])[0] for axis in (0, 1))
     sizes = (*x.shape[1:], columns, *window.size, *window.stride, *window.dilation, *margins)
     geometry = np.array(sizes, np.int64)
+    if taps.dtype == np.float32 and depth >= loops.LANES and columns >= _COLUMNS_FOR_TILES:
+        loop, weights, more = loops.depthwise_in_tiles, taps.ravel(), []
+    else:
+        pixels = min(max(_FUSED_RUN // depth, 1), columns) if window.stride[1] == 1 else 1
+        with_zeros = np.pad(taps.reshape(-1, depth), [(0, 1), (0, 0)])
+        loop, weights, more = loops.depthwise, np.tile(with_zeros, pixels).ravel(), [pixels]
     sums = room_for_sums(ctx, out, taps.dtype)
     step = max(_FUSED_BAND // (columns * depth), 1)
     for image, first in itertools.product(range(len(out)), range(0, height, step)):
         target = out[image, first : first + step]
         part = target if sums is out else sums[image, first : first + step]
-        ctx.call(loops.depthwise, flat(x[image]), weights, flat(part), geometry, first, pixels)
+        ctx.call(loop, flat(x[image]), weights, flat(part), geometry, first, *more)
         emit(part, target)
 
 

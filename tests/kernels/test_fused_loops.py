@@ -112,16 +112,18 @@ def layer(rng, op, dtype, x_shape, filter_shape, **options):
 @pytest.mark.parametrize("rounding", get_args(Rounding))
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
 def test_a_depthwise_convolution(compare, dtype, rounding):
+    called = set()
     for seed in SEEDS:
         rng = np.random.default_rng(seed)
         size, stride, dilation = (rng.integers(1, most, 2).tolist() for most in (6, 4, 3))
         padding = str(rng.choice(["SAME", "VALID"]))
-        sizes = rng.integers(1, 24, 2) + (np.array(size) - 1) * dilation * (padding == "VALID")
+        sizes = rng.integers(1, [24, 70]) + (np.array(size) - 1) * dilation * (padding == "VALID")
         batch, depth = rng.integers([1, 2], [3, 70]).tolist()
         shapes = (batch, *sizes, depth), (1, *size, depth)
         options = {"stride": stride, "dilation": dilation, "padding": padding}
         model, inputs = layer(rng, "DEPTHWISE_CONV_2D", dtype, *shapes, **options)
-        assert "depthwise" in compare(model, inputs, rounding)
+        called |= compare(model, inputs, rounding)
+    assert {"depthwise", "depthwise_in_tiles"} <= called
 
 
 @pytest.mark.parametrize("rounding", get_args(Rounding))

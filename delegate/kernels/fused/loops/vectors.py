@@ -65,14 +65,15 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @intrinsic
 def add_product(typing: Any, sums: Any, factor: Any, vector: Any) -> Any:
-    """sums + factor * vector, which may be rounded once or twice."""
+    """sums + factor * vector, rounded once or twice. The factor is a float or a vector."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        total, number, values = arguments
-        unset = ir.Constant(_FLOATS, ir.Undefined)
-        first = builder.insert_element(unset, number, ir.IntType(32)(0))
-        factors = builder.shuffle_vector(first, unset, ir.Constant(_INDICES, None))
+        total, factors, values = arguments
+        if factor != _VECTOR:
+            unset = ir.Constant(_FLOATS, ir.Undefined)
+            first = builder.insert_element(unset, factors, ir.IntType(32)(0))
+            factors = builder.shuffle_vector(first, unset, ir.Constant(_INDICES, None))
         product = builder.fmul(factors, values, flags=["contract"])
         return builder.fadd(total, product, flags=["contract"])
 
-    return _VECTOR(_VECTOR, types.float32, _VECTOR), generate
+    return _VECTOR(_VECTOR, _VECTOR if factor == _VECTOR else types.float32, _VECTOR), generate
