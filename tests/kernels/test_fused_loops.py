@@ -350,6 +350,9 @@ def test_a_session_changes_to_the_loops_once_its_kernels_have_run_for_long(loops
     session = Session(model)
     first = session.run(inputs)
     monkeypatch.setattr(fused, "_SECONDS_TO_REPAY", 0)
+    for _ in range(2):  # while a child compiles them
+        session.run(inputs)
+    fused.LOADER._compiling.join()
     for _ in range(2):
         session.run(inputs, timeout=5)
     session.run(inputs)

@@ -7,22 +7,25 @@ Each gives the bits that its NumPy kernel does, so a session's results stay the 
 loaded. Only products with packed weights differ, in the last bits of their floats. Each runs on one
 thread, without Python's lock. If BLAS may use several, it keeps the layers' products.
 
-Loading them takes most of a second, or some seconds when they are first compiled and cached. So a
-process loads them only for one of these, and a short command or a tiny model never pays:
+Loading them takes about a second. The first time after an install, they are compiled for some 15 s
+and cached. A short command or a tiny model pays for neither, as a process loads them only if:
 
-- Such kernels have run for a second in all. A run whose timeout is below 30 s is never held
-  up for that.
-- It prepares a model with `preference="sustained_speed"`, which suits an app with tight timeouts.
-- It prepares a product with 2^18 packed weights or more.
+- such kernels have run for a second in all. A child process then compiles them while the runs go
+  on. One later run waits for the loading, but never one whose timeout is below 30 s;
+- it prepares a model with `preference="sustained_speed"`, which suits an app with tight timeouts;
+- it prepares a product with 2^18 packed weights or more.
 
 `DELEGATE_FUSED_LOOPS=always` loads them for any model, and `never` for none.
 """
 
 import importlib
+import importlib.util
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import ModuleType
 
@@ -41,6 +44,7 @@ class LoopLoader:
         self._loops: ModuleType | None = None
         self._has_tried = False
         self._seconds = 0.0
+        self._compiling: threading.Thread | None = None
         self._lock = threading.Lock()
 
     @property
@@ -66,7 +70,11 @@ class LoopLoader:
     def count(self, seconds: float) -> None:
         """Kernels that the loops could speed up have run for so long."""
         self._seconds += seconds
-        if not self._has_tried and self._seconds > _SECONDS_TO_REPAY and not _is_urgent.get():
+        if self._has_tried or self._seconds <= _SECONDS_TO_REPAY or _setting() == "never":
+            return
+        with self._lock:
+            self._compiling = self._compiling or _compiling_in_a_child()
+        if not (self._compiling.is_alive() or _is_urgent.get()):
             self.load()
 
 
@@ -88,6 +96,22 @@ def _setting() -> str:
     if setting not in ("auto", "always", "never"):
         raise ConfigError(f"{SETTING} is auto, always or never, not {setting!r}")
     return setting
+
+
+def _compiling_in_a_child() -> threading.Thread:
+    """A thread that ends when Numba's cache is filled. Compiling here would hold Python's lock."""
+
+    def run() -> None:
+        if importlib.util.find_spec("numba") and not getattr(sys, "frozen", False):
+            command = [sys.executable, "-P", "-m", f"{__name__}.compiling", str(os.getpid())]
+            environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+            with suppress(OSError):
+                quiet = subprocess.DEVNULL
+                subprocess.call(command, stdin=quiet, stdout=quiet, stderr=quiet, env=environment)
+
+    thread = threading.Thread(target=run, name="delegate-compile", daemon=True)
+    thread.start()
+    return thread
 
 
 def _imported() -> ModuleType | None:
