@@ -28,6 +28,7 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/python.md
+      - reference/apps.md
       - formats.md
       - Format details: reference/formats.md
       - operators.md
@@ -37,6 +38,7 @@ nav:
       - reference/firmware.md
       - reference/reports.md
       - reference/server.md
+      - reference/extensions.md
       - failures.md
   - Background:
       - architecture.md

@@ -1,4 +1,15 @@
-"""Every exception that the library raises on purpose."""
+"""Every exception that the library raises on purpose derives from `DelegateError`.
+
+| Error | Cause | Exit status |
+|---|---|---|
+| `PlacementError` | `require_full` is not met | 1 |
+| `NoReproducerError` | `shrink` finds no failure to keep | 1 |
+| `ModelError` | The file cannot be read, or contradicts itself | 2 |
+| `UnsupportedError` | An op, type or option has no kernel | 2 |
+| `InputError` | Bad input, a loop past its limit, or a custom op's result | 2 |
+| `ConfigError` | An option, a device name or a profile | 2 |
+| `DeviceError` | A device call failed. It has NNAPI's `code`, and the source `nodes` | 3 |
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

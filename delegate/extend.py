@@ -2,6 +2,33 @@
 
 The built-in ones are written with the same names. A package lists its module under the entry point
 group `delegate.extensions`, and both the client and the server then import it.
+
+An op has these parts:
+
+- `name=` enters it in the op set, in capitals. `reference` then has it.
+- Annotated fields are its attributes: numbers, booleans, text, or tuples of those. Profile rules
+  can test them.
+- `signatures` has the types that it takes, as rows of `inputs -> outputs`. `T="float32|int32"` is
+  a variable, `?` marks an optional input, and `qint8` is a quantized int8.
+- `compute(*arrays)` is the kernel. A quantized tensor comes as its stored integers.
+- `infer(env, *operands)` gives the output's shape, or a list of shapes. `Elementwise` has one, and
+  a plain `Op` must write it. Call `env.same(a, b, "what")` for dims that must be equal, and raise
+  `OpError` for bad operands.
+- `output_types(*operands)` gives the outputs' element types, if they are not the first input's.
+
+Converters and lowerings get a builder, `emit`:
+
+- `emit(op, *inputs, like=TYPE)` emits an op. `like` is the output's type, scale included, where it
+  is not the first input's. A list of ints is an int32 constant. An op on constants is folded.
+- `x + y`, `-`, `*` and `/` emit those ops. A number takes the tensor's type, as `x.like(0.5)` does.
+- `emit.constant(data, dtype)`, `reshape`, `transpose`, `slice`, `concat` and `cast` do as they say.
+- `emit.source` is the op that is being lowered, and `emit.outputs` its outputs. With
+  `emit: Builder[Snake]`, a type checker knows the op's attributes.
+- `emit.inexact("how much")` marks the node in the plan, if results differ by more than rounding.
+- `emit.needs("what")` says what is missing, before a rule returns None. The node's reasons have it.
+
+A `Value` has `shape`, `rank`, `dtype`, `type.quantization`, and `data` if it is a constant. `ops`
+holds a class for each built-in op, in camel case: `ops.FloorDiv()`, `ops.Mean(keep_dims=True)`.
 """
 
 import os

@@ -1,4 +1,12 @@
-"""Writes an output file whole or not at all, and never over something that is not an output."""
+"""An output file is written whole or not at all, and never over something that is not an output.
+
+One that is replaced keeps its permissions. A name that promises another format, such as
+`export -o model.cc`, is refused. What may be replaced goes by its content, whatever its name:
+
+- `export` and `fit`: any file of that format.
+- `--html`, `--trace`, `run -o`, `probe` and `shrink`: only an earlier output of the same kind.
+- `check --update`: a plan file, even after a failed merge, or what `explain --json` printed.
+"""
 
 import mmap
 import os

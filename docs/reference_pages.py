@@ -21,6 +21,20 @@ PUBLIC_MODULES = (
 )
 
 PAGES = {
+    "apps.md": Page(
+        "Apps",
+        "[Run a model in an app](../usage.md) has examples.",
+        {
+            "Errors": "delegate.errors",
+            "Limits": "delegate.session",
+            "Output files": "delegate.files",
+            "The log": "delegate.log",
+            "Spans": "delegate.telemetry",
+            "Fused loops": "delegate.kernels.fused",
+            "The cache": "delegate.planner.cache",
+            "Prepared partitions": "delegate.session.prepared_cache",
+        },
+    ),
     "formats.md": Page(
         "Formats",
         "[Model formats](../formats.md) says what is supported.",
@@ -52,7 +66,6 @@ PAGES = {
             "Integers in floats": "delegate.kernels.working",
             "The Ethos-U": "delegate.kernels.ethos_u",
             "The plan": "delegate.planner.plan",
-            "The cache": "delegate.planner.cache",
             "Recovery": "delegate.session.recovery",
         },
     ),
@@ -100,6 +113,7 @@ PAGES = {
             "A board's budgets": "delegate.fitting.board",
             "The search within them": "delegate.fitting.board_search",
             "Levels": "delegate.fitting.levels",
+            "On the device": "delegate.fitting.confirmation",
             "Residuals": "delegate.rules.quantization.residuals",
             "Norms": "delegate.rules.quantization.roots",
             "Uneven outputs": "delegate.rules.quantization.uneven_outputs",
@@ -115,8 +129,14 @@ PAGES = {
             "The example": "delegate.firmware.example",
             "The manifest": "delegate.firmware.manifest",
             "The folder": "delegate.firmware.folder",
+            "For ONNX": "delegate.firmware.onnx_folder",
             "An Ethos-U's arena": "accelerator_server.backends.vela.arena",
         },
+    ),
+    "extensions.md": Page(
+        "Extensions",
+        "[Extend](../extending.md) walks through an example.",
+        {"Ops and the builder": "delegate.extend"},
     ),
     "server.md": Page(
         "Server",

@@ -42,7 +42,7 @@ class Observer(Protocol):
     def answered(self, call: str, code: str, seconds: float) -> None: ...
 
 
-class _Answer(NamedTuple):
+class _UnsentReply(NamedTuple):
     id: int
     message: bytes
     bulk: Sequence[Array]
@@ -77,7 +77,7 @@ class StreamHandler:
         self._idle_threads = 0
         self._jobs: set[Job] = set()
         self._todo: SimpleQueue[Job | None] = SimpleQueue()
-        self._backlog: SimpleQueue[_Answer | None] = SimpleQueue()
+        self._backlog: SimpleQueue[_UnsentReply | None] = SimpleQueue()
         self._joiner = PieceJoiner(self._limits.message_bytes)
         self._unsent = 0
         """The number of replies in the backlog, plus the one that is being sent."""
@@ -249,7 +249,7 @@ class StreamHandler:
             answer = pb.Reply(id=job.request.id, error=encode_error(answer))
         bulk = job.bulk.to_send if answer.HasField("executed") else []
         message = answer.SerializeToString()
-        reply = _Answer(answer.id, message, bulk, len(message) + sum(x.nbytes for x in bulk))
+        reply = _UnsentReply(answer.id, message, bulk, len(message) + sum(x.nbytes for x in bulk))
         with self._lock:
             self._jobs.remove(job)
             if not self._unsent:

@@ -1,7 +1,7 @@
 """The folder for a chip that takes ONNX: the compiled file, and the manifest.
 
-An ONNX model is compiled as it is, with its external data, at the planned shapes. No file is
-written if the compiler would take a node that it is known to get wrong.
+An ONNX model is compiled as it is, with its external data, at the planned shapes. Its weights may
+take 1 GiB. No file is written if the compiler would take a node that it is known to get wrong.
 """
 
 import math

@@ -1,4 +1,10 @@
-"""Runs a file on a device whose arithmetic is not that of our kernels, which the search uses."""
+"""Runs a file on a device whose arithmetic is not that of our kernels, which the search uses.
+
+It gets 2 to 16 held-out samples, or random inputs if there are none. The file fails if the device
+loses over 6 dB against our kernels and ends below 20 dB, or below 10 dB for random inputs or a
+source that was quantized already. With `--min-sqnr`, the device must meet that. Bisection then
+finds the node that it computes wrongly, and the search goes on without that form.
+"""
 
 import math
 import warnings

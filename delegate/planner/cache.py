@@ -4,11 +4,9 @@ Planning is a function of those answers, so replaying them gives the same plan. 
 cannot go stale unnoticed are kept. A session prepares what was accepted, which shows if the device
 has changed its mind. Nothing would show that of a refusal, so the device must call it permanent.
 
-With `cache_dir`, a second `Session` makes no support query. It still prepares, with what the
-device kept of that. A file's name is the
-SHA-256 of the operations asked about (with their weights and shapes), all of the device's info with
-its `version`, the options that steer placement or compilation, and the version of the cache's
-format.
+With `cache_dir`, a second `Session` makes no support query. A file's name is the SHA-256 of the
+operations asked about (with their weights and shapes), all of the device's info with its `version`,
+the options that steer placement or compilation, and the version of the cache's format.
 
 - The device fails to prepare what the cache says it accepts: it is asked again, and the files are
   replaced.

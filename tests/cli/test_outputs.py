@@ -119,7 +119,7 @@ def test_a_data_set_is_not_taken_for_earlier_outputs(cli):
         "export -o new.cc",
         "export -o new.H",
         "export -o new.tflite.gz",
-        "fit -o new.onnx",
+        "fit -o new.nnef",
         "run -o new.npy",
         "explain --html new.pdf",
     ],

@@ -26,7 +26,7 @@ def test_the_delegate_takes_the_server_that_was_started_for_it(started, flags):
 def test_a_wrong_guess_is_not_used_and_is_ended(started):
     with likely_server(["run", "model.tflite"]), Delegate("ethos-u55"):
         guessed, wanted = started.spy_return_list
-        assert "--device=ethos-u55" in wanted.args
+        assert "ethos-u55" in wanted.args
     assert guessed.poll() is not None
 
 

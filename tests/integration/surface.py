@@ -53,7 +53,7 @@ def flags_by_command():
 
 def _parsers():
     """The parser of each command, by the words that start it."""
-    top = get_command(commands.app)
+    top = get_command(commands.build_app())
     parsers = {f"delegate {name}": command for name, command in sorted(top.commands.items())}
     return {"delegate": top, **parsers, "accelerator-server": get_command(server.app)}
 

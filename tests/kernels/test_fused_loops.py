@@ -23,6 +23,7 @@ from tests.support.litert import LiteRt, assert_all_close
 from tests.support.onnx_graphs import OnnxGraph
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.slow  # the first use after an install compiles them
 SEEDS = range(12)
 
 
