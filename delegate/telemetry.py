@@ -1,7 +1,7 @@
-"""Spans for OpenTelemetry, in a process whose app uses that.
+"""In a process that uses OpenTelemetry, there are these spans.
 
-- `delegate.run` is a run, or a batch of `run_many`. It has `delegate.device`, and
-  `delegate.fell_back` if the CPU stood in.
+- `delegate.run` is a run, or a batch of `run_many`. It has `delegate.device`, and `delegate.runs`,
+  their number. It and a partition have `delegate.fell_back` if the CPU stood in.
 - `delegate.partition` and `delegate.cpu` are its children, with `delegate.nodes`, the number of
   their nodes, and `delegate.first_node`. A run with loops has at most 1,000 of them.
 - `accelerator.execute`, `accelerator.prepare` and so on are a server's, under the client's span.

@@ -109,8 +109,8 @@ class ClientState:
         request = job.request
         match request.WhichOneof("call"):
             case "execute":
-                with fused.time_limit(job.deadline - job.arrival):
-                    self._execute(request.execute, job, reply)
+                fused.LOADER.note_timeout(job.deadline - job.arrival)
+                self._execute(request.execute, job, reply)
             case "query":
                 self._answer_about_model(request.query, job, reply)
             case "prepare":

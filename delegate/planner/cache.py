@@ -1,8 +1,9 @@
-"""Keeps a device's answers to planning's queries on disk, each under the hash of its question.
+"""`cache_dir` keeps a device's answers to planning's queries, each under the hash of its question.
 
 Planning is a function of those answers, so replaying them gives the same plan. Only answers that
 cannot go stale unnoticed are kept. A session prepares what was accepted, which shows if the device
-has changed its mind. Nothing would show that of a refusal, so the device must call it permanent.
+has changed its mind. No later call would show that a refusal is stale, so the device must call it
+permanent.
 
 With `cache_dir`, a second `Session` makes no support query. A file's name is the SHA-256 of the
 operations asked about (with their weights and shapes), all of the device's info with its `version`,
@@ -15,7 +16,7 @@ the options that steer placement or compilation, and the version of the cache's 
 - `plan`, `explain`, `check` and `estimate`: always ask, since they may prepare nothing that would
   show a stale answer.
 - A file is damaged, or from another version: the device is asked, and the answer is stored.
-- Several processes share the folder: Safe: files are written aside and renamed.
+- Several processes may share the folder, since files are written aside and renamed.
 - The folder cannot be written: planning goes on without storing.
 - It passes 64 MiB or 4,096 files: those used least recently are deleted. Any file may be deleted at
   any time.

@@ -5,11 +5,12 @@ import time
 from collections.abc import Hashable, Sequence
 
 from delegate.device.client.health import pause
+from delegate.errors import DeviceError, ResultCode
 from delegate.graph.shape_inference import ShapeInference
 from delegate.planner.linker import LoweredPartition
 from delegate.planner.placement import Schedule, place
 from delegate.planner.replanning import Replanning, partition_key
-from delegate.session.fallbacks import Fallback, FallbackLog, events_of
+from delegate.session.fallbacks import Fallback, FallbackLog, describe, events_of
 from delegate.session.link import Link
 from delegate.session.pipeline import Pipeline, RunContext, Values
 from delegate.session.progress import CannotTellError
@@ -69,6 +70,22 @@ class Deployment:
                 self._users -= 1
                 if not self._users:
                     self._sweep()
+
+    def miss_deadline(self) -> None:
+        """For a run that has timed out before its shapes were prepared: logs that, or raises."""
+        assert self._link
+        nodes = [n.id for each in self.schedule.segments if each.on_device for n in each.nodes]
+        message = "the run has timed out before the device was ready for its new shapes"
+        error = DeviceError(ResultCode.MISSED_DEADLINE_TRANSIENT, message, nodes=nodes)
+        if not self._link.target.options.may_fall_back:
+            raise error
+        self._log.add(describe("prepare", error, self._link.target, tuple(self._inference.tensors)))
+
+    def on_the_cpu(self, inference: ShapeInference) -> "Deployment":
+        """The graph at other shapes, ready to run without a device."""
+        other = Deployment(inference, None, self._log)
+        other.prepare()
+        return other
 
     def close(self) -> None:
         self._closed = True

@@ -96,6 +96,8 @@ class Engine:
         self.takes_turns = bool(self.has_state or carry)
         self._state_lock = threading.RLock()
 
+        if link and link.target.options.preference == "sustained_speed":
+            fused.LOADER.load()  # for the nodes on the CPU, and for fallbacks
         self.log = FallbackLog()
         with ExitStack() as stack:
             runners = self._prepare(planning, stack)
@@ -302,10 +304,12 @@ class Engine:
         run = Run(runners, variables, limit, self._timeout, on_iteration)
         progress = run.progress
         progress.deadline = control.deadline or progress.deadline
+        if progress.deadline:
+            fused.LOADER.note_timeout(progress.deadline.seconds)
         progress.cancellation, progress.watcher = control.cancellation, control.watcher
         if carry:
             progress.carry = self._kept_on_server
-        with self._traced([progress]), _time_limit(progress):
+        with self._traced([progress]):
             values = run.execute(graph, arrays)
         state = run.variables | carry.kept(values) if carry else run.variables
         result = _outputs(carry.rest if carry else entry, values, run, self.takes_turns)
@@ -315,8 +319,10 @@ class Engine:
         runners = self._open().runners
         if self._link:
             self._link.check_usable()
+        if self._timeout:
+            fused.LOADER.note_timeout(self._timeout)
         runs = [Run(runners, {}, 0, self._timeout) for _ in batch]
-        with self._traced([run.progress for run in runs]), _time_limit(runs[0].progress):
+        with self._traced([run.progress for run in runs]):
             results = runners[entry.graph].run_batch(batch, runs)
         return [_outputs(entry, values, run) for values, run in zip(results, runs, strict=True)]
 
@@ -330,10 +336,6 @@ class Engine:
         if prepared is None:
             raise DelegateError("the Session is closed")
         return prepared
-
-
-def _time_limit(progress: Progress) -> AbstractContextManager[None]:
-    return fused.time_limit(progress.deadline.seconds) if progress.deadline else nullcontext()
 
 
 def _outputs(entry: Signature, values: Values, run: Run, keeps_state: bool = False) -> RunOutputs:

@@ -1,4 +1,4 @@
-"""Keeps what a device says would make a partition quicker to prepare, in `cache_dir`.
+"""`cache_dir` also keeps what a device's `serialize` gives, to prepare a partition sooner.
 
 An entry is named as a query's is: by the partition with its weights, the device's info with its
 `version`, and the options. If the device fails to prepare with one, it is asked without, and the

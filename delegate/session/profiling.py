@@ -14,7 +14,7 @@ from delegate.graph.scopes import short_name
 from delegate.session.control import RunControl
 from delegate.session.engine import Engine, Inputs
 from delegate.session.watching import LegInfo
-from delegate.text import counted, duration, printable, table
+from delegate.text import duration, printable, table
 
 FORMAT_VERSION = 1
 _MOST_EVENTS = 100_000
@@ -82,9 +82,18 @@ class RunProfile:
         rows = [("Time", "Share", "Calls", "Where", "Nodes", "Op", "Name")]
         for step in sorted(self.steps, key=lambda each: -each.seconds):
             share = f"{step.seconds / self.seconds:.1%}"
-            nodes = str(step.nodes[0]) if step.op else counted(len(step.nodes), "node")
+            first, count = step.nodes[0], len(step.nodes)
+            nodes = f"node {first}" if count == 1 else f"{count:,} from node {first}"
             figures = duration(step.seconds), share, f"{step.calls:,}"
-            rows.append((*figures, step.kind, nodes, step.op, step.name))
+            rows.append(
+                (
+                    *figures,
+                    step.kind,
+                    nodes,
+                    step.op,
+                    short_name(step.name) if step.op else step.name,
+                )
+            )
         return "\n".join([printable(self.summary()), "", *table(rows)])
 
 

@@ -26,7 +26,8 @@ server is told to stop. Preparing again goes on in the background for up to `pre
 model that is slow to prepare still returns. A `Device` in this process is never interrupted.
 
 After a timeout, the rest of that run does not call the device, so a hang costs a run one timeout.
-`run_timeout` is a deadline for all the partitions of a run together.
+`run_timeout` is a deadline for all the partitions of a run together, and for preparing a new shape,
+which then goes on in the background.
 
 From the third timeout, loss or failed prepare in a row, a partition tries the device only after a
 pause that doubles up to 4 seconds. After a timeout while planning, the graph is planned again when

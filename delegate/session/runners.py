@@ -6,8 +6,10 @@ The runs of one batch have the same shapes.
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from functools import lru_cache
 
+from delegate.device.client.failures import Deadline
 from delegate.errors import DelegateError
 from delegate.graph.shape_inference import ShapeInference
 from delegate.ir.dims import is_static, static
@@ -57,7 +59,10 @@ class AnyShapeRunner(_Batched):
 
 
 class PerShapeRunner(_Batched):
-    """Asks and prepares for each new set of shapes, and releases the least recently used."""
+    """Asks and prepares for each new set of shapes, and releases the least recently used.
+
+    If a run's timeout passes first, the CPU stands in, and that work goes on for later runs.
+    """
 
     def __init__(self, first: Deployment, deploy: Callable[[ShapeInference], Deployment]) -> None:
         inference = first.schedule.inference
@@ -65,6 +70,9 @@ class PerShapeRunner(_Batched):
         key = tuple(static(inference.tensors[index].shape) for index in self._graph.inputs)
         self._deployments: dict[_Key, Deployment] = {key: first}
         self._users: Counter[Deployment] = Counter()
+        self._adding: Future[None] | None = None
+        """One set of shapes is added at a time."""
+        self._stand_in: tuple[_Key, Deployment] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -76,7 +84,9 @@ class PerShapeRunner(_Batched):
         key = tuple([batch[0][index].shape for index in self._graph.inputs])
         if contexts[0].progress.is_look_ahead and key not in self._deployments:
             raise CannotTellError
-        deployment = self._acquire(key)
+        deployment = self._acquire(key, contexts[0].progress.deadline)
+        if deployment is None:
+            return self._run_late(key, batch, contexts)
         try:
             return deployment.run(batch, contexts)
         finally:
@@ -86,25 +96,65 @@ class PerShapeRunner(_Batched):
 
     def close(self) -> None:
         with self._lock:
+            self._stand_in = None
             while self._deployments:
                 self._retire(self._deployments.popitem()[1])
 
-    def _acquire(self, key: _Key) -> Deployment:
-        with self._lock:
-            if not self._deployments:
-                raise DelegateError("the Session is closed")
-            deployment = self._deployments.pop(key, None)
-            if deployment is None:
-                inference = at_shapes(self._graph, dict(zip(self._graph.inputs, key, strict=True)))
-                deployment = self._deploy(inference)
-                deployment.prepare()
-            self._deployments[key] = deployment
-            self._users[deployment] += 1
-            self._latest = deployment
-            # Evicting comes after preparing, so that the server never lets go of the constants.
-            if len(self._deployments) > SHAPES_PREPARED:
-                self._retire(self._deployments.pop(next(iter(self._deployments))))
-            return deployment
+    def _acquire(self, key: _Key, deadline: Deadline | None) -> Deployment | None:
+        """None if the deadline passes first."""
+        while True:
+            with self._lock:
+                if not self._deployments:
+                    raise DelegateError("the Session is closed")
+                if deployment := self._deployments.get(key):
+                    self._deployments[key] = self._latest = self._deployments.pop(key)
+                    self._users[deployment] += 1
+                    return deployment
+                adding = self._adding
+                is_own = adding is None or adding.done()
+                if adding is None or is_own:
+                    adding = self._adding = Future()
+            if is_own and deadline:
+                arguments = key, adding
+                threading.Thread(None, self._add, "delegate-plan", arguments, daemon=True).start()
+            elif is_own:
+                self._add(key, adding)
+            if not wait([adding], deadline.left() if deadline else None).done:
+                return None
+            if is_own:
+                adding.result()
+
+    def _add(self, key: _Key, done: Future[None]) -> None:
+        try:
+            deployment = self._deploy(self._inference_at(key))
+            deployment.prepare()
+            with self._lock:
+                if self._deployments:
+                    self._deployments[key] = deployment
+                self._retire(deployment)  # if the session has been closed meanwhile
+                # Evicting comes after preparing, so that the server never lets go of the constants.
+                if len(self._deployments) > SHAPES_PREPARED:
+                    self._retire(self._deployments.pop(next(iter(self._deployments))))
+                self._stand_in = None
+        except BaseException as error:  # Ctrl-C too, or later runs would wait for ever
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    def _run_late(
+        self, key: _Key, batch: Sequence[Values], contexts: Sequence[RunContext]
+    ) -> list[Values]:
+        for progress in (context.progress for context in contexts):
+            if self not in progress.fallen:
+                self._latest.miss_deadline()
+                progress.fallen.add(self)
+        stand_in = self._stand_in
+        if stand_in is None or stand_in[0] != key:
+            stand_in = self._stand_in = key, self._latest.on_the_cpu(self._inference_at(key))
+        return stand_in[1].run(batch, contexts)
+
+    def _inference_at(self, key: _Key) -> ShapeInference:
+        return at_shapes(self._graph, dict(zip(self._graph.inputs, key, strict=True)))
 
     def _retire(self, deployment: Deployment) -> None:
         """Releases a deployment once it is neither cached nor running."""

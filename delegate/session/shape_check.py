@@ -26,8 +26,10 @@ class ShapeCheck:
         if not is_first and self._operations:
             sizer, inputs = self._operations
             with suppress(OpError):
-                sizer.at(tuple(by_input[index] for index in inputs))
-                return
+                operands = sizer.at(tuple(by_input[index] for index in inputs))
+                # A size of 0 can mean something else to a source's node, as to ONNX's Reshape.
+                if not any(0 in x.type.shape for x in operands if x.data is None):
+                    return
         at_shapes(graph, by_input, fold=False)
 
     @cached_property

@@ -354,11 +354,31 @@ def test_a_session_changes_to_the_loops_once_its_kernels_have_run_for_long(loops
     for _ in range(2):  # while a child compiles them
         session.run(inputs)
     fused.LOADER._compiling.join()
-    for _ in range(2):
-        session.run(inputs, timeout=5)
     session.run(inputs)
     assert not loops.calls
     np.testing.assert_equal(session.run(inputs), first)
+    assert loops.calls
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_no_run_loads_them_while_others_have_short_timeouts(
+    loops, monkeypatch, accelerator, is_served
+):
+    model, inputs = small_layer()
+    monkeypatch.setattr(fused, "_SECONDS_TO_REPAY", 0)
+    with Delegate(accelerator.address, execute_timeout=5) as hasty:
+        if is_served:
+            Session(model, hasty).run(inputs)
+        else:
+            Session(model).run(inputs, timeout=5)
+    Session(model).run(inputs)
+    assert fused.LOADER._compiling is None
+
+
+def test_sustained_speed_loads_them_in_the_client_too(loops, address):
+    model, inputs = small_layer()
+    with Delegate(address, preference="sustained_speed", exclude="FULLY_CONNECTED") as npu:
+        Session(model, npu).run(inputs)
     assert loops.calls
 
 

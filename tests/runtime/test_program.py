@@ -27,6 +27,7 @@ from delegate.session import shape_check
 from delegate.testing import ModelBuilder
 from tests.rules.random_graphs import RUNS, RandomGraph
 from tests.support.litert import assert_close
+from tests.support.onnx_graphs import OnnxGraph
 
 
 def operand(dtype, *shape):
@@ -236,3 +237,12 @@ def test_operations_that_are_alike_get_the_shapes_that_their_own_rules_give(seed
         shapes = tuple(x.shape for x in graph.arrays(inputs, run))
         got, wanted = sizer.at(shapes), built.model.at_shapes(shapes)
         assert [x.type for x in got] == [x.type for x in wanted]
+
+
+def test_a_size_of_0_gets_its_source_s_meaning_in_a_later_run_too():
+    graph = OnnxGraph()
+    x, z = graph.input("x", ["a", "b"]), graph.input("z", ["c", "d"])
+    session = Session(graph.build(graph.op("Reshape", x, graph.op("Shape", z))))
+    session.run([np.ones((2, 3), "f"), np.ones((3, 2), "f")])
+    with pytest.raises(InputError, match="cannot take the shape"):
+        session.run([np.ones((4, 0), "f"), np.ones((0, 1), "f")])

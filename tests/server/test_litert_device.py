@@ -20,7 +20,7 @@ from tests.planner.devices import chain
 from tests.support import models
 from tests.support.data import lacking, tflite_path
 from tests.support.litert import LiteRt, assert_all_close
-from tests.support.onnx_graphs import run_onnxruntime
+from tests.support.onnx_graphs import OnnxGraph, run_onnxruntime
 
 SERVER = [sys.executable, "-m", "accelerator_server", "--device", "litert", "--log-level", "off"]
 
@@ -104,3 +104,11 @@ def test_a_prepare_does_not_put_its_query_to_the_runtime_again(device, mocker):
     with Delegate(device) as npu, Session(chain("NEG", "ABS", "NEG", "ABS"), npu) as session:
         assert_delegated(session.plan)
     assert objection.call_count == 1
+
+
+def test_an_empty_slice_is_kept_from_xnnpack():
+    graph = OnnxGraph()
+    model = graph.build(graph.op("Slice", graph.input("x", [3, 4]), np.int64([1]), np.int64([0])))
+    with Delegate("litert", on_error="raise") as npu, Session(model, npu) as session:
+        (result,) = session.run(np.ones((3, 4), "f")).values()
+    assert result.shape == (0, 4)

@@ -1,5 +1,6 @@
 """What a static-only device is asked, prepared and sent, beside what a dynamic one is."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from accelerator_server import SimulatedDevice, serve
 from accelerator_server.rpc.constants import ConstantStore
-from delegate import Delegate, Device, InputError, Session
+from delegate import Delegate, Device, DeviceError, FallbackWarning, InputError, Session
 from delegate.session.runners import SHAPES_PREPARED
 from delegate.testing import ModelBuilder
 
@@ -120,3 +121,33 @@ def test_a_shape_that_depends_on_data_needs_a_dynamic_device(spied, dynamic_shap
                 assert 'became dynamic at node 1 "reshaped" (RESHAPE)' in reason.message
             with pytest.raises(InputError, match=r"node 1.*cannot take the shape \[5, 5\]"):
                 session.run([values, np.int32([5, 5])])
+
+
+@pytest.mark.parametrize("on_error", ["fallback", "raise"])
+def test_a_timeout_covers_preparing_a_new_shape_which_then_goes_on(profile, on_error):
+    may_prepare = threading.Event()
+
+    class Slow(SimulatedDevice):
+        def prepare(self, model, **options):
+            if model.operands[model.inputs[0]].shape[0] == 2:
+                assert may_prepare.wait(60)
+            return super().prepare(model, **options)
+
+    x = np.full((2, 256), 2, np.float32)
+    with (
+        serve(Slow(profile(dynamic_shapes=False))) as served,
+        Delegate(served.address, on_error=on_error) as npu,
+        Session(dense(), npu) as session,
+    ):
+        for _ in range(2):
+            if on_error == "raise":
+                with pytest.raises(DeviceError, match="ready for its new shapes"):
+                    session.run(x, timeout=0.05)
+            else:
+                with pytest.warns(FallbackWarning, match="ready for its new shapes"):
+                    np.testing.assert_array_equal(session.run(x, timeout=0.05)["y"], x @ WEIGHTS.T)
+        check(session, 1)  # a shape that is prepared does not wait
+        may_prepare.set()
+        check(session, 2)
+        assert len(session.fallbacks) == (0 if on_error == "raise" else 2)
+        assert session.plan.nodes[0].placement == "device"

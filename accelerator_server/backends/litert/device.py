@@ -12,8 +12,10 @@ from accelerator_server.backends.litert.worker import LiteRtSetup, open_runtime
 from accelerator_server.backends.runtime_device import RuntimeObjection
 from accelerator_server.backends.tflite_runtime import TfliteRuntimeDevice
 from accelerator_server.backends.worker_process import WorkerProcess
-from delegate.device.protocol import DeviceInfo
+from delegate.device.protocol import DeviceInfo, Reason
 from delegate.extras import needs_extra
+from delegate.graph.value import Value
+from delegate.ir.model import Operation
 from delegate.runtime.budget import Abandoned
 from delegate.version import VERSION
 
@@ -40,6 +42,12 @@ class LiteRtDevice(TfliteRuntimeDevice):
             if (runtime.kernels, runtime.library) == ("reference", None)
             else "single",
         )
+
+    def _unreported_faults(self, step: Operation[Value]) -> list[Reason]:
+        is_xnnpack = (self._runtime.kernels, self._runtime.library) == ("xnnpack", None)
+        if is_xnnpack and step.op == "STRIDED_SLICE" and 0 in step.outputs[0].shape:
+            return [Reason("runtime", "XNNPACK takes an empty slice's end of 0 for the axis's end")]
+        return []
 
     def _objection(self, content: bytes, abandoned: Abandoned) -> RuntimeObjection | None:
         with self._worker.lock:

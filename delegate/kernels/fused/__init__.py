@@ -1,21 +1,23 @@
-"""Compiled loops for the few hot spots, with the `fast` extra. The NumPy kernels define them.
+"""The `fast` extra has loops that Numba compiles, for the few hot spots.
 
-They are for depthwise convolutions, an integer layer's products and their rescaling, tables, sums
-and products of quantized tensors, float GELU, norms and attention, and weights of 2 or 4 bits.
+They are for an integer layer's products and their rescaling, for tables, sums and products of
+quantized tensors, for float GELU, norms and attention, and for weights of 2 or 4 bits.
 
 Each gives the bits that its NumPy kernel does, so a session's results stay the same when they are
-loaded. Only products with packed weights differ, in the last bits of their floats. Each runs on one
-thread, without Python's lock. If BLAS may use several, it keeps the layers' products.
+loaded. Only products with packed weights differ, in the last bits of their floats. A loop has one
+thread. If you let BLAS have several, it goes on computing the matrix products.
 
-Loading them takes about a second. The first time after an install, they are compiled for some 15 s
-and cached. A short command or a tiny model pays for neither, as a process loads them only if:
+Loading the loops pauses a process for about a second. The first time after an install, they are
+also compiled, for some 15 s. A short command or a tiny model pays for neither, since a process
+loads them only in these cases:
 
-- such kernels have run for a second in all. A child process then compiles them while the runs go
-  on. One later run waits for the loading, but never one whose timeout is below 30 s;
-- it prepares a model with `preference="sustained_speed"`, which suits an app with tight timeouts;
-- it prepares a product with 2^18 packed weights or more.
+- It has spent a second in the kernels that they replace, and no run of the last 30 s had a timeout
+  below 30 s. A child process compiles them, while the runs go on.
+- It opens a model with `preference="sustained_speed"`. That is for an app with short timeouts.
+- It prepares a product with 2^18 packed weights or more.
 
-`DELEGATE_FUSED_LOOPS=always` loads them for any model, and `never` for none.
+`DELEGATE_FUSED_LOOPS=always` loads them as the first model is prepared, which suits a shared
+server. With `never`, they are not used.
 """
 
 import importlib
@@ -24,9 +26,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+import time
+from contextlib import suppress
 from types import ModuleType
 
 from delegate.errors import ConfigError
@@ -36,14 +37,13 @@ SETTING = "DELEGATE_FUSED_LOOPS"
 _SECONDS_TO_REPAY = 1.0
 _URGENT_SECONDS = 30
 
-_is_urgent = ContextVar("is_urgent", default=False)
-
 
 class LoopLoader:
     def __init__(self) -> None:
         self._loops: ModuleType | None = None
         self._has_tried = False
         self._seconds = 0.0
+        self._no_pause_until = 0.0
         self._compiling: threading.Thread | None = None
         self._lock = threading.Lock()
 
@@ -67,28 +67,25 @@ class LoopLoader:
                 self._has_tried = True
         return self._loops
 
+    def note_timeout(self, seconds: float) -> None:
+        """A run has this timeout. If that is short, more such runs are to be expected."""
+        if seconds < _URGENT_SECONDS:
+            self._no_pause_until = time.monotonic() + _URGENT_SECONDS
+
     def count(self, seconds: float) -> None:
         """Kernels that the loops could speed up have run for so long."""
         self._seconds += seconds
         if self._has_tried or self._seconds <= _SECONDS_TO_REPAY or _setting() == "never":
             return
+        if time.monotonic() < self._no_pause_until:
+            return
         with self._lock:
             self._compiling = self._compiling or _compiling_in_a_child()
-        if not (self._compiling.is_alive() or _is_urgent.get()):
+        if not self._compiling.is_alive():
             self.load()
 
 
 LOADER = LoopLoader()
-
-
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Runs within a short one do not stop to load the loops."""
-    token = _is_urgent.set(seconds < _URGENT_SECONDS)
-    try:
-        yield
-    finally:
-        _is_urgent.reset(token)
 
 
 def _setting() -> str:
