@@ -21,6 +21,8 @@ BATCHES = {"mlperf_resnet_int8": (1, 10, 100), "mlperf_vww_float": (1, 10, 100),
 SHARED = ["mlperf_resnet_int8", MOBILENET]
 ROUNDS = 5
 LOAD_SECONDS = 0.6
+WARM_UP_SECONDS = 10
+"""Long enough for each process to load the fused loops."""
 
 
 def peak_mib(name, batch=1, on_cpu=False):
@@ -59,7 +61,7 @@ def _rates(name, workers):
         ]
         for client in clients:
             client.stdout.readline()
-        ask(clients, LOAD_SECONDS)
+        ask(clients, WARM_UP_SECONDS)
         groups = {"1 client": clients[:1], "2 clients": clients}
         return interleaved(groups, ROUNDS, partial(ask, seconds=LOAD_SECONDS)).values()
 
@@ -95,7 +97,7 @@ def fits():
 
 
 if __name__ == "__main__":
+    data_sets()  # first, as it reads this process's peak
     fits()
-    data_sets()
     batches()
     throughput()
